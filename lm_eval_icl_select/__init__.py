@@ -1,0 +1,45 @@
+"""Measure which few-shot examples help a model, and use them from the stock `lm_eval` command."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lm_eval_icl_select.commands.demo import demo
+    from lm_eval_icl_select.commands.estimate import estimate
+    from lm_eval_icl_select.commands.score import score
+    from lm_eval_icl_select.commands.spec import ScoreSpec
+    from lm_eval_icl_select.errors import IclSelectError
+    from lm_eval_icl_select.harness.registration import register
+    from lm_eval_icl_select.scores import read_scores
+    from lm_eval_icl_select.shell import ModelSpec
+
+__all__ = [
+    "IclSelectError",
+    "ModelSpec",
+    "ScoreSpec",
+    "demo",
+    "estimate",
+    "read_scores",
+    "register",
+    "score",
+]
+
+# Loaded on first use, because every lm-eval process imports this package.
+_MODULES = {
+    "IclSelectError": "errors",
+    "ModelSpec": "shell",
+    "ScoreSpec": "commands.spec",
+    "demo": "commands.demo",
+    "estimate": "commands.estimate",
+    "read_scores": "scores",
+    "register": "harness.registration",
+    "score": "commands.score",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Token ids in, log-probabilities out, with every shared prefix computed once."""

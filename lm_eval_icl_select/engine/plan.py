@@ -1,0 +1,115 @@
+"""Plan forward passes so that each distinct token is computed once. Plain integers only.
+
+The requests' token sequences form a tree. Its nodes are listed depth first and cut into rows,
+one forward pass each. A node's descendants follow it directly, so node `j` is an ancestor of
+node `i` exactly when `j <= i < end[j]`. That one comparison gives the attention mask, and says
+which cached tokens later rows still need.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    """The model reads `inputs`. Its last `len(targets)` positions predict `targets`."""
+
+    inputs: list[int]
+    targets: list[int]
+
+
+class Read(NamedTuple):
+    """The log-probability of `token` after `node` counts towards `request`."""
+
+    node: int
+    token: int
+    request: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """One forward pass over the nodes `start`, `start + 1`, ..., after those in the cache."""
+
+    start: int
+    tokens: list[int]
+    positions: list[int]
+    key_nodes: list[int]
+    """The cached nodes, then this row's."""
+    key_ends: list[int]
+    reads: list[Read]
+    keep: list[int]
+    """Indices into `key_nodes` of the ancestors of the next row's first node."""
+
+
+@dataclass
+class _Tree:
+    tokens: list[int] = field(default_factory=list)
+    depths: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+
+
+def plan_rows(requests: Sequence[Request], row_length: int) -> Iterator[Row]:
+    tree = _build_tree(requests)
+    cached: list[int] = []
+    for start in range(0, len(tree.tokens), row_length):
+        stop = min(start + row_length, len(tree.tokens))
+        key_nodes = [*cached, *range(start, stop)]
+        key_ends = [tree.ends[node] for node in key_nodes]
+        keep = [index for index, end in enumerate(key_ends) if end > stop]
+        reads = tree.reads[bisect_left(tree.reads, (start,)) : bisect_left(tree.reads, (stop,))]
+        tokens, positions = tree.tokens[start:stop], tree.depths[start:stop]
+        yield Row(start, tokens, positions, key_nodes, key_ends, reads, keep)
+        cached = [key_nodes[index] for index in keep]
+
+
+def count_distinct_tokens(sequences: Sequence[list[int]]) -> int:
+    """How many tokens `plan_rows` would send through the model."""
+    return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences))
+
+
+def _build_tree(requests: Sequence[Request]) -> _Tree:
+    tree = _Tree()
+    path: list[int] = []
+
+    def close_path_from(depth: int) -> None:
+        for node in path[depth:]:
+            tree.ends[node] = len(tree.tokens)
+        del path[depth:]
+
+    for index, shared in _depth_first([request.inputs for request in requests]):
+        inputs, targets = requests[index]
+        close_path_from(shared)
+        added = len(inputs) - shared
+        path.extend(range(len(tree.tokens), len(tree.tokens) + added))
+        tree.tokens.extend(inputs[shared:])
+        tree.depths.extend(range(shared, len(inputs)))
+        tree.ends.extend([0] * added)
+        readers = path[len(inputs) - len(targets) :]
+        tree.reads.extend(Read(*pair, index) for pair in zip(readers, targets, strict=True))
+    close_path_from(0)
+    tree.reads.sort()
+    return tree
+
+
+def _depth_first(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
+    """Each sequence's index in sorted order, and how much it shares with the one before."""
+    previous: list[int] = []
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        yield index, _shared_length(previous, sequences[index])
+        previous = sequences[index]
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    # Halving on slices leaves the comparing to C, which matters for prompts of 1,000s of tokens.
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -1,0 +1,58 @@
+"""Which models the engine is known to compute exactly. Others are wrong without any error."""
+
+from __future__ import annotations
+
+from typing import Any
+
+# Each has a case in tests/engine/test_backend.py.
+TESTED_MODEL_TYPES = frozenset(
+    {
+        "falcon",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "gptj",
+        "llama",
+        "mistral",
+        "olmo2",
+        "opt",
+        "phi",
+        "phi3",
+        "qwen2",
+        "qwen3",
+    }
+)
+_ATTENTION_WITH_ANY_MASK = ("eager", "sdpa")
+_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+
+def why_unsupported(model: Any) -> str | None:
+    """The reason this model must take the stock path, if there is one."""
+    config = model.config
+    if not type(model).__module__.startswith("transformers.models."):
+        return f"{type(model).__name__} is an adapter, a wrapper or custom code"
+    if config.model_type not in TESTED_MODEL_TYPES:
+        return f"the '{config.model_type}' architecture is not known to give exact results with it"
+    if config._attn_implementation not in _ATTENTION_WITH_ANY_MASK:
+        return f"{config._attn_implementation} attention takes no custom mask"
+    if getattr(config, "alibi", False):
+        return "ALiBi ignores position ids"
+    if any(kind in _LENGTH_DEPENDENT_ROPE for kind in _rope_types(config)):
+        return "its rotary embedding depends on the longest prompt in a call"
+    return None
+
+
+def why_too_long(model: Any, longest: int) -> str | None:
+    """The reason that prompts of this length must take the stock path, if there is one."""
+    window = getattr(model.config, "sliding_window", None)
+    if window and longest > window:
+        return f"prompts are longer than its sliding attention window of {window} tokens"
+    return None
+
+
+def _rope_types(config: Any) -> list[str | None]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    return [settings.get("rope_type") for settings in by_layer_type or [rope]]

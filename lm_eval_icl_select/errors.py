@@ -1,0 +1,45 @@
+"""The errors that users can act on. Each message names the cause and the next step."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class IclSelectError(Exception):
+    """Base of every error this package raises on purpose."""
+
+
+class UsageError(IclSelectError):
+    """A name, flag or option that cannot work as given."""
+
+
+class ScoresError(IclSelectError):
+    """No score file describes this model, task and prompt."""
+
+
+class WindowError(IclSelectError):
+    """A prompt does not fit the model's context window."""
+
+
+class ModelError(IclSelectError):
+    """The model failed to load, failed to answer, or gave numbers that cannot be right."""
+
+
+class StorageError(IclSelectError):
+    """A score file or run log is damaged, too new, in use, or cannot be written."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full or read-only disk as a `StorageError`."""
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise StorageError(
+            f"Cannot write to {path}: {cause}. What was measured so far is kept. Free some space "
+            "or make the folder writable and run the same command again, or pass another --dir."
+        ) from error
