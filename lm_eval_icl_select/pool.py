@@ -1,0 +1,26 @@
+"""An example, as every layer sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from lm_eval_icl_select.digest import digest
+
+
+@dataclass(frozen=True)
+class Example:
+    text: str
+    """The input, rendered by the task's template."""
+    choices: tuple[str, ...]
+    label: int | None
+    """The index of the right choice, if the row has one."""
+
+    @cached_property
+    def id(self) -> str:
+        """The same for a repeat of the question, also with its choices shuffled."""
+        return digest([self.text, sorted(self.choices)])
+
+    @property
+    def answer(self) -> str | None:
+        return None if self.label is None else self.choices[self.label]

@@ -1,0 +1,68 @@
+"""In-context influence (Nguyen and Wong 2023, Eq. 1).
+
+    influence(i) = mean accuracy of the subsets with i - mean accuracy of those without
+
+The difference is taken for each dev item and then averaged. That is the same number when every
+prompt fits. When a long item pushes an example out, that prompt counts as one without it.
+
+The standard error is the pooled two-sample one over subsets, for this dev set. Pooling keeps it
+honest for an example seen only once or twice, whose own variance may happen to be zero.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Selector
+
+
+def influences(evidence: Evidence) -> list[Estimate]:
+    run = evidence.runs["subsets"]
+    labels = np.array([query.label for query in run.queries])
+    shape = (len(evidence.pool), len(labels))
+    shown, right_when_shown = np.zeros(shape, dtype=int), np.zeros(shape, dtype=int)
+    right_overall = np.zeros(len(labels), dtype=int)
+    subset_counts, subset_right = np.zeros(shape[0], dtype=int), np.zeros(shape[0], dtype=int)
+    subsets = squares = 0
+    for measurement in run.measurements():
+        right = np.array([choices.index(max(choices)) for choices in measurement.loglikelihoods])
+        right = right == labels
+        in_prompt = np.arange(len(measurement.shots))[:, None] < np.array(measurement.shown)
+        shown[measurement.shots] += in_prompt
+        right_when_shown[measurement.shots] += in_prompt & right
+        right_overall += right
+        members = measurement.shots[: max(measurement.shown)]
+        subset_counts[members] += 1
+        subset_right[members] += right.sum()
+        subsets += 1
+        squares += int(right.sum()) ** 2
+
+    def estimate(index: int) -> Estimate:
+        count = int(subset_counts[index])
+        comparable = (shown[index] > 0) & (shown[index] < subsets)
+        if not comparable.any():
+            return Estimate(subsets=count)
+        times, hits = shown[index, comparable], right_when_shown[index, comparable]
+        difference = hits / times - (right_overall[comparable] - hits) / (subsets - times)
+        total_with, total = int(subset_right[index]), int(right_overall.sum())
+        error = _pooled_error(count, total_with, subsets - count, total - total_with, squares)
+        # Rounded so that equal influences tie, and the tie is not broken by float error.
+        score = round(float(difference.mean()), 12) + 0.0
+        return Estimate(score, None if error is None else error / len(labels), count)
+
+    return [estimate(index) for index in range(len(evidence.pool))]
+
+
+def _pooled_error(
+    count_with: int, sum_with: int, count_without: int, sum_without: int, squares: int
+) -> float | None:
+    freedom = count_with + count_without - 2
+    if not (count_with and count_without and freedom):
+        return None
+    residual = squares - sum_with**2 / count_with - sum_without**2 / count_without
+    return math.sqrt(max(residual, 0) / freedom * (1 / count_with + 1 / count_without))
+
+
+INFLUENCE = Selector(influences, "influence", needs=("subsets",), reads_labels=True)

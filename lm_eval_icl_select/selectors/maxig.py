@@ -1,0 +1,70 @@
+"""Maximum information gain, with and without calibration before sampling (Liu and Wang 2023).
+
+    p    = the zero-shot probabilities of an input's choices, divided by their sum
+    p_cf = their mean over the content-free inputs, divided by its sum
+    q    = p / p_cf, divided by its sum
+
+`maxig` picks the inputs whose p has the lowest entropy, and `cbs_maxig` those whose q has.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp
+
+from lm_eval_icl_select.pool import Example
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Selector
+
+
+def entropies(evidence: Evidence) -> list[Estimate]:
+    found = {query.id: _entropy(logs) for query, logs in _answers(evidence.runs["zero_shot"])}
+    return [Estimate(found.get(example.id)) for example in evidence.pool]
+
+
+def calibrated_entropies(evidence: Evidence) -> list[Estimate]:
+    bias = log_template_bias(evidence.runs["content_free"])
+    found = {
+        query.id: _entropy(np.subtract(logs, bias[query.choices]))
+        for query, logs in _answers(evidence.runs["zero_shot"])
+        if query.choices in bias
+    }
+    return [Estimate(found.get(example.id)) for example in evidence.pool]
+
+
+def log_template_bias(content_free: Recorded) -> dict[tuple[str, ...], list[float]]:
+    """log p_cf for each list of choices."""
+    by_choices = defaultdict(list)
+    for query, logs in _answers(content_free):
+        by_choices[query.choices].append(logs)
+    return {
+        choices: (logsumexp(logs, axis=0) - logsumexp(logs)).tolist()
+        for choices, logs in by_choices.items()
+    }
+
+
+def _answers(run: Recorded) -> Iterator[tuple[Example, list[float]]]:
+    for measurement in run.measurements():
+        for index, logs in zip(measurement.queries, measurement.loglikelihoods, strict=True):
+            yield run.queries[index], logs
+
+
+def _entropy(log_weights: ArrayLike) -> float:
+    """In nats, of the distribution proportional to exp(log_weights)."""
+    logs = np.subtract(log_weights, logsumexp(log_weights))
+    return float(-(np.exp(logs) * logs).sum())
+
+
+MAXIG = Selector(
+    entropies, "entropy", needs=("zero_shot",), reads_labels=False, higher_is_better=False
+)
+CBS_MAXIG = Selector(
+    calibrated_entropies,
+    "calibrated entropy",
+    needs=("zero_shot", "content_free"),
+    reads_labels=False,
+    higher_is_better=False,
+)

@@ -1,0 +1,67 @@
+"""Commands that users can paste into a shell."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lm_eval_icl_select.credentials import public_arguments
+
+# lm-eval splits `a=1,b=2` on commas and guesses each value's type.
+_SAFE_UNQUOTED = re.compile(r"[^\s,'\"\[\]{}()]+")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model to load, given as on lm-eval's command line."""
+
+    model: str = "hf"
+    model_args: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    device: str | None = None
+    batch_size: int | str | None = None
+
+
+def command(program: str, model: ModelSpec, flags: Mapping[str, object]) -> str:
+    """One indented line. Flags that are None or False, and secrets, are left out."""
+    shown = public_arguments(model.model_args)
+    model_flags = {
+        "model": model.model,
+        "model_args": as_argument(shown),
+        "device": model.device,
+        "batch_size": model.batch_size,
+    }
+    words = program.split()
+    for name, value in {**model_flags, **flags}.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif value is not None and value is not False:
+            text = str(value)
+            words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
+    line = "    " + shlex.join(words)
+    hidden = [
+        name
+        for name, value in model.model_args.items()
+        if name not in shown or shown[name] != value
+    ]
+    if hidden:
+        line += f"\n  Add your own {', '.join(hidden)} to --model_args: secrets are never shown."
+    return line
+
+
+def as_argument(values: Mapping[str, Any]) -> str | None:
+    """The value of `--model_args` or `--metadata` that gives `values`."""
+    if all(_SAFE_UNQUOTED.fullmatch(str(value)) for value in values.values()):
+        return ",".join(f"{name}={value}" for name, value in values.items()) or None
+    return json.dumps(values, default=str, ensure_ascii=False)
+
+
+def chat_flags(chat: bool, multiturn: bool, system_instruction: str | None) -> dict[str, object]:
+    return {
+        "apply_chat_template": chat,
+        "fewshot_as_multiturn": "false" if chat and not multiturn else None,
+        "system_instruction": system_instruction,
+    }

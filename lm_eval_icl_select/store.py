@@ -1,0 +1,71 @@
+"""Where score files and run logs go under `--dir`."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.errors import IclSelectError, writing
+from lm_eval_icl_select.identity import ModelIdentity
+from lm_eval_icl_select.runlog import RunHeader
+from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores, write_scores
+
+DEFAULT_DIR = "icl_runs"
+DIR_VARIABLE = "ICL_SELECT_DIR"
+
+
+class Store:
+    def __init__(self, root: str | Path | None = None) -> None:
+        self.root = Path(root or os.environ.get(DIR_VARIABLE) or DEFAULT_DIR).expanduser()
+
+    def check_writable(self) -> None:
+        """Fail before the model is loaded, rather than after it has worked."""
+        for folder in (self.root / "logs", self.root / "scores"):
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryFile(dir=folder) as probe:
+                    os.write(probe.fileno(), b"\0")
+
+    def log_path(self, model: ModelIdentity, template: str, header: RunHeader) -> Path:
+        name = f"{_file_name(template)}-{header.kind}-{header.id}.sqlite"
+        # The id covers the weights, so a log made under another name of the model is this run's.
+        existing = min(self.root.glob(f"logs/*/{name}"), default=None)
+        return existing or self.root / "logs" / _model_folder(model) / name
+
+    def save(self, scores: ScoreFile) -> StoredScores:
+        """Write `scores` as the task's newest file, unless the newest says the same already."""
+        with suppress(IclSelectError):
+            known = self.newest_first(scores.task, scores.identity)
+            newest = next((one for one in known if one.scores.identity == scores.identity), None)
+            if newest and newest.scores.model_copy(update={"created": scores.created}) == scores:
+                return newest
+        pool = sorted(example.id for example in scores.examples)
+        variant = digest([scores.made.runs, pool, scores.prompt_format.model_dump()])[:8]
+        folder = self.root / "scores" / _model_folder(scores.identity) / _file_name(scores.task)
+        return write_scores(folder / f"k{scores.num_fewshot}-{variant}.json", scores)
+
+    def newest_first(self, task: str, model: ModelIdentity) -> list[StoredScores]:
+        """Every model's files for `task`. An unreadable one raises if it may be `model`'s."""
+        own_name, _, own_key = _model_folder(model).rpartition("-")
+        found = []
+        for path in self.root.glob(f"scores/*/{_file_name(task)}/[!.]*.json"):
+            try:
+                found.append(read_scores(path))
+            except IclSelectError:
+                name, _, key = path.parents[1].name.rpartition("-")
+                if name == own_name or key == own_key:
+                    raise
+        # By the time in the file: copying or checking out files changes their own.
+        return sorted(found, key=lambda one: (one.scores.created, one.path), reverse=True)
+
+
+def _model_folder(model: ModelIdentity) -> str:
+    return f"{_file_name(model.name)}-{model.key[:8]}"
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.+-]+", "__", text)[-100:].strip("._") or "unnamed"
