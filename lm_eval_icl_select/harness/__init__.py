@@ -1,0 +1,1 @@
+"""All that touches lm-eval: registration, tasks, splits, prompts and models."""

@@ -1,0 +1,26 @@
+"""Read `--model_args` exactly as `lm_eval` does.
+
+This file uses a private module of lm-eval. tests/harness/test_lm_eval_contract.py pins it.
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any, NoReturn
+
+from lm_eval._cli.utils import MergeDictAction
+
+
+class ModelArgsAction(MergeDictAction):
+    def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
+        problem = "--model_args takes key=value pairs joined by commas, or a JSON object"
+
+        class Discreet:
+            # lm-eval's own message quotes the text, which may hold an API key.
+            def error(self, _message: str) -> NoReturn:
+                parser.error(problem)
+
+        try:
+            super().__call__(Discreet(), *args, **kwargs)
+        except (ValueError, argparse.ArgumentTypeError):
+            parser.error(problem)

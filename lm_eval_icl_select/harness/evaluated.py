@@ -1,0 +1,50 @@
+"""Tell a task which model it is being evaluated with. lm-eval itself never does."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any
+
+from lm_eval_icl_select.errors import IclSelectError, UsageError
+
+_model: ContextVar[Any] = ContextVar("evaluated model", default=None)
+
+
+def watching(evaluate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(evaluate)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        token = _model.set(args[0] if args else kwargs.get("lm"))
+        try:
+            return evaluate(*args, **kwargs)
+        finally:
+            _model.reset(token)
+
+    return wrapper
+
+
+def evaluated_model(task: str) -> Any:
+    """The `LM` or `CachingLM` that `lm_eval.evaluate` was given."""
+    if (lm := _model.get()) is None:
+        raise UsageError(
+            f"{task} picks its examples for a model, so its prompts exist only inside "
+            "lm_eval.evaluate or simple_evaluate. If you are calling one of those, call "
+            "lm_eval_icl_select.register() before you import it."
+        )
+    return lm
+
+
+def shorten_tracebacks() -> None:
+    """Let an error of ours end the stock command with its message alone."""
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _report
+
+
+def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    if isinstance(error, IclSelectError):
+        print(f"\nError: {error}", file=sys.stderr)
+    else:
+        sys.__excepthook__(kind, error, trace)

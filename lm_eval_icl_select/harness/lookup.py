@@ -1,0 +1,174 @@
+"""Find the score file for an evaluation, and make sure that it describes this evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lm_eval.api.registry import model_registry
+
+from lm_eval_icl_select.errors import ScoresError
+from lm_eval_icl_select.harness.catalog import TASK_CONFIGS
+from lm_eval_icl_select.harness.models import is_hugging_face
+from lm_eval_icl_select.harness.names import task_name
+from lm_eval_icl_select.harness.options import Options
+from lm_eval_icl_select.harness.prompts import Prompter, template_hash
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.identity import ModelIdentity
+from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.shell import ModelSpec, chat_flags, command
+from lm_eval_icl_select.store import Store
+
+_NOT_MODEL_ARGUMENTS = ("icl_", "version", "config_source")
+
+
+@dataclass(frozen=True)
+class Lookup:
+    prompter: Prompter
+    model: ModelIdentity
+    options: Options
+    explicit_k: int | None
+
+    def find(self) -> StoredScores | None:
+        """The newest file for the k asked for, or else at any k. Only `random` may have none."""
+        if self.options.icl_scores:
+            return self._named(read_scores(Path(self.options.icl_scores).expanduser()))
+        task, store = self.prompter.task, Store(self.options.icl_dir)
+        everyone = store.newest_first(task.task_name, self.model)
+        own = [one for one in everyone if one.scores.identity.same_as(self.model)]
+        if usable := [one for one in own if one.scores.prompt_format == self.prompter.format]:
+            at_k = (one for one in usable if one.scores.num_fewshot == self.explicit_k)
+            return next(at_k, usable[0])
+        if SELECTORS[task.template.selector].score is None:
+            return None
+        if own:
+            self._refuse_format(own[0])
+        missing = f"There is no score file for {task.task_name} and {self.model} in {store.root}."
+        if everyone:
+            other = everyone[0].scores.identity
+            changed = " with other weights" if str(other) == str(self.model) else ""
+            missing += (
+                f" {everyone[0].path} was made for another model, {other}{changed}. To use it all "
+                "the same, name it with --metadata icl_scores=PATH."
+            )
+        self.refuse(missing, like=self._scores_of_sibling(store))
+
+    def rows(self, stored: StoredScores) -> dict[str, Row]:
+        """The row of each example in the file, by id, as long as none of them has changed."""
+        scores, task = stored.scores, self.prompter.task
+        reads_labels = SELECTORS[scores.selector].reads_labels
+        tested = {row.example.id for row in task.splits.test}
+
+        def still_there(found: Mapping[str, list[Row]], key: str, answer: str | None) -> Row:
+            rows = found.get(key, [])
+            row = next((row for row in rows if row.example.answer == answer), None)
+            if rows and not reads_labels:
+                row = row or rows[0]
+            if not rows:
+                refuse("other data: a row that it was measured on is gone or changed")
+            if row is None and answer not in rows[0].example.choices:
+                refuse(f"another template: {answer!r} is no longer a choice")
+            if row is None:
+                refuse(f"other data: the label of {rows[0].example.text[:60]!r} has changed")
+            if row.example.id in tested:
+                refuse(f"other data: {row.example.text[:60]!r} is now in the test set")
+            return row
+
+        def refuse(cause: str) -> NoReturn:
+            self.refuse(f"{stored.path} was made for {cause}.", like=scores)
+
+        found = task.splits.find_in_pool_split([example.row for example in scores.examples])
+        rows = {one.id: still_there(found, one.row, one.answer) for one in scores.examples}
+        reworded = any(row.example.id != id for id, row in rows.items())
+        if reworded or template_hash(task, list(rows.values())) != scores.template:
+            refuse(f"another template: the prompts of {task.task_name} now read differently")
+        found = task.splits.find_in_dev_split(list(scores.dev_rows))
+        for key, answer in scores.dev_rows.items():
+            still_there(found, key, answer)
+        return rows
+
+    def refuse(self, cause: str, like: ScoreFile | None, **changes: object) -> NoReturn:
+        """Raise with the command that scores for this evaluation, at the settings of `like`."""
+        task, format = self.prompter.task, self.prompter.format
+        metadata = task.config.metadata or {}
+        source = Path(metadata.get("config_source", "inline"))
+        is_users = source.is_file() and source.parent.resolve() != TASK_CONFIGS.resolve()
+        flags: dict[str, object] = {
+            "tasks": task.task_name,
+            "include_path": source.parent if is_users else None,
+            "num_fewshot": self.explicit_k,
+            **(self._flags_of(like) if like else {}),
+            "dir": self.options.icl_dir,
+            **chat_flags(
+                format.chat_template is not None,
+                format.fewshot_as_multiturn,
+                format.system_instruction,
+            ),
+            **changes,
+        }
+        line = command("icl-select score", self._model_spec(metadata), flags)
+        lm = self.prompter.lm
+        if is_hugging_face(lm) and not isinstance(lm.pretrained, str):
+            line += "\n  For a model held in memory, pass the LM to lm_eval_icl_select.score."
+        raise ScoresError(f"{cause}\nTo score for this evaluation, run:\n{line}")
+
+    def _named(self, stored: StoredScores) -> StoredScores:
+        scores, selector = stored.scores, self.prompter.task.template.selector
+        if scores.selector != selector:
+            raise ScoresError(
+                f"{stored.path} holds the scores of {scores.selector}, not of {selector}. "
+                f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
+            )
+        # Another model's file was never going to describe this one, whatever its chat template.
+        if scores.identity.same_as(self.model) and scores.prompt_format != self.prompter.format:
+            self._refuse_format(stored)
+        return stored
+
+    def _refuse_format(self, stored: StoredScores) -> NoReturn:
+        self.refuse(
+            f"{stored.path} was made with {stored.scores.prompt_format}, and this evaluation has "
+            f"{self.prompter.format}.",
+            like=stored.scores,
+        )
+
+    def _scores_of_sibling(self, store: Store) -> ScoreFile | None:
+        """A file of a selector that shares this one's runs: at its settings, scoring is free."""
+        template = self.prompter.task.template
+        needs = set(SELECTORS[template.selector].needs)
+        files = (
+            stored.scores
+            for name, selector in SELECTORS.items()
+            if needs & set(selector.needs)
+            for stored in store.newest_first(task_name(template.name, name), self.model)
+        )
+        return next((scores for scores in files if scores.identity.same_as(self.model)), None)
+
+    def _flags_of(self, scores: ScoreFile) -> dict[str, object]:
+        template, made = self.prompter.task.template, scores.made
+        default_k = scores.num_fewshot == template.num_fewshot or made.reduced_from
+        return {
+            "num_fewshot": self.explicit_k or (None if default_k else scores.num_fewshot),
+            "pool": made.pool if made.pool != template.pool else None,
+            "dev": made.dev if made.dev not in (0, template.dev) else None,
+            "subsets": made.subsets if made.complete else None,
+            "score_seed": made.score_seed if made.score_seed != DEFAULT_SCORE_SEED else None,
+        }
+
+    def _model_spec(self, metadata: Mapping[str, Any]) -> ModelSpec:
+        """lm-eval merges `model_args` into the metadata, unless it was given a loaded model."""
+        lm = self.prompter.lm
+        arguments = {
+            key: value
+            for key, value in metadata.items()
+            if not str(key).startswith(_NOT_MODEL_ARGUMENTS)
+        }
+        if not arguments.keys() & {"pretrained", "model", "base_url"}:
+            source = getattr(lm, "pretrained", None)
+            name = source if isinstance(source, str) else self.model.name
+            arguments = {"pretrained": name, **arguments}
+        names = [name for name, backend in model_registry.items() if backend is type(lm)]
+        return ModelSpec("hf" if is_hugging_face(lm) else next(iter(names), "BACKEND"), arguments)

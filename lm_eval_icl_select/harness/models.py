@@ -1,0 +1,173 @@
+"""Load any of the harness's backends, and ask it for log-likelihoods that can be trusted."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM, CachingLM
+from lm_eval.api.registry import model_registry
+
+from lm_eval_icl_select.credentials import redact
+from lm_eval_icl_select.engine.plan import count_distinct_tokens
+from lm_eval_icl_select.errors import IclSelectError, ModelError, UsageError
+from lm_eval_icl_select.harness.registration import register
+from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.shell import ModelSpec
+
+_HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
+
+
+def with_defaults(spec: ModelSpec) -> ModelSpec:
+    """For `hf`, choose the best device present, and float32 if that is a CPU."""
+    if spec.model not in _HUGGING_FACE:
+        return spec
+    import torch
+
+    if "pretrained" not in spec.model_args:
+        raise UsageError("Name the model, as in --model_args pretrained=gpt2.")
+    device = spec.device or spec.model_args.get("device")
+    if device is None and not torch.cuda.is_available() and torch.backends.mps.is_available():
+        return replace(spec, device="mps")
+    on_cpu = device == "cpu" or not (torch.cuda.is_available() or str(device).startswith("mps"))
+    if on_cpu and "dtype" not in spec.model_args:
+        logger.info("Loading in float32: 16-bit types are slow on most CPUs. Set dtype to change.")
+        return replace(spec, model_args={**spec.model_args, "dtype": "float32"})
+    return spec
+
+
+def load_model(model: LM | ModelSpec) -> LM:
+    """The backend to score with. `hf` becomes `hf-shared`."""
+    if not isinstance(model, ModelSpec):
+        return _with_shared_prefixes(unwrapped(model))
+    register()
+    if model.model not in model_registry:
+        raise UsageError(
+            f"Unknown --model {model.model!r}. Name a backend, such as hf, vllm or "
+            "local-completions, and give the model as --model_args pretrained=NAME."
+        )
+    # As in lm_eval, `hf` takes "cuda" to mean a GPU if there is one.
+    device = model.device or ("cuda:0" if model.model in _HUGGING_FACE else None)
+    flags = {"device": device, "batch_size": model.batch_size}
+    arguments = {name: value for name, value in flags.items() if value is not None}
+    with backend_errors("Cannot load the model", "Check --model_args.", model.model_args):
+        backend = model_registry.get(model.model)
+        return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
+
+
+def unwrapped(lm: LM | CachingLM) -> LM:
+    """The model behind `--use_cache`, whose keys leave out which model answered."""
+    return lm.lm if isinstance(lm, CachingLM) else lm
+
+
+def is_hugging_face(lm: LM) -> bool:
+    # Importing the backend only to ask this would load torch.
+    module = sys.modules.get("lm_eval.models.huggingface")
+    return module is not None and isinstance(lm, module.HFLM)
+
+
+def tokeniser(lm: LM) -> Callable[[str], list[int]] | None:
+    encode: Callable[[str], list[int]] | None = getattr(lm, "tok_encode", None)
+    if encode is None or not getattr(lm, "tokenizer_backend", True):
+        return None
+    return partial(_encode_quietly, encode)
+
+
+def _encode_quietly(encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """transformers warns of a text too long for the model. We measure it so as not to send it."""
+    chatty = logging.getLogger("transformers.tokenization_utils_base")
+    was_disabled, chatty.disabled = chatty.disabled, True
+    try:
+        return encode(text)
+    finally:
+        chatty.disabled = was_disabled
+
+
+def token_limit(lm: LM) -> int | None:
+    """The longest prompt, with its answer, that the backend takes without cutting it."""
+    window = getattr(lm, "max_length", None)
+    if not isinstance(window, int) or tokeniser(lm) is None:
+        return None
+    if is_hugging_face(lm):
+        # A causal model is never fed the answer's last token.
+        return window + 1 if lm.backend == "causal" else window
+    # Servers generate one token. The API backends have subtracted it already.
+    return window if hasattr(lm, "base_url") else window - 1
+
+
+def remembering_tokens(lm: LM) -> AbstractContextManager[None]:
+    """Within this, `hf-shared` tokenises each text once."""
+    return getattr(lm, "remembering_tokens", nullcontext)()
+
+
+def count_tokens(lm: LM, requests: Sequence[Instance]) -> int:
+    """What the requests cost. With `hf-shared`, a shared prefix counts once."""
+    encode = tokeniser(lm)
+    if encode is None:
+        return 0
+    inputs = [encode("".join(request.args))[:-1] for request in requests]
+    if hasattr(lm, "shares_prefixes") and lm.shares_prefixes(max(map(len, inputs))):
+        return count_distinct_tokens(inputs)
+    if is_hugging_face(lm) and lm.logits_cache:
+        return sum(map(len, set(map(tuple, inputs))))
+    return sum(map(len, inputs))
+
+
+def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
+    """The log-likelihood of each choice of each prompt."""
+    requests = [request for prompt in prompts for request in prompt]
+    has_bar = "disable_tqdm" in inspect.signature(lm.loglikelihood).parameters
+    answers = lm.loglikelihood(requests, **({"disable_tqdm": True} if has_bar else {}))
+    if len(answers) != len(requests):
+        raise ModelError(
+            f"The backend gave {len(answers)} answers to {len(requests)} requests. "
+            "Check the server, then run the same command again to resume."
+        )
+    values = (float(loglikelihood) for loglikelihood, _ in answers)
+    return [checked(list(islice(values, len(prompt)))) for prompt in prompts]
+
+
+def checked(loglikelihoods: list[float]) -> list[float]:
+    """Either fault would give an accuracy that looks ordinary."""
+    if not all(map(math.isfinite, loglikelihoods)):
+        raise ModelError(
+            f"The model gave non-finite log-likelihoods, {loglikelihoods}, which are not used. "
+            "float16 often overflows: set dtype=bfloat16 or dtype=float32 in --model_args."
+        )
+    if not any(loglikelihoods):
+        raise ModelError(
+            "The model gave a log-likelihood of zero for every choice, which is not used. A "
+            "completions server does this when it ignores `echo`: use one that returns the "
+            "prompt's log-probabilities, such as vLLM, or use --model hf."
+        )
+    return loglikelihoods
+
+
+@contextmanager
+def backend_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
+    """Backends raise anything, and their messages may quote a URL or a key."""
+    try:
+        yield
+    except IclSelectError:
+        raise
+    except Exception as error:
+        cause = redact(f"{type(error).__name__}: {error}", model_args)
+        raise ModelError(f"{what}. {cause}\n{next_step}") from None
+
+
+def _with_shared_prefixes(lm: LM) -> LM:
+    # A subclass may compute something else, so it keeps its own path.
+    if is_hugging_face(lm) and type(lm).__module__ == "lm_eval.models.huggingface":
+        from lm_eval_icl_select.engine.backend import SharedPrefixLM
+
+        return SharedPrefixLM.around(lm)
+    return lm

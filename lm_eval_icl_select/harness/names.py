@@ -1,0 +1,41 @@
+"""How tasks are named, and what to say about a name that is not one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from lm_eval_icl_select.selectors import SELECTORS
+
+
+def selector_names() -> list[str]:
+    return list(SELECTORS)
+
+
+def task_name(template: str, selector: str) -> str:
+    return f"{template}_{selector}"
+
+
+def tag_name(template: str) -> str:
+    return f"icl_{template}"
+
+
+def explain_unknown(name: str, templates: Collection[str]) -> str:
+    template = max((one for one in templates if name.startswith(f"{one}_")), key=len, default=None)
+    if template:
+        return f"In {name}: {explain_unknown_selector(name.removeprefix(f'{template}_'))}"
+    tasks = [task_name(template, selector) for template in templates for selector in SELECTORS]
+    return (
+        f"Unknown task {name!r}.{_suggestion(name, tasks)} A task is TEMPLATE_SELECTOR, with a "
+        f"template from {', '.join(sorted(templates))} and a selector from {', '.join(SELECTORS)}."
+    )
+
+
+def explain_unknown_selector(name: str) -> str:
+    choices = ", ".join(SELECTORS)
+    return f"Unknown selector {name!r}.{_suggestion(name, SELECTORS)} Choose from {choices}."
+
+
+def _suggestion(name: str, known: Collection[str]) -> str:
+    closest = get_close_matches(name, known, n=1)
+    return f" Did you mean {closest[0]}?" if closest else ""

@@ -1,0 +1,72 @@
+"""How many examples fit the model's context window."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from itertools import cycle, islice
+from random import Random
+
+from lm_eval_icl_select.errors import WindowError
+from lm_eval_icl_select.harness.prompts import Prompter
+from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.log import logger
+
+_SAMPLED_PROMPTS = 200
+_ALLOWED_TOO_LONG = 10  # 5%
+
+
+def settle_k(prompter: Prompter, explicit: int | None, default: int) -> int:
+    """An explicit k must fit. The default gives way to the largest k that does."""
+    wanted = default if explicit is None else explicit
+    largest = _largest_fitting(prompter, wanted)
+    if largest == wanted:
+        return wanted
+    task, window = prompter.task.task_name, prompter.lm.max_length
+    if largest == 0:
+        raise WindowError(
+            f"{task}: not even one example fits the model's {window} tokens. Use a model with a "
+            "longer window, or raise max_length in --model_args if the model allows more."
+        )
+    if explicit is not None:
+        raise WindowError(
+            f"{task}: {explicit} examples do not fit the model's {window} tokens. The largest "
+            f"number that does is {largest}: pass --num_fewshot {largest}, or leave it out."
+        )
+    report_reduction(prompter, wanted, largest)
+    return largest
+
+
+def report_reduction(prompter: Prompter, wanted: int, k: int) -> None:
+    logger.warning(
+        "%s: the default of %d examples does not fit the model's window. Using %d, the largest "
+        "number that does.",
+        prompter.task.task_name,
+        wanted,
+        k,
+    )
+
+
+def _largest_fitting(prompter: Prompter, ceiling: int) -> int:
+    """The largest k up to `ceiling` at which 95% of a seeded sample of prompts fit.
+
+    The sample is of the template's default pool and dev, whatever the flags and the selector,
+    so that every command finds the same k.
+    """
+    if prompter.limit is None or ceiling == 0:
+        return ceiling
+    template = prompter.task.template
+    rows = prompter.task.splits.draw(template.pool, template.dev, DEFAULT_SCORE_SEED, True)
+    random = Random(0)
+    samples = [
+        (random.sample(rows.pool, len(rows.pool)), query)
+        for query in islice(cycle(rows.dev or rows.pool), _SAMPLED_PROMPTS)
+    ]
+
+    def too_many(k: int) -> bool:
+        prompts = (prompter.render(list(islice(cycle(pool), k)), query) for pool, query in samples)
+        failures = (prompt for prompt in prompts if not prompter.fits(prompt))
+        return next(islice(failures, _ALLOWED_TOO_LONG, None), None) is not None
+
+    # No more examples fit than tokens, which keeps an absurd k quick to refuse.
+    highest = min(ceiling, prompter.limit)
+    return bisect_left(range(1, highest), True, key=too_many) if too_many(highest) else highest
