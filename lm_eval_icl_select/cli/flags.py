@@ -1,0 +1,96 @@
+"""The flags. Those that lm-eval has keep its grammar, such as `--tasks a b` and `--tasks a,b`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from lm_eval_icl_select.harness.arguments import ModelArgsAction
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="icl-select",
+        description="Measure which few-shot examples help a model, for use in lm_eval.",
+    )
+    parser.add_argument("--version", action="version", version=version("lm_eval_icl_select"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    summary = "Measure what the tasks' selectors need and write score files. Resumes."
+    score = commands.add_parser("score", help=summary, description=summary)
+    _add_model(score)
+    _add_tasks(score)
+    _add_scoring(score)
+    _add_passed_on(score)
+
+    summary = "Score and evaluate on a small built-in data set."
+    _add_model(commands.add_parser("demo", help=summary, description=summary))
+
+    flags, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # Only the flags' names: the value of a misspelt --model_args may hold an API key.
+        names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        what = f"flag {', '.join(names)}" if names else "argument"
+        parser.exit(2, f"Error: unknown {what}. See icl-select {flags.command} --help.\n")
+    # As in lm-eval 0.4, a template's name only turns the chat template on.
+    flags.apply_chat_template = bool(getattr(flags, "apply_chat_template", False))
+    return flags
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dir", help="where scores and logs go (default: $ICL_SELECT_DIR or icl_runs)"
+    )
+    add = parser.add_argument_group("model").add_argument
+    add("--model", "-M", default="hf", help="an lm-eval backend (default: hf)")
+    add(
+        "--model_args",
+        "-a",
+        nargs="+",
+        action=ModelArgsAction,
+        metavar="KEY=VALUE",
+        help="such as pretrained=gpt2",
+    )
+    add("--device", help="default: the best one present")
+    add("--batch_size", "-b", help="for a model that cannot share prefixes")
+
+
+def _add_tasks(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tasks").add_argument
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    add("--tasks", "-t", required=True, help="names, tags or globs", **names)
+    add("--selectors", default=[], help="use these on the tasks' templates", **names)
+    add("--num_fewshot", "-f", type=int, metavar="K", help="default: the paper's, if it fits")
+    add("--include_path", metavar="DIR", help="a folder of further task YAMLs")
+    add("--apply_chat_template", nargs="?", const=True, metavar="NAME", help="as in lm_eval")
+    add(
+        "--fewshot_as_multiturn",
+        type=lambda text: text.lower() in ("true", "1", "yes"),
+        nargs="?",
+        const=True,
+        default=True,
+        metavar="BOOL",
+        help="default: true, with a chat template",
+    )
+    add("--system_instruction", metavar="TEXT", help="as in lm_eval")
+
+
+def _add_scoring(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("scoring").add_argument
+    add("--pool", type=int, metavar="N", help="candidate examples (default: the paper's)")
+    add("--dev", type=int, metavar="N", help="rows to measure each subset on")
+    add("--subsets", type=int, metavar="M", help="default: 30 x pool / k; more extends a run")
+    add("--budget", help="stop after so many tokens (2M) or so much time (10min)")
+    add("--score_seed", type=int, default=42, help="draws pool, dev and subsets (default: 42)")
+    add("--dry_run", action="store_true", help="print the cost and write nothing")
+
+
+def _add_passed_on(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "evaluation", "These change no score. They go into the lm_eval command printed at the end."
+    ).add_argument
+    add("--limit", "-L", metavar="N", help="test rows")
+    add("--seed", help="orders the examples, and makes the picks of random")
+    add("--output_path", "-o", metavar="PATH", help="where lm_eval saves its results")

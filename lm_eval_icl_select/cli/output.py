@@ -1,0 +1,157 @@
+"""What the commands print."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from lm_eval_icl_select.collect.cost import Cost
+from lm_eval_icl_select.commands.demo import SEEDS, DemoResult
+from lm_eval_icl_select.commands.spec import ScoreSpec
+from lm_eval_icl_select.scores import ScoredExample, ScoreFile, StoredScores
+from lm_eval_icl_select.selection import ranked
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.shell import ModelSpec, as_argument, chat_flags, command
+
+_EXAMPLES_SHOWN = 5
+
+
+def show_scores(stored: StoredScores) -> None:
+    scores = stored.scores
+    print(f"\n{scores.task}, {scores.model}, k={scores.num_fewshot}: {_coverage(scores)}")
+    for warning in _warnings(scores):
+        print(f"  {warning}")
+    if scores.made.scored:
+        _show(_best_and_worst(scores))
+    print(f"Scores: {stored.path}")
+
+
+def show_next_command(
+    model: ModelSpec,
+    spec: ScoreSpec,
+    written: Sequence[StoredScores],
+    passed_on: Mapping[str, object],
+) -> None:
+    tasks = [stored.scores.task for stored in written if _usable(stored.scores)]
+    if not tasks:
+        return
+    flags = {
+        "tasks": ",".join(tasks),
+        "include_path": spec.include_path,
+        "num_fewshot": spec.num_fewshot,
+        **chat_flags(spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction),
+        "metadata": spec.dir and as_argument({"icl_dir": spec.dir}),
+        **passed_on,
+    }
+    if model.model == "hf":
+        print("\nTo evaluate (--model hf-shared gives the same numbers sooner), run:")
+    else:
+        print("\nTo evaluate, run:")
+    print(command("lm_eval", model, flags))
+
+
+def show_costs(costs: Sequence[Cost], spec: ScoreSpec) -> None:
+    table = _table("Run", "To measure", "Done before", "Tokens", "Estimated time")
+    for cost in costs:
+        left = cost.steps - cost.logged
+        plural = "" if left == 1 else "es" if cost.unit.endswith("ch") else "s"
+        steps = f"{left:,} {cost.unit}{plural}"
+        table.add_row(cost.run, steps, f"{cost.logged:,}", f"{cost.tokens:,}", _time(cost.seconds))
+    if len(costs) != 1:
+        tokens, seconds = sum(one.tokens for one in costs), sum(one.seconds for one in costs)
+        table.add_row("Total", "", "", f"{tokens:,}", _time(seconds))
+    _show(table)
+    if spec.budget:
+        print(f"That is the whole cost. Scoring stops sooner if it reaches --budget {spec.budget}.")
+    print("Estimated from a sample of the prompts. Nothing was written.")
+
+
+def show_demo(result: DemoResult) -> None:
+    names = {"demo_influence": "best", "demo_random": "random", "demo_influence_neg": "worst"}
+    table = _table("Examples", "Task", "Test accuracy", *(f"Seed {seed}" for seed in SEEDS))
+    for task, values in result.accuracy.items():
+        table.add_row(names[task], task, *(f"{value:.1%}" for value in (fmean(values), *values)))
+    _show(table)
+    print("The messages are model-written and model-labelled. Chance is 25%, and with 80 test")
+    print("rows each figure is uncertain by about 5 points.")
+
+
+def _coverage(scores: ScoreFile) -> str:
+    made = scores.made
+    if scores.score_name is None:
+        return f"a pool of {made.pool}, with nothing to measure."
+    text = f"{made.scored} of {made.pool} examples scored for {made.tokens:,} tokens."
+    if made.subsets:
+        text += (
+            f"\n  {made.subsets} subsets on {made.dev} dev rows, a coverage of "
+            f"{made.coverage:.1f} subsets per example."
+        )
+    return text
+
+
+def _warnings(scores: ScoreFile) -> list[str]:
+    made, warnings = scores.made, []
+    if not made.complete:
+        warnings.append("The budget ended this run early. More, or no --budget, extends it.")
+    if made.shortened_prompts:
+        warnings.append(f"{made.shortened_prompts:,} prompts lost examples to fit the window.")
+    if not _usable(scores):
+        warnings.append(f"Too few to pick {scores.num_fewshot}: raise --subsets or --budget.")
+    values = {example.score for example in scores.examples} - {None}
+    if len(values) == 1 < made.scored:
+        warnings.append("All scores are equal, so the picks are arbitrary. Try a larger --dev.")
+    return warnings
+
+
+def _usable(scores: ScoreFile) -> bool:
+    return scores.score_name is None or scores.made.scored >= scores.num_fewshot
+
+
+def _best_and_worst(scores: ScoreFile) -> Table:
+    best_first = ranked(scores.examples, SELECTORS[scores.selector].higher_is_better)
+    scored = best_first[: scores.made.scored]
+    half = min(_EXAMPLES_SHOWN, (len(scored) + 1) // 2)
+    counted = ["Error", "Count"] if scores.made.subsets else []
+    table = _table("", str(scores.score_name).capitalize(), *counted, "Answer", "Text")
+    table.expand = True
+    table.columns[-1].ratio = 1
+    table.columns[-2].max_width = 16
+
+    def cells(example: ScoredExample) -> list[str]:
+        error = "" if example.stderr is None else f"±{example.stderr:.3f}"
+        extra = [error, str(example.count)] if counted else []
+        return [f"{example.score:.4f}", *extra, _line(example.answer or ""), _line(example.text)]
+
+    for title, examples in (("Best", scored[:half]), ("Worst", scored[half:][::-1][:half])):
+        for place, example in enumerate(examples):
+            table.add_row("" if place else title, *cells(example))
+    return table
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, no_wrap=True)
+    return table
+
+
+def _show(table: Table) -> None:
+    # The cells hold users' data, where `[red]` and `:smile:` are only text.
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 100
+    console.print(table)
+
+
+def _line(text: str) -> str:
+    """One line, with nothing that a terminal would obey."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _time(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

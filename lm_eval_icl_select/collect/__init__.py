@@ -1,0 +1,1 @@
+"""What to ask the model, and the resumable loop that asks it."""

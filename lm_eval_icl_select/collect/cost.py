@@ -1,0 +1,56 @@
+"""What is left of a run, in tokens and in time."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from itertools import islice
+from statistics import fmean
+
+from lm_eval_icl_select.collect.loop import measure, tokens_of
+from lm_eval_icl_select.collect.runs import Run, Step
+
+_STEPS_COUNTED = 5
+_SECONDS_TIMED = 3.0
+
+
+@dataclass(frozen=True)
+class Cost:
+    run: str
+    unit: str
+    steps: int
+    logged: int
+    """Steps that are measured already. The tokens and seconds are for the others."""
+    tokens: int
+    seconds: float
+
+
+def remaining_cost(run: Run, logged: int) -> Cost:
+    left = run.length - logged
+    sample = list(islice(run.steps, logged, logged + min(left, _STEPS_COUNTED)))
+    if not sample:
+        return Cost(run.name, run.unit, run.length, logged, 0, 0.0)
+    tokens = fmean(tokens_of(run, step) for step in sample)
+    seconds = _seconds_for(run, sample[0], tokens)
+    return Cost(run.name, run.unit, run.length, logged, round(tokens * left), seconds * left)
+
+
+def _seconds_for(run: Run, step: Step, tokens: float) -> float:
+    """Time the step on ever more of its queries, and extend the line to a step of `tokens`."""
+
+    def timed(queries: int) -> tuple[float, int]:
+        started = time.monotonic()
+        measurement = measure(run, Step(step.shots, step.queries[:queries]))
+        return time.monotonic() - started, measurement.tokens if measurement else 0
+
+    timed(1)  # The first call pays for warming up.
+    seconds, counted = first_seconds, first_tokens = timed(1)
+    queries = 1
+    while queries < len(step.queries) and seconds - first_seconds < _SECONDS_TIMED:
+        queries = min(4 * queries, len(step.queries))
+        seconds, counted = timed(queries)
+    if not counted:
+        return seconds * len(step.queries) / queries
+    if queries == len(step.queries) or counted <= first_tokens:
+        return seconds * tokens / counted
+    return seconds + (tokens - counted) * (seconds - first_seconds) / (counted - first_tokens)

@@ -1,0 +1,1 @@
+"""One plain function a command. These are the Python API."""
