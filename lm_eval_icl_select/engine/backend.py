@@ -6,7 +6,6 @@ This file overrides `_loglikelihood_tokens`, a private name of lm-eval.
 from __future__ import annotations
 
 import random
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,6 +18,7 @@ from tqdm import tqdm
 
 from lm_eval_icl_select.engine import forward, support
 from lm_eval_icl_select.engine.plan import Request, count_distinct_tokens
+from lm_eval_icl_select.engine.tokens import TokenMemo
 from lm_eval_icl_select.log import logger
 
 Answer = tuple[float, bool]
@@ -32,33 +32,32 @@ _FLOAT32_TOLERANCE = 1e-3
 class SharedPrefixLM(HFLM):
     """Takes the arguments of `hf`. Generation and rolling log-likelihood are unchanged."""
 
-    _remembered_tokens: dict[str, array[int]] | None = None
+    _token_memo: TokenMemo | None = None
     _reported_reason: str | None = None
 
     @classmethod
     def around(cls, lm: HFLM) -> SharedPrefixLM:
         """Use the model and settings of a loaded `HFLM`, which stays as it is."""
         shared = cls.__new__(cls)
-        vars(shared).update(vars(lm))
+        shared.__dict__.update(lm.__dict__)
         return shared
 
     @contextmanager
     def remembering_tokens(self) -> Iterator[None]:
         """Tokenise each text once. The harness tokenises a context again for every choice."""
-        outer = self._remembered_tokens
-        self._remembered_tokens = {} if outer is None else outer
+        outer = self._token_memo
+        algorithm = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
+        is_byte_pair = type(algorithm).__name__ == "BPE"
+        self._token_memo = outer or TokenMemo(super().tok_encode, is_byte_pair)
         try:
             yield
         finally:
-            self._remembered_tokens = outer
+            self._token_memo = outer
 
     def tok_encode(self, string: str, *args: Any, **kwargs: Any) -> list[int]:
-        remembered = self._remembered_tokens
-        if remembered is None or args or kwargs:
+        if self._token_memo is None or args or kwargs:
             return list(super().tok_encode(string, *args, **kwargs))
-        if string not in remembered:
-            remembered[string] = array("i", super().tok_encode(string))
-        return remembered[string].tolist()
+        return self._token_memo(string)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Answer]:
         with self.remembering_tokens():

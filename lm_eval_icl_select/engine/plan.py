@@ -99,11 +99,11 @@ def _depth_first(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
     """Each sequence's index in sorted order, and how much it shares with the one before."""
     previous: list[int] = []
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        yield index, _shared_length(previous, sequences[index])
+        yield index, shared_length(previous, sequences[index])
         previous = sequences[index]
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     # Halving on slices leaves the comparing to C, which matters for prompts of 1,000s of tokens.
     low, high = 0, min(len(first), len(second))
     while low < high:

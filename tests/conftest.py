@@ -1,0 +1,55 @@
+import logging
+
+import datasets
+import lm_eval.evaluator
+import pytest
+from hypothesis import settings
+
+from tests.support.hub import write_hub
+from tests.support.models import save_tiny
+from tests.support.toy import Toy
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_harness(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        cache = tmp_path_factory.mktemp("datasets")
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
+        patch.setenv("HF_DATASETS_CACHE", str(cache))
+        patch.delenv("ICL_SELECT_DIR", raising=False)
+        # It runs `pip list` for every evaluation.
+        patch.setattr(lm_eval.evaluator, "add_env_info", lambda results: None)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, logger="lm_eval.icl_select")
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Toy(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def _hub_folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hub")
+    write_hub(root)
+    return root
+
+
+@pytest.fixture
+def hub(tmp_path, _hub_folder):
+    """`datasets` prefers a local folder to the Hub id of the same name."""
+    for owner in _hub_folder.iterdir():
+        (tmp_path / owner.name).symlink_to(owner)

@@ -1,0 +1,104 @@
+"""Tiny real models, and a scripted one whose right answers are known."""
+
+import re
+import zlib
+from functools import cache
+
+import tokenizers
+import torch
+import transformers
+from lm_eval.api.model import LM
+from lm_eval.models.huggingface import HFLM
+
+from tests.support.toy import LABELS, toy_rows
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>\n{% endif %}"
+)
+VOCABULARY = 330
+
+
+@cache
+def _trained():
+    core = tokenizers.ByteLevelBPETokenizer()
+    texts = [f"Note: {row['text']}\nKind: {LABELS[row['label']]}" for row in toy_rows("train", 60)]
+    core.train_from_iterator(texts, VOCABULARY, special_tokens=["</s>"], show_progress=False)
+    return core.to_str()
+
+
+def tiny_tokenizer():
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(_trained()),
+        eos_token="</s>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def tiny_model(model_type="llama", seed=0, attention=None, **settings):
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        **{
+            "vocab_size": VOCABULARY,
+            "hidden_size": 32,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "intermediate_size": 64,
+            "max_position_embeddings": 512,
+            # Large weights, so that a token attending to the wrong place shows.
+            "initializer_range": 0.3,
+            "pad_token_id": 0,
+            "bos_token_id": 0,
+            "eos_token_id": 0,
+            **settings,
+        },
+    )
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return model.eval()
+
+
+def in_memory(model, backend=HFLM, **arguments):
+    return backend(model, tokenizer=tiny_tokenizer(), **arguments)
+
+
+def save_tiny(folder, seed=0):
+    tiny_model(seed=seed).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+class ScriptedLM(LM):
+    """Right with a probability that each example in the prompt moves by its planted effect."""
+
+    def __init__(self, effects=None, pretrained="scripted", max_length=4096):
+        super().__init__()
+        self.effects = effects or {}
+        self.pretrained = pretrained
+        self.max_length = max_length
+        self.calls = []
+
+    def tok_encode(self, text):
+        return [zlib.crc32(word.encode()) for word in text.split()]
+
+    def loglikelihood(self, requests):
+        self.calls.append([request.args for request in requests])
+        return [(self.answer(*request.args, request.doc), False) for request in requests]
+
+    def answer(self, context, choice, doc):
+        shots = re.findall(r"Note: (.*)\nKind: \w", context)
+        chance = 0.5 + sum(self.effects.get(text, 0) for text in shots)
+        luck = zlib.crc32(context.encode()) / 2**32
+        favoured = (choice.strip() == LABELS[doc["label"]]) == (luck < chance)
+        return -1 - luck if favoured else -3.0
+
+    @property
+    def contexts(self):
+        return [context for call in self.calls for context, _ in call]
+
+    def loglikelihood_rolling(self, requests):
+        raise NotImplementedError
+
+    def generate_until(self, requests):
+        raise NotImplementedError
