@@ -32,6 +32,14 @@ class StorageError(IclSelectError):
     """A score file or run log is damaged, too new, in use, or cannot be written."""
 
 
+class NewerFormatError(StorageError):
+    def __init__(self, file: str, version: int, readable: int) -> None:
+        super().__init__(
+            f"The {file} has format {version}, and this release reads up to {readable}. "
+            "Upgrade lm_eval_icl_select."
+        )
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Report a full or read-only disk as a `StorageError`."""

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from lm_eval_icl_select.digest import digest
-from lm_eval_icl_select.errors import StorageError, writing
+from lm_eval_icl_select.errors import NewerFormatError, StorageError, writing
 from lm_eval_icl_select.pool import Example
 
 FORMAT = 1
@@ -102,7 +102,7 @@ def read_log(path: Path) -> Iterator[RunLog | None]:
         connection = sqlite3.connect(path)
     with closing(connection):
         header = _read_header(path, connection)
-        yield header and RunLog(path, connection, header)
+        yield RunLog(path, connection, header) if header else None
 
 
 @contextmanager
@@ -136,10 +136,7 @@ def _read_header(path: Path, connection: sqlite3.Connection) -> RunHeader | None
     with _reading(path):
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
-            raise StorageError(
-                f"The run log {path} has format {version}, and this release reads up to {FORMAT}. "
-                "Upgrade lm_eval_icl_select."
-            )
+            raise NewerFormatError(f"run log {path}", version, FORMAT)
         if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
             return None
         ((body,),) = connection.execute("SELECT body FROM header").fetchall()

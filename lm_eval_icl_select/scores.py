@@ -7,7 +7,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     AwareDatetime,
@@ -16,14 +16,15 @@ from pydantic import (
     FiniteFloat,
     PositiveInt,
     ValidationError,
-    field_validator,
+    model_validator,
 )
 
-from lm_eval_icl_select.errors import ScoresError, StorageError, writing
+from lm_eval_icl_select.errors import NewerFormatError, ScoresError, StorageError, writing
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat, Weights
 
 FORMAT: Literal[1] = 1
-_ROW_KEY = "^[0-9a-f]{16}$"
+RowKey = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+"""Hash of a row's raw input columns, which finds it again without rendering any."""
 
 
 class ScoredExample(BaseModel, frozen=True):
@@ -33,8 +34,7 @@ class ScoredExample(BaseModel, frozen=True):
     score: FiniteFloat | None
     stderr: FiniteFloat | None
     count: int | None
-    row: str = Field(pattern=_ROW_KEY)
-    """Hash of the raw input columns, which finds the row again without rendering any."""
+    row: RowKey
 
 
 class Provenance(BaseModel, frozen=True):
@@ -75,15 +75,16 @@ class ScoreFile(BaseModel, frozen=True):
     made: Provenance
     examples: list[ScoredExample] = Field(min_length=1)
     """The whole pool, in the order that the selector picks it."""
-    dev_rows: dict[str, str | None]
+    dev_rows: dict[RowKey, str | None]
     """The answer of each dev row that the scores depend on."""
 
-    @field_validator("examples")
-    @classmethod
-    def _each_once(cls, examples: list[ScoredExample]) -> list[ScoredExample]:
-        if len({example.id for example in examples}) < len(examples):
+    @model_validator(mode="after")
+    def _holds_the_pool(self) -> ScoreFile:
+        if len({example.id for example in self.examples}) < len(self.examples):
             raise ValueError("an example is listed twice")
-        return examples
+        if len(self.examples) != self.made.pool:
+            raise ValueError(f"it lists {len(self.examples)} of its {self.made.pool} examples")
+        return self
 
     @property
     def identity(self) -> ModelIdentity:
@@ -110,10 +111,7 @@ def read_scores(path: str | Path) -> StoredScores:
         fields = json.loads(content)
         version = fields.get("format") if isinstance(fields, dict) else None
         if isinstance(version, int) and version > FORMAT:
-            raise StorageError(
-                f"The score file {path} has format {version}, and this release reads up to "
-                f"{FORMAT}. Upgrade lm_eval_icl_select."
-            )
+            raise NewerFormatError(f"score file {path}", version, FORMAT)
         scores = ScoreFile.model_validate(fields)
     except ValueError as error:
         raise StorageError(
@@ -144,4 +142,5 @@ def _first_problem(error: ValueError) -> str:
     if not isinstance(error, ValidationError):
         return str(error)
     problem = error.errors()[0]
-    return f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
+    place, message = ".".join(map(str, problem["loc"])), problem["msg"]
+    return f"{place}: {message}" if place else message.removeprefix("Value error, ")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 from lm_eval_icl_select.digest import digest
-from lm_eval_icl_select.errors import IclSelectError, writing
+from lm_eval_icl_select.errors import IclSelectError, NewerFormatError, writing
 from lm_eval_icl_select.identity import ModelIdentity
 from lm_eval_icl_select.runlog import RunHeader
 from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores, write_scores
@@ -38,11 +38,20 @@ class Store:
 
     def save(self, scores: ScoreFile) -> StoredScores:
         """Write `scores` as the task's newest file, unless the newest says the same already."""
-        with suppress(IclSelectError):
+        try:
             known = self.newest_first(scores.task, scores.identity)
-            newest = next((one for one in known if one.scores.identity == scores.identity), None)
-            if newest and newest.scores.model_copy(update={"created": scores.created}) == scores:
+        except NewerFormatError:
+            raise
+        except IclSelectError:
+            known = []  # Writing again is the way to repair a damaged file.
+        if newest := next(
+            (one for one in known if one.scores.identity.same_as(scores.identity)), None
+        ):
+            if newest.scores.model_copy(update={"created": scores.created}) == scores:
                 return newest
+            # That file may come from a machine whose clock is ahead.
+            created = max(scores.created, newest.scores.created + timedelta(microseconds=1))
+            scores = scores.model_copy(update={"created": created})
         pool = sorted(example.id for example in scores.examples)
         variant = digest([scores.made.runs, pool, scores.prompt_format.model_dump()])[:8]
         folder = self.root / "scores" / _model_folder(scores.identity) / _file_name(scores.task)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,7 +47,10 @@ def prompt_format(
 def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
     """Changes with anything in the template: instruction, wording, separators or choices."""
     row = min(rows, key=lambda row: row.key)
-    return digest([request.args for request in _render(task, [row], row, PromptFormat(), None)])
+    requests = _render(task, [row], row, PromptFormat(), None)
+    # Without the example's answer, because a changed label is not a changed template.
+    answers = "|".join(map(re.escape, sorted(row.example.choices, key=len, reverse=True)))
+    return digest([re.sub(answers, "", requests[0].args[0]), [one.args[1] for one in requests]])
 
 
 @dataclass(frozen=True)

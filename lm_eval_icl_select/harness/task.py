@@ -14,7 +14,7 @@ from lm_eval_icl_select.harness.choice import choose
 from lm_eval_icl_select.harness.evaluated import evaluated_model, shorten_tracebacks
 from lm_eval_icl_select.harness.fingerprint import dtype_of, identify
 from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.models import checked, unwrapped
+from lm_eval_icl_select.harness.models import checked, remembering_tokens, unwrapped
 from lm_eval_icl_select.harness.names import explain_unknown_selector
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
@@ -71,11 +71,12 @@ class SelectionTask(TemplateTask):
         # Every process goes through all rows, because only the first one writes the counts.
         docs = self.doc_iterator(limit=settings.get("limit"), samples=settings.get("samples"))
         self._contexts, shots_shown = {}, Counter[int]()
-        for _, doc in docs:
-            query = Row(doc, self.to_example)
-            prompt = prompter.build(choice.shots, query)
-            self._contexts[query.example.id] = prompt.requests[0].args[0]
-            shots_shown[prompt.shots] += 1
+        with remembering_tokens(lm):
+            for _, doc in docs:
+                query = Row(doc, self.to_example)
+                prompt = prompter.build(choice.shots, query)
+                self._contexts[query.example.id] = prompt.requests[0].args[0]
+                shots_shown[prompt.shots] += 1
         self._note_shots(len(choice.shots), shots_shown)
         self._record |= {"fewshot_seed": self._seed, **choice.record()}
 

@@ -1,0 +1,121 @@
+import json
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from lm_eval_icl_select import read_scores
+from lm_eval_icl_select.cli import main
+from lm_eval_icl_select.runlog import read_log
+
+
+@pytest.fixture
+def command(toy, tiny_path):
+    return [
+        *("score", "--model", "hf", "--model_args", f"pretrained={tiny_path}"),
+        *("--include_path", str(toy.tasks), "--tasks", "toy_influence"),
+    ]
+
+
+def scores_in(folder):
+    return read_scores(next(folder.glob("scores/*/*/*.json"))).scores
+
+
+def test_it_ends_with_the_best_and_worst_examples_and_a_command_that_works(
+    toy, command, capsys, tmp_path
+):
+    folder = tmp_path / "it's, here"
+    flags = ["--subsets", "9", "-f", "3", "--dir", str(folder), "--limit", "2", "-o", "out"]
+    assert main([*command, *flags, "--apply_chat_template"]) == 0
+    printed, progress = capsys.readouterr()
+    scored = [one for one in scores_in(folder).examples if one.score is not None]
+    lines = printed.splitlines()
+    assert scored[0].text.split()[1] in next(line for line in lines if "Best" in line)
+    assert scored[-1].text.split()[1] in next(line for line in lines if "Worst" in line)
+    assert "coverage of 2.2" in printed
+    assert "9/9 [" in progress
+
+    program, *arguments = shlex.split(lines[-1])
+    assert "dtype=float32" in lines[-1]
+    subprocess.run([sys.executable, "-m", program, *arguments], check=True, capture_output=True)
+    results = json.loads(next(tmp_path.glob("out/*/results*.json")).read_text())
+    picked = results["configs"]["toy_influence"]["icl_select"]["example_ids"]
+    assert set(picked) == {one.id for one in scored[:3]}
+    assert results["n-shot"] == {"toy_influence": 3}
+
+
+def test_killed_and_run_again_it_ends_with_the_same_scores(toy, command):
+    command += ["--subsets", "150"]
+    program = "import sys; from lm_eval_icl_select.cli import main; sys.exit(main())"
+
+    def logged():
+        with read_log(next(toy.root.glob("icl_runs/logs/*/*.sqlite"), toy.root)) as log:
+            return len(log) if log is not None else 0
+
+    process = subprocess.Popen([sys.executable, "-c", program, *command], stderr=subprocess.DEVNULL)
+    while (before := logged()) < 10 and process.poll() is None:
+        time.sleep(0.01)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+    assert before <= logged() < 150
+
+    assert main(command) == main([*command, "--dir", "reference"]) == 0
+    assert scores_in(toy.root / "icl_runs").examples == scores_in(toy.root / "reference").examples
+
+
+def test_a_dry_run_prints_subsets_tokens_and_time(toy, command, capsys):
+    assert main([*command, "toy_cbs_maxig", "--dry_run"]) == 0
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("90 subsets", "Tokens", "Estimated time", "Total"))
+    assert not (toy.root / "icl_runs").exists()
+
+
+def test_text_in_the_table_stays_text(toy, command, capsys):
+    for row in toy.rows["train"]:
+        row["text"] = f"[/red] :smile: \x1b[2J {row['text']}"
+    toy.save()
+    assert main([*command, "--subsets", "4"]) == 0
+    printed = capsys.readouterr().out
+    assert "[/red] :smile:" in printed
+    assert "\x1b" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tasks", "nothing"], "Unknown task 'nothing'"),
+        (["--model", "gpt2"], "Unknown --model 'gpt2'"),
+        (["--model_args", "pretrained=/no/such/model"], "Cannot load the model"),
+        (["--budget", "10m"], "Cannot read --budget"),
+        (["--pool", "0"], "--pool must be"),
+    ],
+)
+def test_bad_input_gives_one_error_and_exit_code_1(command, capsys, flags, message):
+    assert main([*command, *flags]) == 1
+    errors = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Error: ")]
+    assert len(errors) == 1
+    assert message in errors[0]
+
+
+@pytest.mark.parametrize(
+    "flags", [["--model_args", "sk-hunter2"], ["--modelargs", "token=sk-hunter2"]]
+)
+def test_a_mistyped_flag_does_not_echo_a_key(command, capsys, flags):
+    with pytest.raises(SystemExit) as stopped:
+        main([*command, *flags])
+    assert stopped.value.code == 2
+    assert "hunter2" not in capsys.readouterr().err
+
+
+def test_the_demo_prints_the_accuracy_of_best_random_and_worst_examples(tiny_path, capsys):
+    assert main(["demo", "--model_args", f"pretrained={tiny_path}"]) == 0
+    printed = capsys.readouterr().out
+    rows = [line.split() for line in printed.splitlines() if "%" in line and "demo_" in line]
+    assert [row[0] for row in rows] == ["best", "random", "worst"]
+    for _, _, *figures in rows:
+        mean, *each = (float(figure.rstrip("%")) for figure in figures)
+        assert mean == pytest.approx(sum(each) / 3, abs=0.11)
+    assert "model-written and model-labelled" in printed

@@ -1,0 +1,34 @@
+"""The private names of lm-eval that we rely on. A failure here says what an upgrade changed."""
+
+import dataclasses
+import inspect
+
+import pytest
+from lm_eval._cli.utils import MergeDictAction
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import Entry, TaskIndex
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (TaskManager._load_spec, ["self", "spec"]),
+        (TaskFactory._load_full_config, ["self", "entry", "overrides"]),
+        (TaskFactory.__init__, ["self", "meta"]),
+        (TaskIndex.build, ["paths", "resolve_includes"]),
+        (HFLM._loglikelihood_tokens, ["self", "requests", "disable_tqdm", "override_bs"]),
+        (MergeDictAction.__call__, ["self", "parser", "namespace", "values", "option_string"]),
+    ],
+)
+def test_signatures(function, parameters):
+    assert list(inspect.signature(function).parameters) == parameters
+
+
+def test_the_state_of_the_task_manager():
+    names = [field.name for field in dataclasses.fields(Entry)]
+    assert names == ["name", "kind", "yaml_path", "cfg", "tags"]
+    manager = TaskManager.__new__(TaskManager)
+    inspect.unwrap(TaskManager.__init__)(manager, include_defaults=False)
+    assert {"_index", "_factory", "_all_tasks", "_all_subtasks", "_all_tags"} <= set(vars(manager))

@@ -1,0 +1,62 @@
+import lm_eval
+import numpy as np
+import pytest
+from hypothesis import given
+from lm_eval.models.huggingface import HFLM
+
+from lm_eval_icl_select import ScoreSpec, score
+from lm_eval_icl_select.engine.backend import SharedPrefixLM
+from lm_eval_icl_select.harness.loading import task_manager
+from lm_eval_icl_select.runlog import read_log
+from lm_eval_icl_select.selectors.base import Recorded
+from lm_eval_icl_select.selectors.maxig import log_template_bias
+from tests.support.texts import texts_that_start_alike
+
+pytestmark = pytest.mark.real_model
+
+# From an independent implementation. p_cf depends on the model and template, and on no data.
+TEMPLATE_BIAS = {
+    "openai-community/gpt2": {
+        "sst2": [0.422, 0.578],
+        "trec": [0.772, 0.031, 0.024, 0.130, 0.024, 0.018],
+    },
+    "HuggingFaceTB/SmolLM2-135M": {
+        "sst2": [0.438, 0.562],
+        "trec": [0.691, 0.178, 0.086, 0.016, 0.006, 0.023],
+    },
+}
+
+
+@pytest.fixture(scope="module", params=TEMPLATE_BIAS)
+def lm(request):
+    return HFLM(request.param, dtype="float32", device="cpu")
+
+
+@pytest.mark.parametrize("template", ["sst2", "trec"])
+def test_template_bias_matches_the_reference(hub, tmp_path, lm, template):
+    score(lm, ScoreSpec(f"{template}_cbs_maxig", pool=4))
+    with read_log(next(tmp_path.glob("icl_runs/logs/*/*content_free*.sqlite"))) as log:
+        (bias,) = log_template_bias(Recorded(log.header.queries, lambda: log.first(1))).values()
+    assert np.exp(bias) == pytest.approx(TEMPLATE_BIAS[lm.pretrained][template], abs=6e-4)
+
+
+@given(texts_that_start_alike())
+def test_remembered_tokens_are_those_of_the_harness(lm, texts):
+    shared = SharedPrefixLM.around(lm)
+    with shared.remembering_tokens():
+        assert list(map(shared.tok_encode, texts)) == list(map(lm.tok_encode, texts))
+
+
+def test_scores_are_used_and_both_backends_agree(hub, lm, caplog):
+    task = "openbookqa_influence"
+    (stored,) = score(lm, ScoreSpec(task, num_fewshot=3, pool=8, dev=4, subsets=4))
+
+    def answers(model):
+        output = lm_eval.simple_evaluate(
+            model=model, tasks=[task], task_manager=task_manager(), limit=3
+        )
+        assert output["configs"][task]["icl_select"]["score_file_sha256"] == stored.sha256
+        return [value for one in output["samples"][task] for value, _ in one["filtered_resps"]]
+
+    assert answers(SharedPrefixLM.around(lm)) == pytest.approx(answers(lm), abs=1e-3)
+    assert "Not sharing prefixes" not in caplog.text
