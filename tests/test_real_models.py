@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import lm_eval
 import numpy as np
 import pytest
@@ -60,3 +63,10 @@ def test_scores_are_used_and_both_backends_agree(hub, lm, caplog):
 
     assert answers(SharedPrefixLM.around(lm)) == pytest.approx(answers(lm), abs=1e-3)
     assert "Not sharing prefixes" not in caplog.text
+
+
+def test_the_python_example_in_the_manual_runs(capsys):
+    manual = (Path(__file__).parents[1] / "docs" / "usage.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names)
+    assert names["stored"].scores.examples[0].id in capsys.readouterr().out
