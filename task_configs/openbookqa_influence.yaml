@@ -3,6 +3,7 @@ task: openbookqa_influence
 class: !function lm_eval_icl_select.harness.task.SelectionTask
 icl:
   name: openbookqa
+  paper: influences
   selector: influence
   num_fewshot: 52
   pool: 400

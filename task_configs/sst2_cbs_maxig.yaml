@@ -3,6 +3,7 @@ task: sst2_cbs_maxig
 class: !function lm_eval_icl_select.harness.task.SelectionTask
 icl:
   name: sst2
+  paper: maxig
   selector: cbs_maxig
   num_fewshot: 1
   pool: 100

@@ -3,6 +3,7 @@ task: superglue_rte_influence
 class: !function lm_eval_icl_select.harness.task.SelectionTask
 icl:
   name: superglue_rte
+  paper: influences
   selector: influence
   num_fewshot: 12
   pool: 400
