@@ -2,27 +2,25 @@
 
 Each measurement has a process of its own, so that peak memory is its own too. Both sides render
 and tokenise inside the timed part. Stock is timed on a sample of the dev rows and scaled up by
-its token count, which is fairer to it than scaling by rows.
+its token count. Memory is read from /proc, so this needs Linux.
 """
 
 from __future__ import annotations
 
 import argparse
 import multiprocessing
-import resource
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_icl_select import ScoreSpec, score
-from lm_eval_icl_select.collect.loop import measure
-from lm_eval_icl_select.collect.runs import Step
+from lm_eval_icl_select.collect.instruments import Step
 from lm_eval_icl_select.commands.jobs import plan_jobs
 from lm_eval_icl_select.harness.models import count_tokens
 
@@ -35,6 +33,7 @@ class Case:
     pretrained: str
     task: str
     dtype: str = "float32"
+    k: int | None = None
     rows: int | None = None
     batch_size: int | None = None
     """None for the shared path."""
@@ -52,24 +51,24 @@ class Outcome:
 
 def one_subset(case: Case) -> Outcome:
     lm = load(case)
-    (job,) = plan_jobs(lm, ScoreSpec(case.task))
-    (run,) = job.runs
+    (job,) = plan_jobs(lm, ScoreSpec(case.task, num_fewshot=case.k))
+    run, prompter, rows = job.runs["subsets"], job.planner.prompter, job.planner.rows
     whole = next(iter(run.steps))
     step = Step(whole.shots, whole.queries[: case.rows])
 
     def requests(step: Step) -> list[Any]:
-        shots = [run.pool[index] for index in step.shots]
-        prompts = (run.prompter.render(shots, run.queries[index]) for index in step.queries)
+        shots = [rows.pool[index] for index in step.shots]
+        prompts = (prompter.render(shots, rows.dev[index]) for index in step.queries)
         return [request for prompt in prompts for request in prompt]
 
     warm_up = requests(Step(whole.shots[:1], whole.queries[:1]))
-    (run.prompter.lm if case.batch_size is None else lm).loglikelihood(warm_up, disable_tqdm=True)
+    (prompter.lm if case.batch_size is None else lm).loglikelihood(warm_up, disable_tqdm=True)
     started = time.monotonic()
     if case.batch_size is None:
-        measurement = measure(run, step)
+        measurement = run.instrument.measure(step)
         assert measurement is not None
         seconds = time.monotonic() - started
-        return Outcome(job.k, seconds, measurement.tokens, peak_mib(), measurement.loglikelihoods)
+        return Outcome(job.k, seconds, measurement.tokens, peak_mib(), measurement.values)
     answers = lm.loglikelihood(requests(step), disable_tqdm=True)
     seconds, peak = time.monotonic() - started, peak_mib()
     tokens = count_tokens(lm, requests(whole))
@@ -85,12 +84,14 @@ def peak_after_scoring(case: Case, subsets: int) -> float:
 
 
 def load(case: Case) -> Any:
-    return HFLM(case.pretrained, dtype=case.dtype, batch_size=case.batch_size or 1, device="cpu")
+    lm = HFLM(case.pretrained, dtype=case.dtype, batch_size=case.batch_size or 1, device="cpu")
+    # Forget the peak of loading, which would hide that of the work.
+    Path("/proc/self/clear_refs").write_text("5")
+    return lm
 
 
 def peak_mib() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def isolated(function: Any, *args: Any) -> Any:
@@ -120,9 +121,9 @@ def report_speed(pretrained: str) -> None:
 
 def report_16_bit(pretrained: str) -> None:
     """Stock's rounding noise is its distance from its own float32 result."""
-    case = Case(pretrained, "openbookqa_influence", rows=2)
+    case = Case(pretrained, "trec_influence", k=8, rows=12)
     exact = isolated(one_subset, replace(case, batch_size=1))
-    print(f"openbookqa_influence on {case.rows} rows, differences as mean and largest")
+    print(f"{case.task} on {case.rows} rows, differences as mean and largest")
     print(f"  float32: shared takes {isolated(one_subset, case).seconds:.1f} s")
     for dtype in ("bfloat16", "float16"):
         shared = isolated(one_subset, replace(case, dtype=dtype))

@@ -6,19 +6,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lm_eval_icl_select.commands.compare import compare
     from lm_eval_icl_select.commands.demo import demo
     from lm_eval_icl_select.commands.estimate import estimate
     from lm_eval_icl_select.commands.score import score
-    from lm_eval_icl_select.commands.spec import ScoreSpec
+    from lm_eval_icl_select.commands.spec import CompareSpec, ScoreSpec
     from lm_eval_icl_select.errors import IclSelectError
     from lm_eval_icl_select.harness.registration import register
     from lm_eval_icl_select.scores import read_scores
     from lm_eval_icl_select.shell import ModelSpec
 
 __all__ = [
+    "CompareSpec",
     "IclSelectError",
     "ModelSpec",
     "ScoreSpec",
+    "compare",
     "demo",
     "estimate",
     "read_scores",
@@ -28,9 +31,11 @@ __all__ = [
 
 # Loaded on first use, because every lm-eval process imports this package.
 _MODULES = {
+    "CompareSpec": "commands.spec",
     "IclSelectError": "errors",
     "ModelSpec": "shell",
     "ScoreSpec": "commands.spec",
+    "compare": "commands.compare",
     "demo": "commands.demo",
     "estimate": "commands.estimate",
     "read_scores": "scores",

@@ -18,7 +18,9 @@ from lm_eval_icl_select.errors import NewerFormatError, StorageError, writing
 from lm_eval_icl_select.pool import Example
 
 FORMAT = 1
-RunKind = Literal["subsets", "zero_shot", "content_free"]
+# A dry run that reads a long log must delay the writer, and not make it fail.
+_BUSY_SECONDS = 600
+RunKind = Literal["subsets", "zero_shot", "content_free", "perplexity", "embeddings"]
 
 
 class RunHeader(BaseModel, frozen=True):
@@ -41,8 +43,9 @@ class Measurement(BaseModel, frozen=True):
     queries: list[int]
     shown: list[int]
     """For each query, how many of the first shots fitted into its prompt."""
-    loglikelihoods: list[list[float]]
-    """[query][choice]"""
+    values: list[list[float]]
+    """For each query, its choices' log-likelihoods. Two kinds of run store something else:
+    `perplexity` a log-likelihood and a number of tokens, and `embeddings` a vector."""
     tokens: int
     seconds: float
 
@@ -80,7 +83,7 @@ def extend_log(path: Path, header: RunHeader) -> Iterator[RunLog]:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_lock(path))
-            connection = stack.enter_context(closing(sqlite3.connect(path)))
+            connection = stack.enter_context(closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)))
         stored = _read_header(path, connection)
         if stored is None:
             _create(path, connection, header)
@@ -99,10 +102,17 @@ def read_log(path: Path) -> Iterator[RunLog | None]:
         yield None
         return
     with _reading(path):
-        connection = sqlite3.connect(path)
+        connection = sqlite3.connect(path, timeout=_BUSY_SECONDS)
     with closing(connection):
         header = _read_header(path, connection)
         yield RunLog(path, connection, header) if header else None
+
+
+def check_free(path: Path) -> None:
+    """Raise if another run is writing to this log."""
+    if path.exists():
+        with writing(path), _lock(path):
+            pass
 
 
 @contextmanager

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,11 +13,12 @@ from pydantic import (
     Field,
     FiniteFloat,
     PositiveInt,
-    ValidationError,
     model_validator,
 )
 
-from lm_eval_icl_select.errors import NewerFormatError, ScoresError, StorageError, writing
+from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.errors import ScoresError
+from lm_eval_icl_select.files import parse, replace_file
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat, Weights
 
 FORMAT: Literal[1] = 1
@@ -42,6 +41,7 @@ class Provenance(BaseModel, frozen=True):
 
     version: str
     dtype: str | None
+    encoder: str | None
     score_seed: int
     pool: int
     dev: int
@@ -73,6 +73,9 @@ class ScoreFile(BaseModel, frozen=True):
     template: str
     """Hash of a prompt rendered by the task's template."""
     made: Provenance
+    diagnostics: dict[str, int | FiniteFloat | None]
+    ordered_set: list[str] | None
+    """The ids of a selector that picks a whole prompt, in the order that it was measured in."""
     examples: list[ScoredExample] = Field(min_length=1)
     """The whole pool, in the order that the selector picks it."""
     dev_rows: dict[RowKey, str | None]
@@ -84,7 +87,18 @@ class ScoreFile(BaseModel, frozen=True):
             raise ValueError("an example is listed twice")
         if len(self.examples) != self.made.pool:
             raise ValueError(f"it lists {len(self.examples)} of its {self.made.pool} examples")
+        chosen = self.ordered_set or []
+        if len({example.id for example in self.examples}.intersection(chosen)) < len(chosen):
+            raise ValueError("its ordered set repeats an example, or names one not in the pool")
         return self
+
+    @property
+    def picks_hash(self) -> str:
+        """Equal for files that give the same prompts at the same cost, whenever they were made."""
+        examples = [(one.id, one.answer, one.score is None) for one in self.examples]
+        return digest(
+            [examples, self.ordered_set, self.made.runs, self.made.tokens, self.made.complete]
+        )
 
     @property
     def identity(self) -> ModelIdentity:
@@ -107,40 +121,15 @@ def read_scores(path: str | Path) -> StoredScores:
             f"Cannot read the score file {path}: {error.strerror}. "
             "Name a .json file written by `icl-select score`."
         ) from error
-    try:
-        fields = json.loads(content)
-        version = fields.get("format") if isinstance(fields, dict) else None
-        if isinstance(version, int) and version > FORMAT:
-            raise NewerFormatError(f"score file {path}", version, FORMAT)
-        scores = ScoreFile.model_validate(fields)
-    except ValueError as error:
-        raise StorageError(
-            f"The score file {path} is damaged ({_first_problem(error)}). Restore it, or delete "
-            "it and run `icl-select score` again, which rewrites it from the run log."
-        ) from error
+    fix = (
+        "Restore it, or delete it and run `icl-select score` again, which rewrites it from the "
+        "run log."
+    )
+    scores = parse(content, ScoreFile, FORMAT, f"score file {path}", fix)
     return StoredScores(path, hashlib.sha256(content).hexdigest(), scores)
 
 
 def write_scores(path: Path, scores: ScoreFile) -> StoredScores:
-    """Replace `path` in one step, so that a failed write leaves the old file whole."""
     content = (scores.model_dump_json(indent=1) + "\n").encode()
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    replace_file(path, content)
     return StoredScores(path, hashlib.sha256(content).hexdigest(), scores)
-
-
-def _first_problem(error: ValueError) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error)
-    problem = error.errors()[0]
-    place, message = ".".join(map(str, problem["loc"])), problem["msg"]
-    return f"{place}: {message}" if place else message.removeprefix("Value error, ")

@@ -1,4 +1,4 @@
-"""Where score files and run logs go under `--dir`."""
+"""Where score files, run logs and results go under `--dir`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import IclSelectError, NewerFormatError, writing
 from lm_eval_icl_select.identity import ModelIdentity
+from lm_eval_icl_select.results import Setting
 from lm_eval_icl_select.runlog import RunHeader
 from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores, write_scores
 
@@ -31,10 +32,14 @@ class Store:
                     os.write(probe.fileno(), b"\0")
 
     def log_path(self, model: ModelIdentity, template: str, header: RunHeader) -> Path:
-        name = f"{_file_name(template)}-{header.kind}-{header.id}.sqlite"
-        # The id covers the weights, so a log made under another name of the model is this run's.
-        existing = min(self.root.glob(f"logs/*/{name}"), default=None)
-        return existing or self.root / "logs" / _model_folder(model) / name
+        return self._path("logs", model, f"{_file_name(template)}-{header.kind}-{header.id}.sqlite")
+
+    def result_path(self, model: ModelIdentity, task: str, setting: Setting) -> Path:
+        name = f"k{setting.num_fewshot}-{digest(setting.model_dump())}.json"
+        return self._path("results", model, f"{_file_name(task)}/{name}")
+
+    def result_paths(self) -> list[Path]:
+        return sorted(self.root.glob("results/*/*/[!.]*.json"))
 
     def save(self, scores: ScoreFile) -> StoredScores:
         """Write `scores` as the task's newest file, unless the newest says the same already."""
@@ -53,7 +58,9 @@ class Store:
             created = max(scores.created, newest.scores.created + timedelta(microseconds=1))
             scores = scores.model_copy(update={"created": created})
         pool = sorted(example.id for example in scores.examples)
-        variant = digest([scores.made.runs, pool, scores.prompt_format.model_dump()])[:8]
+        variant = digest(
+            [scores.made.runs, scores.made.score_seed, pool, scores.prompt_format.model_dump()]
+        )[:8]
         folder = self.root / "scores" / _model_folder(scores.identity) / _file_name(scores.task)
         return write_scores(folder / f"k{scores.num_fewshot}-{variant}.json", scores)
 
@@ -70,6 +77,11 @@ class Store:
                     raise
         # By the time in the file: copying or checking out files changes their own.
         return sorted(found, key=lambda one: (one.scores.created, one.path), reverse=True)
+
+    def _path(self, folder: str, model: ModelIdentity, name: str) -> Path:
+        # `name` covers the weights, so a file made under another name of the model is this one.
+        existing = min(self.root.glob(f"{folder}/*/{name}"), default=None)
+        return existing or self.root / folder / _model_folder(model) / name
 
 
 def _model_folder(model: ModelIdentity) -> str:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.hub import write_hub
-from tests.support.models import save_tiny
+from tests.support.models import save_tiny, save_tiny_encoder
 from tests.support.toy import Toy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -32,8 +32,13 @@ def _in_empty_folder(tmp_path, monkeypatch, caplog):
 
 
 @pytest.fixture
-def toy(tmp_path):
-    return Toy(tmp_path)
+def toy(tmp_path, tiny_encoder):
+    return Toy(tmp_path, tiny_encoder)
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    return save_tiny_encoder(tmp_path_factory.mktemp("models") / "encoder")
 
 
 @pytest.fixture(scope="session")

@@ -49,6 +49,12 @@ def test_format_1_is_evaluated_with_and_its_logs_give_the_same_scores(toy, store
     )
 
 
+def test_format_1_results_are_reused(toy, stored):
+    lm = ScriptedLM()
+    assert len(toy.compare(lm).leaderboard.rows) == 2
+    assert lm.calls == []
+
+
 @pytest.mark.parametrize(
     "resave",
     [

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from lm_eval.models.huggingface import HFLM
+from sentence_transformers import SentenceTransformer
 
 from lm_eval_icl_select import ScoreSpec, score
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
-from lm_eval_icl_select.harness.loading import task_manager
+from lm_eval_icl_select.harness.loading import load_tasks, task_manager
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selectors.base import Recorded
 from lm_eval_icl_select.selectors.maxig import log_template_bias
+from tests.support.models import ScriptedLM
 from tests.support.texts import texts_that_start_alike
 
 pytestmark = pytest.mark.real_model
@@ -65,8 +67,23 @@ def test_scores_are_used_and_both_backends_agree(hub, lm, caplog):
     assert "Not sharing prefixes" not in caplog.text
 
 
-def test_the_python_example_in_the_manual_runs(capsys):
-    manual = (Path(__file__).parents[1] / "docs" / "usage.md").read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names)
-    assert names["stored"].scores.examples[0].id in capsys.readouterr().out
+def test_similarity_is_the_mean_cosine_of_a_real_encoder():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    (stored,) = score(ScriptedLM(), ScoreSpec("demo_similarity", encoder=name))
+    dev = load_tasks(["demo_similarity"])[0].splits.draw(24, 32, 42, True).dev
+    encoder, examples = SentenceTransformer(name), stored.scores.examples
+    cosines = encoder.similarity(
+        encoder.encode([one.text for one in examples]),
+        encoder.encode([row.example.text for row in dev]),
+    )
+    assert [one.score for one in examples] == pytest.approx(cosines.mean(1).tolist(), abs=1e-5)
+    assert examples[0].score > examples[-1].score
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"), [("usage", "Message: "), ("compare", "demo_random 0.")]
+)
+def test_the_python_examples_in_the_manual_run(capsys, page, printed):
+    manual = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})
+    assert printed in capsys.readouterr().out

@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from lm_eval_icl_select.cli.flags import parse
-from lm_eval_icl_select.commands.spec import ScoreSpec
+from lm_eval_icl_select.commands.spec import PAPER_SEEDS, CompareSpec, ScoreSpec
 from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.log import logger
@@ -23,19 +23,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     model = ModelSpec(flags.model, flags.model_args or {}, flags.device, flags.batch_size)
     try:
         with _logging(model.model_args):
-            {"score": _score, "demo": _demo}[flags.command](model, flags)
+            return {"score": _score, "compare": _compare, "demo": _demo}[flags.command](
+                model, flags
+            )
     except IclSelectError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped. What was measured is kept: the same command resumes.", file=sys.stderr)
         return 130
-    return 0
 
 
 # The commands import lm-eval, which takes seconds that `--help` and a bad flag should not pay.
-def _score(model: ModelSpec, flags: argparse.Namespace) -> None:
-    spec = ScoreSpec(**{field.name: getattr(flags, field.name) for field in fields(ScoreSpec)})
+def _score(model: ModelSpec, flags: argparse.Namespace) -> int:
+    spec = _score_spec(flags, flags.num_fewshot)
 
     from lm_eval_icl_select.cli import output
     from lm_eval_icl_select.commands.estimate import estimate
@@ -44,43 +45,84 @@ def _score(model: ModelSpec, flags: argparse.Namespace) -> None:
 
     model = with_defaults(model)
     if flags.dry_run:
-        output.show_costs(estimate(model, spec), spec)
-        return
+        output.show_costs(estimate(model, spec).costs, spec.budget)
+        return 0
     written = score(model, spec)
     for stored in written:
         output.show_scores(stored)
     passed_on = {name: getattr(flags, name) for name in ("limit", "seed", "output_path")}
     output.show_next_command(model, spec, written, passed_on)
+    return 0
 
 
-def _demo(model: ModelSpec, flags: argparse.Namespace) -> None:
+def _compare(model: ModelSpec, flags: argparse.Namespace) -> int:
+    count = len(PAPER_SEEDS) if flags.seeds is None else flags.seeds
+    spec = CompareSpec(
+        _score_spec(flags, None),
+        num_fewshot=flags.num_fewshot,
+        seeds=count if flags.seed is None else [flags.seed],
+        vary_score_seed=flags.vary_score_seed,
+        limit=flags.limit,
+        metadata=flags.metadata or {},
+        output_path=flags.output_path,
+    )
+
     from lm_eval_icl_select.cli import output
-    from lm_eval_icl_select.commands.demo import DEFAULT_MODEL, demo
+    from lm_eval_icl_select.commands.compare import compare
+    from lm_eval_icl_select.commands.estimate import estimate
+
+    if flags.dry_run:
+        forecast = estimate(model, spec)
+        output.show_costs(forecast.costs, flags.budget)
+        failures = forecast.failures
+    else:
+        comparison = compare(model, spec)
+        output.show_comparison(comparison)
+        failures = comparison.failures
+    output.show_failures(failures)
+    return int(bool(failures))
+
+
+def _demo(model: ModelSpec, flags: argparse.Namespace) -> int:
+    from lm_eval_icl_select.cli import output
+    from lm_eval_icl_select.commands.demo import DEFAULT_MODEL, demo, demo_spec
     from lm_eval_icl_select.harness.models import with_defaults
 
     if model.model == DEFAULT_MODEL.model:
         model = replace(model, model_args={**DEFAULT_MODEL.model_args, **model.model_args})
     model = with_defaults(model)
-    result = demo(model, flags.dir)
-    output.show_scores(result.influences)
-    output.show_demo(result)
-    spec = ScoreSpec(result.influences.scores.task, dir=flags.dir)
-    output.show_next_command(model, spec, [result.influences], {})
+    comparison = demo(model, flags.dir)
+    influences = [one for one in comparison.scores if one.scores.selector == "influence"]
+    for stored in influences:
+        output.show_scores(stored)
+    output.show_comparison(comparison)
+    print("\nThe messages are model-written and model-labelled, and chance is 25%.")
+    print("influence has the best examples, and influence_neg the worst.")
+    output.show_next_command(model, demo_spec(flags.dir).scoring, influences, {})
+    output.show_failures(comparison.failures)
+    return int(bool(comparison.failures))
+
+
+def _score_spec(flags: argparse.Namespace, k: int | None) -> ScoreSpec:
+    given = {field.name: getattr(flags, field.name) for field in fields(ScoreSpec)}
+    return ScoreSpec(**{**given, "num_fewshot": k})
 
 
 @contextmanager
 def _logging(model_args: Mapping[str, Any]) -> Iterator[None]:
     """Show our lines and lm-eval's warnings, each once, and with no secret in them."""
     shown: set[str] = set()
+    stream = sys.stderr
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             from tqdm import tqdm
 
             line = redact(record.getMessage(), model_args)
-            if line not in shown:
+            # A comparison would say "using FILE" for each of its hundreds of evaluations.
+            if line not in shown and not getattr(record, "for_lm_eval", False):
                 shown.add(line)
-                tqdm.write(line, file=sys.stderr)
+                tqdm.write(line, file=stream)
 
     handler, harness = Handler(), logging.getLogger("lm_eval")
     level, propagate = logger.level, harness.propagate

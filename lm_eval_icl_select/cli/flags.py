@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-from lm_eval_icl_select.harness.arguments import ModelArgsAction
+from lm_eval_icl_select.commands.spec import DEFAULT_ENCODER, PAPER_SEEDS
+from lm_eval_icl_select.harness.arguments import KeyValueAction
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -21,11 +22,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     summary = "Measure what the tasks' selectors need and write score files. Resumes."
     score = commands.add_parser("score", help=summary, description=summary)
     _add_model(score)
-    _add_tasks(score)
+    _add_tasks(score, k={"type": int, "metavar": "K"})
     _add_scoring(score)
     _add_passed_on(score)
 
-    summary = "Score and evaluate on a small built-in data set."
+    summary = "Score what is missing, evaluate over several seeds, and print a leaderboard."
+    compare = commands.add_parser("compare", help=summary, description=summary)
+    _add_model(compare)
+    _add_tasks(compare, k={"type": _numbers, "metavar": "K,K", "default": []})
+    _add_scoring(compare)
+    _add_comparison(compare)
+
+    summary = "Compare a few selectors on a small built-in data set."
     _add_model(commands.add_parser("demo", help=summary, description=summary))
 
     flags, unknown = parser.parse_known_args(argv)
@@ -49,7 +57,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "--model_args",
         "-a",
         nargs="+",
-        action=ModelArgsAction,
+        action=KeyValueAction,
         metavar="KEY=VALUE",
         help="such as pretrained=gpt2",
     )
@@ -57,12 +65,12 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--batch_size", "-b", help="for a model that cannot share prefixes")
 
 
-def _add_tasks(parser: argparse.ArgumentParser) -> None:
+def _add_tasks(parser: argparse.ArgumentParser, k: dict[str, Any]) -> None:
     add = parser.add_argument_group("tasks").add_argument
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
     add("--tasks", "-t", required=True, help="names, tags or globs", **names)
     add("--selectors", default=[], help="use these on the tasks' templates", **names)
-    add("--num_fewshot", "-f", type=int, metavar="K", help="default: the paper's, if it fits")
+    add("--num_fewshot", "-f", help="default: the paper's, if it fits", **k)
     add("--include_path", metavar="DIR", help="a folder of further task YAMLs")
     add("--apply_chat_template", nargs="?", const=True, metavar="NAME", help="as in lm_eval")
     add(
@@ -84,6 +92,7 @@ def _add_scoring(parser: argparse.ArgumentParser) -> None:
     add("--subsets", type=int, metavar="M", help="default: 30 x pool / k; more extends a run")
     add("--budget", help="stop after so many tokens (2M) or so much time (10min)")
     add("--score_seed", type=int, default=42, help="draws pool, dev and subsets (default: 42)")
+    add("--encoder", default=DEFAULT_ENCODER, help="for similarity (default: %(default)s)")
     add("--dry_run", action="store_true", help="print the cost and write nothing")
 
 
@@ -94,3 +103,36 @@ def _add_passed_on(parser: argparse.ArgumentParser) -> None:
     add("--limit", "-L", metavar="N", help="test rows")
     add("--seed", help="orders the examples, and makes the picks of random")
     add("--output_path", "-o", metavar="PATH", help="where lm_eval saves its results")
+
+
+def _add_comparison(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("evaluation")
+    seeds = group.add_mutually_exclusive_group().add_argument
+    seeds("--seeds", type=int, metavar="N", help=f"how many seeds (default: {len(PAPER_SEEDS)})")
+    seeds("--seed", type=_fewshot_seed, help="this seed alone")
+    add = group.add_argument
+    add("--vary_score_seed", action="store_true", help="draw a new pool and score for each seed")
+    add("--limit", "-L", type=float, metavar="N", help="test rows")
+    add(
+        "--metadata",
+        nargs="+",
+        action=KeyValueAction,
+        metavar="KEY=VALUE",
+        help="icl_calibrate, icl_order, icl_balance or icl_labels, for every selector",
+    )
+    add("--output_path", "-o", metavar="PATH", help="where the leaderboard goes (default: --dir)")
+
+
+def _numbers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError("give whole numbers, as in 4,8") from None
+
+
+def _fewshot_seed(text: str) -> int:
+    """lm-eval takes one seed, or four of which the last picks the examples."""
+    parts = text.split(",")
+    if len(parts) not in (1, 4):
+        raise argparse.ArgumentTypeError("give one seed, or use --seeds for several")
+    return _numbers(parts[-1])[0]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+import textwrap
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from lm_eval_icl_select.analysis.tables import legend, text_tables
 from lm_eval_icl_select.collect.cost import Cost
-from lm_eval_icl_select.commands.demo import SEEDS, DemoResult
+from lm_eval_icl_select.commands.compare import Comparison
+from lm_eval_icl_select.commands.contest import Failure
 from lm_eval_icl_select.commands.spec import ScoreSpec
 from lm_eval_icl_select.scores import ScoredExample, ScoreFile, StoredScores
 from lm_eval_icl_select.selection import ranked
@@ -25,6 +29,9 @@ def show_scores(stored: StoredScores) -> None:
     print(f"\n{scores.task}, {scores.model}, k={scores.num_fewshot}: {_coverage(scores)}")
     for warning in _warnings(scores):
         print(f"  {warning}")
+    for name, value in scores.diagnostics.items():
+        shown = "none" if value is None else f"{value:.3g}"
+        print(f"  {name.replace('_', ' ').capitalize()}: {shown}")
     if scores.made.scored:
         _show(_best_and_worst(scores))
     print(f"Scores: {stored.path}")
@@ -54,7 +61,7 @@ def show_next_command(
     print(command("lm_eval", model, flags))
 
 
-def show_costs(costs: Sequence[Cost], spec: ScoreSpec) -> None:
+def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
     table = _table("Run", "To measure", "Done before", "Tokens", "Estimated time")
     for cost in costs:
         left = cost.steps - cost.logged
@@ -65,19 +72,33 @@ def show_costs(costs: Sequence[Cost], spec: ScoreSpec) -> None:
         tokens, seconds = sum(one.tokens for one in costs), sum(one.seconds for one in costs)
         table.add_row("Total", "", "", f"{tokens:,}", _time(seconds))
     _show(table)
-    if spec.budget:
-        print(f"That is the whole cost. Scoring stops sooner if it reaches --budget {spec.budget}.")
+    if budget:
+        print(f"That is the whole cost. Scoring stops sooner if it reaches --budget {budget}.")
     print("Estimated from a sample of the prompts. Nothing was written.")
 
 
-def show_demo(result: DemoResult) -> None:
-    names = {"demo_influence": "best", "demo_random": "random", "demo_influence_neg": "worst"}
-    table = _table("Examples", "Task", "Test accuracy", *(f"Seed {seed}" for seed in SEEDS))
-    for task, values in result.accuracy.items():
-        table.add_row(names[task], task, *(f"{value:.1%}" for value in (fmean(values), *values)))
-    _show(table)
-    print("The messages are model-written and model-labelled. Chance is 25%, and with 80 test")
-    print("rows each figure is uncertain by about 5 points.")
+def show_comparison(comparison: Comparison) -> None:
+    board = comparison.leaderboard
+    for title, headers, rows in text_tables(board):
+        print(f"\n{_line(title)}")
+        table = _table(*headers)
+        for column in table.columns[1:]:
+            column.justify = "right"
+        for row in rows:
+            table.add_row(*map(_line, row))
+        _show(table)
+    if board.rows:
+        print("\n".join(textwrap.fill(note, 100, subsequent_indent="  ") for note in legend(board)))
+        print(f"\nSaved as {', '.join(map(str, comparison.files))}")
+
+
+def show_failures(failures: Sequence[Failure]) -> None:
+    sys.stdout.flush()
+    tasks_by_cause = defaultdict(list)
+    for failure in failures:
+        tasks_by_cause[failure.message].append(failure.where)
+    for message, tasks in tasks_by_cause.items():
+        print(f"\nError in {', '.join(tasks)}: {message}", file=sys.stderr)
 
 
 def _coverage(scores: ScoreFile) -> str:

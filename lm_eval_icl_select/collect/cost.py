@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
 
-from lm_eval_icl_select.collect.loop import measure, tokens_of
-from lm_eval_icl_select.collect.runs import Run, Step
+from lm_eval_icl_select.collect.instruments import Instrument, Step
+from lm_eval_icl_select.collect.runs import Run
 
 _STEPS_COUNTED = 5
 _SECONDS_TIMED = 3.0
@@ -28,19 +29,23 @@ class Cost:
 def remaining_cost(run: Run, logged: int) -> Cost:
     left = run.length - logged
     sample = list(islice(run.steps, logged, logged + min(left, _STEPS_COUNTED)))
-    if not sample:
-        return Cost(run.name, run.unit, run.length, logged, 0, 0.0)
-    tokens = fmean(tokens_of(run, step) for step in sample)
-    seconds = _seconds_for(run, sample[0], tokens)
-    return Cost(run.name, run.unit, run.length, logged, round(tokens * left), seconds * left)
+    return Cost(run.name, run.unit, run.length, logged, *cost_of(run.instrument, sample, left))
 
 
-def _seconds_for(run: Run, step: Step, tokens: float) -> float:
+def cost_of(instrument: Instrument, sample: Sequence[Step], steps: int) -> tuple[int, float]:
+    """The tokens and seconds of `steps` steps like those in `sample`."""
+    if not steps:
+        return 0, 0.0
+    tokens = fmean(map(instrument.tokens, sample))
+    return round(tokens * steps), _seconds_for(instrument, sample[0], tokens) * steps
+
+
+def _seconds_for(instrument: Instrument, step: Step, tokens: float) -> float:
     """Time the step on ever more of its queries, and extend the line to a step of `tokens`."""
 
     def timed(queries: int) -> tuple[float, int]:
         started = time.monotonic()
-        measurement = measure(run, Step(step.shots, step.queries[:queries]))
+        measurement = instrument.measure(Step(step.shots, step.queries[:queries]))
         return time.monotonic() - started, measurement.tokens if measurement else 0
 
     timed(1)  # The first call pays for warming up.

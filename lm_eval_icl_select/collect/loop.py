@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from dataclasses import dataclass
 from itertools import islice
@@ -10,10 +9,9 @@ from itertools import islice
 from tqdm import tqdm
 
 from lm_eval_icl_select.collect.budget import Budget
-from lm_eval_icl_select.collect.runs import Run, Step
+from lm_eval_icl_select.collect.instruments import Step
+from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.models import ask, count_tokens, remembering_tokens
-from lm_eval_icl_select.harness.prompts import Prompt
 from lm_eval_icl_select.runlog import Measurement, RunLog
 
 
@@ -47,7 +45,7 @@ def collect(run: Run, log: RunLog, budget: Budget) -> Progress:
             can_stop = progress.steps >= run.fewest_steps
             if can_stop and time.monotonic() + progress.seconds / progress.steps > budget.deadline:
                 break
-            measurement = measure(run, step, budget.tokens - progress.tokens)
+            measurement = run.instrument.measure(step, budget.tokens - progress.tokens)
             if measurement is None and can_stop:
                 break
             if measurement is None:
@@ -58,39 +56,9 @@ def collect(run: Run, log: RunLog, budget: Budget) -> Progress:
     return progress
 
 
-def measure(run: Run, step: Step, max_tokens: float = math.inf) -> Measurement | None:
-    """None, with the model not asked, if the step would cost more than `max_tokens`."""
-    started, lm = time.monotonic(), run.prompter.lm
-    with remembering_tokens(lm):
-        prompts, tokens = _prepare(run, step)
-        if tokens > max_tokens:
-            return None
-        loglikelihoods = ask(lm, [prompt.requests for prompt in prompts])
-    return Measurement(
-        shots=list(step.shots),
-        queries=list(step.queries),
-        shown=[prompt.shots for prompt in prompts],
-        loglikelihoods=loglikelihoods,
-        tokens=tokens,
-        seconds=time.monotonic() - started,
-    )
-
-
-def tokens_of(run: Run, step: Step) -> int:
-    with remembering_tokens(run.prompter.lm):
-        return _prepare(run, step)[1]
-
-
-def _prepare(run: Run, step: Step) -> tuple[list[Prompt], int]:
-    shots = [run.pool[index] for index in step.shots]
-    prompts = [run.prompter.build(shots, run.queries[index]) for index in step.queries]
-    requests = [request for prompt in prompts for request in prompt.requests]
-    return prompts, count_tokens(run.prompter.lm, requests)
-
-
 def _too_small(run: Run, step: Step) -> UsageError:
     return UsageError(
         f"--budget is too small to score any example: the {run.name} run needs about "
-        f"{run.fewest_steps * tokens_of(run, step):,} tokens for that, and a command's runs "
+        f"{run.fewest_steps * run.instrument.tokens(step):,} tokens for that, and a command's runs "
         "share the budget equally. Raise it."
     )

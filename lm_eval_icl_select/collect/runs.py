@@ -1,47 +1,44 @@
-"""The three kinds of run: which prompts each one tries, and what identifies it."""
+"""For each thing that a selector may need: which steps measure it, and what identifies the run."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
+from lm_eval_icl_select.collect.instruments import (
+    ChoiceScorer,
+    Embedder,
+    ExampleScorer,
+    Instrument,
+    Step,
+)
 from lm_eval_icl_select.collect.subsets import Subsets
-from lm_eval_icl_select.harness.fingerprint import arithmetic_of
+from lm_eval_icl_select.harness.fingerprint import arithmetic_of, hash_folder
+from lm_eval_icl_select.harness.probing import content_free_rows
 from lm_eval_icl_select.harness.prompts import Prompter, template_hash
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.splits import Draw
 from lm_eval_icl_select.identity import ModelIdentity
 from lm_eval_icl_select.runlog import RunHeader, RunKind
+from lm_eval_icl_select.selectors.base import Need
 
-CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")
 # A multiple of three, so that a step holds all the content-free inputs of a list of choices.
 _QUERIES_PER_STEP = 24
 
 
-class Step(NamedTuple):
-    """What is measured and stored as one: indices into a run's pool and queries."""
-
-    shots: Sequence[int]
-    queries: Sequence[int]
-
-
 @dataclass(frozen=True)
 class Run:
+    name: str
     header: RunHeader
-    prompter: Prompter
-    pool: Sequence[Row]
-    queries: Sequence[Row]
+    instrument: Instrument
     steps: Iterable[Step]
     """May go on past `length`."""
     length: int
-    fewest_steps: int
-    """With fewer, there is no score at all."""
     unit: str
-
-    @property
-    def name(self) -> str:
-        return f"{self.prompter.task.template.name} {self.header.kind.replace('_', '-')}"
+    fewest_steps: int = 1
+    """With fewer, there is no score at all."""
 
 
 @dataclass(frozen=True)
@@ -49,64 +46,83 @@ class RunPlanner:
     prompter: Prompter
     model: ModelIdentity
     rows: Draw
-    k: int
     score_seed: int
-    subsets: int | None
 
-    def plan(self, kind: RunKind) -> Run:
-        if kind == "subsets":
-            return self._subsets()
-        return self._probes(kind, self.rows.pool if kind == "zero_shot" else self._content_free())
+    def plan(self, need: Need, k: int, subsets: int | None, encoder: str) -> Run:
+        pool = self.rows.pool
+        match need:
+            case "subsets":
+                return replace(self._subsets(k, subsets), fewest_steps=2)
+            case "one_shot":  # Each example once is what subsets of one are, so they share a log.
+                return self._subsets(1, len(pool))
+            case "embeddings":
+                return self._embeddings(encoder)
+            case "perplexity":
+                scorer: ChoiceScorer = ExampleScorer(self.prompter, (), pool)
+            case "zero_shot":
+                scorer = ChoiceScorer(self.prompter, (), pool)
+            case "content_free":
+                one_for_each = {row.example.choices: row for row in pool}.values()
+                task = self.prompter.task
+                blanks = [blank for row in one_for_each for blank in content_free_rows(task, row)]
+                scorer = ChoiceScorer(self.prompter, (), blanks)
+        return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
 
-    def _subsets(self) -> Run:
+    def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """All that decides the model's answers about `rows`, other than the rows."""
+        return {
+            **self._model_settings,
+            "tokenizer": self.prompter.tokeniser_hash(rows),
+            "prompt_format": self.prompter.format.model_dump(),
+            "template": template_hash(self.prompter.task, rows),
+        }
+
+    @cached_property
+    def _model_settings(self) -> dict[str, Any]:
+        weights = [self.model.key, self.model.weights.signs]
+        return {"model": weights, **arithmetic_of(self.prompter.lm)}
+
+    def _subsets(self, k: int, wanted: int | None) -> Run:
         pool, dev = self.rows.pool, self.rows.dev
-        subsets = Subsets([row.example for row in pool], self.k, self.score_seed)
+        subsets = Subsets([row.example for row in pool], k, self.score_seed)
         header = RunHeader(
             kind="subsets",
             settings={
-                **self._settings([*pool, *dev]),
-                "k": self.k,
+                **self.settings([*pool, *dev]),
+                "k": k,
                 "score_seed": self.score_seed,
                 "token_limit": self.prompter.limit,
             },
             pool=[row.example for row in pool],
             queries=[row.example for row in dev],
         )
-        steps, length = _OnAllQueries(subsets, len(dev)), subsets.count(self.subsets)
-        return Run(header, self.prompter, pool, dev, steps, length, 2, "subset")
+        name = f"{self.prompter.task.template.name} subsets of {k}"
+        scorer, steps = ChoiceScorer(self.prompter, pool, dev), _OnAllQueries(subsets, len(dev))
+        return Run(name, header, scorer, steps, subsets.count(wanted), "subset")
 
-    def _probes(self, kind: RunKind, queries: Sequence[Row]) -> Run:
-        header = RunHeader(
-            kind=kind,
-            settings=self._settings(queries),
-            pool=[],
-            queries=[replace(row.example, label=None) for row in queries],
-        )
-        indices = range(len(queries))
+    def _embeddings(self, encoder: str) -> Run:
+        # Dev first, because no example has a score until all of dev is embedded.
+        rows = [*self.rows.dev, *self.rows.pool]
+        device = getattr(self.prompter.lm, "device", None)
+        embedder = Embedder(encoder, device and str(device), rows)
+        settings = {"encoder": hash_folder(encoder) or encoder}
+        run = self._in_batches("embeddings", settings, embedder, rows)
+        return replace(run, fewest_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
+
+    def _in_batches(
+        self, kind: RunKind, settings: dict[str, Any], instrument: Instrument, rows: Sequence[Row]
+    ) -> Run:
+        queries = [row.example for row in rows]
+        if kind != "perplexity":
+            queries = [replace(query, label=None) for query in queries]
+        header = RunHeader(kind=kind, settings=settings, pool=[], queries=queries)
+        indices = range(len(rows))
         steps = [
             Step((), indices[start : start + _QUERIES_PER_STEP])
             for start in indices[::_QUERIES_PER_STEP]
         ]
-        return Run(header, self.prompter, (), queries, steps, len(steps), 1, "batch")
-
-    def _content_free(self) -> list[Row]:
-        """For each list of choices, a row with all its inputs replaced by each such string."""
-        task = self.prompter.task
-        one_for_each = {row.example.choices: row for row in self.rows.pool}.values()
-        return [
-            Row({**row, **dict.fromkeys(task.text_columns, text)}, task.to_example)
-            for row in one_for_each
-            for text in CONTENT_FREE_INPUTS
-        ]
-
-    def _settings(self, rows: Sequence[Row]) -> dict[str, Any]:
-        return {
-            "model": [self.model.key, self.model.weights.signs],
-            **arithmetic_of(self.prompter.lm),
-            "tokenizer": self.prompter.tokeniser_hash(rows),
-            "prompt_format": self.prompter.format.model_dump(),
-            "template": template_hash(self.prompter.task, rows),
-        }
+        name = f"{self.prompter.task.template.name} {kind.replace('_', '-')}"
+        return Run(name, header, instrument, steps, len(steps), "batch")
 
 
 @dataclass(frozen=True)

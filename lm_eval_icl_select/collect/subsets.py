@@ -22,6 +22,7 @@ class Subsets:
     def __init__(self, pool: Sequence[Example], k: int, seed: int) -> None:
         self._draw = BalancedDraw(pool, k, _MAX_FREQUENCY)
         self._seed = seed
+        self._singles = [(index,) for index in range(len(pool))] if k == 1 else []
         self._default_count = math.ceil(DEFAULT_COVERAGE * len(pool) / k)
 
     def __iter__(self) -> Iterator[tuple[int, ...]]:
@@ -36,6 +37,8 @@ class Subsets:
                 seen.add(hash(subset))
                 repeats = 0
                 yield subset
+        # `one_shot` needs every example, however unlikely its draw.
+        yield from (single for single in self._singles if hash(single) not in seen)
 
     def count(self, wanted: int | None) -> int:
         """`wanted` or the default, capped at the number of different prompts."""

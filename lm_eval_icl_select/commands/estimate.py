@@ -1,30 +1,99 @@
-"""`icl-select score --dry_run`."""
+"""`--dry_run`: what a command would still cost. Times the model, and writes nothing."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.collect.budget import Budget
-from lm_eval_icl_select.collect.cost import Cost, remaining_cost
+from lm_eval_icl_select.collect.cost import Cost, cost_of, remaining_cost
+from lm_eval_icl_select.collect.instruments import ChoiceScorer, Step
 from lm_eval_icl_select.collect.loop import logged_progress
-from lm_eval_icl_select.commands.jobs import arguments_of, distinct_runs, plan_jobs
-from lm_eval_icl_select.commands.spec import ScoreSpec
-from lm_eval_icl_select.harness.models import backend_errors
+from lm_eval_icl_select.commands.contest import Failure, Plan, plan_contest
+from lm_eval_icl_select.commands.jobs import Job, distinct_runs, plan_jobs
+from lm_eval_icl_select.commands.score_file import scores_from_logs
+from lm_eval_icl_select.commands.spec import CompareSpec, ScoreSpec
+from lm_eval_icl_select.harness.probing import content_free_rows
 from lm_eval_icl_select.runlog import read_log
+from lm_eval_icl_select.selection import orders_to_probe, shuffled
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
 
+_PROMPTS_SAMPLED = 5
 
-def estimate(model: LM | ModelSpec, spec: ScoreSpec) -> list[Cost]:
-    """What each run of `score` would still cost with no budget. Times the model, writes nothing."""
-    Budget.starting_now(spec.budget)  # A dry run should refuse what the real one would.
+
+@dataclass(frozen=True)
+class Forecast:
+    costs: list[Cost]
+    failures: list[Failure]
+    """The tasks of a comparison that cannot run. They are not in the costs."""
+
+
+def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec) -> Forecast:
+    """The cost of each run, and for a comparison of its evaluations too, with no budget."""
+    scoring = spec.scoring if isinstance(spec, CompareSpec) else spec
+    Budget.starting_now(scoring.budget)  # A dry run should refuse what the real one would.
+    store = Store(scoring.dir)
+    if isinstance(spec, ScoreSpec):
+        return Forecast(_scoring_costs(plan_jobs(model, spec), store), [])
+    plan = plan_contest(model, spec)
+    costs = [*_scoring_costs(plan.jobs, store), *_evaluation_costs(plan, store)]
+    return Forecast(costs, plan.failures)
+
+
+def _scoring_costs(jobs: Sequence[Job], store: Store) -> list[Cost]:
     costs = []
-    for path, run in distinct_runs(plan_jobs(model, spec), Store(spec.dir)).items():
+    for path, run in distinct_runs(jobs, store).items():
         with read_log(path) as log:
             logged = logged_progress(run, log).steps
-        with backend_errors("The model failed", "Check --model_args.", arguments_of(model)):
+        with jobs[0].subject.errors():
             costs.append(remaining_cost(run, logged))
     return costs
+
+
+def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
+    groups = defaultdict(list)
+    for entry in plan.entries:
+        groups[entry.setting.template, entry.setting.num_fewshot].append(entry)
+    costs = []
+    for (template, k), entries in groups.items():
+        total = left = 0
+        for entry in entries:
+            jobs = set(entry.jobs.values())
+            known = {job: scores_from_logs(job, store) for job in jobs if _is_logged(job, store)}
+            stored = entry.reusable(store, known)
+            total += len(entry.distinct_seeds(entry.jobs))
+            left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
+
+        job, options = entries[0].first_job, entries[0].options
+        prompter, rows = job.planner.prompter, job.planner.rows
+        queries = job.task.splits.test[: entries[0].setting.test_rows]
+        if options.icl_calibrate:
+            one_for_each = {row.example.choices: row for row in queries}.values()
+            queries += [blank for row in one_for_each for blank in content_free_rows(job.task, row)]
+        parts = [("evaluation", queries, 1)]
+        if options.icl_order == "probe" and k > 1:
+            parts.append(("order", rows.dev, len(orders_to_probe(range(k), 0))))
+        for unit, asked, each in parts:
+            shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(_PROMPTS_SAMPLED))
+            sample = [Step(one, range(len(asked))) for one in shots]
+            cost = Cost(f"{template} at k={k}", unit, total * each, (total - left) * each, 0, 0)
+            with job.subject.errors():
+                tokens, seconds = cost_of(
+                    ChoiceScorer(prompter, rows.pool, asked), sample, left * each
+                )
+            costs.append(replace(cost, tokens=tokens, seconds=seconds))
+    return costs
+
+
+def _is_logged(job: Job, store: Store) -> bool:
+    for run in job.runs.values():
+        with read_log(job.log_path(run, store)) as log:
+            if log is None or len(log) < run.length:
+                return False
+    return True

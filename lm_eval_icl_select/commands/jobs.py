@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from lm_eval_icl_select.collect.runs import Run, RunPlanner
 from lm_eval_icl_select.commands.spec import ScoreSpec
@@ -17,9 +18,10 @@ from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
 from lm_eval_icl_select.harness.splits import Draw
 from lm_eval_icl_select.harness.task import SelectionTask
 from lm_eval_icl_select.harness.window import settle_k
-from lm_eval_icl_select.identity import ModelIdentity
+from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.store import Store
 
@@ -28,69 +30,88 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Job:
-    """One task, and the runs that its selector needs."""
+class Subject:
+    """The loaded model, and how it is prompted."""
 
-    prompter: Prompter
-    model: ModelIdentity
-    rows: Draw
+    lm: LM
+    identity: ModelIdentity
+    format: PromptFormat
+    model_args: Mapping[str, Any] = field(repr=False)
+
+    @classmethod
+    def load(cls, model: LM | ModelSpec, spec: ScoreSpec) -> Subject:
+        lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
+        model_args = model.model_args if isinstance(model, ModelSpec) else {}
+        format = prompt_format(
+            lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
+        )
+        return cls(lm, identify(lm, model_args), format, model_args)
+
+    def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
+        resume = "What was measured is kept: the same command resumes."
+        return backend_errors(what, resume, self.model_args)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One task at one k and score seed, and the runs that its selector needs."""
+
+    subject: Subject
+    spec: ScoreSpec
+    planner: RunPlanner
     k: int
-    runs: list[Run]
+    runs: dict[Need, Run]
+
+    @property
+    def task(self) -> SelectionTask:
+        return cast(SelectionTask, self.planner.prompter.task)
+
+    def log_path(self, run: Run, store: Store) -> Path:
+        return store.log_path(self.subject.identity, self.task.template.name, run.header)
 
 
 def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec) -> list[Job]:
     tasks = load_tasks(spec.task_names, spec.selector_names, spec.include_path)
-    draws = [_draw(task, spec) for task in tasks]
-    lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
-    identity = identify(lm, arguments_of(model))
-    format = prompt_format(
-        lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
-    )
-    jobs = []
-    with backend_errors("Cannot build the prompts", "Check --model_args.", arguments_of(model)):
-        for task, rows in zip(tasks, draws, strict=True):
-            prompter = Prompter(task, lm, format)
-            k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
-            _check_pool(task, rows, k)
-            planner = RunPlanner(prompter, identity, rows, k, spec.score_seed, spec.subsets)
-            runs = [planner.plan(kind) for kind in SELECTORS[task.template.selector].needs]
-            jobs.append(Job(prompter, identity, rows, k, runs))
-    return jobs
+    subject = Subject.load(model, spec)
+    return [plan_job(task, subject, spec) for task in tasks]
+
+
+def plan_job(task: SelectionTask, subject: Subject, spec: ScoreSpec) -> Job:
+    with subject.errors("Cannot build the prompts"):
+        rows, prompter = _draw(task, spec), Prompter(task, subject.lm, subject.format)
+        k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
+        _check_pool(task, rows, k)
+        planner = RunPlanner(prompter, subject.identity, rows, spec.score_seed)
+        needs = SELECTORS[task.template.selector].needs
+        runs = {need: planner.plan(need, k, spec.subsets, spec.encoder) for need in needs}
+    return Job(subject, spec, planner, k, runs)
 
 
 def distinct_runs(jobs: Sequence[Job], store: Store) -> dict[Path, Run]:
     """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
-    runs = {log_path(job, run, store): run for job in jobs for run in job.runs}
+    wanted = [(job.log_path(run, store), run) for job in jobs for run in job.runs.values()]
+    longest = dict(sorted(wanted, key=lambda pair: pair[1].length))
 
     def prompts(run: Run) -> int:
-        return len(run.queries) * (run.length if run.pool else 1)
+        return len(run.header.queries) * (run.length if run.header.pool else 1)
 
-    return dict(sorted(runs.items(), key=lambda item: prompts(item[1])))
-
-
-def log_path(job: Job, run: Run, store: Store) -> Path:
-    return store.log_path(job.model, job.prompter.task.template.name, run.header)
-
-
-def arguments_of(model: LM | ModelSpec) -> Mapping[str, Any]:
-    return model.model_args if isinstance(model, ModelSpec) else {}
+    return dict(sorted(longest.items(), key=lambda pair: prompts(pair[1])))
 
 
 def _draw(task: SelectionTask, spec: ScoreSpec) -> Draw:
     template, selector = task.template, SELECTORS[task.template.selector]
-    pool = spec.pool or template.pool
-    dev = (spec.dev or template.dev) if "subsets" in selector.needs else 0
+    pool, dev = spec.pool or template.pool, spec.dev or template.dev
     rows = task.splits.draw(pool, dev, spec.score_seed, stratified=selector.reads_labels)
-    if dev and not rows.dev:
+    if selector.uses_dev and not rows.dev:
         raise UsageError(
             f"{task.task_name}: a pool of {len(rows.pool)} leaves no rows for dev. "
             "Pass a smaller --pool."
         )
     for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
-        if found < wanted:
+        if found < wanted and (name == "pool" or selector.uses_dev):
             logger.warning(
                 "%s: the %s set has %d rows, not %d: there are no more.",
-                task.task_name,
+                template.name,
                 name,
                 found,
                 wanted,

@@ -1,13 +1,17 @@
-"""What to score. The fields are the flags of `icl-select score`."""
+"""What to score and compare. The fields are the commands' flags."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from lm_eval_icl_select.errors import UsageError
 
+DEFAULT_ENCODER = "sentence-transformers/all-roberta-large-v1"
+PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
 _LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2}
 
 
@@ -21,6 +25,7 @@ class ScoreSpec:
     subsets: int | None = None
     budget: str | int | None = None
     score_seed: int = 42
+    encoder: str = DEFAULT_ENCODER
     dir: str | Path | None = None
     include_path: str | Path | None = None
     apply_chat_template: bool = False
@@ -44,6 +49,48 @@ class ScoreSpec:
     @property
     def selector_names(self) -> list[str]:
         return _names(self.selectors)
+
+
+@dataclass(frozen=True)
+class CompareSpec:
+    scoring: ScoreSpec
+    num_fewshot: Sequence[int] = ()
+    """Each k to compare at. With none, that of `scoring`."""
+    seeds: int | Sequence[int] = len(PAPER_SEEDS)
+    """How many, starting with the influence paper's, or the seeds themselves."""
+    vary_score_seed: bool = False
+    limit: float | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    output_path: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        for k in self.ks:
+            replace(self.scoring, num_fewshot=k)
+        if not self.seed_values:
+            raise UsageError(f"--seeds must be 1 or more, not {self.seeds!r}.")
+        if self.limit is not None and not 0 < self.limit < math.inf:
+            raise UsageError(f"--limit must be a number of rows or a fraction, not {self.limit}.")
+        if other := [key for key in self.metadata if not str(key).lower().startswith("icl")]:
+            raise UsageError(f"--metadata takes only icl_ options here. Leave out {other[0]!r}.")
+
+    @property
+    def ks(self) -> list[int | None]:
+        return list(dict.fromkeys(self.num_fewshot)) or [self.scoring.num_fewshot]
+
+    @property
+    def seed_values(self) -> list[int]:
+        if not isinstance(self.seeds, int):
+            return list(dict.fromkeys(self.seeds))
+        further = range(100, 100 + self.seeds - len(PAPER_SEEDS))
+        return [*PAPER_SEEDS[: max(self.seeds, 0)], *further]
+
+    def test_rows(self, available: int) -> int:
+        """As in lm-eval, a limit below 1 is a fraction."""
+        if self.limit is None:
+            return available
+        return min(
+            math.ceil(available * self.limit) if self.limit < 1 else int(self.limit), available
+        )
 
 
 def _names(given: str | Sequence[str]) -> list[str]:

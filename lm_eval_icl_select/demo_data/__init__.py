@@ -8,7 +8,7 @@ from pathlib import Path
 import datasets
 
 
-def load(**_metadata: object) -> datasets.DatasetDict:
+def load() -> datasets.DatasetDict:
     return datasets.DatasetDict({split: _read(split) for split in ("train", "test")})
 
 

@@ -1,4 +1,4 @@
-"""Read `--model_args` exactly as `lm_eval` does.
+"""Read `--model_args` and `--metadata` exactly as `lm_eval` does.
 
 This file uses a private module of lm-eval. tests/harness/test_lm_eval_contract.py pins it.
 """
@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from lm_eval._cli.utils import MergeDictAction
 
 
-class ModelArgsAction(MergeDictAction):
+class KeyValueAction(MergeDictAction):
     def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
-        problem = "--model_args takes key=value pairs joined by commas, or a JSON object"
+        problem = f"--{self.dest} takes key=value pairs joined by commas, or a JSON object"
 
         class Discreet:
             # lm-eval's own message quotes the text, which may hold an API key.

@@ -14,8 +14,9 @@ from typing import Any
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
-from lm_eval_icl_select.harness.names import explain_unknown, selector_names, tag_name, task_name
+from lm_eval_icl_select.harness.names import explain_unknown, tag_name, task_name
 from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.selectors import SELECTORS
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -96,13 +97,16 @@ def _add_entries(manager: Any) -> None:
             continue
         tag = tag_name(template)
         tags.setdefault(tag, SelectionEntry(tag, Kind.TAG, None, template=template))
-        for selector in selector_names():
+        for selector in SELECTORS:
             name = task_name(template, selector)
             if name not in tasks and index.get(name, source) is source:
                 tasks[name] = SelectionEntry(
                     name, Kind.PY_TASK, source.yaml_path, source.cfg, set(), template, selector
                 )
                 tags[tag].tags.add(name)
+                if settings.get("paper") and selector == settings.get("selector"):
+                    paper = tag_name(f"paper_{settings['paper']}")
+                    tags.setdefault(paper, SelectionEntry(paper, Kind.TAG, None)).tags.add(name)
 
     tags = {name: tag for name, tag in tags.items() if name not in index}
     manager._factory = _Factory(meta=manager.metadata)
@@ -114,7 +118,7 @@ def _add_entries(manager: Any) -> None:
 
 def _hint(manager: Any, name: str) -> None:
     """lm-eval's own error for an unknown task names no alternative."""
-    templates = {entry.template for entry in selection_entries(manager).values()}
+    templates = {entry.template for entry in selection_entries(manager).values() if entry.selector}
     if name.startswith(tuple(f"{template}_" for template in templates)) and not (
         glob.has_magic(name) or Path(name).exists()
     ):

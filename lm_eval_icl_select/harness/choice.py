@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from lm_eval_icl_select import selection
+from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.lookup import Lookup
+from lm_eval_icl_select.harness.options import Options
+from lm_eval_icl_select.harness.probing import most_even_order
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.harness.window import report_reduction, settle_k
 from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.pool import Example
 from lm_eval_icl_select.scores import ScoreFile, StoredScores
-from lm_eval_icl_select.selection import pick_random, pick_ranked
 from lm_eval_icl_select.selectors import SELECTORS
 
 
@@ -24,6 +30,7 @@ class Choice:
         source = self.source
         return {
             "example_ids": [row.example.id for row in self.shots],
+            "example_answers": [row.example.answer for row in self.shots],
             "score_file": source and str(source.path),
             "score_file_sha256": source and source.sha256,
             "scored_model": source and str(source.scores.identity),
@@ -31,30 +38,86 @@ class Choice:
         }
 
 
+def check_add_ons(task: TemplateTask, options: Options, k: int | None) -> int | None:
+    """Refuse options that cannot apply. Gives the k asked for, which a pattern may imply."""
+    by_label = options.pattern or options.icl_balance or options.icl_order == "probe"
+    if by_label and not task.has_labels:
+        raise UsageError(
+            f"Each question of {task.task_name} has choices of its own, so it has no labels to "
+            "balance, arrange or probe. Leave out icl_balance, icl_order=probe and any pattern."
+        )
+    if options.pattern and k not in (None, len(options.pattern)):
+        raise UsageError(
+            f"The pattern in icl_labels has {len(options.pattern)} labels, but --num_fewshot is "
+            f"{k}. Leave out --num_fewshot."
+        )
+    return len(options.pattern) or k
+
+
 def choose(lookup: Lookup, seed: int) -> Choice:
     if lookup.explicit_k == 0:
         return Choice([], None)
-    prompter, stored = lookup.prompter, lookup.find()
-    task, template = prompter.task, prompter.task.template
-    selector = SELECTORS[template.selector]
+    task, stored = lookup.prompter.task, lookup.find()
     scores = stored.scores if stored else None
     if stored:
         rows = lookup.rows(stored)
-        logger.info("%s: using %s", task.task_name, stored.path)
+        logger.info("%s: using %s", task.task_name, stored.path, extra={"for_lm_eval": True})
     else:
-        pool = task.splits.draw(template.pool, 0, DEFAULT_SCORE_SEED, stratified=True).pool
+        pool = task.splits.draw(task.template.pool, 0, DEFAULT_SCORE_SEED, stratified=True).pool
         rows = {row.example.id: row for row in pool}
 
-    k = settle_k(prompter, lookup.explicit_k, (scores or template).num_fewshot)
+    k = settle_k(lookup.prompter, lookup.explicit_k, (scores or task.template).num_fewshot)
     if scores:
         _report(lookup, scores, k)
-    if scores and selector.score:
-        _require(lookup, scores, k, sum(one.score is not None for one in scores.examples))
-        ids = pick_ranked(scores.examples, k, selector.highest_first, seed)
-    else:
+    picked = _pick(lookup, _ranking(lookup, scores, rows, k, seed), k, seed)
+    shots = [rows[example.id] for example in picked]
+    if lookup.options.icl_labels == "random":
+        shots = [row.relabelled(selection.random_label(row.example, seed)) for row in shots]
+    if lookup.options.icl_order == "probe":
+        made = scores and scores.made
+        size = made.dev if made else task.template.dev
+        score_seed = made.score_seed if made else DEFAULT_SCORE_SEED
+        probes = task.splits.draw_dev(size, score_seed, list(rows.values()))
+        if not probes:
+            raise UsageError(
+                f"{task.task_name} has no dev rows to probe on. Score a smaller --pool."
+            )
+        shots = most_even_order(lookup.prompter, selection.orders_to_probe(shots, seed), probes)
+    return Choice(shots, stored)
+
+
+def _ranking(
+    lookup: Lookup, scores: ScoreFile | None, rows: dict[str, Row], k: int, seed: int
+) -> list[Example]:
+    selector = SELECTORS[lookup.prompter.task.template.selector]
+    if not (scores and selector.score):
         _require(lookup, scores, k, len(rows))
-        ids = pick_random([row.example for row in rows.values()], k, seed)
-    return Choice([rows[id] for id in ids], stored)
+        return selection.random_ranking([row.example for row in rows.values()], k, seed)
+    if scores.ordered_set and len(scores.ordered_set) != k:
+        lookup.refuse(
+            f"{scores.task} is one whole prompt of {len(scores.ordered_set)} examples, so it says "
+            f"nothing about prompts of {k}.",
+            like=scores,
+            num_fewshot=k,
+            subsets=None,
+        )
+    order = selection.ranked(scores.examples, selector.highest_first, scores.ordered_set)
+    usable = [one for one in order if one.score is not None or one.id in (scores.ordered_set or ())]
+    _require(lookup, scores, k, len(usable))
+    return [rows[one.id].example for one in usable]
+
+
+def _pick(lookup: Lookup, ranking: list[Example], k: int, seed: int) -> list[Example]:
+    task, options = lookup.prompter.task, lookup.options
+    if options.pattern:
+        return selection.take_pattern(ranking, options.pattern)
+    picked = selection.take_balanced(ranking, k) if options.icl_balance else ranking[:k]
+    if options.icl_balance:
+        counts = Counter(example.answer for example in picked)
+        if max(counts.values()) > 1 + min(counts[label] for label in picked[0].choices):
+            logger.warning("%s: some labels have too few examples to balance.", task.task_name)
+    is_drawn = SELECTORS[task.template.selector].score is None
+    return picked if is_drawn or options.icl_order == "ranked" else selection.shuffled(picked, seed)
 
 
 def _report(lookup: Lookup, scores: ScoreFile, k: int) -> None:

@@ -46,9 +46,9 @@ def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
         # Adding delta weights rounds, so there the signs do depend on the dtype.
         signs=None if known.get("delta") else _hash_sample(lm, signs_only=True),
         revision=revision,
-        adapter=adapter and _public_name(adapter, has_hash=bool(files)),
+        adapter=adapter and public_name(adapter, has_hash=bool(files)),
     )
-    name = _public_name(source or type(lm).__name__, has_hash=bool(files or weights.signs))
+    name = public_name(source or type(lm).__name__, has_hash=bool(files or weights.signs))
     return ModelIdentity(name=name, weights=weights)
 
 
@@ -75,6 +75,11 @@ def arithmetic_of(lm: LM) -> dict[str, Any]:
     return {"dtype": dtype_of(lm), **settings}
 
 
+def hash_folder(source: str) -> str | None:
+    """Hash of the weights in a local folder. None for a name on the Hub."""
+    return _hash_weights([source], None, {}) if Path(source).is_dir() else None
+
+
 def _arguments(lm: LM, model_args: Mapping[str, Any]) -> dict[str, Any]:
     """hf and the API backends keep their arguments as attributes, vLLM and SGLang in a dict."""
     kept = getattr(lm, "model_args", None)
@@ -84,7 +89,7 @@ def _arguments(lm: LM, model_args: Mapping[str, Any]) -> dict[str, Any]:
     return {**model_args, **known}
 
 
-def _public_name(source: str, has_hash: bool) -> str:
+def public_name(source: str, has_hash: bool) -> str:
     """A local path says nothing on another machine, and the hash tells such models apart."""
     if has_hash and Path(source).expanduser().exists():
         return Path(source).expanduser().resolve().name

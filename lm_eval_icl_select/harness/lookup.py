@@ -141,9 +141,9 @@ class Lookup:
         needs = set(SELECTORS[template.selector].needs)
         files = (
             stored.scores
-            for name, selector in SELECTORS.items()
-            if needs & set(selector.needs)
+            for name in SELECTORS
             for stored in store.newest_first(task_name(template.name, name), self.model)
+            if needs & set(SELECTORS[name].needs)
         )
         return next((scores for scores in files if scores.identity.same_as(self.model)), None)
 
@@ -154,6 +154,7 @@ class Lookup:
             "num_fewshot": self.explicit_k or (None if default_k else scores.num_fewshot),
             "pool": made.pool if made.pool != template.pool else None,
             "dev": made.dev if made.dev not in (0, template.dev) else None,
+            "encoder": made.encoder,
             "subsets": made.subsets if made.complete else None,
             "score_seed": made.score_seed if made.score_seed != DEFAULT_SCORE_SEED else None,
         }

@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any
 
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import LM, CachingLM
+from lm_eval.api.model import LM, CachingLM, TemplateLM
 from lm_eval.api.registry import model_registry
 
 from lm_eval_icl_select.credentials import redact
@@ -48,7 +48,8 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
 def load_model(model: LM | ModelSpec) -> LM:
     """The backend to score with. `hf` becomes `hf-shared`."""
     if not isinstance(model, ModelSpec):
-        return _with_shared_prefixes(unwrapped(model))
+        # Not through `--use_cache`, whose keys leave out which model answered.
+        return _with_shared_prefixes(model.lm if isinstance(model, CachingLM) else model)
     register()
     if model.model not in model_registry:
         raise UsageError(
@@ -62,11 +63,6 @@ def load_model(model: LM | ModelSpec) -> LM:
     with backend_errors("Cannot load the model", "Check --model_args.", model.model_args):
         backend = model_registry.get(model.model)
         return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
-
-
-def unwrapped(lm: LM | CachingLM) -> LM:
-    """The model behind `--use_cache`, whose keys leave out which model answered."""
-    return lm.lm if isinstance(lm, CachingLM) else lm
 
 
 def is_hugging_face(lm: LM) -> bool:
@@ -92,6 +88,14 @@ def _encode_quietly(encode: Callable[[str], list[int]], text: str) -> list[int]:
         chatty.disabled = was_disabled
 
 
+def answer_length(lm: LM, text: str) -> int:
+    """How many tokens of `text` are scored after an empty context. Words, with no tokenizer."""
+    encode = tokeniser(lm)
+    if encode and isinstance(lm, TemplateLM):
+        return len(lm.tok_encode(text, add_special_tokens=False))
+    return len(encode(text) if encode else text.split())
+
+
 def token_limit(lm: LM) -> int | None:
     """The longest prompt, with its answer, that the backend takes without cutting it."""
     window = getattr(lm, "max_length", None)
@@ -114,7 +118,8 @@ def count_tokens(lm: LM, requests: Sequence[Instance]) -> int:
     encode = tokeniser(lm)
     if encode is None:
         return 0
-    inputs = [encode("".join(request.args))[:-1] for request in requests]
+    # An empty context is given as one token.
+    inputs = [([] if one.args[0] else [-1]) + encode("".join(one.args))[:-1] for one in requests]
     if hasattr(lm, "shares_prefixes") and lm.shares_prefixes(max(map(len, inputs))):
         return count_distinct_tokens(inputs)
     if is_hugging_face(lm) and lm.logits_cache:

@@ -8,10 +8,6 @@ from difflib import get_close_matches
 from lm_eval_icl_select.selectors import SELECTORS
 
 
-def selector_names() -> list[str]:
-    return list(SELECTORS)
-
-
 def task_name(template: str, selector: str) -> str:
     return f"{template}_{selector}"
 

@@ -2,28 +2,74 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError, field_validator
 
 from lm_eval_icl_select.errors import UsageError
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(BaseModel, frozen=True):
     icl_dir: str | None = None
     icl_scores: str | None = None
+    icl_calibrate: bool = False
+    icl_order: Literal["shuffle", "probe", "ranked"] = "shuffle"
+    icl_balance: bool = False
+    icl_labels: Literal["gold", "random"] | tuple[str, ...] = "gold"
+    """A tuple is a pattern: the label of each place in the prompt."""
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Options:
-        known = [field.name for field in fields(cls)]
         given = {
             key: value
             for key, value in metadata.items()
             if str(key).lower().startswith(("icl_", "icl-"))
         }
-        if unknown := sorted(given.keys() - set(known)):
+        if unknown := sorted(given.keys() - cls.model_fields.keys()):
+            known = ", ".join(cls.model_fields)
+            raise UsageError(f"Unknown option {unknown[0]!r} in the metadata. Choose from {known}.")
+        try:
+            options = cls(**{key: value for key, value in given.items() if value is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = str(problem["loc"][0])
+            raise UsageError(f"Correct {key}={given[key]!r}. {problem['msg']}.") from None
+        if options.pattern and (options.icl_balance or options.icl_order != "shuffle"):
             raise UsageError(
-                f"Unknown option {unknown[0]!r} in the metadata. Choose from {', '.join(known)}."
+                "A pattern in icl_labels fixes both the balance and the order. "
+                "Leave out icl_balance and icl_order."
             )
-        return cls(**{key: str(value) for key, value in given.items() if value is not None})
+        return options
+
+    @property
+    def pattern(self) -> tuple[str, ...]:
+        return self.icl_labels if isinstance(self.icl_labels, tuple) else ()
+
+    @property
+    def metric(self) -> str:
+        return "acc_calibrated" if self.icl_calibrate else "acc"
+
+    def add_ons(self) -> dict[str, Any]:
+        """The options in use that change the prompt or the metric."""
+        return self.model_dump(
+            mode="json", exclude_defaults=True, exclude={"icl_dir", "icl_scores"}
+        )
+
+    @field_validator("icl_dir", "icl_scores", mode="before")
+    @classmethod
+    def _as_text(cls, path: object) -> str | None:
+        return None if path is None else str(path)
+
+    @field_validator("icl_labels", mode="before")
+    @classmethod
+    def _as_pattern(cls, value: object) -> object:
+        """lm-eval leaves `[yes,no]` as text, and makes booleans of `[True,False]`."""
+        if value in ("gold", "random"):
+            return value
+        labels = value if isinstance(value, list | tuple) else re.split("[,/]", str(value))
+        pattern = tuple(str(label).strip(" []'\"") for label in labels)
+        if not (pattern and all(pattern)):
+            raise ValueError("give gold, random, or labels as in Positive/Negative")
+        return pattern

@@ -14,7 +14,7 @@ from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError, WindowError
-from lm_eval_icl_select.harness.models import token_limit, tokeniser
+from lm_eval_icl_select.harness.models import answer_length, token_limit, tokeniser
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.identity import PromptFormat
@@ -69,7 +69,18 @@ class Prompter:
             requests = self.render(shots[:count], query)
             if self.fits(requests):
                 return Prompt(requests, count)
-        raise WindowError(
+        raise self._too_long(query)
+
+    def whole_example(self, row: Row) -> Prompt:
+        """A request for the likelihood of the example itself, with no context or chat template."""
+        text = f"{row.example.text}{self.task.config.target_delimiter}{row.example.answer}"
+        if self.limit is not None and answer_length(self.lm, text) >= self.limit:
+            raise self._too_long(row)
+        metadata = (self.task.task_name, 0, 1)
+        return Prompt([Instance("loglikelihood", row, ("", text), 0, metadata)], 0)
+
+    def _too_long(self, query: Row) -> WindowError:
+        return WindowError(
             f"A row of {self.task.task_name} does not fit the model's {self.lm.max_length} tokens "
             f"even with no examples: {query.example.text[:80]!r}... Use a model with a longer "
             "window, or raise max_length in --model_args if the model allows more."

@@ -25,11 +25,17 @@ class Row(dict[str, Any]):
         super().__init__(doc)
         self.key = key
         self.rendered: dict[tuple[str, str], Any] = {}
+        self.false_label: int | None = None
         self._render = render
 
     @cached_property
     def example(self) -> Example:
         return self._render(self)
+
+    def relabelled(self, label: int) -> Row:
+        row = Row(self, self._render, self.key)
+        row.false_label = label
+        return row
 
 
 @dataclass

@@ -47,14 +47,17 @@ class Splits:
     def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
         candidates = self._train.strata(["pool", seed], by_label=stratified)
         pool = self._take(candidates, pool_size, excluded=[*self.test, *self._reserved])
+        return Draw(pool, self.draw_dev(dev_size, seed, pool))
+
+    def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         if not self._dev_reserve:
             rest = self._train.strata(["dev", seed], by_label=True)
-            return Draw(pool, self._take(rest, dev_size, excluded=[*self.test, *pool]))
+            return self._take(rest, size, excluded=[*self.test, *pool])
         reserved = {row.key for row in self._reserved}
         strata = self._held_out.strata(["dev", seed], by_label=True)
         for stratum in strata.values():
             stratum.rows = (row for row in stratum.rows if row.key in reserved)
-        return Draw(pool, self._take(strata, min(dev_size, len(reserved)), excluded=[]))
+        return self._take(strata, min(size, len(reserved)), excluded=[])
 
     def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
         return self._train.find(keys)

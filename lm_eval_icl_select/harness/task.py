@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from lm_eval.api.metrics import mean
 from lm_eval.api.model import CachingLM
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
 from lm_eval_icl_select.credentials import public_arguments
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.choice import choose
+from lm_eval_icl_select.harness.choice import check_add_ons, choose
 from lm_eval_icl_select.harness.evaluated import evaluated_model, shorten_tracebacks
 from lm_eval_icl_select.harness.fingerprint import dtype_of, identify
 from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.models import checked, remembering_tokens, unwrapped
+from lm_eval_icl_select.harness.models import checked, load_model, remembering_tokens
 from lm_eval_icl_select.harness.names import explain_unknown_selector
 from lm_eval_icl_select.harness.options import Options
+from lm_eval_icl_select.harness.probing import log_biases
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.harness.rows import Row
@@ -30,7 +32,7 @@ class SelectionTask(TemplateTask):
     def __init__(self, config: dict[str, Any]) -> None:
         register()
         shorten_tracebacks()
-        self._options = Options.from_metadata(config.get("metadata") or {})
+        self.options = Options.from_metadata(config.get("metadata") or {})
         super().__init__(config)
         if self.template.selector not in SELECTORS:
             raise UsageError(explain_unknown_selector(self.template.selector))
@@ -40,6 +42,7 @@ class SelectionTask(TemplateTask):
             self.config.num_fewshot = self.template.num_fewshot
         self._seed: int = DEFAULT_OTHER_SEED
         self._contexts: dict[str, str] = {}
+        self._log_biases: dict[str, list[float]] = {}
         self._record: dict[str, Any] = {"selector": self.template.selector}
 
     def set_config(self, key: str, value: Any, update: bool = False) -> None:
@@ -54,8 +57,9 @@ class SelectionTask(TemplateTask):
     def build_all_requests(self, **settings: Any) -> None:
         if self._explicit_k is not None and self._explicit_k < 0:
             raise UsageError(f"--num_fewshot must be 0 or more, not {self._explicit_k}.")
+        k = check_add_ons(self, self.options, self._explicit_k)
         outer = evaluated_model(self.task_name)
-        lm = unwrapped(outer)
+        lm = load_model(outer)
         model = identify(lm, self.config.metadata or {})
         format = prompt_format(
             lm,
@@ -64,21 +68,27 @@ class SelectionTask(TemplateTask):
             settings.get("system_instruction"),
         )
         prompter = Prompter(self, lm, format)
-        choice = choose(Lookup(prompter, model, self._options, self._explicit_k), self._seed)
         if isinstance(outer, CachingLM):
             _claim_cache(outer, model)
+        choice = choose(Lookup(prompter, model, self.options, k), self._seed)
 
         # Every process goes through all rows, because only the first one writes the counts.
         docs = self.doc_iterator(limit=settings.get("limit"), samples=settings.get("samples"))
-        self._contexts, shots_shown = {}, Counter[int]()
+        self._contexts, queries = {}, []
         with remembering_tokens(lm):
             for _, doc in docs:
                 query = Row(doc, self.to_example)
                 prompt = prompter.build(choice.shots, query)
                 self._contexts[query.example.id] = prompt.requests[0].args[0]
-                shots_shown[prompt.shots] += 1
-        self._note_shots(len(choice.shots), shots_shown)
-        self._record |= {"fewshot_seed": self._seed, **choice.record()}
+                queries.append((query, prompt.shots))
+        if self.options.icl_calibrate:
+            self._log_biases = log_biases(prompter, choice.shots, queries)
+        self._note_shots(len(choice.shots), Counter(shown for _, shown in queries))
+        self._record |= {
+            "fewshot_seed": self._seed,
+            "options": self.options.add_ons(),
+            **choice.record(),
+        }
 
         # The request cache's key leaves out the examples, so it would serve old scores' prompts.
         super().build_all_requests(**{**settings, "cache_requests": False})
@@ -88,16 +98,35 @@ class SelectionTask(TemplateTask):
         return self._contexts[self.to_example(doc).id]
 
     def process_results(self, doc: dict[str, Any], results: list[tuple[float, bool]]) -> Any:
-        checked([float(loglikelihood) for loglikelihood, _ in results])
-        return super().process_results(doc, results)
+        prediction, metrics = self.prediction(doc, results), super().process_results(doc, results)
+        if self.options.icl_calibrate:
+            metrics[self.options.metric] = float(prediction == self.to_example(doc).label)
+        return metrics
+
+    def prediction(self, doc: dict[str, Any], results: list[tuple[float, bool]]) -> int:
+        """The index of the likeliest choice, after calibration if that is on."""
+        values = checked([float(loglikelihood) for loglikelihood, _ in results])
+        if self.options.icl_calibrate:
+            bias = self._log_biases[self.to_example(doc).id]
+            values = [value - one for value, one in zip(values, bias, strict=True)]
+        return values.index(max(values))
+
+    def aggregation(self) -> dict[str, Any]:
+        return {**super().aggregation(), **self._if_calibrated(mean)}
+
+    def higher_is_better(self) -> dict[str, Any]:
+        return {**super().higher_is_better(), **self._if_calibrated(True)}
 
     def dump_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().dump_config()
         metadata = config.get("metadata", {})
-        own = {key: metadata[key] for key in ("version", *vars(self._options)) if key in metadata}
+        own = {key: metadata[key] for key in ("version", *Options.model_fields) if key in metadata}
         # The metadata also holds `model_args`, and so any API key.
         config["metadata"] = {**public_arguments(metadata), **own}
         return {**config, "icl_select": dict(self._record)}
+
+    def _if_calibrated(self, value: object) -> dict[str, object]:
+        return {self.options.metric: value} if self.options.icl_calibrate else {}
 
     def _note_shots(self, picked: int, shown: Counter[int]) -> None:
         shortened = shown.total() - shown[picked]

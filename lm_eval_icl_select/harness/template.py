@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import datasets
 import jinja2.meta
@@ -14,16 +15,21 @@ from lm_eval.utils import env as jinja_environment
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from lm_eval_icl_select.credentials import redact
+from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.rows import Row, Table
 from lm_eval_icl_select.harness.splits import Splits
 from lm_eval_icl_select.pool import Example
+
+# A template's selectors share its splits, so that a large data set is read once.
+_SPLITS_IN_USE: WeakValueDictionary[str, Splits] = WeakValueDictionary()
 
 
 class Template(BaseModel, frozen=True, extra="forbid"):
     """The `icl` block of a task's YAML. The numbers are the paper's."""
 
     name: str
+    paper: str | None = None
     selector: str
     num_fewshot: PositiveInt
     pool: PositiveInt
@@ -65,7 +71,11 @@ class TemplateTask(ConfigurableTask):
 
     def download(self, *args: Any, **kwargs: Any) -> None:
         try:
-            super().download(*args, **kwargs)
+            if callable(self.config.custom_dataset):
+                # The harness would add a warning about arguments that ours do not take.
+                self.dataset = self.config.custom_dataset(**(self.config.dataset_kwargs or {}))
+            else:
+                super().download(*args, **kwargs)
         except Exception as error:  # datasets has no common base for its errors.
             cause = redact(str(error), self.config.metadata or {})
             raise UsageError(
@@ -78,20 +88,29 @@ class TemplateTask(ConfigurableTask):
         train = self.training_docs()
         self.features = train.column_names
         inputs = self.text_columns + self._columns_in(self.config.doc_to_choice)
-        has_labels = isinstance(self.config.doc_to_choice, list)
-        labels = self._columns_in(self.config.doc_to_target) if has_labels else []
+        labels = self._columns_in(self.config.doc_to_target) if self.has_labels else []
 
         def table(dataset: datasets.Dataset) -> Table:
             return Table(dataset, sorted(set(inputs)), labels, self.to_example)
 
         held_out = super().test_docs() if self.has_test_docs() else self.validation_docs()
-        return Splits(
+        splits = Splits(
             table(train),
             table(held_out),
             test_size=self.template.test,
             dev_reserve=0 if self.has_test_docs() else self.template.dev,
             balanced=self.template.balanced,
         )
+        config = {**self.config.to_dict(), "task": None, "metadata": None, "num_fewshot": None}
+        sizes = self.template.model_dump(exclude={"selector"})
+        # The fingerprint changes with a data set's content. Only `datasets` computes it cheaply.
+        key = digest([config, sizes, train._fingerprint, held_out._fingerprint])
+        return _SPLITS_IN_USE.setdefault(key, splits)
+
+    @property
+    def has_labels(self) -> bool:
+        """False if each question has choices of its own."""
+        return isinstance(self.config.doc_to_choice, list)
 
     @cached_property
     def eval_docs(self) -> datasets.Dataset:
@@ -132,6 +151,8 @@ class TemplateTask(ConfigurableTask):
         return _once(doc, super().doc_to_choice, doc_to_choice or self.config.doc_to_choice)
 
     def doc_to_target(self, doc: Any, doc_to_target: Any = None) -> Any:
+        if isinstance(doc, Row) and doc.false_label is not None:
+            return doc.false_label
         return _once(doc, super().doc_to_target, doc_to_target or self.config.doc_to_target)
 
     def resolve_field(self, doc: Any, field: str | None = None) -> Any:

@@ -5,20 +5,28 @@ from __future__ import annotations
 from bisect import bisect_left
 from itertools import cycle, islice
 from random import Random
+from weakref import WeakKeyDictionary
 
 from lm_eval_icl_select.errors import WindowError
 from lm_eval_icl_select.harness.prompts import Prompter
-from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED, Splits
 from lm_eval_icl_select.log import logger
 
 _SAMPLED_PROMPTS = 200
 _ALLOWED_TOO_LONG = 10  # 5%
+# Remembered, since a comparison asks again for each selector and seed.
+_FITTING: WeakKeyDictionary[Splits, dict[object, int]] = WeakKeyDictionary()
 
 
 def settle_k(prompter: Prompter, explicit: int | None, default: int) -> int:
     """An explicit k must fit. The default gives way to the largest k that does."""
     wanted = default if explicit is None else explicit
-    largest = _largest_fitting(prompter, wanted)
+    splits = prompter.task.splits
+    known = _FITTING.setdefault(splits, {})
+    key = (prompter.tokeniser_hash(splits.test[:20]), prompter.format, prompter.limit, wanted)
+    if key not in known:
+        known[key] = _largest_fitting(prompter, wanted)
+    largest = known[key]
     if largest == wanted:
         return wanted
     task, window = prompter.task.task_name, prompter.lm.max_length
@@ -40,7 +48,7 @@ def report_reduction(prompter: Prompter, wanted: int, k: int) -> None:
     logger.warning(
         "%s: the default of %d examples does not fit the model's window. Using %d, the largest "
         "number that does.",
-        prompter.task.task_name,
+        prompter.task.template.name,
         wanted,
         k,
     )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from lm_eval_icl_select.pool import Example
-from lm_eval_icl_select.runlog import Measurement, RunKind
+if TYPE_CHECKING:
+    from lm_eval_icl_select.pool import Example
+    from lm_eval_icl_select.runlog import Measurement
+
+Need = Literal["subsets", "one_shot", "zero_shot", "content_free", "perplexity", "embeddings"]
 
 
 @dataclass(frozen=True)
@@ -17,11 +20,23 @@ class Recorded:
     queries: Sequence[Example]
     measurements: Callable[[], Iterable[Measurement]]
 
+    def by_query(self) -> Iterator[tuple[Example, list[float]]]:
+        """Each query with the values measured for it, such as its choices' log-likelihoods."""
+        for measurement in self.measurements():
+            for index, values in zip(measurement.queries, measurement.values, strict=True):
+                yield self.queries[index], values
+
+    def right_answers(self, measurement: Measurement) -> list[bool]:
+        return [
+            values.index(max(values)) == self.queries[index].label
+            for index, values in zip(measurement.queries, measurement.values, strict=True)
+        ]
+
 
 @dataclass(frozen=True)
 class Evidence:
     pool: Sequence[Example]
-    runs: Mapping[RunKind, Recorded]
+    runs: Mapping[Need, Recorded]
 
 
 class Estimate(NamedTuple):
@@ -32,12 +47,21 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Scoring:
+    estimates: Sequence[Estimate]
+    """One for each example of the pool."""
+    ordered_set: Sequence[int] | None = None
+    """Pool indices, from a selector that picks a whole prompt."""
+    diagnostics: Mapping[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Selector:
-    score: Callable[[Evidence], list[Estimate]] | None
-    """One estimate for each example of the pool. None picks at random."""
+    score: Callable[[Evidence], Scoring] | None
+    """None picks at random."""
     score_name: str | None
-    needs: tuple[RunKind, ...]
-    reads_labels: bool
+    needs: tuple[Need, ...]
+    reads_labels: bool = True
     """Such a selector gets a pool that is stratified by label."""
     higher_is_better: bool = True
     picks_worst: bool = False
@@ -45,3 +69,13 @@ class Selector:
     @property
     def highest_first(self) -> bool:
         return self.higher_is_better != self.picks_worst
+
+    @property
+    def uses_dev(self) -> bool:
+        return not {"subsets", "one_shot", "embeddings"}.isdisjoint(self.needs)
+
+    def negative(self) -> Selector:
+        return replace(self, picks_worst=True)
+
+
+RANDOM = Selector(score=None, score_name=None, needs=())

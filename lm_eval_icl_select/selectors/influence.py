@@ -15,20 +15,18 @@ import math
 
 import numpy as np
 
-from lm_eval_icl_select.selectors.base import Estimate, Evidence, Selector
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
 
 
-def influences(evidence: Evidence) -> list[Estimate]:
+def influences(evidence: Evidence) -> Scoring:
     run = evidence.runs["subsets"]
-    labels = np.array([query.label for query in run.queries])
-    shape = (len(evidence.pool), len(labels))
+    shape = (len(evidence.pool), len(run.queries))
     shown, right_when_shown = np.zeros(shape, dtype=int), np.zeros(shape, dtype=int)
-    right_overall = np.zeros(len(labels), dtype=int)
+    right_overall = np.zeros(shape[1], dtype=int)
     subset_counts, subset_right = np.zeros(shape[0], dtype=int), np.zeros(shape[0], dtype=int)
     subsets = squares = 0
     for measurement in run.measurements():
-        right = np.array([choices.index(max(choices)) for choices in measurement.loglikelihoods])
-        right = right == labels
+        right = np.array(run.right_answers(measurement))
         in_prompt = np.arange(len(measurement.shots))[:, None] < np.array(measurement.shown)
         shown[measurement.shots] += in_prompt
         right_when_shown[measurement.shots] += in_prompt & right
@@ -50,9 +48,9 @@ def influences(evidence: Evidence) -> list[Estimate]:
         error = _pooled_error(count, total_with, subsets - count, total - total_with, squares)
         # Rounded so that equal influences tie, and the tie is not broken by float error.
         score = round(float(difference.mean()), 12) + 0.0
-        return Estimate(score, None if error is None else error / len(labels), count)
+        return Estimate(score, None if error is None else error / shape[1], count)
 
-    return [estimate(index) for index in range(len(evidence.pool))]
+    return Scoring([estimate(index) for index in range(len(evidence.pool))])
 
 
 def _pooled_error(
@@ -65,4 +63,5 @@ def _pooled_error(
     return math.sqrt(max(residual, 0) / freedom * (1 / count_with + 1 / count_without))
 
 
-INFLUENCE = Selector(influences, "influence", needs=("subsets",), reads_labels=True)
+INFLUENCE = Selector(influences, "influence", needs=("subsets",))
+INFLUENCE_NEG = INFLUENCE.negative()

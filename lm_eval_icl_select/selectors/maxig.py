@@ -5,51 +5,45 @@
     q    = p / p_cf, divided by its sum
 
 `maxig` picks the inputs whose p has the lowest entropy, and `cbs_maxig` those whose q has.
+Their baselines, `max_entropy` and `cbs_max_entropy`, pick the highest.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from lm_eval_icl_select.pool import Example
-from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Selector
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scoring, Selector
 
 
-def entropies(evidence: Evidence) -> list[Estimate]:
-    found = {query.id: _entropy(logs) for query, logs in _answers(evidence.runs["zero_shot"])}
-    return [Estimate(found.get(example.id)) for example in evidence.pool]
+def entropies(evidence: Evidence) -> Scoring:
+    found = {query.id: _entropy(logs) for query, logs in evidence.runs["zero_shot"].by_query()}
+    return Scoring([Estimate(found.get(example.id)) for example in evidence.pool])
 
 
-def calibrated_entropies(evidence: Evidence) -> list[Estimate]:
+def calibrated_entropies(evidence: Evidence) -> Scoring:
     bias = log_template_bias(evidence.runs["content_free"])
     found = {
         query.id: _entropy(np.subtract(logs, bias[query.choices]))
-        for query, logs in _answers(evidence.runs["zero_shot"])
+        for query, logs in evidence.runs["zero_shot"].by_query()
         if query.choices in bias
     }
-    return [Estimate(found.get(example.id)) for example in evidence.pool]
+    return Scoring([Estimate(found.get(example.id)) for example in evidence.pool])
 
 
 def log_template_bias(content_free: Recorded) -> dict[tuple[str, ...], list[float]]:
     """log p_cf for each list of choices."""
     by_choices = defaultdict(list)
-    for query, logs in _answers(content_free):
+    for query, logs in content_free.by_query():
         by_choices[query.choices].append(logs)
     return {
         choices: (logsumexp(logs, axis=0) - logsumexp(logs)).tolist()
         for choices, logs in by_choices.items()
     }
-
-
-def _answers(run: Recorded) -> Iterator[tuple[Example, list[float]]]:
-    for measurement in run.measurements():
-        for index, logs in zip(measurement.queries, measurement.loglikelihoods, strict=True):
-            yield run.queries[index], logs
 
 
 def _entropy(log_weights: ArrayLike) -> float:
@@ -68,3 +62,5 @@ CBS_MAXIG = Selector(
     reads_labels=False,
     higher_is_better=False,
 )
+MAX_ENTROPY = replace(MAXIG, higher_is_better=True)
+CBS_MAX_ENTROPY = replace(CBS_MAXIG, higher_is_better=True)

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -110,12 +111,29 @@ def test_a_mistyped_flag_does_not_echo_a_key(command, capsys, flags):
     assert "hunter2" not in capsys.readouterr().err
 
 
-def test_the_demo_prints_the_accuracy_of_best_random_and_worst_examples(tiny_path, capsys):
+def test_the_demo_compares_best_random_and_worst_examples(tiny_path, capsys, tmp_path):
     assert main(["demo", "--model_args", f"pretrained={tiny_path}"]) == 0
     printed = capsys.readouterr().out
-    rows = [line.split() for line in printed.splitlines() if "%" in line and "demo_" in line]
-    assert [row[0] for row in rows] == ["best", "random", "worst"]
-    for _, _, *figures in rows:
-        mean, *each = (float(figure.rstrip("%")) for figure in figures)
-        assert mean == pytest.approx(sum(each) / 3, abs=0.11)
+    rows = json.loads((tmp_path / "icl_runs/demo/leaderboard.json").read_text())["rows"]
+    assert {"influence", "random", "influence_neg"} <= {row["selector"] for row in rows}
+    for row in rows:
+        assert re.search(rf"^ {row['selector']} +{100 * row['mean']:.1f} ", printed, re.M)
     assert "model-written and model-labelled" in printed
+
+
+def test_compare_prints_a_table_of_100_columns_and_fails_only_for_what_failed(toy, command, capsys):
+    flags = ["toy_similarity", "toy_cbs_max_entropy", "-f", "2,3", "--seeds", "2", "--subsets", "8"]
+    command = ["compare", *command[1:], *flags, "-o", "out/board.json"]
+    assert main([*command, "--dry_run", "--encoder", toy.encoder]) == 0
+    assert "8 evaluations" in capsys.readouterr().out
+
+    assert main([*command, "--encoder", "/no/such/encoder"]) == 1
+    printed, errors = capsys.readouterr()
+    assert (
+        "Error in toy_similarity at k=2, toy_similarity at k=3: Cannot load the encoder" in errors
+    )
+    assert printed.count(" cbs_max_entropy ") == 3
+    assert "…" not in printed
+    assert max(map(len, printed.splitlines())) <= 100
+    assert {path.name for path in toy.root.glob("out/*")} == {"board.json", "board.md", "board.csv"}
+    assert main([*command, "--encoder", toy.encoder]) == 0

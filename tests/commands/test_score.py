@@ -50,8 +50,11 @@ def test_planted_influences_are_recovered(toy):
 
 def test_selectors_share_their_runs(toy):
     lm = ScriptedLM()
-    assert len(score(lm, toy.spec("icl_toy"))) == 5
-    assert len(lm.calls) == 12 + 1 + 1
+    assert len(score(lm, toy.spec("icl_toy"))) == 17
+    # Subsets, each example alone, and one batch each of zero-shot, content-free and perplexity.
+    assert len(lm.calls) == 12 + 12 + 3
+    score(lm, toy.spec("icl_toy", num_fewshot=1, subsets=5))
+    assert len(lm.calls) == 12 + 12 + 3
 
 
 def test_more_subsets_extend_a_run_and_fewer_are_read_from_it(toy):
@@ -170,8 +173,8 @@ def test_a_disk_that_fills_up_loses_nothing(toy, monkeypatch):
     toy.score(ScriptedLM(), subsets=3)
     connect = sqlite3.connect
 
-    def with_no_room(path):
-        connection = connect(path)
+    def with_no_room(path, **settings):
+        connection = connect(path, **settings)
         connection.execute("PRAGMA max_page_count = 1")
         return connection
 
@@ -225,10 +228,10 @@ def test_a_data_set_with_too_few_rows_gives_what_it_has_and_says_so(toy, caplog)
 
 
 def test_a_dry_run_predicts_what_is_left_and_writes_nothing(toy):
-    (before,) = estimate(ScriptedLM(), toy.spec())
+    (before,) = estimate(ScriptedLM(), toy.spec()).costs
     assert not (toy.root / "icl_runs").exists()
     spent = toy.score(ScriptedLM(), subsets=5).scores.made.tokens
-    (after,) = estimate(ScriptedLM(), toy.spec())
+    (after,) = estimate(ScriptedLM(), toy.spec()).costs
     assert (before.steps, before.logged, after.logged) == (12, 0, 5)
     assert before.tokens == spent + after.tokens == toy.score(ScriptedLM()).scores.made.tokens
 
@@ -236,6 +239,6 @@ def test_a_dry_run_predicts_what_is_left_and_writes_nothing(toy):
 def test_a_dry_run_scales_the_time_of_a_few_rows_to_the_whole_run(toy, monkeypatch):
     lm = ScriptedLM()
     monkeypatch.setattr(time, "monotonic", lambda: sum(5.0 + len(call) for call in lm.calls))
-    (cost,) = estimate(lm, toy.spec(dev=40))
+    (cost,) = estimate(lm, toy.spec(dev=40)).costs
     assert cost.seconds == pytest.approx(12 * (5 + 80))
     assert sum(map(len, lm.calls)) < 20

@@ -77,6 +77,6 @@ def test_registering_again_changes_nothing():
 
 def test_a_fault_of_ours_leaves_the_other_tasks_working(tmp_path, monkeypatch, caplog):
     (tmp_path / "mine.yaml").write_text("task: mine\n")
-    monkeypatch.setattr(catalog, "selector_names", lambda: 1 / 0)
+    monkeypatch.setattr(catalog, "SELECTORS", None)
     assert task_manager(tmp_path).all_tasks == ["mine"]
     assert "could not add its tasks" in caplog.text

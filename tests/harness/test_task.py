@@ -15,7 +15,9 @@ def test_the_results_record_where_the_examples_came_from(toy):
     evaluation = toy.evaluate(ScriptedLM(), fewshot_random_seed=7)
     record = json.loads(json.dumps(evaluation.record))
     assert set(record.pop("example_ids")) == {one.id for one in stored.scores.examples[:4]}
+    assert len(record.pop("example_answers")) == 4
     assert record == {
+        "options": {},
         "selector": "influence",
         "num_fewshot": 4,
         "prompts_by_shots": {"4": 20},

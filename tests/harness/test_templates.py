@@ -1,65 +1,145 @@
 import re
+import zlib
 from collections import Counter
 
-import lm_eval
 import pytest
 
-from lm_eval_icl_select import ScoreSpec, score
+from lm_eval_icl_select import CompareSpec, ScoreSpec, compare
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.identity import PromptFormat
 from lm_eval_icl_select.selectors import SELECTORS
-from tests.support.models import ScriptedLM, in_memory, tiny_model
+from tests.support.models import ScriptedLM
 
-# For a row whose second choice is right, shown as an example and then asked. @ is its name.
+INFLUENCES, MAXIG = "\n###\n", "\n\n"
+OWN = ["water", 'it\'s "tea"', "{{sand}}", "7"]
+NLI = "Ferry @ sailed.\nquestion: It left. True, False, or Neither?\nanswer:"
+BOOLQ = "Mill @ stands.\nquestion: is it old?\nanswer:"
+# The prompt of a row named @, its choices, the separator, and the default k.
 EXPECTED = {
     "superglue_rte": (
-        "Ferry @ sailed.\nquestion: It left port.. true or false?\nanswer: false\n###\n"
-        "Ferry @ sailed.\nquestion: It left port.. true or false?\nanswer:",
-        [" true", " false"],
+        "Ferry @ sailed.\nquestion: It left.. true or false?\nanswer:",
+        ["true", "false"],
+        INFLUENCES,
+        12,
     ),
-    "openbookqa": (
-        'Context: Kettle @ boils\nAnswer: it\'s "tea"\n###\nContext: Kettle @ boils\nAnswer:',
-        [" water", ' it\'s "tea"', " {{sand}}", " 7"],
+    "superglue_boolq": (BOOLQ, ["no", "yes"], INFLUENCES, 10),
+    "superglue_wic": (
+        "We run @.\nA long run.\nquestion: Is the word 'run' used in the same sense in the two "
+        "sentences above?\nanswer:",
+        ["false", "true"],
+        INFLUENCES,
+        32,
     ),
-    "sst2": (
-        "Review: film @ ran long .\nSentiment: Positive\n\nReview: film @ ran long .\nSentiment:",
-        [" Negative", " Positive"],
+    "superglue_wsc": (
+        "Passage: Ann met @. She smiled.\nQuestion: In the passage above, does the pronoun 'She' "
+        "refer to Ann?\nAnswer:",
+        ["false", "true"],
+        INFLUENCES,
+        32,
+    ),
+    "superglue_cb": (
+        "Ferry @ sailed.\nquestion: It left.. true, false, or neither?\nanswer:",
+        ["true", "false", "neither"],
+        INFLUENCES,
+        4,
+    ),
+    "piqa": ("Goal: Open @\nAnswer:", OWN[:2], INFLUENCES, 38),
+    "arc_challenge": ("Question: Why @?\nAnswer:", OWN, INFLUENCES, 46),
+    "arc_easy": ("Question: Why @?\nAnswer:", OWN, INFLUENCES, 52),
+    "hellaswag": ("Context: Baking: Cook @ pours\nAnswer:", OWN, INFLUENCES, 18),
+    "openbookqa": ("Context: Kettle @ boils\nAnswer:", OWN, INFLUENCES, 52),
+    "sst2": ("Review: film @ ran long .\nSentiment:", ["Negative", "Positive"], MAXIG, 1),
+    "agnews": (
+        "Article: film @ ran long .\nAnswer:",
+        ["World", "Sports", "Business", "Technology"],
+        MAXIG,
+        1,
     ),
     "trec": (
-        "Classify the questions based on whether their answer type is a Number, Location, Person, "
-        "Description, Entity, or Abbreviation.\n\n"
-        "Question: What is @ ?\nAnswer Type: Location\n\nQuestion: What is @ ?\nAnswer Type:",
-        [" Number", " Location", " Person", " Description", " Entity", " Abbreviation"],
+        "Question: What is @ ?\nAnswer Type:",
+        ["Number", "Location", "Person", "Description", "Entity", "Abbreviation"],
+        MAXIG,
+        1,
     ),
+    "dbpedia": (
+        "Article: Hill @ is high.\nAnswer:",
+        [
+            *("Company", "School", "Artist", "Athlete", "Politician", "Transportation"),
+            *("Building", "Nature", "Village", "Animal", "Plant", "Album", "Film", "Book"),
+        ],
+        MAXIG,
+        1,
+    ),
+    "cb": (
+        "Ferry @ sailed.\nquestion: It left.. True, False, or Neither?\nanswer:",
+        ["True", "False", "Neither"],
+        MAXIG,
+        1,
+    ),
+    "rte": (
+        "Ferry @ sailed.\nquestion: It left. True or False?\nanswer:",
+        ["True", "False"],
+        MAXIG,
+        1,
+    ),
+    "mnli": (NLI, ["True", "Neither", "False"], MAXIG, 1),
+    "snli": (NLI, ["True", "Neither", "False"], MAXIG, 1),
+    "boolq": (BOOLQ, ["no", "yes"], MAXIG, 1),
 }
+INSTRUCTIONS = {
+    "trec": "Classify the questions based on whether their answer type is a Number, Location, "
+    "Person, Description, Entity, or Abbreviation.\n\n",
+    "dbpedia": "Classify the documents based on whether they are about a Company, School, Artist, "
+    "Athlete, Politician, Transportation, Building, Nature, Village, Animal, Plant, Album, Film, "
+    "or Book.\n\n",
+}
+
+
+def test_the_papers_tags_hold_their_templates_with_their_selectors():
+    index = task_manager().task_index
+    assert index["icl_paper_influences"].tags == {
+        f"{name}_influence" for name, one in EXPECTED.items() if one[2] == INFLUENCES
+    }
+    assert index["icl_paper_maxig"].tags == {
+        f"{name}_cbs_maxig" for name, one in EXPECTED.items() if one[2] == MAXIG
+    }
 
 
 @pytest.mark.parametrize("template", EXPECTED)
 def test_prompts_are_the_papers(hub, template):
+    text, choices, separator, k = EXPECTED[template]
     (task,) = load_tasks([f"{template}_random"])
-    pool = task.splits.draw(30, 0, 42, stratified=True).pool
+    pool = task.splits.draw(40, 0, 42, stratified=True).pool
+    # In the made-up rows, the number in a row's name gives its label.
+    labels = 3 if template.startswith("arc") else len(choices)
+    numbers = [int(re.search(r"tr(\d+)", row.example.text)[1]) for row in pool]
+    assert [row.example.label for row in pool] == [number % labels for number in numbers]
+    assert all(row["label"] != -1 for row in [*pool, *task.splits.test] if "label" in row)
+
     row = next(row for row in pool if row.example.label == 1)
     requests = Prompter(task, ScriptedLM(), PromptFormat()).render([row], row)
-    context, choices = EXPECTED[template]
+    context = f"{INSTRUCTIONS.get(template, '')}{text} {choices[1]}{separator}{text}"
     assert [(re.sub(r"tr\d+", "@", one.args[0]), one.args[1]) for one in requests] == [
-        (context, choice) for choice in choices
+        (context, f" {choice}") for choice in choices
     ]
+    assert task.config.num_fewshot == k
+
+
+class AnyTaskLM(ScriptedLM):
+    def answer(self, context, choice, doc):
+        return -1 - zlib.crc32((context + choice).encode()) / 2**32
 
 
 @pytest.mark.parametrize("template", EXPECTED)
-def test_every_selector_scores_and_evaluates_on_every_template(hub, template):
-    lm = in_memory(tiny_model(), batch_size=8)
-    written = score(lm, ScoreSpec(f"icl_{template}", num_fewshot=2, pool=8, dev=4, subsets=6))
-    output = lm_eval.simple_evaluate(
-        model=lm, tasks=[f"icl_{template}"], task_manager=task_manager(), limit=2
-    )
-    assert {one.scores.task for one in written} == {f"{template}_{name}" for name in SELECTORS}
-    for stored in written:
-        record = output["configs"][stored.scores.task]["icl_select"]
-        assert record["score_file_sha256"] == stored.sha256
-        assert output["n-shot"][stored.scores.task] == len(record["example_ids"]) == 2
+def test_every_selector_scores_and_evaluates_on_every_template(hub, tiny_encoder, template):
+    scoring = ScoreSpec(f"icl_{template}", pool=8, dev=4, subsets=6, encoder=tiny_encoder)
+    done = compare(AnyTaskLM(), CompareSpec(scoring, num_fewshot=[2], seeds=1, limit=3))
+    assert done.failures == []
+    assert {row.task for row in done.leaderboard.rows} == {
+        f"{template}_{name}" for name in SELECTORS
+    }
 
 
 def test_rte_has_the_sizes_sources_and_balance_of_the_paper(hub):

@@ -1,5 +1,8 @@
 """The contract of an entry in the table of selectors."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from lm_eval_icl_select.selectors import SELECTORS
@@ -19,6 +22,46 @@ def test_the_file_lists_the_pool_in_the_order_that_evaluation_picks_it(toy, name
     by_id = {one.id: one for one in scores.examples}
     prefix = "".join(f"{by_id[id].text} {by_id[id].answer}\n###\n" for id in picked)
     assert all(context.startswith(prefix) for context in evaluation.contexts)
+
+
+@pytest.mark.parametrize("name", [name for name in SELECTORS if name.endswith("_neg")])
+def test_a_negative_picks_from_the_other_end(toy, name):
+    best, worst = (toy.score(ScriptedLM(), f"toy_{one}").scores for one in (name[:-4], name))
+    sign = 1 if SELECTORS[name].higher_is_better else -1
+    assert sign * best.examples[0].score > sign * worst.examples[0].score
+    assert best.made.runs == worst.made.runs
+
+
+@pytest.mark.parametrize("name", SELECTORS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"icl_balance": True, "icl_order": "probe", "icl_calibrate": True},
+        {"icl_labels": "rough/calm"},
+    ],
+)
+def test_the_add_ons_work_on_top_of_it(toy, name, options):
+    toy.score(ScriptedLM(), f"toy_{name}", num_fewshot=2)
+    record = toy.evaluate(ScriptedLM(), f"toy_{name}", options, limit=2).record
+    assert sorted(record["example_answers"]) == ["calm", "rough"]
+
+
+def test_the_selector_in_the_manual_works_from_a_package_of_its_own(toy, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    (tmp_path / "my_selectors.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
+    group, line = re.search(r'entry-points."(.*)"]\n(.*)', manual).groups()
+    info = tmp_path / "my_selectors-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: my_selectors\nVersion: 1\n")
+    line = line.replace('"', "")
+    (info / "entry_points.txt").write_text(f"[{group}]\n{line}\nbroken = no_such_module:X\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(SELECTORS, "_entries", type(SELECTORS)()._entries)
+
+    done = toy.compare(ScriptedLM(), "toy_hardest,toy_broken")
+    assert {row.selector for row in done.leaderboard.rows} == {"hardest", "random"}
+    (failure,) = done.failures
+    assert "no_such_module" in failure.message
 
 
 @pytest.mark.parametrize("name", [name for name, one in SELECTORS.items() if not one.reads_labels])

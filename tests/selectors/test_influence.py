@@ -2,28 +2,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lm_eval_icl_select.pool import Example
-from lm_eval_icl_select.runlog import Measurement
-from lm_eval_icl_select.selectors.base import Evidence, Recorded
 from lm_eval_icl_select.selectors.influence import influences
+from tests.support.evidence import evidence_of
 
 
 def estimates(pool_size, runs):
-    """Each run is (shots, whether each dev item was right, and perhaps how many shots it saw)."""
-    measurements = [
-        Measurement(
-            shots=list(shots),
-            queries=list(range(len(right))),
-            shown=shown[0] if shown else [len(shots)] * len(right),
-            loglikelihoods=[[-1, -2] if one else [-2, -1] for one in right],
-            tokens=0,
-            seconds=0,
-        )
-        for shots, right, *shown in runs
-    ]
-    pool = [Example(str(index), ("x", "y"), 0) for index in range(pool_size)]
-    dev = [Example(f"q{index}", ("x", "y"), 0) for index in range(len(runs[0][1]))]
-    return influences(Evidence(pool, {"subsets": Recorded(dev, lambda: measurements)}))
+    return influences(evidence_of(pool_size, runs)).estimates
 
 
 def noise(random, pool_size, count):

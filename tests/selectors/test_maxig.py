@@ -15,14 +15,14 @@ def recorded(logs, choices=None):
     queries = [Example(str(index), one, None) for index, one in enumerate(choices)]
     indices = list(range(len(logs)))
     measurement = Measurement(
-        shots=[], queries=indices, shown=[0] * len(logs), loglikelihoods=logs, tokens=0, seconds=0
+        shots=[], queries=indices, shown=[0] * len(logs), values=logs, tokens=0, seconds=0
     )
     return Recorded(queries, lambda: [measurement])
 
 
 def scores(function, zero_shot, content_free):
     evidence = Evidence(zero_shot.queries, {"zero_shot": zero_shot, "content_free": content_free})
-    return [estimate.score for estimate in function(evidence)]
+    return [estimate.score for estimate in function(evidence).estimates]
 
 
 @pytest.mark.parametrize("offset", [0, -5000])

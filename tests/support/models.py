@@ -69,6 +69,23 @@ def save_tiny(folder, seed=0):
     return str(folder)
 
 
+def save_tiny_encoder(folder):
+    """sentence-transformers adds mean pooling to any plain encoder."""
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+    )
+    transformers.BertModel(config).save_pretrained(folder)
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = "</s>"
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 class ScriptedLM(LM):
     """Right with a probability that each example in the prompt moves by its planted effect."""
 
@@ -87,6 +104,8 @@ class ScriptedLM(LM):
         return [(self.answer(*request.args, request.doc), False) for request in requests]
 
     def answer(self, context, choice, doc):
+        if not context:
+            return -0.1 * zlib.crc32(choice.encode()).bit_count()
         shots = re.findall(r"Note: (.*)\nKind: \w", context)
         chance = 0.5 + sum(self.effects.get(text, 0) for text in shots)
         luck = zlib.crc32(context.encode()) / 2**32

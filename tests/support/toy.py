@@ -6,7 +6,7 @@ import random
 import lm_eval
 import yaml
 
-from lm_eval_icl_select import ScoreSpec, score
+from lm_eval_icl_select import CompareSpec, ScoreSpec, compare, score
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
 
 LABELS = ["calm", "rough"]
@@ -28,8 +28,9 @@ def write_rows(path, rows):
 
 
 class Toy:
-    def __init__(self, root):
+    def __init__(self, root, encoder):
         self.root = root
+        self.encoder = encoder
         self.tasks = root / "tasks"
         self.rows = {"train": toy_rows("train", 60), "test": toy_rows("test", 20)}
         self.config = {
@@ -64,7 +65,14 @@ class Toy:
         return load_tasks([name], include_path=self.tasks)[0]
 
     def spec(self, tasks="toy_influence", **flags):
-        return ScoreSpec(tasks, include_path=self.tasks, **{"subsets": 12, **flags})
+        defaults = {"subsets": 12, "encoder": self.encoder, "include_path": self.tasks}
+        return ScoreSpec(tasks, **{**defaults, **flags})
+
+    def compare(self, lm, tasks="toy_influence", scoring=(), **flags):
+        return compare(lm, self.contest(tasks, scoring, **flags))
+
+    def contest(self, tasks="toy_influence", scoring=(), **flags):
+        return CompareSpec(self.spec(tasks, **dict(scoring)), **{"seeds": 2, **flags})
 
     def score(self, lm, task="toy_influence", **flags):
         return score(lm, self.spec(task, **flags))[0]

@@ -1,0 +1,154 @@
+"""The leaderboard of everything that has been compared in a folder."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from lm_eval_icl_select.analysis.ranking import Ranking, is_negative, rank_selectors
+from lm_eval_icl_select.analysis.uncertainty import ALPHA, Mean, Table, against_random, holm
+from lm_eval_icl_select.results import Result
+
+ONE_LABEL_SHARE = 0.9
+
+
+class LeaderboardRow(BaseModel):
+    model: str
+    task: str
+    template: str
+    selector: str
+    num_fewshot: int
+    variant: str
+    metric: str
+    test_rows: int
+    by_seed: dict[int, float]
+    mean: float
+    interval: tuple[float, float]
+    difference: float | None = None
+    """From `random`, on the same rows and seeds."""
+    difference_interval: tuple[float, float] | None = None
+    p_value: float | None = None
+    """That the selector is no different from `random`. Corrected, as is the next."""
+    prompt_p_value: float | None = None
+    """That the examples it picked this time are no different."""
+    significant: bool = False
+    prompt_significant: bool = False
+    mean_rank: float | None = None
+    scoring_tokens: int
+    scoring_complete: bool
+    one_label_seeds: int
+    """Seeds at which nearly all predictions were one label."""
+    one_label: bool
+    """True if those are half of the seeds or more."""
+
+
+class Leaderboard(BaseModel):
+    format: Literal[1] = 1
+    rows: list[LeaderboardRow]
+    comparisons: int
+    positive: Ranking
+    negative: Ranking
+    left_out: int
+    """Stored results that are unfinished, or were made at settings since changed."""
+
+
+def build_leaderboard(results: Sequence[Result]) -> Leaderboard:
+    groups = _comparable_groups(results)
+    names = _model_names([result for group in groups for result in group])
+    tables = [
+        [_row(result, group, names[result.setting.model_key]) for result in group]
+        for group in groups
+    ]
+    means = [{row.selector: row.mean for row in table} for table in tables]
+    positive, negative = rank_selectors(means, negative=False), rank_selectors(means, negative=True)
+    rows = sorted(
+        (row for table in tables for row in table),
+        key=lambda row: (
+            row.model,
+            row.template,
+            row.num_fewshot,
+            row.variant,
+            -row.mean,
+            row.task,
+        ),
+    )
+    for row in rows:
+        side = negative if is_negative(row.selector) else positive
+        row.mean_rank = side.mean_rank.get(row.selector)
+
+    tested = [row for row in rows if row.p_value is not None]
+    for field, verdict in (("p_value", "significant"), ("prompt_p_value", "prompt_significant")):
+        for row, p in zip(tested, holm([getattr(row, field) for row in tested]), strict=True):
+            setattr(row, field, p)
+            setattr(row, verdict, p < ALPHA)
+    return Leaderboard(
+        rows=rows,
+        comparisons=len(tested),
+        positive=positive,
+        negative=negative,
+        left_out=len(results) - len(rows),
+    )
+
+
+def _comparable_groups(results: Sequence[Result]) -> list[list[Result]]:
+    """For each model, template, k and variant, the results at the setting last used."""
+    groups = defaultdict(list)
+    for result in sorted(results, key=lambda result: result.updated):
+        if result.is_finished:
+            setting = result.setting
+            key = (setting.model_key, setting.template, setting.num_fewshot, setting.variant)
+            groups[key].append(result)
+    return [
+        list({one.selector: one for one in group if one.setting == group[-1].setting}.values())
+        for group in groups.values()
+    ]
+
+
+def _model_names(results: Sequence[Result]) -> dict[str, str]:
+    """One name for each model, and one model for each name."""
+    names = {result.setting.model_key: result.model for result in results}
+    uses = Counter(names.values())
+    return {key: f"{name} ({key[:8]})" if uses[name] > 1 else name for key, name in names.items()}
+
+
+def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
+    setting, table = result.setting, _table(result, result.seeds)
+    evaluations = [result.evaluations[seed] for seed in result.seeds]
+    mean = Mean.of(table)
+    one_label_seeds = sum(
+        max(Counter(one.predictions).values()) >= ONE_LABEL_SHARE * setting.test_rows
+        for one in evaluations
+    )
+    row = LeaderboardRow(
+        model=model,
+        task=result.task,
+        template=setting.template,
+        selector=result.selector,
+        num_fewshot=setting.num_fewshot,
+        variant=setting.variant,
+        metric=setting.metric,
+        test_rows=setting.test_rows,
+        by_seed=dict(zip(result.seeds, table.mean(axis=1).tolist(), strict=True)),
+        mean=mean.value,
+        interval=mean.interval(lowest=0),
+        scoring_tokens=round(fmean(one.scoring_tokens for one in evaluations)),
+        scoring_complete=all(one.scoring_complete for one in evaluations),
+        one_label_seeds=one_label_seeds,
+        one_label=2 * one_label_seeds >= len(evaluations),
+    )
+    random = next((one for one in group if one.selector == "random"), result)
+    if random is not result and (seeds := [s for s in result.seeds if s in random.evaluations]):
+        difference, row.p_value, row.prompt_p_value = against_random(
+            _table(result, seeds), _table(random, seeds), setting.varies_score_seed
+        )
+        row.difference, row.difference_interval = difference.value, difference.interval(lowest=-1)
+    return row
+
+
+def _table(result: Result, seeds: Sequence[int]) -> Table:
+    return np.array([list(map(float, result.evaluations[seed].right)) for seed in seeds])

@@ -1,0 +1,51 @@
+"""Mean rank across tasks and models, as in Tables 1 and 2 of Nguyen and Wong 2023."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from pydantic import BaseModel
+
+from lm_eval_icl_select.analysis.uncertainty import ranks
+
+
+class Ranking(BaseModel, frozen=True):
+    groups: int
+    """How many combinations of model, template and k the means are over."""
+    mean_rank: dict[str, float]
+    """Best first."""
+
+
+def is_negative(selector: str) -> bool:
+    return selector.endswith("_neg")
+
+
+def rank_selectors(groups: Sequence[Mapping[str, float]], negative: bool) -> Ranking:
+    """Each group maps selectors to accuracies. Negative selectors rank lowest first.
+
+    Ranks among different rivals cannot be averaged. So of the sets of selectors that occur, the
+    one that covers the most results is ranked, in the groups that hold all of it.
+    """
+    sides = [
+        {
+            name: value
+            for name, value in group.items()
+            if is_negative(name) == negative or name == "random"
+        }
+        for group in groups
+    ]
+
+    def holding(names: list[str]) -> list[dict[str, float]]:
+        return [side for side in sides if side.keys() >= set(names)]
+
+    names = max(
+        (sorted(side) for side in sides if len(side) > 1),
+        key=lambda names: (len(names) * len(holding(names)), len(names), names),
+        default=None,
+    )
+    if names is None:
+        return Ranking(groups=0, mean_rank={})
+    table = [ranks([side[name] for name in names], not negative) for side in holding(names)]
+    means = zip(names, map(fmean, zip(*table, strict=True)), strict=True)
+    return Ranking(groups=len(table), mean_rank=dict(sorted(means, key=lambda pair: pair[1])))

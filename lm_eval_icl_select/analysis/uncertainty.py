@@ -1,0 +1,110 @@
+"""Intervals and tests for a table of outcomes with one line a seed and one column a test row.
+
+Seeds and rows are crossed random effects, so the mean's variance has a part from each. With a
+handful of seeds their part is poorly known, so each part gets the t quantile of its own degrees of
+freedom (Banerjee's method): half-width = sqrt(t_seeds^2 * seed part + t_rows^2 * row part).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize, special, stats
+
+ALPHA = 0.05
+_SMALLEST_P = 1e-12
+Table = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Mean:
+    value: float
+    seed_part: float
+    row_part: float
+    seeds: int
+    rows: int
+
+    @classmethod
+    def of(cls, table: Table) -> Mean:
+        seeds, rows = table.shape
+        # The spread between seeds holds the noise of single outcomes, so the rows' part omits it.
+        by_row = table.mean(axis=0).var(ddof=1) - _noise(table) / seeds if rows > 1 else 1.0
+        # A few rows that happen to agree do not show that all rows would.
+        row_part = max(by_row, 2 / rows) / rows
+        return cls(float(table.mean()), _between_seeds(table) / seeds, float(row_part), seeds, rows)
+
+    def half_width(self, alpha: float = ALPHA) -> float:
+        def part(variance: float, count: int) -> float:
+            return float(special.stdtrit(max(count - 1, 1), alpha / 2) ** 2 * variance)
+
+        return math.sqrt(part(self.seed_part, self.seeds) + part(self.row_part, self.rows))
+
+    def interval(self, lowest: float) -> tuple[float, float]:
+        width = self.half_width()
+        return max(self.value - width, lowest), min(self.value + width, 1.0)
+
+    def p_value(self) -> float | None:
+        """Two-sided, against zero. One seed cannot show how much seeds differ."""
+        if self.seeds < 2:
+            return None
+
+        def excess(log_alpha: float) -> float:
+            return self.half_width(math.exp(log_alpha)) - abs(self.value)
+
+        if excess(0) >= 0:
+            return 1.0
+        if excess(math.log(_SMALLEST_P)) <= 0:
+            return _SMALLEST_P
+        return math.exp(optimize.brentq(excess, math.log(_SMALLEST_P), 0))
+
+
+class Difference(NamedTuple):
+    mean: Mean
+    p_value: float | None
+    """That the selector is no different from `random`."""
+    prompt_p_value: float | None
+    """That the examples it picked this time are no different."""
+
+
+def against_random(table: Table, random: Table, picks_vary: bool) -> Difference:
+    """Paired by seed and row.
+
+    A useless selector's one pick is as good or bad as one seed of `random`, however many orders of
+    it are evaluated. So unless its picks vary, the variance between those seeds is added whole.
+    """
+    mean = Mean.of(table - random)
+    luck = 0 if picks_vary else _between_seeds(random)
+    return Difference(
+        mean, replace(mean, seed_part=mean.seed_part + luck).p_value(), mean.p_value()
+    )
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that the chance of any false claim among them is at most the level."""
+    order = np.argsort(p_values, kind="stable")
+    scaled = np.asarray(p_values, dtype=float)[order] * np.arange(len(order), 0, -1)
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.minimum(np.maximum.accumulate(scaled), 1)
+    return [float(value) for value in adjusted]
+
+
+def ranks(values: Sequence[float], highest_first: bool) -> list[float]:
+    """From 1. Equal values share the mean of their ranks."""
+    signed = np.round(values, 12) * (-1 if highest_first else 1)
+    return [float(rank) for rank in stats.rankdata(signed)]
+
+
+def _between_seeds(table: Table) -> float:
+    return float(table.mean(axis=1).var(ddof=1)) if len(table) > 1 else 0.0
+
+
+def _noise(table: Table) -> float:
+    """The variance of an outcome that neither its seed nor its row explains."""
+    seeds, rows = table.shape
+    residuals = table - table.mean(axis=1, keepdims=True) - table.mean(axis=0) + table.mean()
+    return float((residuals**2).sum() / (max(seeds - 1, 1) * (rows - 1)))

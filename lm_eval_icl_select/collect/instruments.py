@@ -1,0 +1,123 @@
+"""The three ways to measure a step: score choices, score whole examples, or embed inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from lm_eval_icl_select.harness.models import (
+    answer_length,
+    ask,
+    backend_errors,
+    count_tokens,
+    remembering_tokens,
+)
+from lm_eval_icl_select.harness.prompts import Prompt, Prompter
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.runlog import Measurement
+
+
+class Step(NamedTuple):
+    """What is measured and stored as one: indices into a run's pool and queries."""
+
+    shots: Sequence[int]
+    queries: Sequence[int]
+
+
+class Instrument(Protocol):
+    def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement | None:
+        """None, with the model not asked, if the step would cost more than `max_tokens`."""
+
+    def tokens(self, step: Step) -> int: ...
+
+
+@dataclass(frozen=True)
+class ChoiceScorer:
+    """For each query, the log-likelihood of each of its choices."""
+
+    prompter: Prompter
+    pool: Sequence[Row]
+    queries: Sequence[Row]
+
+    def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement | None:
+        started, lm = time.monotonic(), self.prompter.lm
+        with remembering_tokens(lm):
+            prompts = self._prompts(step)
+            tokens = self._cost(prompts)
+            if tokens > max_tokens:
+                return None
+            values = self._values(prompts)
+        return _measurement(step, [prompt.shots for prompt in prompts], values, tokens, started)
+
+    def tokens(self, step: Step) -> int:
+        with remembering_tokens(self.prompter.lm):
+            return self._cost(self._prompts(step))
+
+    def _prompts(self, step: Step) -> list[Prompt]:
+        shots = [self.pool[index] for index in step.shots]
+        return [self.prompter.build(shots, self.queries[index]) for index in step.queries]
+
+    def _values(self, prompts: Sequence[Prompt]) -> list[list[float]]:
+        return ask(self.prompter.lm, [prompt.requests for prompt in prompts])
+
+    def _cost(self, prompts: Sequence[Prompt]) -> int:
+        requests = [request for prompt in prompts for request in prompt.requests]
+        return count_tokens(self.prompter.lm, requests)
+
+
+class ExampleScorer(ChoiceScorer):
+    """For each query, the log-likelihood of its text and answer, and their number of tokens."""
+
+    def _prompts(self, step: Step) -> list[Prompt]:
+        return [self.prompter.whole_example(self.queries[index]) for index in step.queries]
+
+    def _values(self, prompts: Sequence[Prompt]) -> list[list[float]]:
+        return [
+            [loglikelihood, answer_length(self.prompter.lm, prompt.requests[0].args[1])]
+            for prompt, (loglikelihood,) in zip(prompts, super()._values(prompts), strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """For each query, the sentence embedding of its input. It costs the scored model nothing."""
+
+    encoder: str
+    device: str | None
+    queries: Sequence[Row]
+
+    def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement:
+        encoder = _load_encoder(self.encoder, self.device)
+        started = time.monotonic()
+        texts = [self.queries[index].example.text for index in step.queries]
+        values = encoder.encode(texts, show_progress_bar=False).tolist()
+        return _measurement(step, [0] * len(texts), values, 0, started)
+
+    def tokens(self, step: Step) -> int:
+        return 0
+
+
+@functools.lru_cache(maxsize=1)
+def _load_encoder(name: str, device: str | None) -> Any:
+    fix = "Name another sentence-transformers model with --encoder."
+    with backend_errors(f"Cannot load the encoder {name}", fix, {}):
+        from sentence_transformers import SentenceTransformer
+
+        return SentenceTransformer(name, device=device)
+
+
+def _measurement(
+    step: Step, shown: list[int], values: list[list[float]], tokens: int, started: float
+) -> Measurement:
+    return Measurement(
+        shots=list(step.shots),
+        queries=list(step.queries),
+        shown=shown,
+        values=values,
+        tokens=tokens,
+        seconds=time.monotonic() - started,
+    )

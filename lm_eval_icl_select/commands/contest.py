@@ -1,0 +1,151 @@
+"""What a comparison is made of: one entry for each task and k, with a job for each seed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from lm_eval_icl_select.commands.jobs import Job, Subject, plan_job
+from lm_eval_icl_select.commands.spec import CompareSpec
+from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.errors import IclSelectError, UsageError
+from lm_eval_icl_select.harness.choice import check_add_ons
+from lm_eval_icl_select.harness.loading import TaskLoader
+from lm_eval_icl_select.harness.options import Options
+from lm_eval_icl_select.harness.task import SelectionTask
+from lm_eval_icl_select.results import Evaluation, Setting, read_result
+from lm_eval_icl_select.scores import ScoreFile
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.store import Store
+
+if TYPE_CHECKING:
+    from lm_eval.api.model import LM
+
+
+class Failure(NamedTuple):
+    task: str
+    num_fewshot: int | None
+    message: str
+
+    @property
+    def where(self) -> str:
+        return self.task if self.num_fewshot is None else f"{self.task} at k={self.num_fewshot}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    task: SelectionTask
+    setting: Setting
+    options: Options
+    jobs: dict[int, Job]
+    """By evaluation seed. One job serves them all, unless the score seed varies."""
+
+    @property
+    def first_job(self) -> Job:
+        return next(iter(self.jobs.values()))
+
+    def path(self, store: Store) -> Path:
+        return store.result_path(self.first_job.subject.identity, self.task.task_name, self.setting)
+
+    def stored(self, store: Store) -> dict[int, Evaluation]:
+        return read_result(path).evaluations if (path := self.path(store)).exists() else {}
+
+    def reusable(self, store: Store, scores: Mapping[Job, ScoreFile]) -> dict[int, Evaluation]:
+        """The stored evaluations that were made with today's scores."""
+        current = {job: one.picks_hash for job, one in scores.items()}
+        any_seed = None if self.setting.varies_score_seed else self.first_job
+        return {
+            seed: evaluation
+            for seed, evaluation in self.stored(store).items()
+            if (job := self.jobs.get(seed, any_seed)) and evaluation.scores == current.get(job)
+        }
+
+    def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
+        """`seeds`, grouped where they give the same prompt: one example has only one order."""
+        is_fixed = (
+            self.setting.num_fewshot == 1
+            and SELECTORS[self.task.template.selector].score is not None
+            and self.options.icl_labels != "random"
+            and not self.setting.varies_score_seed
+        )
+        seeds = list(seeds)
+        return [seeds] if is_fixed and seeds else [[seed] for seed in seeds]
+
+
+class Plan(NamedTuple):
+    entries: list[Entry]
+    failures: list[Failure]
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(dict.fromkeys(job for entry in self.entries for job in entry.jobs.values()))
+
+
+def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Plan:
+    scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
+    if options.icl_dir or options.icl_scores:
+        raise UsageError("compare makes its own scores. Use --dir, not icl_dir or icl_scores.")
+    loader = TaskLoader(scoring.task_names, scoring.selector_names, scoring.include_path)
+    subject = Subject.load(model, scoring)
+    plan = Plan([], [])
+    for name in loader.names_with("random"):
+        try:
+            task = loader.load(name)
+        except IclSelectError as error:
+            plan.failures.append(Failure(name, None, str(error)))
+            continue
+        for k in spec.ks:
+            try:
+                plan.entries.append(_entry(task, subject, spec, options, k))
+            except IclSelectError as error:
+                plan.failures.append(Failure(name, k, str(error)))
+    return plan
+
+
+def _entry(
+    task: SelectionTask, subject: Subject, spec: CompareSpec, options: Options, k: int | None
+) -> Entry:
+    scoring = replace(spec.scoring, num_fewshot=check_add_ons(task, options, k))
+    score_seeds = {
+        seed: seed if spec.vary_score_seed else scoring.score_seed for seed in spec.seed_values
+    }
+    jobs = {
+        score_seed: plan_job(task, subject, replace(scoring, score_seed=score_seed))
+        for score_seed in dict.fromkeys(score_seeds.values())
+    }
+    job, template = next(iter(jobs.values())), task.template
+    test = task.splits.test[: spec.test_rows(len(task.splits.test))]
+    setting = Setting(
+        model_key=subject.identity.key,
+        template=template.name,
+        num_fewshot=job.k,
+        variant=_variant(subject, options),
+        metric=options.metric,
+        test_rows=len(test),
+        varies_score_seed=spec.vary_score_seed,
+        details={
+            **job.planner.settings(test),
+            "token_limit": job.planner.prompter.limit,
+            "test": digest([(row.key, row.example.label) for row in test]),
+            "pool": scoring.pool or template.pool,
+            "dev": scoring.dev or template.dev,
+            "score_seed": None if spec.vary_score_seed else scoring.score_seed,
+        },
+    )
+    return Entry(task, setting, options, {seed: jobs[one] for seed, one in score_seeds.items()})
+
+
+def _variant(subject: Subject, options: Options) -> str:
+    format = subject.format
+    words = []
+    if format.chat_template:
+        words.append("chat" if format.fewshot_as_multiturn else "single-turn chat")
+    if format.system_instruction:
+        words.append(f"instruction {digest(format.system_instruction)[:6]}")
+    for key, value in options.add_ons().items():
+        name, text = key.removeprefix("icl_"), "/".join(value) if isinstance(value, list) else value
+        words.append(name if value is True else f"{name}={text}")
+    return ", ".join(words)

@@ -1,0 +1,104 @@
+"""Turn a job's run logs into its score file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from datetime import datetime, timezone
+from functools import partial
+from importlib.metadata import version
+
+from lm_eval_icl_select.collect.loop import Progress, logged_progress
+from lm_eval_icl_select.commands.jobs import Job
+from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
+from lm_eval_icl_select.harness.fingerprint import dtype_of, public_name
+from lm_eval_icl_select.harness.prompts import template_hash
+from lm_eval_icl_select.runlog import read_log
+from lm_eval_icl_select.scores import FORMAT, Provenance, ScoredExample, ScoreFile
+from lm_eval_icl_select.selection import ranked
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Need, Recorded, Scoring
+from lm_eval_icl_select.store import Store
+
+
+def scores_from_logs(job: Job, store: Store) -> ScoreFile:
+    name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
+    score = SELECTORS[name].score
+    progress, recorded = {}, {}
+    with ExitStack() as stack:
+        for need, run in job.runs.items():
+            path = job.log_path(run, store)
+            if (log := stack.enter_context(read_log(path))) is None:
+                raise StorageError(f"The run log {path} is gone. Run the same command again.")
+            progress[need] = logged_progress(run, log)
+            recorded[need] = Recorded(run.header.queries, partial(log.first, progress[need].steps))
+        try:
+            scoring = (
+                score(Evidence(pool, recorded)) if score else Scoring([Estimate()] * len(pool))
+            )
+            return _score_file(job, scoring, progress)
+        except IclSelectError:
+            raise
+        except Exception as error:  # It may be someone else's code.
+            raise UsageError(
+                f"The selector {name} failed: {type(error).__name__}: {error}\nIts runs are kept. "
+                "Report this to its authors, or choose another selector."
+            ) from error
+
+
+def _score_file(job: Job, scoring: Scoring, progress: Mapping[Need, Progress]) -> ScoreFile:
+    task, rows = job.task, job.planner.rows
+    selector = SELECTORS[task.template.selector]
+    examples = [
+        ScoredExample(
+            id=row.example.id,
+            text=row.example.text,
+            answer=row.example.answer,
+            score=estimate.score,
+            stderr=estimate.stderr,
+            count=estimate.subsets,
+            row=row.key,
+        )
+        for row, estimate in zip(rows.pool, scoring.estimates, strict=True)
+    ]
+    ordered_set = [examples[index].id for index in scoring.ordered_set or ()] or None
+    return ScoreFile(
+        format=FORMAT,
+        task=task.task_name,
+        selector=task.template.selector,
+        model=job.subject.identity.name,
+        weights=job.subject.identity.weights,
+        num_fewshot=job.k,
+        score_name=selector.score_name,
+        created=datetime.now(timezone.utc),
+        prompt_format=job.subject.format,
+        template=template_hash(task, rows.pool),
+        made=_provenance(job, progress, examples),
+        diagnostics=dict(scoring.diagnostics),
+        ordered_set=ordered_set,
+        examples=ranked(examples, selector.highest_first, ordered_set),
+        dev_rows={row.key: row.example.answer for row in rows.dev if selector.uses_dev},
+    )
+
+
+def _provenance(
+    job: Job, progress: Mapping[Need, Progress], examples: list[ScoredExample]
+) -> Provenance:
+    default_k, rows = job.task.template.num_fewshot, job.planner.rows
+    subsets = progress["subsets"].steps if "subsets" in progress else None
+    return Provenance(
+        version=version("lm_eval_icl_select"),
+        dtype=dtype_of(job.subject.lm),
+        encoder=public_name(job.spec.encoder, True) if "embeddings" in progress else None,
+        score_seed=job.spec.score_seed,
+        pool=len(rows.pool),
+        dev=len(rows.dev),
+        scored=sum(example.score is not None for example in examples),
+        subsets=subsets,
+        coverage=subsets and sum(example.count or 0 for example in examples) / len(examples),
+        complete=all(progress[need].steps == run.length for need, run in job.runs.items()),
+        shortened_prompts=sum(one.shortened_prompts for one in progress.values()),
+        reduced_from=default_k if job.spec.num_fewshot is None and job.k < default_k else None,
+        tokens=sum(one.tokens for one in progress.values()),
+        runs=[run.header.id for run in job.runs.values()],
+    )

@@ -1,0 +1,49 @@
+"""Read and write the package's JSON files."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from lm_eval_icl_select.errors import NewerFormatError, StorageError, writing
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def parse(content: bytes, model: type[Model], newest_format: int, file: str, fix: str) -> Model:
+    """`file` and `fix` are for the error: what the content is, and what to do if it is damaged."""
+    try:
+        fields = json.loads(content)
+        version = fields.get("format") if isinstance(fields, dict) else None
+        if isinstance(version, int) and version > newest_format:
+            raise NewerFormatError(file, version, newest_format)
+        return model.model_validate(fields)
+    except ValueError as error:
+        raise StorageError(f"The {file} is damaged ({_first_problem(error)}). {fix}") from error
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """In one step, so that a failed write leaves the old file whole."""
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _first_problem(error: ValueError) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problem = error.errors()[0]
+    place, message = ".".join(map(str, problem["loc"])), problem["msg"]
+    return f"{place}: {message}" if place else message.removeprefix("Value error, ")

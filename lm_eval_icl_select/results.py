@@ -1,0 +1,77 @@
+"""The result file: one selector's predictions on the test rows, at each seed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import AwareDatetime, BaseModel, Field, model_validator
+
+from lm_eval_icl_select.errors import StorageError
+from lm_eval_icl_select.files import parse, replace_file
+
+FORMAT: Literal[1] = 1
+
+
+class Setting(BaseModel, frozen=True):
+    """What must be equal for two selectors' results to be compared."""
+
+    model_key: str
+    template: str
+    num_fewshot: int
+    variant: str
+    """The add-ons and chat flags in use, in words. Empty if there are none."""
+    metric: str
+    test_rows: int
+    varies_score_seed: bool
+    details: dict[str, Any]
+
+
+class Evaluation(BaseModel, frozen=True):
+    scores: str
+    """Hash of the scores that picked the examples."""
+    scoring_tokens: int
+    scoring_complete: bool
+    example_ids: list[str]
+    predictions: list[int]
+    right: str = Field(pattern="^[01]+$")
+
+
+class Result(BaseModel, frozen=True):
+    format: Literal[1]
+    task: str
+    selector: str
+    model: str
+    setting: Setting
+    updated: AwareDatetime
+    seeds: list[int] = Field(min_length=1)
+    """Those that the latest command asked for. `evaluations` may hold fewer, or others too."""
+    evaluations: dict[int, Evaluation]
+
+    @model_validator(mode="after")
+    def _covers_the_rows(self) -> Result:
+        lengths = {
+            len(x) for one in self.evaluations.values() for x in (one.predictions, one.right)
+        }
+        if lengths - {self.setting.test_rows}:
+            raise ValueError("an evaluation does not cover the test rows")
+        return self
+
+    @property
+    def is_finished(self) -> bool:
+        return all(seed in self.evaluations for seed in self.seeds)
+
+
+def read_result(path: Path) -> Result:
+    fix = "Delete it and run `icl-select compare` again, which evaluates that selector anew."
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise StorageError(
+            f"Cannot read the result file {path}: {error.strerror}. {fix}"
+        ) from error
+    return parse(content, Result, FORMAT, f"result file {path}", fix)
+
+
+def write_result(path: Path, result: Result) -> None:
+    replace_file(path, (result.model_dump_json() + "\n").encode())

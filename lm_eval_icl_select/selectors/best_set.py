@@ -1,0 +1,42 @@
+"""The best subset seen while measuring influences (Nguyen and Wong 2023, section 3.2).
+
+An example's score is the dev accuracy of the best subset that showed it. For the negative, both
+are the worst.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+from statistics import fmean
+
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
+
+
+def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
+    run = evidence.runs["subsets"]
+    reached: dict[int, float] = {}
+    counts = Counter[int]()
+    winner: tuple[tuple[bool, float, list[str]], list[int]] | None = None
+    for measurement in run.measurements():
+        signed = sign * fmean(run.right_answers(measurement))
+        shown = measurement.shots[: max(measurement.shown)]
+        counts.update(shown)
+        for index in shown:
+            reached[index] = max(signed, reached.get(index, signed))
+        # A subset that never fitted whole was not measured as itself, so it comes last.
+        ids = sorted(evidence.pool[index].id for index in measurement.shots)
+        candidate = (shown != measurement.shots, -signed, ids), measurement.shots
+        winner = min(candidate, winner or candidate)
+    estimates = [
+        Estimate(abs(reached[index]) if index in reached else None, None, counts[index])
+        for index in range(len(evidence.pool))
+    ]
+    assert winner is not None
+    return Scoring(estimates, winner[1], {"dev_accuracy": abs(winner[0][1])})
+
+
+BEST_SET = Selector(partial(extreme_subset, sign=1), "best accuracy", needs=("subsets",))
+BEST_SET_NEG = Selector(
+    partial(extreme_subset, sign=-1), "worst accuracy", needs=("subsets",), picks_worst=True
+)

@@ -1,0 +1,61 @@
+"""In-context datamodels (Nguyen and Wong 2023, section 3.1).
+
+    accuracy(subset) ~ intercept + the sum of weight(i) over the examples i in the subset
+
+The weights are the scores, fitted by Lasso on every subset. As a check, a second fit leaves out
+each fifth subset, and Pearson's r between its predictions and those accuracies is stored.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
+
+_ALPHA = 1e-4
+
+
+def weights(evidence: Evidence) -> Scoring:
+    from scipy.sparse import csr_matrix
+
+    run = evidence.runs["subsets"]
+    rows, columns, shares, accuracies = [], [], [], []
+    for number, measurement in enumerate(run.measurements()):
+        accuracies.append(np.mean(run.right_answers(measurement)))
+        for place, index in enumerate(measurement.shots[: max(measurement.shown)]):
+            rows.append(number)
+            columns.append(index)
+            # Below 1 if the example was dropped from some prompts.
+            shares.append(np.mean(np.array(measurement.shown) > place))
+    accuracy = np.array(accuracies)
+    membership = csr_matrix((shares, (rows, columns)), shape=(len(accuracy), len(evidence.pool)))
+    counts = np.bincount(columns, minlength=len(evidence.pool)).tolist()
+    fitted = _fit(membership, accuracy).coef_.tolist()
+    estimates = [
+        Estimate(weight + 0.0 if 0 < count < len(accuracy) else None, None, count)
+        for weight, count in zip(fitted, counts, strict=True)
+    ]
+    return Scoring(estimates, diagnostics=_held_out(membership, accuracy))
+
+
+def _held_out(membership: Any, accuracy: Any) -> dict[str, float | None]:
+    held = np.arange(len(accuracy)) % 5 == 4
+    correlation = None
+    if held.sum() >= 3:
+        predicted = _fit(membership[~held], accuracy[~held]).predict(membership[held])
+        if np.ptp(predicted) > 0 and np.ptp(accuracy[held]) > 0:
+            correlation = float(np.corrcoef(predicted, accuracy[held])[0, 1])
+    return {"held_out_correlation": correlation, "held_out_subsets": int(held.sum())}
+
+
+def _fit(membership: Any, accuracy: Any) -> Any:
+    # Here, so that evaluating with these scores does not load scikit-learn.
+    from sklearn.linear_model import Lasso
+
+    return Lasso(alpha=_ALPHA, max_iter=100_000).fit(membership, accuracy)
+
+
+DATAMODEL = Selector(weights, "weight", needs=("subsets",))
+DATAMODEL_NEG = DATAMODEL.negative()

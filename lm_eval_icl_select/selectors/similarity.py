@@ -1,0 +1,32 @@
+"""The mean cosine between an example's input and the dev inputs (Nguyen and Wong 2023, 3.2).
+
+The standard error is that of the mean over dev rows.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
+
+
+def mean_cosines(evidence: Evidence) -> Scoring:
+    unit = {
+        query.id: np.divide(vector, np.linalg.norm(vector))
+        for query, vector in evidence.runs["embeddings"].by_query()
+    }
+    pool_ids = {example.id for example in evidence.pool}
+    dev = np.array([vector for id, vector in unit.items() if id not in pool_ids])
+
+    def estimate(id: str) -> Estimate:
+        if id not in unit:
+            return Estimate()
+        cosines = dev @ unit[id]
+        error = float(cosines.std(ddof=1) / np.sqrt(len(dev))) if len(dev) > 1 else None
+        return Estimate(float(cosines.mean()), error)
+
+    return Scoring([estimate(example.id) for example in evidence.pool])
+
+
+SIMILARITY = Selector(mean_cosines, "mean cosine", needs=("embeddings",))
+SIMILARITY_NEG = SIMILARITY.negative()

@@ -1,0 +1,81 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+
+from lm_eval_icl_select.analysis.leaderboard import build_leaderboard
+from lm_eval_icl_select.analysis.tables import as_csv, as_markdown
+from tests.support.results import result_of, with_accuracy
+
+
+def board_of(accuracies):
+    return build_leaderboard(
+        [
+            result_of(selector, with_accuracy(tenths), model, template)
+            for (model, template), group in accuracies.items()
+            for selector, tenths in group.items()
+        ]
+    )
+
+
+def test_mean_ranks_worked_by_hand():
+    board = board_of(
+        {
+            # Highest first, a b random: 1 2 3. Lowest first, a_neg b_neg random: 1 2 3.
+            ("m1", "t1"): {"a": 9, "b": 7, "random": 5, "a_neg": 1, "b_neg": 3},
+            # 2.5 2.5 1, and 2 1 3.
+            ("m1", "t2"): {"a": 4, "b": 4, "random": 6, "a_neg": 5, "b_neg": 2},
+            # 1 3 2, and 1.5 3 1.5.
+            ("m2", "t1"): {"a": 8, "b": 2, "random": 3, "a_neg": 3, "b_neg": 9},
+        }
+    )
+    assert board.positive.mean_rank == pytest.approx({"a": 4.5 / 3, "random": 2, "b": 7.5 / 3})
+    assert board.negative.mean_rank == pytest.approx({"a_neg": 1.5, "b_neg": 2, "random": 2.5})
+    assert {row.mean_rank for row in board.rows if row.selector == "b_neg"} == {2}
+
+
+def test_a_group_with_fewer_rivals_does_not_flatter_those_in_it():
+    whole = {"a": 9, "b": 7, "c": 6, "random": 5}
+    board = board_of({("m", "t1"): whole, ("m", "t2"): whole, ("m", "t3"): {"c": 9, "random": 1}})
+    assert (board.positive.groups, board.positive.mean_rank["c"]) == (2, 3)
+
+
+def test_the_difference_is_paired_and_corrected_for_the_whole_board():
+    random = np.random.default_rng(0)
+    baseline = np.tile(random.random(200) < 0.5, (3, 1))
+    better = baseline.copy()
+    better[:, np.flatnonzero(~baseline[0])[:9]] = True
+    results = [result_of("random", baseline), result_of("a", better)]
+
+    row, unchanged = build_leaderboard(results).rows
+    assert row.difference == pytest.approx(9 / 200)
+    assert row.significant
+    assert row.interval[0] < unchanged.mean, "unpaired, so small a gain would not show"
+
+    others = [result_of(f"same{index}", baseline) for index in range(30)]
+    crowded = build_leaderboard([*results, *others])
+    assert crowded.comparisons == 31
+    assert crowded.rows[0].p_value == pytest.approx(31 * row.p_value)
+    assert not crowded.rows[0].significant
+
+
+def test_one_label_is_marked_even_if_the_label_differs_by_seed():
+    tipped = result_of("a", with_accuracy(5), predictions=[[0] * 9 + [1], [1] * 10])
+    rows = build_leaderboard([tipped, result_of("b", with_accuracy(5))]).rows
+    assert [(row.one_label, row.one_label_seeds) for row in rows] == [(True, 2), (False, 0)]
+
+
+def test_results_on_other_test_rows_are_not_mixed_in():
+    older = result_of("a", [[1, 1]] * 2)
+    board = build_leaderboard([older, result_of("random", with_accuracy(5), minute=1)])
+    assert ([row.selector for row in board.rows], board.left_out) == (["random"], 1)
+    assert "1 stored results are left out" in as_markdown(board)
+
+
+def test_a_models_name_stays_text():
+    name = '=SUM(A1),"x" | <b>*[y](z)'
+    board = board_of({(name, "t"): {"a": 3, "random": 5}})
+    _, row = csv.DictReader(io.StringIO(as_csv(board)))
+    assert (row["model"], float(row["difference"])) == (f"'{name}", pytest.approx(-0.2))
+    assert r'=SUM(A1),"x" \| \<b\>\*\[y\](z), t' in as_markdown(board)

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.special import expit
+
+from benchmarks.false_claims import USEFUL, USELESS, World, claim_rates
+from lm_eval_icl_select.analysis.uncertainty import Mean, against_random, holm
+
+
+@pytest.mark.parametrize("case", USELESS)
+def test_a_useless_selector_is_rarely_called_better_or_worse(case):
+    uncorrected, corrected, _ = claim_rates(USELESS[case], boards=100)
+    assert uncorrected <= 0.075
+    assert corrected <= 0.02
+
+
+def test_a_real_gain_is_found():
+    assert claim_rates(USEFUL["The same, with 20 seeds too"], boards=10)[1] > 0.95
+
+
+def test_one_lucky_pick_is_a_finding_about_the_prompt_and_not_about_the_selector():
+    world, random = World(), np.random.default_rng(0)
+    found = []
+    for _ in range(400):
+        rows = random.normal(size=world.rows)
+        tables = [world.outcomes(random, rows, is_random) for is_random in (False, True)]
+        found.append(against_random(*tables, picks_vary=False)[1:])
+    selector, prompt = np.mean(np.less(found, 0.05), axis=0)
+    assert selector < 0.07
+    assert prompt > 0.2
+
+
+@pytest.mark.parametrize(("seed_sd", "row_sd"), [(0.6, 0), (0, 3), (0.3, 2), (0, 0)])
+def test_the_interval_covers_the_truth_wherever_the_noise_comes_from(seed_sd, row_sd):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(500):
+        logits = seed_sd * random.normal(size=(7, 1)) + row_sd * random.normal(size=200)
+        low, high = Mean.of((random.random((7, 200)) < expit(logits)).astype(float)).interval(0)
+        covered.append(low <= 0.5 <= high)
+    assert 0.925 <= np.mean(covered) <= 0.995
+
+
+def test_with_identical_seeds_the_test_is_the_paired_t_test_over_rows():
+    differences = np.random.default_rng(0).choice([-1.0, 0, 1], 100, p=[0.1, 0.6, 0.3])
+    expected = stats.ttest_1samp(differences, 0).pvalue
+    assert Mean.of(np.tile(differences, (3, 1))).p_value() == pytest.approx(expected)
+
+
+def test_one_seed_supports_no_claim_and_a_few_agreeing_rows_no_certainty():
+    assert Mean.of(np.ones((1, 500))).p_value() is None
+    assert Mean.of(np.ones((7, 5))).interval(0)[0] < 0.5
+
+
+def test_holm_by_hand():
+    assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])

@@ -1,0 +1,21 @@
+from lm_eval_icl_select.pool import Example
+from lm_eval_icl_select.runlog import Measurement
+from lm_eval_icl_select.selectors.base import Evidence, Recorded
+
+
+def evidence_of(pool_size, runs, need="subsets"):
+    """Each run is (shots, whether each dev item was right, and perhaps how many shots it saw)."""
+    measurements = [
+        Measurement(
+            shots=list(shots),
+            queries=list(range(len(right))),
+            shown=shown[0] if shown else [len(shots)] * len(right),
+            values=[[-1, -2] if one else [-2, -1] for one in right],
+            tokens=0,
+            seconds=0,
+        )
+        for shots, right, *shown in runs
+    ]
+    pool = [Example(str(index), ("x", "y"), 0) for index in range(pool_size)]
+    dev = [Example(f"q{index}", ("x", "y"), 0) for index in range(len(runs[0][1]))]
+    return Evidence(pool, {need: Recorded(dev, lambda: measurements)})
