@@ -42,8 +42,12 @@ class BalancedDraw:
         random.shuffle(drawn)
         return tuple(drawn)
 
+    @property
+    def has_fixed_counts(self) -> bool:
+        return all(quota.denominator == 1 for _, quota in self._quotas)
+
     def fewest_outcomes(self) -> int:
-        """A lower bound on the number of different draws."""
+        """The number of different draws if `has_fixed_counts`, and otherwise a lower bound."""
         counts = self._counts(Random(0))
         orders = math.factorial(sum(count for _, count in counts))
         return orders * math.prod(math.comb(len(group), count) for group, count in counts)

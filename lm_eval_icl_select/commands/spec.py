@@ -13,6 +13,8 @@ from lm_eval_icl_select.errors import UsageError
 DEFAULT_ENCODER = "sentence-transformers/all-roberta-large-v1"
 PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
 _LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2}
+_MOST_SUBSETS = 1_000_000
+_MOST_SEEDS = 1_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class ScoreSpec:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise UsageError(f"--{name} must be a whole number from {least} up, not {value!r}.")
+        if (self.subsets or 0) > _MOST_SUBSETS:
+            raise UsageError(f"--subsets must be at most {_MOST_SUBSETS:,}.")
         if self.include_path and not Path(self.include_path).is_dir():
             raise UsageError(f"--include_path {self.include_path} is not a folder. Correct it.")
 
@@ -66,8 +70,9 @@ class CompareSpec:
     def __post_init__(self) -> None:
         for k in self.ks:
             replace(self.scoring, num_fewshot=k)
-        if not self.seed_values:
-            raise UsageError(f"--seeds must be 1 or more, not {self.seeds!r}.")
+        count = self.seeds if isinstance(self.seeds, int) else len(self.seeds)
+        if not 1 <= count <= _MOST_SEEDS:
+            raise UsageError(f"--seeds must be from 1 to {_MOST_SEEDS:,}, not {count}.")
         if self.limit is not None and not 0 < self.limit < math.inf:
             raise UsageError(f"--limit must be a number of rows or a fraction, not {self.limit}.")
         if other := [key for key in self.metadata if not str(key).lower().startswith("icl")]:
@@ -82,7 +87,7 @@ class CompareSpec:
         if not isinstance(self.seeds, int):
             return list(dict.fromkeys(self.seeds))
         further = range(100, 100 + self.seeds - len(PAPER_SEEDS))
-        return [*PAPER_SEEDS[: max(self.seeds, 0)], *further]
+        return [*PAPER_SEEDS[: self.seeds], *further]
 
     def test_rows(self, available: int) -> int:
         """As in lm-eval, a limit below 1 is a fraction."""

@@ -86,6 +86,8 @@ class Lookup:
         reworded = any(row.example.id != id for id, row in rows.items())
         if reworded or template_hash(task, list(rows.values())) != scores.template:
             refuse(f"another template: the prompts of {task.task_name} now read differently")
+        if edited := [one.id for one in scores.examples if one.text != rows[one.id].example.text]:
+            refuse(f"other data: the text of {edited[0]} was edited there. Edit the data instead")
         found = task.splits.find_in_dev_split(list(scores.dev_rows))
         for key, answer in scores.dev_rows.items():
             still_there(found, key, answer)

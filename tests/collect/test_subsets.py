@@ -18,6 +18,8 @@ def pool_of(size):
         (100, 1, None, 100),  # each example once
         (6, 2, None, 18),  # 3 x 3 pairs of different labels, in 2 orders
         (6, 2, 7, 7),
+        (6, 3, 999, 108),  # 2 labels to double x 3 pairs x 3 others, in 6 orders
+        (24, 4, 10**6, 66 * 66 * 24),
         (400, 12, 10**9, 10**9),
     ],
 )

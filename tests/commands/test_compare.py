@@ -171,6 +171,8 @@ def test_a_dry_run_gives_the_whole_cost_and_then_what_is_left(toy, options):
     ("flags", "message"),
     [
         ({"seeds": 0}, "--seeds must be"),
+        ({"seeds": 10**12}, "--seeds must be"),
+        ({"scoring": {"subsets": 10**12}}, "--subsets must be at most"),
         ({"limit": 0}, "--limit must be"),
         ({"num_fewshot": [4, 0]}, "--num_fewshot must be"),
         ({"metadata": {"icl_calibrated": True}}, "Unknown option"),

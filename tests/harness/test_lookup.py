@@ -139,6 +139,13 @@ def test_scores_for_other_data_are_refused(toy, part, change):
         toy.evaluate(ScriptedLM())
 
 
+def test_an_example_edited_in_the_score_file_is_not_silently_ignored(toy):
+    path = toy.score(ScriptedLM()).path
+    path.write_text(path.read_text().replace("Note: ", "Note: very ", 1))
+    with pytest.raises(ScoresError, match="was edited there"):
+        toy.evaluate(ScriptedLM())
+
+
 def test_scores_survive_reordered_rows_and_added_rows_and_columns(toy):
     toy.score(ScriptedLM())
     before = toy.evaluate(ScriptedLM()).contexts
