@@ -50,17 +50,21 @@ def take_balanced(ranking: Sequence[Example], k: int) -> list[Example]:
     return [ranking[place] for place in sorted(place for _, place in sorted(rounds)[:k])]
 
 
+def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
+    """The pattern in the task's own spelling, whatever the case that it was typed in."""
+    labels = {choice.casefold(): choice for choice in choices}
+    if unknown := [name for name in pattern if name.casefold() not in labels]:
+        raise UsageError(
+            f"icl_labels names {unknown[0]!r}, which is not a label. Give gold, random, or a "
+            f"pattern of {', '.join(choices)}, joined by /."
+        )
+    return [name if name in choices else labels[name.casefold()] for name in pattern]
+
+
 def take_pattern(ranking: Sequence[Example], pattern: Sequence[str]) -> list[Example]:
     """For each place, the best example left with that label."""
-    labels = {choice.casefold(): choice for choice in ranking[0].choices}
     left, taken = list(ranking), []
-    for name in pattern:
-        label = name if name in ranking[0].choices else labels.get(name.casefold())
-        if label is None:
-            raise UsageError(
-                f"icl_labels names {name!r}, which is not a label. Give gold, random, or a "
-                f"pattern of {', '.join(labels.values())}, joined by /."
-            )
+    for label in as_labels(pattern, ranking[0].choices):
         example = next((one for one in left if one.answer == label), None)
         if example is None:
             raise UsageError(

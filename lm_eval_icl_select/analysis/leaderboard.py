@@ -96,17 +96,23 @@ def build_leaderboard(results: Sequence[Result]) -> Leaderboard:
 
 
 def _comparable_groups(results: Sequence[Result]) -> list[list[Result]]:
-    """For each model, template, k and variant, the results at the setting last used."""
+    """For each model, template, k and variant, the results at the setting and seeds last used."""
     groups = defaultdict(list)
     for result in sorted(results, key=lambda result: result.updated):
         if result.is_finished:
             setting = result.setting
             key = (setting.model_key, setting.template, setting.num_fewshot, setting.variant)
             groups[key].append(result)
-    return [
-        list({one.selector: one for one in group if one.setting == group[-1].setting}.values())
-        for group in groups.values()
-    ]
+    return [list(_like_the_latest(group).values()) for group in groups.values()]
+
+
+def _like_the_latest(group: Sequence[Result]) -> dict[str, Result]:
+    latest = group[-1]
+    return {
+        result.selector: result.model_copy(update={"seeds": latest.seeds})
+        for result in group
+        if result.setting == latest.setting and set(result.seeds) >= set(latest.seeds)
+    }
 
 
 def _model_names(results: Sequence[Result]) -> dict[str, str]:
@@ -117,7 +123,7 @@ def _model_names(results: Sequence[Result]) -> dict[str, str]:
 
 
 def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
-    setting, table = result.setting, _table(result, result.seeds)
+    setting, table = result.setting, _table(result)
     evaluations = [result.evaluations[seed] for seed in result.seeds]
     mean = Mean.of(table)
     one_label_seeds = sum(
@@ -142,13 +148,13 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
         one_label=2 * one_label_seeds >= len(evaluations),
     )
     random = next((one for one in group if one.selector == "random"), result)
-    if random is not result and (seeds := [s for s in result.seeds if s in random.evaluations]):
+    if random is not result:
         difference, row.p_value, row.prompt_p_value = against_random(
-            _table(result, seeds), _table(random, seeds), setting.varies_score_seed
+            table, _table(random), setting.varies_score_seed
         )
         row.difference, row.difference_interval = difference.value, difference.interval(lowest=-1)
     return row
 
 
-def _table(result: Result, seeds: Sequence[int]) -> Table:
-    return np.array([list(map(float, result.evaluations[seed].right)) for seed in seeds])
+def _table(result: Result) -> Table:
+    return np.array([list(map(float, result.evaluations[seed].right)) for seed in result.seeds])

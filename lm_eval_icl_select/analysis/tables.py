@@ -51,6 +51,8 @@ def legend(board: Leaderboard) -> list[str]:
         "Rank: mean rank. Selectors ending in _neg rank apart, lowest accuracy first.",
         f"One label: seeds at which {ONE_LABEL_SHARE:.0%} or more of predictions were one label.",
     ]
+    if any(len(row.by_seed) == 1 for row in board.rows):
+        lines.append("With one seed, an interval covers the test rows alone.")
     if not all(row.scoring_complete for row in board.rows):
         lines.append("*: a budget stopped this scoring early.")
     if board.left_out:
@@ -94,7 +96,8 @@ def as_csv(board: Leaderboard) -> str:
 
 def _title(row: LeaderboardRow) -> str:
     parts = (row.model, row.template, f"k={row.num_fewshot}", row.variant)
-    return f"{', '.join(filter(None, parts))}: {row.test_rows} test rows"
+    seeds = f"{len(row.by_seed)} seeds" if len(row.by_seed) > 1 else "1 seed"
+    return f"{', '.join(filter(None, parts))}: {row.test_rows} test rows, {seeds}"
 
 
 def _cells(row: LeaderboardRow) -> tuple[str, ...]:

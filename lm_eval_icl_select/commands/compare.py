@@ -84,6 +84,8 @@ def _evaluate(entry: Entry, scored: Mapping[Job, StoredScores], store: Store) ->
     """Saves after each evaluation, and yields how many seeds that finished."""
     evaluations = entry.reusable(store, {job: scored[job].scores for job in entry.jobs.values()})
 
+    other_seeds = {seed: one for seed, one in entry.stored(store).items() if seed not in entry.jobs}
+
     def save() -> None:
         result = Result(
             format=FORMAT,
@@ -93,7 +95,7 @@ def _evaluate(entry: Entry, scored: Mapping[Job, StoredScores], store: Store) ->
             setting=entry.setting,
             updated=datetime.now(timezone.utc),
             seeds=list(entry.jobs),
-            evaluations=evaluations,
+            evaluations=other_seeds | evaluations,
         )
         write_result(entry.path(store), result)
 

@@ -14,6 +14,8 @@ from lm_eval_icl_select.errors import IclSelectError, UsageError
 from lm_eval_icl_select.harness.choice import check_add_ons
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.options import Options
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.harness.task import SelectionTask
 from lm_eval_icl_select.results import Evaluation, Setting, read_result
 from lm_eval_icl_select.scores import ScoreFile
@@ -56,11 +58,10 @@ class Entry:
     def reusable(self, store: Store, scores: Mapping[Job, ScoreFile]) -> dict[int, Evaluation]:
         """The stored evaluations that were made with today's scores."""
         current = {job: one.picks_hash for job, one in scores.items()}
-        any_seed = None if self.setting.varies_score_seed else self.first_job
         return {
             seed: evaluation
             for seed, evaluation in self.stored(store).items()
-            if (job := self.jobs.get(seed, any_seed)) and evaluation.scores == current.get(job)
+            if seed in self.jobs and evaluation.scores == current.get(self.jobs[seed])
         }
 
     def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
@@ -118,6 +119,10 @@ def _entry(
     }
     job, template = next(iter(jobs.values())), task.template
     test = task.splits.test[: spec.test_rows(len(task.splits.test))]
+    score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.score_seed
+    rows = task.splits.draw(
+        scoring.pool or template.pool, scoring.dev or template.dev, score_seed, True
+    )
     setting = Setting(
         model_key=subject.identity.key,
         template=template.name,
@@ -129,13 +134,17 @@ def _entry(
         details={
             **job.planner.settings(test),
             "token_limit": job.planner.prompter.limit,
-            "test": digest([(row.key, row.example.label) for row in test]),
-            "pool": scoring.pool or template.pool,
-            "dev": scoring.dev or template.dev,
-            "score_seed": None if spec.vary_score_seed else scoring.score_seed,
+            "test": _content(test),
+            "pool": _content(rows.pool),
+            "dev": _content(rows.dev),
+            "score_seed": score_seed,
         },
     )
     return Entry(task, setting, options, {seed: jobs[one] for seed, one in score_seeds.items()})
+
+
+def _content(rows: Iterable[Row]) -> str:
+    return digest([(row.key, row.example.label) for row in rows])
 
 
 def _variant(subject: Subject, options: Options) -> str:

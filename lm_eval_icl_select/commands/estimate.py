@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost, cost_of, remaining_cost
 from lm_eval_icl_select.collect.instruments import ChoiceScorer, Step
 from lm_eval_icl_select.collect.loop import logged_progress
+from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.commands.contest import Failure, Plan, plan_contest
-from lm_eval_icl_select.commands.jobs import Job, distinct_runs, plan_jobs
+from lm_eval_icl_select.commands.jobs import Job, Subject, distinct_runs, plan_jobs
 from lm_eval_icl_select.commands.score_file import scores_from_logs
 from lm_eval_icl_select.commands.spec import CompareSpec, ScoreSpec
+from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.harness.probing import content_free_rows
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selection import orders_to_probe, shuffled
@@ -31,7 +33,7 @@ _PROMPTS_SAMPLED = 5
 class Forecast:
     costs: list[Cost]
     failures: list[Failure]
-    """The tasks of a comparison that cannot run. They are not in the costs."""
+    """The tasks and runs of a comparison that cannot work as given."""
 
 
 def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec) -> Forecast:
@@ -40,20 +42,24 @@ def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec) -> Forecast:
     Budget.starting_now(scoring.budget)  # A dry run should refuse what the real one would.
     store = Store(scoring.dir)
     if isinstance(spec, ScoreSpec):
-        return Forecast(_scoring_costs(plan_jobs(model, spec), store), [])
+        jobs = plan_jobs(model, spec)
+        runs = distinct_runs(jobs, store)
+        return Forecast([_run_cost(path, run, jobs[0].subject) for path, run in runs.items()], [])
     plan = plan_contest(model, spec)
-    costs = [*_scoring_costs(plan.jobs, store), *_evaluation_costs(plan, store)]
-    return Forecast(costs, plan.failures)
+    costs, failures = [], list(plan.failures)
+    for path, run in distinct_runs(plan.jobs, store).items():
+        try:
+            costs.append(_run_cost(path, run, plan.entries[0].first_job.subject))
+        except IclSelectError as error:
+            failures.append(Failure(run.name, None, str(error)))
+    return Forecast([*costs, *_evaluation_costs(plan, store)], failures)
 
 
-def _scoring_costs(jobs: Sequence[Job], store: Store) -> list[Cost]:
-    costs = []
-    for path, run in distinct_runs(jobs, store).items():
-        with read_log(path) as log:
-            logged = logged_progress(run, log).steps
-        with jobs[0].subject.errors():
-            costs.append(remaining_cost(run, logged))
-    return costs
+def _run_cost(path: Path, run: Run, subject: Subject) -> Cost:
+    with read_log(path) as log:
+        logged = logged_progress(run, log).steps
+    with subject.errors():
+        return remaining_cost(run, logged)
 
 
 def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,6 +20,7 @@ from lm_eval_icl_select.harness.task import SelectionTask
 from lm_eval_icl_select.harness.window import settle_k
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.shell import ModelSpec
@@ -84,7 +85,13 @@ def plan_job(task: SelectionTask, subject: Subject, spec: ScoreSpec) -> Job:
         planner = RunPlanner(prompter, subject.identity, rows, spec.score_seed)
         needs = SELECTORS[task.template.selector].needs
         runs = {need: planner.plan(need, k, spec.subsets, spec.encoder) for need in needs}
-    return Job(subject, spec, planner, k, runs)
+    job = Job(subject, spec, planner, k, runs)
+    if spec.subsets is None and "subsets" in runs:
+        # The default is a floor, so that it never replaces scores made from a longer run.
+        with read_log(job.log_path(runs["subsets"], Store(spec.dir))) as log:
+            logged = 0 if log is None else len(log)
+        runs["subsets"] = replace(runs["subsets"], length=max(runs["subsets"].length, logged))
+    return job
 
 
 def distinct_runs(jobs: Sequence[Job], store: Store) -> dict[Path, Run]:

@@ -51,7 +51,7 @@ def check_add_ons(task: TemplateTask, options: Options, k: int | None) -> int | 
             f"The pattern in icl_labels has {len(options.pattern)} labels, but --num_fewshot is "
             f"{k}. Leave out --num_fewshot."
         )
-    return len(options.pattern) or k
+    return len(selection.as_labels(options.pattern, task.splits.test[0].example.choices)) or k
 
 
 def choose(lookup: Lookup, seed: int) -> Choice:

@@ -40,7 +40,7 @@ class Lookup:
         task, store = self.prompter.task, Store(self.options.icl_dir)
         everyone = store.newest_first(task.task_name, self.model)
         own = [one for one in everyone if one.scores.identity.same_as(self.model)]
-        if usable := [one for one in own if one.scores.prompt_format == self.prompter.format]:
+        if usable := [one for one in own if self._has_format(one.scores)]:
             at_k = (one for one in usable if one.scores.num_fewshot == self.explicit_k)
             return next(at_k, usable[0])
         if SELECTORS[task.template.selector].score is None:
@@ -126,9 +126,13 @@ class Lookup:
                 f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
             )
         # Another model's file was never going to describe this one, whatever its chat template.
-        if scores.identity.same_as(self.model) and scores.prompt_format != self.prompter.format:
+        if scores.identity.same_as(self.model) and not self._has_format(scores):
             self._refuse_format(stored)
         return stored
+
+    def _has_format(self, scores: ScoreFile) -> bool:
+        """The file of `random` is only a pool, which suits any format."""
+        return not scores.made.runs or scores.prompt_format == self.prompter.format
 
     def _refuse_format(self, stored: StoredScores) -> NoReturn:
         self.refuse(

@@ -23,9 +23,7 @@ class Options(BaseModel, frozen=True):
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Options:
         given = {
-            key: value
-            for key, value in metadata.items()
-            if str(key).lower().startswith(("icl_", "icl-"))
+            key: value for key, value in metadata.items() if str(key).lower().startswith("icl")
         }
         if unknown := sorted(given.keys() - cls.model_fields.keys()):
             known = ", ".join(cls.model_fields)

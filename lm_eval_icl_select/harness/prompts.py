@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,10 +46,9 @@ def prompt_format(
 def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
     """Changes with anything in the template: instruction, wording, separators or choices."""
     row = min(rows, key=lambda row: row.key)
-    requests = _render(task, [row], row, PromptFormat(), None)
-    # Without the example's answer, because a changed label is not a changed template.
-    answers = "|".join(map(re.escape, sorted(row.example.choices, key=len, reverse=True)))
-    return digest([re.sub(answers, "", requests[0].args[0]), [one.args[1] for one in requests]])
+    # Always with the first choice as its answer, because a changed label is not a changed template.
+    requests = _render(task, [row.relabelled(0)], row, PromptFormat(), None)
+    return digest([request.args for request in requests])
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,8 @@ class Prompter:
         if not isinstance(requests[0].args[0], str):
             raise UsageError(
                 "This backend sends chat messages, and gives no log-likelihoods for them. Use a "
-                "completions endpoint with tokenizer_backend=huggingface, or --model hf."
+                "completions endpoint with tokenizer_backend=huggingface,tokenized_requests=True, "
+                "or --model hf."
             )
         if encode is None or limit is None:
             return True

@@ -92,6 +92,42 @@ def test_changed_scores_or_test_rows_are_evaluated_again(toy):
     assert (len(board.rows), board.left_out) == (2, 2)
 
 
+def test_results_from_another_pool_leave_the_leaderboard(toy):
+    toy.compare(ScriptedLM())
+    for row in toy.rows["train"]:
+        row["text"] += " again"
+    toy.save()
+    assert by_task(toy.compare(ScriptedLM(), "toy_maxig")).keys() == {"toy_maxig", "toy_random"}
+
+
+@pytest.mark.parametrize("vary", [False, True])
+def test_a_table_has_one_set_of_seeds_and_other_seeds_are_not_lost(toy, vary):
+    def compared(lm, task, seeds):
+        return by_task(toy.compare(lm, task, seeds=seeds, vary_score_seed=vary))
+
+    first = compared(ScriptedLM(), "toy_influence", 3)
+    fewer = compared(ScriptedLM(), "toy_maxig", 2)
+    assert [list(row.by_seed) for row in fewer.values()] == [[42, 51]] * 3
+    assert compared(ScriptedLM(), "toy_maxig", [3]).keys() == {"toy_maxig", "toy_random"}
+    lm = ScriptedLM()
+    assert compared(lm, "toy_influence", 3) == first
+    assert lm.calls == []
+
+
+def test_a_dry_run_reports_what_cannot_work_beside_the_cost_of_the_rest(toy):
+    spec = toy.contest("toy_similarity,toy_maxig", {"encoder": "/no/such/encoder"})
+    forecast = estimate(ScriptedLM(), spec)
+    assert "toy zero-shot" in {cost.run for cost in forecast.costs}
+    assert "Cannot load the encoder" in forecast.failures[0].message
+
+
+def test_a_misspelt_pattern_costs_no_scoring(toy):
+    lm = ScriptedLM()
+    done = toy.compare(lm, metadata={"icl_labels": "calm/rouhg"})
+    assert "'rouhg', which is not a label" in done.failures[0].message
+    assert lm.calls == []
+
+
 def test_a_prompt_that_no_seed_can_change_is_evaluated_once(toy):
     lm = ScriptedLM()
     toy.compare(lm, "toy_maxig", num_fewshot=[1], seeds=5)
@@ -176,6 +212,7 @@ def test_a_dry_run_gives_the_whole_cost_and_then_what_is_left(toy, options):
         ({"limit": 0}, "--limit must be"),
         ({"num_fewshot": [4, 0]}, "--num_fewshot must be"),
         ({"metadata": {"icl_calibrated": True}}, "Unknown option"),
+        ({"metadata": {"iclbalance": True}}, "Unknown option"),
         ({"metadata": {"icl_scores": "a.json"}}, "makes its own scores"),
     ],
 )

@@ -65,6 +65,11 @@ def test_more_subsets_extend_a_run_and_fewer_are_read_from_it(toy):
     assert len(lm.calls) == 9
 
 
+def test_the_default_number_of_subsets_never_shortens_a_longer_run(toy):
+    longer = toy.score(ScriptedLM(), subsets=100)
+    assert toy.score(ScriptedLM(), subsets=None).sha256 == longer.sha256
+
+
 def test_the_same_command_again_leaves_the_file_as_it_is(toy):
     assert toy.score(ScriptedLM()).sha256 == toy.score(ScriptedLM()).sha256
 

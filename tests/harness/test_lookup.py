@@ -139,6 +139,23 @@ def test_scores_for_other_data_are_refused(toy, part, change):
         toy.evaluate(ScriptedLM())
 
 
+def test_swapping_the_labels_in_an_instruction_changes_the_template(toy):
+    toy.config["description"] = "Say calm for sun, and rough for storms.\n"
+    toy.save()
+    before = toy.score(ScriptedLM()).scores.made.runs
+    toy.config["description"] = "Say rough for sun, and calm for storms.\n"
+    toy.save()
+    with pytest.raises(ScoresError, match="another template"):
+        toy.evaluate(ScriptedLM())
+    assert toy.score(ScriptedLM()).scores.made.runs != before
+
+
+def test_random_keeps_its_pool_and_k_in_any_prompt_format(toy):
+    stored = toy.score(ScriptedLM(), "toy_random", pool=6, num_fewshot=2)
+    evaluation = toy.evaluate(ScriptedLM(), "toy_random", system_instruction="Be brief.")
+    assert (evaluation.record["score_file_sha256"], evaluation.n_shot) == (stored.sha256, 2)
+
+
 def test_an_example_edited_in_the_score_file_is_not_silently_ignored(toy):
     path = toy.score(ScriptedLM()).path
     path.write_text(path.read_text().replace("Note: ", "Note: very ", 1))
