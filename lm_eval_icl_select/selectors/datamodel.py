@@ -32,7 +32,8 @@ def weights(evidence: Evidence) -> Scoring:
     accuracy = np.array(accuracies)
     membership = csr_matrix((shares, (rows, columns)), shape=(len(accuracy), len(evidence.pool)))
     counts = np.bincount(columns, minlength=len(evidence.pool)).tolist()
-    fitted = _fit(membership, accuracy).coef_.tolist()
+    # Rounded so that equal weights tie, and the tie is not broken by the solver's error.
+    fitted = _fit(membership, accuracy).coef_.round(7).tolist()
     estimates = [
         Estimate(weight + 0.0 if 0 < count < len(accuracy) else None, None, count)
         for weight, count in zip(fitted, counts, strict=True)
@@ -54,7 +55,7 @@ def _fit(membership: Any, accuracy: Any) -> Any:
     # Here, so that evaluating with these scores does not load scikit-learn.
     from sklearn.linear_model import Lasso
 
-    return Lasso(alpha=_ALPHA, max_iter=100_000).fit(membership, accuracy)
+    return Lasso(alpha=_ALPHA, tol=1e-10, max_iter=100_000).fit(membership, accuracy)
 
 
 DATAMODEL = Selector(weights, "weight", needs=("subsets",))

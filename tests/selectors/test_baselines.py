@@ -32,6 +32,12 @@ def test_the_datamodels_check_is_not_fooled_by_a_fit_to_noise():
     assert abs(scoring.diagnostics["held_out_correlation"]) < 0.3
 
 
+def test_the_datamodel_gives_equal_weights_to_examples_with_equal_evidence():
+    runs = [([index], [at < index % 5 for at in range(7)]) for index in range(40)]
+    estimates = SELECTORS["datamodel"].score(evidence_of(40, runs)).estimates
+    assert len({one.score for one in estimates}) == 5
+
+
 RUNS = [([0, 1], [1, 0, 0, 0]), ([2, 1], [1, 1, 1, 0]), ([3, 0], [1, 1, 0, 0])]
 
 
