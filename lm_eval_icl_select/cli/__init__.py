@@ -97,7 +97,7 @@ def _demo(model: ModelSpec, flags: argparse.Namespace) -> int:
         output.show_scores(stored)
     output.show_comparison(comparison)
     print("\nThe messages are model-written and model-labelled, and chance is 25%.")
-    print("influence has the best examples, and influence_neg the worst.")
+    print("influence takes the examples that scored best on dev, and influence_neg the worst.")
     output.show_next_command(model, demo_spec(flags.dir).scoring, influences, {})
     output.show_failures(comparison.failures)
     return int(bool(comparison.failures))
