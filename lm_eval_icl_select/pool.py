@@ -7,6 +7,9 @@ from functools import cached_property
 
 from lm_eval_icl_select.digest import digest
 
+DEFAULT_SCORE_SEED = 42
+"""Draws the pool, dev and subsets."""
+
 
 @dataclass(frozen=True)
 class Example:

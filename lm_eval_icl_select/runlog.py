@@ -49,6 +49,11 @@ class Measurement(BaseModel, frozen=True):
     tokens: int
     seconds: float
 
+    @property
+    def shown_shots(self) -> list[int]:
+        """The shots that were in at least one prompt."""
+        return self.shots[: max(self.shown)]
+
 
 class RunLog:
     def __init__(self, path: Path, connection: sqlite3.Connection, header: RunHeader) -> None:

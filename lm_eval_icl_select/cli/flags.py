@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_eval_icl_select.commands.spec import DEFAULT_ENCODER, PAPER_SEEDS
 from lm_eval_icl_select.harness.arguments import KeyValueAction
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -91,7 +92,12 @@ def _add_scoring(parser: argparse.ArgumentParser) -> None:
     add("--dev", type=int, metavar="N", help="rows to measure each subset on")
     add("--subsets", type=int, metavar="M", help="default: 30 x pool / k; more extends a run")
     add("--budget", help="stop after so many tokens (2M) or so much time (10min)")
-    add("--score_seed", type=int, default=42, help="draws pool, dev and subsets (default: 42)")
+    add(
+        "--score_seed",
+        type=int,
+        default=DEFAULT_SCORE_SEED,
+        help="draws pool, dev and subsets (default: %(default)s)",
+    )
     add("--encoder", default=DEFAULT_ENCODER, help="for similarity (default: %(default)s)")
     add("--dry_run", action="store_true", help="print the cost and write nothing")
 

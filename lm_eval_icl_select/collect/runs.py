@@ -62,9 +62,7 @@ class RunPlanner:
             case "zero_shot":
                 scorer = ChoiceScorer(self.prompter, (), pool)
             case "content_free":
-                one_for_each = {row.example.choices: row for row in pool}.values()
-                task = self.prompter.task
-                blanks = [blank for row in one_for_each for blank in content_free_rows(task, row)]
+                blanks = content_free_rows(self.prompter.task, pool)
                 scorer = ChoiceScorer(self.prompter, (), blanks)
         return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
 

@@ -82,9 +82,10 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
 
 def _evaluate(entry: Entry, scored: Mapping[Job, StoredScores], store: Store) -> Iterator[int]:
     """Saves after each evaluation, and yields how many seeds that finished."""
-    evaluations = entry.reusable(store, {job: scored[job].scores for job in entry.jobs.values()})
+    stored = entry.stored(store)
+    evaluations = entry.reusable(stored, {job: scored[job].scores for job in entry.jobs.values()})
 
-    other_seeds = {seed: one for seed, one in entry.stored(store).items() if seed not in entry.jobs}
+    other_seeds = {seed: one for seed, one in stored.items() if seed not in entry.jobs}
 
     def save() -> None:
         result = Result(

@@ -15,8 +15,8 @@ from lm_eval_icl_select.harness.choice import check_add_ons
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.harness.task import SelectionTask
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.results import Evaluation, Setting, read_result
 from lm_eval_icl_select.scores import ScoreFile
 from lm_eval_icl_select.selectors import SELECTORS
@@ -55,12 +55,14 @@ class Entry:
     def stored(self, store: Store) -> dict[int, Evaluation]:
         return read_result(path).evaluations if (path := self.path(store)).exists() else {}
 
-    def reusable(self, store: Store, scores: Mapping[Job, ScoreFile]) -> dict[int, Evaluation]:
+    def reusable(
+        self, stored: Mapping[int, Evaluation], scores: Mapping[Job, ScoreFile]
+    ) -> dict[int, Evaluation]:
         """The stored evaluations that were made with today's scores."""
         current = {job: one.picks_hash for job, one in scores.items()}
         return {
             seed: evaluation
-            for seed, evaluation in self.stored(store).items()
+            for seed, evaluation in stored.items()
             if seed in self.jobs and evaluation.scores == current.get(self.jobs[seed])
         }
 

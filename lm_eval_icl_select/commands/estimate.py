@@ -72,7 +72,7 @@ def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
         for entry in entries:
             jobs = set(entry.jobs.values())
             known = {job: scores_from_logs(job, store) for job in jobs if _is_logged(job, store)}
-            stored = entry.reusable(store, known)
+            stored = entry.reusable(entry.stored(store), known)
             total += len(entry.distinct_seeds(entry.jobs))
             left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
 
@@ -80,8 +80,7 @@ def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
         prompter, rows = job.planner.prompter, job.planner.rows
         queries = job.task.splits.test[: entries[0].setting.test_rows]
         if options.icl_calibrate:
-            one_for_each = {row.example.choices: row for row in queries}.values()
-            queries += [blank for row in one_for_each for blank in content_free_rows(job.task, row)]
+            queries += content_free_rows(job.task, queries)
         parts = [("evaluation", queries, 1)]
         if options.icl_order == "probe" and k > 1:
             parts.append(("order", rows.dev, len(orders_to_probe(range(k), 0))))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.collect.budget import Budget
@@ -47,17 +46,15 @@ def score_jobs(
     runs = distinct_runs(jobs, store)
     waiting = {job: {job.log_path(run, store) for run in job.runs.values()} for job in jobs}
 
-    def finished(path: Path | None) -> Iterator[tuple[Job, StoredScores | IclSelectError]]:
-        for job in [job for job, paths in waiting.items() if not paths - {path}]:
+    def finished() -> Iterator[tuple[Job, StoredScores | IclSelectError]]:
+        for job in [job for job, paths in waiting.items() if not paths]:
             del waiting[job]
             try:
                 yield job, store.save(scores_from_logs(job, store))
             except IclSelectError as error:
                 yield job, error
-        for paths in waiting.values():
-            paths -= {path}
 
-    yield from finished(None)
+    yield from finished()
     for place, (path, run) in enumerate(runs.items()):
         try:
             with extend_log(path, run.header) as log, jobs[0].subject.errors():
@@ -66,4 +63,6 @@ def score_jobs(
             for job in [job for job, paths in waiting.items() if path in paths]:
                 del waiting[job]
                 yield job, error
-        yield from finished(path)
+        for paths in waiting.values():
+            paths.discard(path)
+        yield from finished()

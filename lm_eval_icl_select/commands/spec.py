@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 DEFAULT_ENCODER = "sentence-transformers/all-roberta-large-v1"
 PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
@@ -26,7 +27,7 @@ class ScoreSpec:
     dev: int | None = None
     subsets: int | None = None
     budget: str | int | None = None
-    score_seed: int = 42
+    score_seed: int = DEFAULT_SCORE_SEED
     encoder: str = DEFAULT_ENCODER
     dir: str | Path | None = None
     include_path: str | Path | None = None

@@ -12,11 +12,10 @@ from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.probing import most_even_order
 from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.harness.window import report_reduction, settle_k
 from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.pool import Example
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, Example
 from lm_eval_icl_select.scores import ScoreFile, StoredScores
 from lm_eval_icl_select.selectors import SELECTORS
 

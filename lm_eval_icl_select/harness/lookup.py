@@ -16,8 +16,8 @@ from lm_eval_icl_select.harness.names import task_name
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter, template_hash
 from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.identity import ModelIdentity
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.shell import ModelSpec, chat_flags, command

@@ -17,10 +17,11 @@ from lm_eval_icl_select.harness.template import TemplateTask
 CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")
 
 
-def content_free_rows(task: TemplateTask, row: Row) -> list[Row]:
-    """`row` with all its inputs replaced by each content-free string. Its choices stay."""
+def content_free_rows(task: TemplateTask, rows: Sequence[Row]) -> list[Row]:
+    """For each list of choices in `rows`, a row with its inputs replaced by each blank."""
     return [
         Row({**row, **dict.fromkeys(task.text_columns, text)}, task.to_example)
+        for row in {row.example.choices: row for row in rows}.values()
         for text in CONTENT_FREE_INPUTS
     ]
 
@@ -34,7 +35,7 @@ def log_biases(
         prompts = [
             prompter.build(shots[:shown], blank).requests
             for (_, shown), row in cases.items()
-            for blank in content_free_rows(prompter.task, row)
+            for blank in content_free_rows(prompter.task, [row])
         ]
         answers = iter(ask(prompter.lm, prompts))
     biases = {

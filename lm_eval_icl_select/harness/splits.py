@@ -10,8 +10,6 @@ from itertools import chain, islice
 
 from lm_eval_icl_select.harness.rows import Row, Stratum, Table
 
-DEFAULT_SCORE_SEED = 42
-
 
 @dataclass(frozen=True)
 class Draw:

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 
 from lm_eval_icl_select.errors import WindowError
 from lm_eval_icl_select.harness.prompts import Prompter
-from lm_eval_icl_select.harness.splits import DEFAULT_SCORE_SEED, Splits
+from lm_eval_icl_select.harness.splits import Splits
 from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 _SAMPLED_PROMPTS = 200
 _ALLOWED_TOO_LONG = 10  # 5%

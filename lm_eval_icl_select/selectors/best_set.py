@@ -20,7 +20,7 @@ def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
     winner: tuple[tuple[bool, float, list[str]], list[int]] | None = None
     for measurement in run.measurements():
         signed = sign * fmean(run.right_answers(measurement))
-        shown = measurement.shots[: max(measurement.shown)]
+        shown = measurement.shown_shots
         counts.update(shown)
         for index in shown:
             reached[index] = max(signed, reached.get(index, signed))

@@ -24,7 +24,7 @@ def weights(evidence: Evidence) -> Scoring:
     rows, columns, shares, accuracies = [], [], [], []
     for number, measurement in enumerate(run.measurements()):
         accuracies.append(np.mean(run.right_answers(measurement)))
-        for place, index in enumerate(measurement.shots[: max(measurement.shown)]):
+        for place, index in enumerate(measurement.shown_shots):
             rows.append(number)
             columns.append(index)
             # Below 1 if the example was dropped from some prompts.

@@ -31,7 +31,7 @@ def influences(evidence: Evidence) -> Scoring:
         shown[measurement.shots] += in_prompt
         right_when_shown[measurement.shots] += in_prompt & right
         right_overall += right
-        members = measurement.shots[: max(measurement.shown)]
+        members = measurement.shown_shots
         subset_counts[members] += 1
         subset_right[members] += right.sum()
         subsets += 1
