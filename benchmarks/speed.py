@@ -20,6 +20,7 @@ import numpy as np
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_icl_select import ScoreSpec, score
+from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.instruments import Step
 from lm_eval_icl_select.commands.jobs import plan_jobs
 from lm_eval_icl_select.harness.models import count_tokens
@@ -53,6 +54,7 @@ def one_subset(case: Case) -> Outcome:
     lm = load(case)
     (job,) = plan_jobs(lm, ScoreSpec(case.task, num_fewshot=case.k))
     run, prompter, rows = job.runs["subsets"], job.planner.prompter, job.planner.rows
+    assert isinstance(run, FixedRun)
     whole = next(iter(run.steps))
     step = Step(whole.shots, whole.queries[: case.rows])
 

@@ -20,7 +20,7 @@ from lm_eval_icl_select.pool import Example
 FORMAT = 1
 # A dry run that reads a long log must delay the writer, and not make it fail.
 _BUSY_SECONDS = 600
-RunKind = Literal["subsets", "zero_shot", "content_free", "perplexity", "embeddings"]
+RunKind = Literal["subsets", "zero_shot", "content_free", "perplexity", "embeddings", "search"]
 
 
 class RunHeader(BaseModel, frozen=True):
@@ -48,6 +48,9 @@ class Measurement(BaseModel, frozen=True):
     `perplexity` a log-likelihood and a number of tokens, and `embeddings` a vector."""
     tokens: int
     seconds: float
+    round: int | None = None
+    """Only in a search. A round is measured in one call, and its first measurement has its cost.
+    Round 0 was copied from a log of subsets. A check on the held-aside rows has no round."""
 
     @property
     def shown_shots(self) -> list[int]:
@@ -74,11 +77,13 @@ class RunLog:
                     raise ValueError(f"measurement {place} is missing")
                 yield Measurement.model_validate_json(zlib.decompress(body))
 
-    def append(self, number: int, measurement: Measurement) -> None:
+    def append(self, number: int, *measurements: Measurement) -> None:
+        """Store all of them or none, numbered from `number`."""
         # Compressing also adds a checksum, which SQLite lacks.
-        body = zlib.compress(measurement.model_dump_json().encode())
+        texts = (one.model_dump_json(exclude_none=True) for one in measurements)
+        rows = enumerate((zlib.compress(text.encode()) for text in texts), number)
         with writing(self.path), self._connection:
-            self._connection.execute("INSERT INTO measurements VALUES (?, ?)", (number, body))
+            self._connection.executemany("INSERT INTO measurements VALUES (?, ?)", rows)
 
 
 @contextmanager

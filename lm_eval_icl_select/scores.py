@@ -58,6 +58,9 @@ class Provenance(BaseModel, frozen=True):
     """The paper's k, when it did not fit the model."""
     tokens: int
     runs: list[str]
+    metric: str | None = None
+    """What dev was measured by, if not by accuracy."""
+    search_seed: int | None = None
 
 
 class ScoreFile(BaseModel, frozen=True):

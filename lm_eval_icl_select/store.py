@@ -58,9 +58,10 @@ class Store:
             created = max(scores.created, newest.scores.created + timedelta(microseconds=1))
             scores = scores.model_copy(update={"created": created})
         pool = sorted(example.id for example in scores.examples)
-        variant = digest(
-            [scores.made.runs, scores.made.score_seed, pool, scores.prompt_format.model_dump()]
-        )[:8]
+        made, format = scores.made, scores.prompt_format.model_dump()
+        variant = digest([made.runs, made.score_seed, pool, format, *filter(None, [made.metric])])[
+            :8
+        ]
         folder = self.root / "scores" / _model_folder(scores.identity) / _file_name(scores.task)
         return write_scores(folder / f"k{scores.num_fewshot}-{variant}.json", scores)
 

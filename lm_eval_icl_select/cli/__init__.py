@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select.cli.flags import parse
 from lm_eval_icl_select.commands.spec import PAPER_SEEDS, CompareSpec, ScoreSpec
@@ -16,6 +16,9 @@ from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.shell import ModelSpec
+
+if TYPE_CHECKING:
+    from lm_eval_icl_select.scores import StoredScores
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,18 +43,25 @@ def _score(model: ModelSpec, flags: argparse.Namespace) -> int:
 
     from lm_eval_icl_select.cli import output
     from lm_eval_icl_select.commands.estimate import estimate
-    from lm_eval_icl_select.commands.score import score
+    from lm_eval_icl_select.commands.score import Interrupted, score
     from lm_eval_icl_select.harness.models import with_defaults
 
     model = with_defaults(model)
     if flags.dry_run:
         output.show_costs(estimate(model, spec).costs, spec.budget)
         return 0
-    written = score(model, spec)
-    for stored in written:
-        output.show_scores(stored)
     passed_on = {name: getattr(flags, name) for name in ("limit", "seed", "output_path")}
-    output.show_next_command(model, spec, written, passed_on)
+
+    def show(written: Sequence[StoredScores]) -> None:
+        for stored in written:
+            output.show_scores(stored)
+        output.show_next_command(model, spec, written, passed_on)
+
+    try:
+        show(score(model, spec))
+    except Interrupted as interruption:
+        show(interruption.written)
+        raise
     return 0
 
 

@@ -90,13 +90,22 @@ def _add_scoring(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("scoring").add_argument
     add("--pool", type=int, metavar="N", help="candidate examples (default: the paper's)")
     add("--dev", type=int, metavar="N", help="rows to measure each subset on")
-    add("--subsets", type=int, metavar="M", help="default: 30 x pool / k; more extends a run")
+    add(
+        "--subsets",
+        type=int,
+        metavar="M",
+        help="default: 30 x pool / k, and a fifth of that cost for search; more extends a run",
+    )
     add("--budget", help="stop after so many tokens (2M) or so much time (10min)")
     add(
         "--score_seed",
         type=int,
         default=DEFAULT_SCORE_SEED,
         help="draws pool, dev and subsets (default: %(default)s)",
+    )
+    add("--search_seed", type=int, help="varies search on the same rows (default: --score_seed)")
+    add(
+        "--metric", help="what dev is measured by: acc (default), or the right answer's probability"
     )
     add("--encoder", default=DEFAULT_ENCODER, help="for similarity (default: %(default)s)")
     add("--dry_run", action="store_true", help="print the cost and write nothing")

@@ -29,11 +29,15 @@ def show_scores(stored: StoredScores) -> None:
     print(f"\n{scores.task}, {scores.model}, k={scores.num_fewshot}: {_coverage(scores)}")
     for warning in _warnings(scores):
         print(f"  {warning}")
-    for name, value in scores.diagnostics.items():
-        shown = "none" if value is None else f"{value:.3g}"
-        print(f"  {name.replace('_', ' ').capitalize()}: {shown}")
-    if scores.made.scored:
-        _show(_best_and_worst(scores))
+    if scores.selector == "search":
+        _show(_prompt(scores))
+        print(textwrap.fill(_gain(scores.diagnostics), 100))
+    else:
+        for name, value in scores.diagnostics.items():
+            shown = "none" if value is None else f"{value:.3g}"
+            print(f"  {name.replace('_', ' ').capitalize()}: {shown}")
+        if scores.made.scored:
+            _show(_best_and_worst(scores))
     print(f"Scores: {stored.path}")
 
 
@@ -65,7 +69,7 @@ def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
     table = _table("Run", "To measure", "Done before", "Tokens", "Estimated time")
     for cost in costs:
         left = cost.steps - cost.logged
-        plural = "" if left == 1 else "es" if cost.unit.endswith("ch") else "s"
+        plural = "" if left == 1 else "es" if cost.unit.endswith(("ch", "ss")) else "s"
         steps = f"{left:,} {cost.unit}{plural}"
         table.add_row(cost.run, steps, f"{cost.logged:,}", f"{cost.tokens:,}", _time(cost.seconds))
     if len(costs) != 1:
@@ -73,7 +77,7 @@ def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
         table.add_row("Total", "", "", f"{tokens:,}", _time(seconds))
     _show(table)
     if budget:
-        print(f"That is the whole cost. Scoring stops sooner if it reaches --budget {budget}.")
+        print(f"That is the cost with no budget. Scoring stops when it reaches --budget {budget}.")
     print("Estimated from a sample of the prompts. Nothing was written.")
 
 
@@ -105,6 +109,12 @@ def _coverage(scores: ScoreFile) -> str:
     made = scores.made
     if scores.score_name is None:
         return f"a pool of {made.pool}, with nothing to measure."
+    if scores.selector == "search":
+        tried, borrowed = (scores.diagnostics[f"prompts_{name}"] for name in ("tried", "from_log"))
+        reused = (
+            f" {borrowed} of them, and their tokens, come from an earlier run." if borrowed else ""
+        )
+        return f"the best of {tried} prompts, for {made.tokens:,} tokens.{reused}"
     text = f"{made.scored} of {made.pool} examples scored for {made.tokens:,} tokens."
     if made.subsets:
         text += (
@@ -116,7 +126,9 @@ def _coverage(scores: ScoreFile) -> str:
 
 def _warnings(scores: ScoreFile) -> list[str]:
     made, warnings = scores.made, []
-    if not made.complete:
+    if not made.complete and scores.selector == "search":
+        warnings.append("The search could go on: it resumes with a larger --budget or --subsets.")
+    elif not made.complete:
         warnings.append("The budget ended this run early. More, or no --budget, extends it.")
     if made.shortened_prompts:
         warnings.append(f"{made.shortened_prompts:,} prompts lost examples to fit the window.")
@@ -132,15 +144,46 @@ def _usable(scores: ScoreFile) -> bool:
     return scores.score_name is None or scores.made.scored >= scores.num_fewshot
 
 
+def _gain(figures: Mapping[str, float | None]) -> str:
+    rows = figures["held_aside_rows"] or 0
+    if "gain" not in figures:
+        remedy = "Pass a --dev of 4 or more." if rows < 2 else "The same command goes on to do so."
+        return f"Its gain over random examples has not been measured. {remedy}"
+    found, random, gain, low, high = (
+        100 * (figures[name] or 0)
+        for name in ("held_aside_found", "held_aside_random", "gain", "gain_low", "gain_high")
+    )
+    verdict = (
+        "" if low > 0 else " That is no evidence of a gain. A larger --dev narrows the interval."
+    )
+    return (
+        f"Expected gain over random examples: {gain:+.1f} points (95% interval {low:+.1f} to "
+        f"{high:+.1f}), from {found:.1f} against {random:.1f} on {rows} dev rows that did not "
+        f"guide the search.{verdict}"
+    )
+
+
+def _prompt(scores: ScoreFile) -> Table:
+    table = _text_table("Place")
+    for place, example in enumerate(scores.examples[: scores.num_fewshot], 1):
+        table.add_row(str(place), _line(example.answer or ""), _line(example.text))
+    return table
+
+
+def _text_table(*headers: str) -> Table:
+    table = _table(*headers, "Answer", "Text")
+    table.expand = True
+    table.columns[-1].ratio = 1
+    table.columns[-2].max_width = 16
+    return table
+
+
 def _best_and_worst(scores: ScoreFile) -> Table:
     best_first = ranked(scores.examples, SELECTORS[scores.selector].higher_is_better)
     scored = best_first[: scores.made.scored]
     half = min(_EXAMPLES_SHOWN, (len(scored) + 1) // 2)
     counted = ["Error", "Count"] if scores.made.subsets else []
-    table = _table("", str(scores.score_name).capitalize(), *counted, "Answer", "Text")
-    table.expand = True
-    table.columns[-1].ratio = 1
-    table.columns[-2].max_width = 16
+    table = _text_table("", str(scores.score_name).capitalize(), *counted)
 
     def cells(example: ScoredExample) -> list[str]:
         error = "" if example.stderr is None else f"±{example.stderr:.3f}"

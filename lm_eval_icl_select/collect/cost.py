@@ -5,13 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from statistics import fmean
 
 from lm_eval_icl_select.collect.instruments import Instrument, Step
-from lm_eval_icl_select.collect.runs import Run
 
-_STEPS_COUNTED = 5
+STEPS_SAMPLED = 5
 _SECONDS_TIMED = 3.0
 
 
@@ -26,13 +24,7 @@ class Cost:
     seconds: float
 
 
-def remaining_cost(run: Run, logged: int) -> Cost:
-    left = run.length - logged
-    sample = list(islice(run.steps, logged, logged + min(left, _STEPS_COUNTED)))
-    return Cost(run.name, run.unit, run.length, logged, *cost_of(run.instrument, sample, left))
-
-
-def cost_of(instrument: Instrument, sample: Sequence[Step], steps: int) -> tuple[int, float]:
+def cost_of(instrument: Instrument, sample: Sequence[Step], steps: float) -> tuple[int, float]:
     """The tokens and seconds of `steps` steps like those in `sample`."""
     if not steps:
         return 0, 0.0

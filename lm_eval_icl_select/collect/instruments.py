@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from lm_eval_icl_select.harness.models import (
@@ -32,7 +33,7 @@ class Instrument(Protocol):
     def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement | None:
         """None, with the model not asked, if the step would cost more than `max_tokens`."""
 
-    def tokens(self, step: Step) -> int: ...
+    def tokens(self, step: Step, /) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,28 @@ class ChoiceScorer:
     queries: Sequence[Row]
 
     def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement | None:
-        started, lm = time.monotonic(), self.prompter.lm
-        with remembering_tokens(lm):
-            prompts = self._prompts(step)
+        return next(iter(self.measure_all([step], max_tokens)), None)
+
+    def measure_all(self, steps: Sequence[Step], max_tokens: float = math.inf) -> list[Measurement]:
+        """In one call, so that prompts share a common start. The first has the cost."""
+        started = time.monotonic()
+        with remembering_tokens(self.prompter.lm):
+            prompts = [prompt for step in steps for prompt in self._prompts(step)]
             tokens = self._cost(prompts)
             if tokens > max_tokens:
-                return None
-            values = self._values(prompts)
-        return _measurement(step, [prompt.shots for prompt in prompts], values, tokens, started)
+                return []
+            values = iter(self._values(prompts))
+        shown, measurements = (prompt.shots for prompt in prompts), []
+        for step in steps:
+            size = len(step.queries)
+            answers = list(islice(shown, size)), list(islice(values, size))
+            measurements.append(_measurement(step, *answers, tokens, started))
+            tokens, started = 0, time.monotonic()
+        return measurements
 
-    def tokens(self, step: Step) -> int:
+    def tokens(self, *steps: Step) -> int:
         with remembering_tokens(self.prompter.lm):
-            return self._cost(self._prompts(step))
+            return self._cost([prompt for step in steps for prompt in self._prompts(step)])
 
     def _prompts(self, step: Step) -> list[Prompt]:
         shots = [self.pool[index] for index in step.shots]

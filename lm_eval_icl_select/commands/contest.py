@@ -67,10 +67,11 @@ class Entry:
         }
 
     def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
-        """`seeds`, grouped where they give the same prompt: one example has only one order."""
+        """`seeds`, grouped where they give the same prompt."""
+        selector = SELECTORS[self.task.template.selector]
         is_fixed = (
-            self.setting.num_fewshot == 1
-            and SELECTORS[self.task.template.selector].score is not None
+            (self.setting.num_fewshot == 1 or not self.options.shuffles(selector))
+            and selector.score is not None
             and self.options.icl_labels != "random"
             and not self.setting.varies_score_seed
         )
@@ -129,7 +130,7 @@ def _entry(
         model_key=subject.identity.key,
         template=template.name,
         num_fewshot=job.k,
-        variant=_variant(subject, options),
+        variant=_variant(subject, options, scoring.metric),
         metric=options.metric,
         test_rows=len(test),
         varies_score_seed=spec.vary_score_seed,
@@ -149,9 +150,9 @@ def _content(rows: Iterable[Row]) -> str:
     return digest([(row.key, row.example.label) for row in rows])
 
 
-def _variant(subject: Subject, options: Options) -> str:
+def _variant(subject: Subject, options: Options, metric: str | None) -> str:
     format = subject.format
-    words = []
+    words = [] if metric in (None, "acc") else [f"scored by {metric}"]
     if format.chat_template:
         words.append("chat" if format.fewshot_as_multiturn else "single-turn chat")
     if format.system_instruction:

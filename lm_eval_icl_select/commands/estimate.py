@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.collect.budget import Budget
-from lm_eval_icl_select.collect.cost import Cost, cost_of, remaining_cost
+from lm_eval_icl_select.collect.cost import Cost, cost_of
 from lm_eval_icl_select.collect.instruments import ChoiceScorer, Step
-from lm_eval_icl_select.collect.loop import logged_progress
 from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.commands.contest import Failure, Plan, plan_contest
 from lm_eval_icl_select.commands.jobs import Job, Subject, distinct_runs, plan_jobs
@@ -41,13 +40,14 @@ def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec) -> Forecast:
     scoring = spec.scoring if isinstance(spec, CompareSpec) else spec
     Budget.starting_now(scoring.budget)  # A dry run should refuse what the real one would.
     store = Store(scoring.dir)
+    unlimited = replace(scoring, budget=None)
     if isinstance(spec, ScoreSpec):
-        jobs = plan_jobs(model, spec)
-        runs = distinct_runs(jobs, store)
+        jobs = plan_jobs(model, unlimited)
+        runs = distinct_runs(jobs)
         return Forecast([_run_cost(path, run, jobs[0].subject) for path, run in runs.items()], [])
-    plan = plan_contest(model, spec)
+    plan = plan_contest(model, replace(spec, scoring=unlimited))
     costs, failures = [], list(plan.failures)
-    for path, run in distinct_runs(plan.jobs, store).items():
+    for path, run in distinct_runs(plan.jobs).items():
         try:
             costs.append(_run_cost(path, run, plan.entries[0].first_job.subject))
         except IclSelectError as error:
@@ -56,10 +56,8 @@ def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec) -> Forecast:
 
 
 def _run_cost(path: Path, run: Run, subject: Subject) -> Cost:
-    with read_log(path) as log:
-        logged = logged_progress(run, log).steps
-    with subject.errors():
-        return remaining_cost(run, logged)
+    with read_log(path) as log, subject.errors():
+        return run.remaining_cost(log)
 
 
 def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
@@ -71,7 +69,7 @@ def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
         total = left = 0
         for entry in entries:
             jobs = set(entry.jobs.values())
-            known = {job: scores_from_logs(job, store) for job in jobs if _is_logged(job, store)}
+            known = {job: scores_from_logs(job) for job in jobs if _is_logged(job)}
             stored = entry.reusable(entry.stored(store), known)
             total += len(entry.distinct_seeds(entry.jobs))
             left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
@@ -96,9 +94,9 @@ def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
     return costs
 
 
-def _is_logged(job: Job, store: Store) -> bool:
-    for run in job.runs.values():
-        with read_log(job.log_path(run, store)) as log:
-            if log is None or len(log) < run.length:
+def _is_logged(job: Job) -> bool:
+    for path, run in job.logs.items():
+        with read_log(path) as log:
+            if log is None or not run.read(log).complete:
                 return False
     return True

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from lm_eval_icl_select.collect.runs import Run, RunPlanner
+from lm_eval_icl_select.collect.planner import Request, RunPlanner
+from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.commands.spec import ScoreSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.fingerprint import identify
@@ -20,7 +21,6 @@ from lm_eval_icl_select.harness.task import SelectionTask
 from lm_eval_icl_select.harness.window import settle_k
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.shell import ModelSpec
@@ -67,8 +67,15 @@ class Job:
     def task(self) -> SelectionTask:
         return cast(SelectionTask, self.planner.prompter.task)
 
-    def log_path(self, run: Run, store: Store) -> Path:
-        return store.log_path(self.subject.identity, self.task.template.name, run.header)
+    @property
+    def metric(self) -> str | None:
+        """None for accuracy, and for a selector that does not rank by a metric."""
+        applies = self.runs.keys() & {"subsets", "one_shot"} and self.spec.metric != "acc"
+        return self.spec.metric if applies else None
+
+    @property
+    def logs(self) -> dict[Path, Run]:
+        return {self.planner.log_path(run): run for run in self.runs.values()}
 
 
 def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec) -> list[Job]:
@@ -82,27 +89,21 @@ def plan_job(task: SelectionTask, subject: Subject, spec: ScoreSpec) -> Job:
         rows, prompter = _draw(task, spec), Prompter(task, subject.lm, subject.format)
         k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
         _check_pool(task, rows, k)
-        planner = RunPlanner(prompter, subject.identity, rows, spec.score_seed)
-        needs = SELECTORS[task.template.selector].needs
-        runs = {need: planner.plan(need, k, spec.subsets, spec.encoder) for need in needs}
-    job = Job(subject, spec, planner, k, runs)
-    if spec.subsets is None and "subsets" in runs:
-        # The default is a floor, so that it never replaces scores made from a longer run.
-        with read_log(job.log_path(runs["subsets"], Store(spec.dir))) as log:
-            logged = 0 if log is None else len(log)
-        runs["subsets"] = replace(runs["subsets"], length=max(runs["subsets"].length, logged))
-    return job
+        planner = RunPlanner(prompter, subject.identity, rows, spec.score_seed, Store(spec.dir))
+        request = Request(
+            k, spec.subsets, spec.budget is not None, spec.seed_of_search, spec.encoder
+        )
+        runs = {
+            need: planner.plan(need, request) for need in SELECTORS[task.template.selector].needs
+        }
+    return Job(subject, spec, planner, k, runs)
 
 
-def distinct_runs(jobs: Sequence[Job], store: Store) -> dict[Path, Run]:
+def distinct_runs(jobs: Sequence[Job]) -> dict[Path, Run]:
     """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
-    wanted = [(job.log_path(run, store), run) for job in jobs for run in job.runs.values()]
-    longest = dict(sorted(wanted, key=lambda pair: pair[1].length))
-
-    def prompts(run: Run) -> int:
-        return len(run.header.queries) * (run.length if run.header.pool else 1)
-
-    return dict(sorted(longest.items(), key=lambda pair: prompts(pair[1])))
+    wanted = [pair for job in jobs for pair in job.logs.items()]
+    longest = dict(sorted(wanted, key=lambda pair: pair[1].prompts))
+    return dict(sorted(longest.items(), key=lambda pair: pair[1].prompts))
 
 
 def _draw(task: SelectionTask, spec: ScoreSpec) -> Draw:

@@ -5,38 +5,39 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import datetime, timezone
-from functools import partial
 from importlib.metadata import version
 
-from lm_eval_icl_select.collect.loop import Progress, logged_progress
+from lm_eval_icl_select.collect.runs import Reading
 from lm_eval_icl_select.commands.jobs import Job
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.harness.fingerprint import dtype_of, public_name
 from lm_eval_icl_select.harness.prompts import template_hash
+from lm_eval_icl_select.metrics import METRICS
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.scores import FORMAT, Provenance, ScoredExample, ScoreFile
 from lm_eval_icl_select.selection import ranked
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Need, Recorded, Scoring
-from lm_eval_icl_select.store import Store
 
 
-def scores_from_logs(job: Job, store: Store) -> ScoreFile:
+def scores_from_logs(job: Job) -> ScoreFile:
     name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
     score = SELECTORS[name].score
-    progress, recorded = {}, {}
+    readings, recorded = {}, {}
     with ExitStack() as stack:
         for need, run in job.runs.items():
-            path = job.log_path(run, store)
+            path = job.planner.log_path(run)
             if (log := stack.enter_context(read_log(path))) is None:
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
-            progress[need] = logged_progress(run, log)
-            recorded[need] = Recorded(run.header.queries, partial(log.first, progress[need].steps))
+            with job.subject.errors():
+                readings[need], queries = run.read(log), run.header.queries
+            metric = METRICS[job.metric or "acc"](queries)
+            recorded[need] = Recorded(queries, readings[need].measurements, metric)
         try:
             scoring = (
                 score(Evidence(pool, recorded)) if score else Scoring([Estimate()] * len(pool))
             )
-            return _score_file(job, scoring, progress)
+            return _score_file(job, scoring, readings)
         except IclSelectError:
             raise
         except Exception as error:  # It may be someone else's code.
@@ -46,7 +47,7 @@ def scores_from_logs(job: Job, store: Store) -> ScoreFile:
             ) from error
 
 
-def _score_file(job: Job, scoring: Scoring, progress: Mapping[Need, Progress]) -> ScoreFile:
+def _score_file(job: Job, scoring: Scoring, readings: Mapping[Need, Reading]) -> ScoreFile:
     task, rows = job.task, job.planner.rows
     selector = SELECTORS[task.template.selector]
     examples = [
@@ -69,11 +70,12 @@ def _score_file(job: Job, scoring: Scoring, progress: Mapping[Need, Progress]) -
         model=job.subject.identity.name,
         weights=job.subject.identity.weights,
         num_fewshot=job.k,
-        score_name=selector.score_name,
+        score_name=selector.score_name
+        and selector.score_name.replace("accuracy", job.metric or "accuracy"),
         created=datetime.now(timezone.utc),
         prompt_format=job.subject.format,
         template=template_hash(task, rows.pool),
-        made=_provenance(job, progress, examples),
+        made=_provenance(job, readings, examples),
         diagnostics=dict(scoring.diagnostics),
         ordered_set=ordered_set,
         examples=ranked(examples, selector.highest_first, ordered_set),
@@ -82,9 +84,10 @@ def _score_file(job: Job, scoring: Scoring, progress: Mapping[Need, Progress]) -
 
 
 def _provenance(
-    job: Job, progress: Mapping[Need, Progress], examples: list[ScoredExample]
+    job: Job, readings: Mapping[Need, Reading], examples: list[ScoredExample]
 ) -> Provenance:
     default_k, rows = job.task.template.num_fewshot, job.planner.rows
+    progress = {need: reading.progress for need, reading in readings.items()}
     subsets = progress["subsets"].steps if "subsets" in progress else None
     return Provenance(
         version=version("lm_eval_icl_select"),
@@ -96,9 +99,11 @@ def _provenance(
         scored=sum(example.score is not None for example in examples),
         subsets=subsets,
         coverage=subsets and sum(example.count or 0 for example in examples) / len(examples),
-        complete=all(progress[need].steps == run.length for need, run in job.runs.items()),
+        complete=all(reading.complete for reading in readings.values()),
         shortened_prompts=sum(one.shortened_prompts for one in progress.values()),
         reduced_from=default_k if job.spec.num_fewshot is None and job.k < default_k else None,
         tokens=sum(one.tokens for one in progress.values()),
         runs=[run.header.id for run in job.runs.values()],
+        metric=job.metric,
+        search_seed=job.spec.seed_of_search if "search" in readings else None,
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.metrics import METRICS
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 DEFAULT_ENCODER = "sentence-transformers/all-roberta-large-v1"
@@ -34,6 +35,8 @@ class ScoreSpec:
     apply_chat_template: bool = False
     fewshot_as_multiturn: bool = True
     system_instruction: str | None = None
+    metric: str | None = None
+    search_seed: int | None = None
 
     def __post_init__(self) -> None:
         if not self.task_names:
@@ -44,8 +47,14 @@ class ScoreSpec:
                 raise UsageError(f"--{name} must be a whole number from {least} up, not {value!r}.")
         if (self.subsets or 0) > _MOST_SUBSETS:
             raise UsageError(f"--subsets must be at most {_MOST_SUBSETS:,}.")
+        if self.metric is not None and self.metric not in METRICS:
+            raise UsageError(f"Unknown --metric {self.metric!r}. Choose from {', '.join(METRICS)}.")
         if self.include_path and not Path(self.include_path).is_dir():
             raise UsageError(f"--include_path {self.include_path} is not a folder. Correct it.")
+
+    @property
+    def seed_of_search(self) -> int:
+        return self.score_seed if self.search_seed is None else self.search_seed
 
     @property
     def task_names(self) -> list[str]:

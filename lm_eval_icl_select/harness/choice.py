@@ -115,14 +115,20 @@ def _pick(lookup: Lookup, ranking: list[Example], k: int, seed: int) -> list[Exa
         counts = Counter(example.answer for example in picked)
         if max(counts.values()) > 1 + min(counts[label] for label in picked[0].choices):
             logger.warning("%s: some labels have too few examples to balance.", task.task_name)
-    is_drawn = SELECTORS[task.template.selector].score is None
-    return picked if is_drawn or options.icl_order == "ranked" else selection.shuffled(picked, seed)
+    selector = SELECTORS[task.template.selector]
+    return (
+        selection.shuffled(picked, seed)
+        if selector.score and options.shuffles(selector)
+        else picked
+    )
 
 
 def _report(lookup: Lookup, scores: ScoreFile, k: int) -> None:
     if scores.made.reduced_from and lookup.explicit_k is None and k == scores.num_fewshot:
         report_reduction(lookup.prompter, scores.made.reduced_from, k)
-    if not scores.made.complete:
+    if not scores.made.complete and scores.made.search_seed is not None:
+        logger.info("%s: this is the best prompt of a search that could go on.", scores.task)
+    elif not scores.made.complete:
         logger.warning(
             "%s: a budget stopped the scoring early, with %d of %d examples scored.",
             scores.task,

@@ -148,8 +148,8 @@ class Lookup:
         files = (
             stored.scores
             for name in SELECTORS
-            for stored in store.newest_first(task_name(template.name, name), self.model)
             if needs & set(SELECTORS[name].needs)
+            for stored in store.newest_first(task_name(template.name, name), self.model)
         )
         return next((scores for scores in files if scores.identity.same_as(self.model)), None)
 
@@ -162,6 +162,8 @@ class Lookup:
             "dev": made.dev if made.dev not in (0, template.dev) else None,
             "encoder": made.encoder,
             "subsets": made.subsets if made.complete else None,
+            "metric": made.metric,
+            "search_seed": made.search_seed if made.search_seed != made.score_seed else None,
             "score_seed": made.score_seed if made.score_seed != DEFAULT_SCORE_SEED else None,
         }
 

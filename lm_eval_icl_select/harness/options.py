@@ -9,13 +9,15 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError, field_validator
 
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.selectors.base import Selector
 
 
 class Options(BaseModel, frozen=True):
     icl_dir: str | None = None
     icl_scores: str | None = None
     icl_calibrate: bool = False
-    icl_order: Literal["shuffle", "probe", "ranked"] = "shuffle"
+    icl_order: Literal["shuffle", "probe", "ranked"] | None = None
+    """None shuffles, unless the selector has chosen the order too."""
     icl_balance: bool = False
     icl_labels: Literal["gold", "random"] | tuple[str, ...] = "gold"
     """A tuple is a pattern: the label of each place in the prompt."""
@@ -34,7 +36,7 @@ class Options(BaseModel, frozen=True):
             problem = error.errors()[0]
             key = str(problem["loc"][0])
             raise UsageError(f"Correct {key}={given[key]!r}. {problem['msg']}.") from None
-        if options.pattern and (options.icl_balance or options.icl_order != "shuffle"):
+        if options.pattern and (options.icl_balance or options.icl_order in ("probe", "ranked")):
             raise UsageError(
                 "A pattern in icl_labels fixes both the balance and the order. "
                 "Leave out icl_balance and icl_order."
@@ -48,6 +50,11 @@ class Options(BaseModel, frozen=True):
     @property
     def metric(self) -> str:
         return "acc_calibrated" if self.icl_calibrate else "acc"
+
+    def shuffles(self, selector: Selector) -> bool:
+        if self.icl_order is None:
+            return not selector.keeps_order
+        return self.icl_order != "ranked"
 
     def add_ons(self) -> dict[str, Any]:
         """The options in use that change the prompt or the metric."""

@@ -14,6 +14,7 @@ ENTRY_POINT_GROUP = "lm_eval_icl_select.selectors"
 # As "file:NAME", because every lm-eval process needs the names, and few need the code.
 _BUILT_IN = {
     "random": "base:RANDOM",
+    "search": "search:SEARCH",
     "influence": "influence:INFLUENCE",
     "influence_neg": "influence:INFLUENCE_NEG",
     "datamodel": "datamodel:DATAMODEL",

@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from lm_eval_icl_select.metrics import Metric
+
 if TYPE_CHECKING:
     from lm_eval_icl_select.pool import Example
     from lm_eval_icl_select.runlog import Measurement
 
-Need = Literal["subsets", "one_shot", "zero_shot", "content_free", "perplexity", "embeddings"]
+Need = Literal[
+    "subsets", "one_shot", "zero_shot", "content_free", "perplexity", "embeddings", "search"
+]
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,12 @@ class Recorded:
 
     queries: Sequence[Example]
     measurements: Callable[[], Iterable[Measurement]]
+    chosen_metric: Metric | None = None
+
+    @property
+    def metric(self) -> Metric:
+        """What the user asked dev to be measured by."""
+        return self.chosen_metric or Metric(self.queries)
 
     def by_query(self) -> Iterator[tuple[Example, list[float]]]:
         """Each query with the values measured for it, such as its choices' log-likelihoods."""
@@ -27,10 +37,7 @@ class Recorded:
                 yield self.queries[index], values
 
     def right_answers(self, measurement: Measurement) -> list[bool]:
-        return [
-            values.index(max(values)) == self.queries[index].label
-            for index, values in zip(measurement.queries, measurement.values, strict=True)
-        ]
+        return [bool(value) for value in Metric(self.queries).by_query(measurement)]
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ class Selector:
     """Such a selector gets a pool that is stratified by label."""
     higher_is_better: bool = True
     picks_worst: bool = False
+    keeps_order: bool = False
+    """Its ordered set is evaluated as it stands, and not shuffled by the seed."""
 
     @property
     def highest_first(self) -> bool:
@@ -72,7 +81,7 @@ class Selector:
 
     @property
     def uses_dev(self) -> bool:
-        return not {"subsets", "one_shot", "embeddings"}.isdisjoint(self.needs)
+        return not {"subsets", "one_shot", "embeddings", "search"}.isdisjoint(self.needs)
 
     def negative(self) -> Selector:
         return replace(self, picks_worst=True)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter
 from functools import partial
-from statistics import fmean
 
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
 
@@ -19,7 +18,7 @@ def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
     counts = Counter[int]()
     winner: tuple[tuple[bool, float, list[str]], list[int]] | None = None
     for measurement in run.measurements():
-        signed = sign * fmean(run.right_answers(measurement))
+        signed = sign * run.metric.overall(measurement)
         shown = measurement.shown_shots
         counts.update(shown)
         for index in shown:
@@ -33,7 +32,7 @@ def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
         for index in range(len(evidence.pool))
     ]
     assert winner is not None
-    return Scoring(estimates, winner[1], {"dev_accuracy": abs(winner[0][1])})
+    return Scoring(estimates, winner[1], {f"dev_{run.metric.title}": abs(winner[0][1])})
 
 
 BEST_SET = Selector(partial(extreme_subset, sign=1), "best accuracy", needs=("subsets",))

@@ -1,6 +1,6 @@
 """In-context influence (Nguyen and Wong 2023, Eq. 1).
 
-    influence(i) = mean accuracy of the subsets with i - mean accuracy of those without
+    influence(i) = mean metric of the subsets with i - mean metric of those without
 
 The difference is taken for each dev item and then averaged. That is the same number when every
 prompt fits. When a long item pushes an example out, that prompt counts as one without it.
@@ -21,30 +21,30 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 def influences(evidence: Evidence) -> Scoring:
     run = evidence.runs["subsets"]
     shape = (len(evidence.pool), len(run.queries))
-    shown, right_when_shown = np.zeros(shape, dtype=int), np.zeros(shape, dtype=int)
-    right_overall = np.zeros(shape[1], dtype=int)
-    subset_counts, subset_right = np.zeros(shape[0], dtype=int), np.zeros(shape[0], dtype=int)
-    subsets = squares = 0
+    shown, sum_when_shown = np.zeros(shape, dtype=int), np.zeros(shape)
+    sum_overall = np.zeros(shape[1])
+    subset_counts, subset_sums = np.zeros(shape[0], dtype=int), np.zeros(shape[0])
+    subsets, squares = 0, 0.0
     for measurement in run.measurements():
-        right = np.array(run.right_answers(measurement))
+        values = np.array(run.metric.by_query(measurement))
         in_prompt = np.arange(len(measurement.shots))[:, None] < np.array(measurement.shown)
         shown[measurement.shots] += in_prompt
-        right_when_shown[measurement.shots] += in_prompt & right
-        right_overall += right
+        sum_when_shown[measurement.shots] += in_prompt * values
+        sum_overall += values
         members = measurement.shown_shots
         subset_counts[members] += 1
-        subset_right[members] += right.sum()
+        subset_sums[members] += values.sum()
         subsets += 1
-        squares += int(right.sum()) ** 2
+        squares += float(values.sum()) ** 2
 
     def estimate(index: int) -> Estimate:
         count = int(subset_counts[index])
         comparable = (shown[index] > 0) & (shown[index] < subsets)
         if not comparable.any():
             return Estimate(subsets=count)
-        times, hits = shown[index, comparable], right_when_shown[index, comparable]
-        difference = hits / times - (right_overall[comparable] - hits) / (subsets - times)
-        total_with, total = int(subset_right[index]), int(right_overall.sum())
+        times, sums = shown[index, comparable], sum_when_shown[index, comparable]
+        difference = sums / times - (sum_overall[comparable] - sums) / (subsets - times)
+        total_with, total = float(subset_sums[index]), float(sum_overall.sum())
         error = _pooled_error(count, total_with, subsets - count, total - total_with, squares)
         # Rounded so that equal influences tie, and the tie is not broken by float error.
         score = round(float(difference.mean()), 12) + 0.0
@@ -54,7 +54,7 @@ def influences(evidence: Evidence) -> Scoring:
 
 
 def _pooled_error(
-    count_with: int, sum_with: int, count_without: int, sum_without: int, squares: int
+    count_with: int, sum_with: float, count_without: int, sum_without: float, squares: float
 ) -> float | None:
     freedom = count_with + count_without - 2
     if not (count_with and count_without and freedom):

@@ -1,13 +1,13 @@
 """Dev accuracy with each example alone in the prompt (Nguyen and Wong 2023, section 3.2).
 
-The standard error is the binomial one over dev rows.
+The standard error is over dev rows.
 """
 
 from __future__ import annotations
 
 import math
 from itertools import compress
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
 
@@ -17,10 +17,9 @@ def accuracies(evidence: Evidence) -> Scoring:
     estimates = [Estimate(subsets=0)] * len(evidence.pool)
     for measurement in run.measurements():
         # Prompts that had no room for the example say nothing about it.
-        if right := list(compress(run.right_answers(measurement), measurement.shown)):
-            accuracy = fmean(right)
-            error = math.sqrt(accuracy * (1 - accuracy) / len(right))
-            estimates[measurement.shots[0]] = Estimate(accuracy, error, 1)
+        if values := list(compress(run.metric.by_query(measurement), measurement.shown)):
+            error = pstdev(values) / math.sqrt(len(values))
+            estimates[measurement.shots[0]] = Estimate(fmean(values), error, 1)
     return Scoring(estimates)
 
 

@@ -9,6 +9,7 @@ from lm_eval.models.huggingface import HFLM
 
 from lm_eval_icl_select import estimate, score
 from lm_eval_icl_select.errors import ModelError, StorageError, UsageError
+from lm_eval_icl_select.selectors import SELECTORS
 from tests.support.models import ScriptedLM, in_memory, tiny_model
 
 
@@ -50,10 +51,11 @@ def test_planted_influences_are_recovered(toy):
 
 def test_selectors_share_their_runs(toy):
     lm = ScriptedLM()
-    assert len(score(lm, toy.spec("icl_toy"))) == 17
+    papers = [name for name in SELECTORS if name != "search"]
+    assert len(score(lm, toy.spec(selectors=papers))) == 17
     # Subsets, each example alone, and one batch each of zero-shot, content-free and perplexity.
     assert len(lm.calls) == 12 + 12 + 3
-    score(lm, toy.spec("icl_toy", num_fewshot=1, subsets=5))
+    score(lm, toy.spec(selectors=papers, num_fewshot=1, subsets=5))
     assert len(lm.calls) == 12 + 12 + 3
 
 

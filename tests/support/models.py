@@ -1,5 +1,6 @@
 """Tiny real models, and a scripted one whose right answers are known."""
 
+import random
 import re
 import zlib
 from functools import cache
@@ -121,3 +122,25 @@ class ScriptedLM(LM):
 
     def generate_until(self, requests):
         raise NotImplementedError
+
+
+class BiasedLM(ScriptedLM):
+    """Each example pulls towards its own label, the last most, and some sharpen every answer."""
+
+    def __init__(self, sharp=(), fail_at=None, fault=KeyboardInterrupt):
+        super().__init__()
+        self.sharp, self.fail_at, self.fault = set(sharp), fail_at, fault
+
+    def loglikelihood(self, requests):
+        answers = super().loglikelihood(requests)
+        if len(self.calls) == self.fail_at:
+            raise self.fault
+        return answers
+
+    def answer(self, context, choice, doc):
+        shots = re.findall(r"Note: (.*)\nKind: (\w+)", context)
+        pull = sum(place for place, (_, label) in enumerate(shots, 1) if label == choice.strip())
+        signal = 0.3 + sum(text in self.sharp for text, _ in shots)
+        row, own = (random.Random(f"{one} {choice}").gauss(0, 1) for one in (doc["text"], context))
+        is_right = choice.strip() == LABELS[doc["label"]]
+        return -20 + 0.6 * pull + signal * is_right + 0.7 * row + 0.1 * own

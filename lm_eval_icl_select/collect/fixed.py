@@ -1,0 +1,67 @@
+"""A run whose steps are known before it starts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from tqdm import tqdm
+
+from lm_eval_icl_select.collect.budget import Budget
+from lm_eval_icl_select.collect.cost import STEPS_SAMPLED, Cost, cost_of
+from lm_eval_icl_select.collect.instruments import Instrument, Step
+from lm_eval_icl_select.collect.runs import Progress, Reading, Run
+from lm_eval_icl_select.runlog import RunLog
+
+
+@dataclass(frozen=True)
+class FixedRun(Run):
+    instrument: Instrument
+    steps: Iterable[Step]
+    """May go on past `length`."""
+    length: int
+    unit: str
+    fewest_steps: int = 1
+    """With fewer, there is no score at all."""
+
+    @property
+    def prompts(self) -> float:
+        return len(self.header.queries) * (self.length if self.header.pool else 1)
+
+    def collect(self, log: RunLog, budget: Budget) -> int:
+        progress = self.read(log).progress
+        done = progress.steps
+        with tqdm(
+            desc=self.name, total=self.length, initial=done, unit=self.unit, smoothing=0
+        ) as bar:
+            for step in islice(self.steps, done, self.length):
+                can_stop = progress.steps >= self.fewest_steps
+                if (
+                    can_stop
+                    and time.monotonic() + progress.seconds / progress.steps > budget.deadline
+                ):
+                    break
+                measurement = self.instrument.measure(step, budget.tokens - progress.tokens)
+                if measurement is None and can_stop:
+                    break
+                if measurement is None:
+                    raise self._too_small(self.fewest_steps * self.instrument.tokens(step))
+                log.append(progress.steps, measurement)
+                progress.add(measurement)
+                bar.update()
+        return progress.tokens
+
+    def read(self, log: RunLog) -> Reading:
+        progress = Progress.of(log.first(self.length))
+        return Reading(partial(log.first, progress.steps), progress, progress.steps == self.length)
+
+    def remaining_cost(self, log: RunLog | None) -> Cost:
+        logged = 0 if log is None else self.read(log).progress.steps
+        left = self.length - logged
+        sample = list(islice(self.steps, logged, logged + min(left, STEPS_SAMPLED)))
+        return Cost(
+            self.name, self.unit, self.length, logged, *cost_of(self.instrument, sample, left)
+        )

@@ -1,0 +1,178 @@
+"""For each thing that a selector may need: which steps measure it, and what identifies the run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lm_eval_icl_select.collect.fixed import FixedRun
+from lm_eval_icl_select.collect.instruments import (
+    ChoiceScorer,
+    Embedder,
+    ExampleScorer,
+    Instrument,
+    Step,
+)
+from lm_eval_icl_select.collect.runs import Run
+from lm_eval_icl_select.collect.searching import SearchRun
+from lm_eval_icl_select.collect.subsets import Subsets
+from lm_eval_icl_select.harness.fingerprint import arithmetic_of, hash_folder
+from lm_eval_icl_select.harness.probing import content_free_rows
+from lm_eval_icl_select.harness.prompts import Prompter, template_hash
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.splits import Draw
+from lm_eval_icl_select.identity import ModelIdentity
+from lm_eval_icl_select.runlog import RunHeader, RunKind, read_log
+from lm_eval_icl_select.search.policy import VERSION, Policy
+from lm_eval_icl_select.search.problem import Problem, search_queries
+from lm_eval_icl_select.selectors.base import Need
+from lm_eval_icl_select.store import Store
+
+# A multiple of three, so that a step holds all the content-free inputs of a list of choices.
+_QUERIES_PER_STEP = 24
+_SEARCH_SHARE = 1 / 5
+_PASSES_SAMPLED = 10
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. With no `subsets`, a run has its default length."""
+
+    k: int
+    subsets: int | None
+    has_budget: bool
+    search_seed: int
+    encoder: str
+
+
+@dataclass(frozen=True)
+class RunPlanner:
+    prompter: Prompter
+    model: ModelIdentity
+    rows: Draw
+    score_seed: int
+    store: Store
+
+    def plan(self, need: Need, request: Request) -> Run:
+        pool = self.rows.pool
+        match need:
+            case "subsets":
+                return self._subsets_so_far(request)
+            case "search":
+                return self._search(request)
+            case "one_shot":  # Each example once is what subsets of one are, so they share a log.
+                return self._subsets(1, len(pool))
+            case "embeddings":
+                return self._embeddings(request.encoder)
+            case "perplexity":
+                scorer: ChoiceScorer = ExampleScorer(self.prompter, (), pool)
+            case "zero_shot":
+                scorer = ChoiceScorer(self.prompter, (), pool)
+            case "content_free":
+                blanks = content_free_rows(self.prompter.task, pool)
+                scorer = ChoiceScorer(self.prompter, (), blanks)
+        return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
+
+    def log_path(self, run: Run) -> Path:
+        return self.store.log_path(self.model, self.prompter.task.template.name, run.header)
+
+    def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """All that decides the model's answers about `rows`, other than the rows."""
+        return {
+            **self._model_settings,
+            "tokenizer": self.prompter.tokeniser_hash(rows),
+            "prompt_format": self.prompter.format.model_dump(),
+            "template": template_hash(self.prompter.task, rows),
+        }
+
+    @cached_property
+    def _model_settings(self) -> dict[str, Any]:
+        weights = [self.model.key, self.model.weights.signs]
+        return {"model": weights, **arithmetic_of(self.prompter.lm)}
+
+    def _subsets_so_far(self, request: Request) -> Run:
+        run = replace(self._subsets(request.k, request.subsets), fewest_steps=2)
+        if request.subsets is not None:
+            return run
+        # The default is a floor, so that it never replaces scores made from a longer run.
+        with read_log(self.log_path(run)) as log:
+            return replace(run, length=max(run.length, 0 if log is None else len(log)))
+
+    def _search(self, request: Request) -> Run:
+        subsets, queries = (
+            self._subsets(request.k, None),
+            search_queries(self.rows.pool, self.rows.dev),
+        )
+        header = RunHeader(
+            kind="search",
+            settings={**subsets.header.settings, "policy": VERSION, "seed": request.search_seed},
+            pool=subsets.header.pool,
+            queries=[row.example for row in queries],
+        )
+        default = math.inf if request.has_budget else _SEARCH_SHARE * subsets.length
+        return SearchRun(
+            f"{self.prompter.task.template.name} search for {request.k}",
+            header,
+            ChoiceScorer(self.prompter, self.rows.pool, queries),
+            Policy(Problem(header.pool, header.queries), request.k, request.search_seed),
+            full_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
+            passes=request.subsets or default,
+            keeps_longer_log=request.subsets is None,
+            subsets_log=self.log_path(subsets),
+        )
+
+    def _subsets(self, k: int, wanted: int | None) -> FixedRun:
+        pool, dev = self.rows.pool, self.rows.dev
+        subsets = Subsets([row.example for row in pool], k, self.score_seed)
+        header = RunHeader(
+            kind="subsets",
+            settings={
+                **self.settings([*pool, *dev]),
+                "k": k,
+                "score_seed": self.score_seed,
+                "token_limit": self.prompter.limit,
+            },
+            pool=[row.example for row in pool],
+            queries=[row.example for row in dev],
+        )
+        name = f"{self.prompter.task.template.name} subsets of {k}"
+        scorer, steps = ChoiceScorer(self.prompter, pool, dev), _OnAllQueries(subsets, len(dev))
+        return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset")
+
+    def _embeddings(self, encoder: str) -> Run:
+        # Dev first, because no example has a score until all of dev is embedded.
+        rows = [*self.rows.dev, *self.rows.pool]
+        device = getattr(self.prompter.lm, "device", None)
+        embedder = Embedder(encoder, device and str(device), rows)
+        settings = {"encoder": hash_folder(encoder) or encoder}
+        run = self._in_batches("embeddings", settings, embedder, rows)
+        return replace(run, fewest_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
+
+    def _in_batches(
+        self, kind: RunKind, settings: dict[str, Any], instrument: Instrument, rows: Sequence[Row]
+    ) -> FixedRun:
+        queries = [row.example for row in rows]
+        if kind != "perplexity":
+            queries = [replace(query, label=None) for query in queries]
+        header = RunHeader(kind=kind, settings=settings, pool=[], queries=queries)
+        indices = range(len(rows))
+        steps = [
+            Step((), indices[start : start + _QUERIES_PER_STEP])
+            for start in indices[::_QUERIES_PER_STEP]
+        ]
+        name = f"{self.prompter.task.template.name} {kind.replace('_', '-')}"
+        return FixedRun(name, header, instrument, steps, len(steps), "batch")
+
+
+@dataclass(frozen=True)
+class _OnAllQueries:
+    subsets: Subsets
+    query_count: int
+
+    def __iter__(self) -> Iterator[Step]:
+        return (Step(shots, range(self.query_count)) for shots in self.subsets)

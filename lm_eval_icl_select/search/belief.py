@@ -1,0 +1,96 @@
+"""What the measurements so far say about each prompt. It never sees a held-aside row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from lm_eval_icl_select.runlog import Measurement
+from lm_eval_icl_select.search.likeness import Floats, Likeness
+from lm_eval_icl_select.search.objective import SmoothAccuracy
+from lm_eval_icl_select.search.problem import Problem, Shots
+from lm_eval_icl_select.search.surrogate import Surrogate
+
+# Only the latest prompts are kept, so that a round costs the same however long the search is.
+MOST_PROMPTS = 400
+# Estimates that agree this far tie, so that rounding error decides nothing.
+_DIGITS = 7
+
+
+@dataclass
+class Trial:
+    answers: dict[int, Floats] = field(default_factory=dict)
+    """By guide row."""
+    shortened: int = 0
+    """Rows that had no room for all the examples."""
+    proven_in: int | None = None
+    """The round in which it had been measured on half of its guide rows."""
+
+
+class History:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.objective = SmoothAccuracy(problem)
+        self.trials: dict[Shots, Trial] = {}
+        self.tried: set[Shots] = set()
+        self.rounds = 0
+
+    def add(self, measurement: Measurement) -> None:
+        shots = tuple(measurement.shots)
+        guides = set(self.problem.guides_for(shots))
+        self.rounds = measurement.round or 0
+        self.tried.add(shots)
+        trial = self.trials[shots] = self.trials.pop(shots, Trial())
+        for query, shown, values in zip(
+            measurement.queries, measurement.shown, measurement.values, strict=True
+        ):
+            if query in guides and query not in trial.answers:
+                trial.answers[query] = self.objective.vector(query, values)
+                trial.shortened += shown < len(shots)
+        if trial.proven_in is None and 2 * len(trial.answers) >= len(guides):
+            trial.proven_in = self.rounds
+        if len(self.trials) > MOST_PROMPTS:
+            del self.trials[next(iter(self.trials))]
+
+
+class Belief:
+    def __init__(self, history: History) -> None:
+        self._objective, self._trials = history.objective, dict(history.trials)
+        self._likeness = Likeness(history.problem, list(self._trials))
+        rows: dict[int, dict[int, Floats]] = {}
+        for index, trial in enumerate(self._trials.values()):
+            for query, answer in trial.answers.items():
+                rows.setdefault(query, {})[index] = answer
+        self._rows = dict(sorted(rows.items()))
+        self._among_known = self._likeness(list(self._trials))
+        self._surrogate = Surrogate(self._among_known, list(self._rows.values()))
+
+    def predict(self, prompts: Sequence[Shots]) -> Floats:
+        return self._scores(self._surrogate.predict(self._likeness(prompts)))
+
+    @cached_property
+    def estimates(self) -> dict[Shots, float]:
+        """Best first: each row as measured, and as predicted where it was not."""
+        vectors = self._surrogate.predict_known(self._among_known)
+        for place, row in enumerate(self._rows.values()):
+            vectors[list(row), place] = list(row.values())
+        estimates = dict(zip(self._trials, self._scores(vectors).tolist(), strict=True))
+
+        def rank(shots: Shots) -> tuple[bool, float]:
+            trial = self._trials[shots]  # One that mostly does not fit is not a prompt of k.
+            return 2 * trial.shortened > len(trial.answers), -estimates[shots]
+
+        return {shots: estimates[shots] for shots in sorted(estimates, key=rank)}
+
+    @cached_property
+    def leader(self) -> Shots:
+        """The best prompt that has met half of the guide rows, or the best of all until one has."""
+        proven = (shots for shots in self.estimates if self._trials[shots].proven_in is not None)
+        return next(proven, next(iter(self.estimates)))
+
+    def _scores(self, vectors: Floats) -> Floats:
+        scores = self._objective.scores(vectors, list(self._rows), self._surrogate.own_variance)
+        return np.round(scores, _DIGITS)

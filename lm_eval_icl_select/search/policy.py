@@ -1,0 +1,119 @@
+"""What to measure next. It depends on the seed and the measurements, and never on the budget.
+
+So a shorter search is the start of a longer one, and a resumed search takes the same steps.
+
+The opening rounds each try one random prompt. Each later round then does two things. It changes
+a leading prompt in the ways that the surrogate rates highest, and probes each result on a few
+rows. And it races: the most promising prompt that is not yet fully measured gets more rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from random import Random
+
+from lm_eval_icl_select.balance import BalancedDraw
+from lm_eval_icl_select.search.belief import Belief, History
+from lm_eval_icl_select.search.problem import Problem, Shots
+
+Request = tuple[Shots, list[int]]
+"""A prompt, and the queries to measure it on."""
+
+VERSION = 1
+"""Part of a run's identity. Raise it with any change to the steps that a search takes."""
+BASELINE_ROUNDS = 6
+_OPENING_PROMPTS = 16
+_PROBE_SHARE, _FEWEST_PROBE_ROWS = 1 / 8, 8
+_PARENTS, _CHILDREN, _MOVES_RATED = 3, 4, 128
+# A round keeps this share of the parent's first examples, which its children then compute once.
+_KEPT_SHARES = (0, 1 / 2, 0, 3 / 4)
+_CONTENDERS = 2
+_LEAST_PATIENCE, _MOST_PATIENCE = 15, 60
+_PERFECT = 0.995
+
+
+@dataclass(frozen=True)
+class Policy:
+    problem: Problem
+    k: int
+    seed: int
+
+    def next_round(self, history: History) -> list[Request]:
+        """Empty when more is unlikely to help."""
+        random = Random(f"search {self.seed} {history.rounds}")
+        if history.rounds < BASELINE_ROUNDS:
+            # Drawn as `random` draws them, because the gain is measured against these.
+            shots = BalancedDraw(self.problem.pool, self.k)(random)
+            return [(shots, self._probe(history, shots, random) + self.problem.held_aside)]
+        if len(history.tried) < _OPENING_PROMPTS:
+            # Not balanced, so that the surrogate sees what the number of each label does.
+            draws = (tuple(random.sample(range(len(self.problem.pool)), self.k)) for _ in range(99))
+            if shots := next((one for one in draws if one not in history.tried), ()):
+                return [(shots, self._probe(history, shots, random))]
+        belief = Belief(history)
+        if self._has_stalled(history, belief):
+            return []
+        children = self._children(history, belief, random)
+        rows = self._probe(history, tuple(one for shots in children for one in shots), random)
+        return [*self._race(history, belief, random), *((shots, rows) for shots in children)]
+
+    def _has_stalled(self, history: History, belief: Belief) -> bool:
+        since = history.trials[belief.leader].proven_in
+        if since is None:
+            return False
+        patience = min(max(_LEAST_PATIENCE, since // 2), _MOST_PATIENCE)
+        waited = history.rounds - max(since, _OPENING_PROMPTS)
+        return waited >= patience or belief.estimates[belief.leader] >= _PERFECT
+
+    def _race(self, history: History, belief: Belief, random: Random) -> list[Request]:
+        """Half of the guide rows first, and the rest only if the prompt is still in contention."""
+        for shots in islice(belief.estimates, _CONTENDERS):
+            trial, guides = history.trials[shots], self.problem.guides_for(shots)
+            if left := [query for query in guides if query not in trial.answers]:
+                half = math.ceil(len(guides) / 2) - len(trial.answers)
+                return [(shots, self._spread(history, left, random)[: half if half > 0 else None])]
+        return []
+
+    def _children(self, history: History, belief: Belief, random: Random) -> list[Shots]:
+        parent = random.choice(list(islice(belief.estimates, _PARENTS)))
+        kept = int(self.k * _KEPT_SHARES[history.rounds % len(_KEPT_SHARES)])
+        children: list[Shots] = []
+        for place in range(_CHILDREN):
+            child = parent
+            for _ in range(1 + place * max(1, self.k // 8)):
+                moves = (self._moved(child, kept, random) for _ in range(_MOVES_RATED))
+                new = [
+                    one
+                    for one in dict.fromkeys(moves)
+                    if one not in history.tried and one not in children
+                ]
+                if new:
+                    child = new[int(belief.predict(new).argmax())]
+            if child != parent:
+                children.append(child)
+        return children
+
+    def _moved(self, shots: Shots, kept: int, random: Random) -> Shots:
+        """Put another example in one place. One that is in the prompt already swaps places."""
+        place, moved = random.randrange(kept, self.k), list(shots)
+        reorders = self.k > 1 and random.random() < 0.2
+        new = random.choice(shots[kept:] if reorders else range(len(self.problem.pool)))
+        if new in shots[:kept]:
+            return shots
+        if new in shots:
+            moved[shots.index(new)] = shots[place]
+        moved[place] = new
+        return tuple(moved)
+
+    def _probe(self, history: History, shown: Shots, random: Random) -> list[int]:
+        size = max(_FEWEST_PROBE_ROWS, round(_PROBE_SHARE * len(self.problem.guides)))
+        return self._spread(history, self.problem.guides_for(shown), random)[:size]
+
+    def _spread(self, history: History, queries: Sequence[int], random: Random) -> list[int]:
+        """The least measured rows first."""
+        counts = Counter(query for trial in history.trials.values() for query in trial.answers)
+        return sorted(random.sample(queries, len(queries)), key=counts.__getitem__)

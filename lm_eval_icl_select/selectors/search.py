@@ -1,0 +1,75 @@
+"""The best prompt that a search has measured, and its gain over random examples.
+
+An example's score is the estimate of the best prompt that showed it. The gain is measured on the
+held-aside rows, which had no part in any choice, against the search's opening random prompts.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from lm_eval_icl_select.analysis.uncertainty import Mean
+from lm_eval_icl_select.runlog import Measurement
+from lm_eval_icl_select.search.belief import Belief, History
+from lm_eval_icl_select.search.policy import BASELINE_ROUNDS
+from lm_eval_icl_select.search.problem import Problem
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scoring, Selector
+
+
+def best_prompt(evidence: Evidence) -> Scoring:
+    run = evidence.runs["search"]
+    history = History(Problem(evidence.pool, run.queries))
+    baselines, checks, borrowed = [], {}, 0
+    for measurement in run.measurements():
+        if measurement.round is None:
+            checks[tuple(measurement.shots)] = measurement
+            continue
+        history.add(measurement)
+        borrowed += measurement.round == 0
+        if 0 < measurement.round <= BASELINE_ROUNDS:
+            baselines.append(measurement)
+
+    belief = Belief(history)
+    best: dict[int, float] = {}
+    for shots, estimate in belief.estimates.items():
+        for index in shots:
+            best.setdefault(index, estimate)
+    counts = Counter(index for shots in history.tried for index in shots)
+    diagnostics = {
+        "prompts_tried": len(history.tried),
+        "prompts_from_log": borrowed,
+        "guide_rows": len(history.trials[belief.leader].answers),
+        "held_aside_rows": len(history.problem.held_aside),
+        **_gain(run, checks.get(belief.leader), baselines),
+    }
+    estimates = [Estimate(best.get(one), None, counts[one]) for one in range(len(evidence.pool))]
+    return Scoring(estimates, belief.leader, diagnostics)
+
+
+def _gain(
+    run: Recorded, check: Measurement | None, baselines: Sequence[Measurement]
+) -> dict[str, float]:
+    if check is None or min(len(baselines), len(check.queries)) < 2:
+        return {}
+
+    def held_aside(measurement: Measurement) -> list[float]:
+        values = dict(zip(measurement.queries, run.metric.by_query(measurement), strict=True))
+        return [values[query] for query in check.queries]
+
+    found, random = held_aside(check), np.array([held_aside(one) for one in baselines])
+    gain = Mean.of(found - random)
+    low, high = gain.interval(lowest=-1)
+    return {
+        "held_aside_found": fmean(found),
+        "held_aside_random": float(random.mean()),
+        "gain": gain.value,
+        "gain_low": low,
+        "gain_high": high,
+    }
+
+
+SEARCH = Selector(best_prompt, "best estimate", needs=("search",), keeps_order=True)
