@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from lm_eval_icl_select.runlog import Measurement
-from lm_eval_icl_select.search.likeness import Floats, Likeness
+from lm_eval_icl_select.search.likeness import Comparer, Floats
 from lm_eval_icl_select.search.objective import SmoothAccuracy
 from lm_eval_icl_select.search.problem import Problem, Shots
 from lm_eval_icl_select.search.surrogate import Surrogate
@@ -18,6 +18,7 @@ from lm_eval_icl_select.search.surrogate import Surrogate
 MOST_PROMPTS = 400
 # Estimates that agree this far tie, so that rounding error decides nothing.
 _DIGITS = 7
+_FORGIVEN = 0.7
 
 
 @dataclass
@@ -59,7 +60,7 @@ class History:
 class Belief:
     def __init__(self, history: History) -> None:
         self._objective, self._trials = history.objective, dict(history.trials)
-        self._likeness = Likeness(history.problem, list(self._trials))
+        self._likeness = Comparer(history.problem, list(self._trials))
         rows: dict[int, dict[int, Floats]] = {}
         for index, trial in enumerate(self._trials.values()):
             for query, answer in trial.answers.items():
@@ -68,8 +69,13 @@ class Belief:
         self._among_known = self._likeness(list(self._trials))
         self._surrogate = Surrogate(self._among_known, list(self._rows.values()))
 
-    def predict(self, prompts: Sequence[Shots]) -> Floats:
-        return self._scores(self._surrogate.predict(self._likeness(prompts)))
+    def predict(self, prompts: Sequence[Shots], forgives_bias: bool) -> Floats:
+        vectors = self._surrogate.predict(self._likeness(prompts))
+        scores = self._scores(vectors)
+        if not (forgives_bias and vectors.shape[2] > 1):
+            return scores
+        unbiased = self._scores(vectors - vectors.mean(axis=1, keepdims=True))
+        return _FORGIVEN * unbiased + (1 - _FORGIVEN) * scores
 
     @cached_property
     def estimates(self) -> dict[Shots, float]:
@@ -92,5 +98,5 @@ class Belief:
         return next(proven, next(iter(self.estimates)))
 
     def _scores(self, vectors: Floats) -> Floats:
-        scores = self._objective.scores(vectors, list(self._rows), self._surrogate.own_variance)
+        scores = self._objective.scores(vectors, list(self._rows), self._surrogate.variance)
         return np.round(scores, _DIGITS)

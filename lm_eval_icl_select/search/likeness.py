@@ -1,13 +1,14 @@
 """How alike two prompts are expected to behave: the covariance that the surrogate assumes.
 
-A prompt acts through the examples and labels that it holds, and through where they stand. The
-first and last places count most. What that sum misses is shared only between near neighbours.
+A prompt acts through the examples that it holds and through their labels. Each also acts through
+roughly where it stands, and the first and last labels have effects of their own. A label's first
+example counts more than its second, and so on.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,43 +19,54 @@ from lm_eval_icl_select.search.problem import Problem, Shots
 Floats = NDArray[np.float64]
 
 # Variances, relative to that of having an example anywhere in the prompt.
-_LABEL = 1.0
-_END_PLACE = 1.0
-_MIDDLE_PLACE = 0.2
-_INTERACTIONS = 0.3
+_PLACE = 0.5
+_FIRST_OF_ITS_LABEL = 4.0
+_FIRST_LABEL, _LAST_LABEL = 1.0, 0.5
+_ZONES = 4
+# The share of the examples' effect that is no sum, and so is common only to near neighbours.
+_INTERACTIONS = 0.25
 
 
-class Likeness:
+class Likeness(NamedTuple):
+    """Each is [prompts, known]. In `examples`, a prompt's variance about an unrelated one is 1."""
+
+    examples: Floats
+    labels: Floats
+
+
+class Comparer:
     def __init__(self, problem: Problem, known: Sequence[Shots]) -> None:
         k = len(known[0])
         self._labels = np.array([problem.label(example) for example in problem.pool])
-        to_end = np.minimum(np.arange(k) * 2, np.arange(k)[::-1])
-        self._places = _MIDDLE_PLACE + (_END_PLACE - _MIDDLE_PLACE) * 0.4**to_end
-        self._known = self._features(known)
+        apart = np.linspace(0, _ZONES - 1, k)[:, None] - np.arange(_ZONES)
+        zones = np.sqrt(_PLACE * np.maximum(1 - np.abs(apart), 0))
+        self._scale = 1 / np.sqrt(k * (1 + _PLACE))
+        self._roles = np.hstack([np.ones((k, 1)), zones])
+        self._label_roles = np.hstack([np.zeros((k, 2)), zones])
+        self._label_roles[[0, -1], [0, 1]] = np.sqrt([_FIRST_LABEL, _LAST_LABEL])
+        shots = np.array(known)
+        self._known = self._by_example(shots).T.tocsr(), self._by_label(shots).T
 
-    def __call__(self, prompts: Sequence[Shots]) -> Floats:
-        """[prompts, known]. A prompt's variance about an unrelated one is near 1."""
-        ours = self._features(prompts)
-        shared: Floats = (ours @ self._known.T).toarray()
-        distance = _squares(ours)[:, None] + _squares(self._known) - 2 * shared
-        return (1 - _INTERACTIONS) * shared + _INTERACTIONS * np.exp(-distance)
-
-    def _features(self, prompts: Sequence[Shots]) -> Any:
+    def __call__(self, prompts: Sequence[Shots]) -> Likeness:
         shots = np.array(prompts)
-        (count, k), pool = shots.shape, len(self._labels)
-        labels = pool + self._labels[shots]
-        things = pool + self._labels.max() + 1
-        placed = things * np.arange(1, k + 1)
-        columns = np.hstack([shots, shots + placed, labels, labels + placed])
-        one = np.concatenate([np.ones(k), self._places])
-        weights = np.sqrt(
-            np.concatenate([one, _LABEL * one]) / (one.sum() + _LABEL * one[k:].sum())
-        )
-        rows = np.repeat(np.arange(count), len(weights))
+        overlap = (self._by_example(shots) @ self._known[0]).toarray()
+        examples = (1 - _INTERACTIONS) * overlap + _INTERACTIONS * np.exp(2 * (overlap - 1))
+        return Likeness(examples, self._by_label(shots) @ self._known[1])
+
+    def _by_example(self, shots: NDArray[np.intp]) -> Any:
+        places, roles = np.nonzero(self._roles)
+        columns = shots[:, places] * (_ZONES + 1) + roles
+        weights = np.tile(self._scale * self._roles[places, roles], len(shots))
         return csr_matrix(
-            (np.tile(weights, count), (rows, columns.ravel())), shape=(count, things * (k + 1))
+            (weights, columns.ravel(), np.arange(len(shots) + 1) * len(places)),
+            shape=(len(shots), len(self._labels) * (_ZONES + 1)),
         )
 
-
-def _squares(features: Any) -> Floats:
-    return np.asarray(features.multiply(features).sum(axis=1)).ravel()
+    def _by_label(self, shots: NDArray[np.intp]) -> Floats:
+        holds = (
+            self._labels[shots][:, None] == np.unique(self._labels)[:, None]
+        )  # [., label, place]
+        nth = np.arange(1, shots.shape[1] + 1)
+        counts = (holds.sum(axis=2, keepdims=True) >= nth) * np.sqrt(_FIRST_OF_ITS_LABEL / nth**1.5)
+        features = np.concatenate([counts, holds @ self._label_roles], axis=2)
+        return np.asarray(self._scale * features.reshape(len(shots), -1))

@@ -11,13 +11,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
+from heapq import nlargest
 from itertools import islice
 from random import Random
 
 from lm_eval_icl_select.balance import BalancedDraw
 from lm_eval_icl_select.search.belief import Belief, History
+from lm_eval_icl_select.search.likeness import Floats
 from lm_eval_icl_select.search.problem import Problem, Shots
 
 Request = tuple[Shots, list[int]]
@@ -28,7 +31,8 @@ VERSION = 1
 BASELINE_ROUNDS = 6
 _OPENING_PROMPTS = 16
 _PROBE_SHARE, _FEWEST_PROBE_ROWS = 1 / 8, 8
-_PARENTS, _CHILDREN, _MOVES_RATED = 3, 4, 128
+_PARENTS, _CHILDREN = 3, 4
+_BEAM, _MOVES_RATED = 6, 96
 # A round keeps this share of the parent's first examples, which its children then compute once.
 _KEPT_SHARES = (0, 1 / 2, 0, 3 / 4)
 _CONTENDERS = 2
@@ -81,21 +85,30 @@ class Policy:
     def _children(self, history: History, belief: Belief, random: Random) -> list[Shots]:
         parent = random.choice(list(islice(belief.estimates, _PARENTS)))
         kept = int(self.k * _KEPT_SHARES[history.rounds % len(_KEPT_SHARES)])
+        # A better example usually upsets the balance of labels, which the next round can restore.
+        rate = partial(belief.predict, forgives_bias=history.rounds % 2 == 0)
         children: list[Shots] = []
-        for place in range(_CHILDREN):
-            child = parent
-            for _ in range(1 + place * max(1, self.k // 8)):
-                moves = (self._moved(child, kept, random) for _ in range(_MOVES_RATED))
-                new = [
-                    one
-                    for one in dict.fromkeys(moves)
-                    if one not in history.tried and one not in children
-                ]
-                if new:
-                    child = new[int(belief.predict(new).argmax())]
-            if child != parent:
-                children.append(child)
+        for _ in range(_CHILDREN):
+            children += self._climb(parent, kept, rate, history.tried.union(children), random)
         return children
+
+    def _climb(
+        self,
+        start: Shots,
+        kept: int,
+        rate: Callable[[Sequence[Shots]], Floats],
+        taken: Set[Shots],
+        random: Random,
+    ) -> list[Shots]:
+        """The best new prompt that a beam search finds, if it finds any."""
+        beam = [start]
+        rated: dict[Shots, float] = {}
+        for _ in range(min(self.k, 4 + self.k // 8)):
+            moves = (self._moved(random.choice(beam), kept, random) for _ in range(_MOVES_RATED))
+            if new := [one for one in dict.fromkeys(moves) if one not in taken]:
+                rated.update(zip(new, rate(new).tolist(), strict=True))
+                beam = nlargest(_BEAM, new, key=rated.__getitem__)
+        return nlargest(1, rated, key=rated.__getitem__)
 
     def _moved(self, shots: Shots, kept: int, random: Random) -> Shots:
         """Put another example in one place. One that is in the prompt already swaps places."""

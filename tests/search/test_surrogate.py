@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from lm_eval_icl_select.pool import Example
 from lm_eval_icl_select.search import surrogate
-from lm_eval_icl_select.search.likeness import Likeness
+from lm_eval_icl_select.search.likeness import Comparer
 from lm_eval_icl_select.search.problem import Problem
 
 POOL = [Example(str(index), ("x", "y", "z"), index % 3) for index in range(12)]
@@ -19,24 +19,31 @@ def prompts(random, count, k=4):
 def test_the_fit_by_rows_equals_one_gaussian_process_over_all_answers(seed, k, width):
     random = np.random.default_rng(seed)
     known, new = prompts(random, 9, k), prompts(random, 3, k)
-    likeness = Likeness(Problem(POOL, POOL), known)
+    likeness = Comparer(Problem(POOL, POOL), known)
     rows = [
         {int(one): random.normal(size=width) for one in random.permutation(len(known))[:size]}
         for size in (1, 3, 5, 5)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(surrogate, "_SHARED_TO_OWN", np.array([2.0]))
+        patch.setattr(surrogate, "_SHARED_VARIANCES", np.array([2.0]))
+        patch.setattr(surrogate, "_NOISES", [0.1])
+        patch.setattr(surrogate, "_LABEL_WEIGHTS", [4])
         fitted = surrogate.Surrogate(likeness(known), rows)
 
     row, prompt = np.array([(at, one) for at, seen in enumerate(rows) for one in seen]).T
     usual = np.array([np.mean(list(seen.values()), axis=0) for seen in rows])
     answers = np.array([value for seen in rows for value in seen.values()]) - usual[row]
     same = row[:, None] == row
-    among = (likeness(known) + surrogate._NOISE * np.eye(len(known)))[np.ix_(prompt, prompt)]
-    weights = np.linalg.solve(among * (2 + same) + surrogate._USUAL_VARIANCE * same, answers)
+
+    def covariance(prompts, same_row, noise=0):
+        examples, labels = (part[:, prompt] for part in likeness(prompts))
+        own = examples + labels + noise + surrogate._USUAL_VARIANCE
+        return 2 * (examples + 4 * labels + noise) + same_row * own
+
+    among = covariance([known[one] for one in prompt], same, 0.1 * (prompt[:, None] == prompt))
+    weights = np.linalg.solve(among, answers)
     for at in range(len(rows)):
-        to_new = likeness(new)[:, prompt] * (2 + (row == at))
-        expected = usual[at] + (to_new + surrogate._USUAL_VARIANCE * (row == at)) @ weights
+        expected = usual[at] + covariance(new, row == at) @ weights
         assert fitted.predict(likeness(new))[:, at] == pytest.approx(expected, abs=1e-6)
 
 
@@ -44,7 +51,7 @@ def test_the_fit_by_rows_equals_one_gaussian_process_over_all_answers(seed, k, w
 def test_one_row_predicts_the_others_only_if_rows_are_seen_to_move_together(shared, carried_over):
     random = np.random.default_rng(0)
     known = prompts(random, 40)
-    among = Likeness(Problem(POOL, POOL), known)(known)
+    among = Comparer(Problem(POOL, POOL), known)(known)
     answers = shared * random.normal(size=(len(known), 1, 1)) + random.normal(
         size=(len(known), 20, 1), scale=0.3
     )
