@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.commands.compare import compare
     from lm_eval_icl_select.commands.demo import demo
     from lm_eval_icl_select.commands.estimate import estimate
+    from lm_eval_icl_select.commands.export import export
+    from lm_eval_icl_select.commands.init import init
     from lm_eval_icl_select.commands.score import score
-    from lm_eval_icl_select.commands.spec import CompareSpec, ScoreSpec
+    from lm_eval_icl_select.commands.spec import CompareSpec, ExportSpec, InitSpec, ScoreSpec
     from lm_eval_icl_select.errors import IclSelectError
     from lm_eval_icl_select.harness.registration import register
     from lm_eval_icl_select.scores import read_scores
@@ -18,12 +20,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompareSpec",
+    "ExportSpec",
     "IclSelectError",
+    "InitSpec",
     "ModelSpec",
     "ScoreSpec",
     "compare",
     "demo",
     "estimate",
+    "export",
+    "init",
     "read_scores",
     "register",
     "score",
@@ -32,12 +38,16 @@ __all__ = [
 # Loaded on first use, because every lm-eval process imports this package.
 _MODULES = {
     "CompareSpec": "commands.spec",
+    "ExportSpec": "commands.spec",
     "IclSelectError": "errors",
+    "InitSpec": "commands.spec",
     "ModelSpec": "shell",
     "ScoreSpec": "commands.spec",
     "compare": "commands.compare",
     "demo": "commands.demo",
     "estimate": "commands.estimate",
+    "export": "commands.export",
+    "init": "commands.init",
     "read_scores": "scores",
     "register": "harness.registration",
     "score": "commands.score",

@@ -4,10 +4,27 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-_to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str).encode
+
+def _encoder(default: Callable[[Any], object]) -> Callable[[object], str]:
+    return json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=default).encode
 
 
-def digest(value: object) -> str:
-    """Sixteen hex digits for any JSON-like value."""
-    return hashlib.sha256(_to_json(value).encode()).hexdigest()[:16]
+_to_json = _encoder(str)
+
+
+def digest(value: object, default: Callable[[Any], object] | None = None) -> str:
+    """Sixteen hex digits for any JSON-like value. `default` stands in for what is not JSON."""
+    text = (_encoder(default) if default else _to_json)(value)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def sha256_of_file(path: Path) -> str:
+    content = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            content.update(block)
+    return content.hexdigest()

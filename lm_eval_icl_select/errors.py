@@ -16,6 +16,10 @@ class UsageError(IclSelectError):
     """A name, flag or option that cannot work as given."""
 
 
+class RowError(UsageError):
+    """A task's template fails on a row."""
+
+
 class ScoresError(IclSelectError):
     """No score file describes this model, task and prompt."""
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +11,8 @@ from lm_eval_icl_select.digest import digest
 
 DEFAULT_SCORE_SEED = 42
 """Draws the pool, dev and subsets."""
+PLACE_COLUMN = "place_in_file"
+_WORD = re.compile(r"\w+|\S")
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Example:
     text: str
     """The input, rendered by the task's template."""
     choices: tuple[str, ...]
+    """A task with no choices has its target as the only one."""
     label: int | None
     """The index of the right choice, if the row has one."""
 
@@ -27,3 +32,8 @@ class Example:
     @property
     def answer(self) -> str | None:
         return None if self.label is None else self.choices[self.label]
+
+
+def wording(texts: Iterable[str]) -> str:
+    """The same for the same words in any order or case, as when lettered options are shuffled."""
+    return digest(" ".join(sorted(_WORD.findall(" ".join(texts).casefold()))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, Field, model_validator
+from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, model_validator
 
 from lm_eval_icl_select.errors import StorageError
 from lm_eval_icl_select.files import parse, replace_file
@@ -34,7 +34,14 @@ class Evaluation(BaseModel, frozen=True):
     scoring_complete: bool
     example_ids: list[str]
     predictions: list[int]
-    right: str = Field(pattern="^[01]+$")
+    """Empty for a task with no choices."""
+    right: str | None = Field(None, pattern="^[01]+$")
+    shares: list[FiniteFloat] | None = None
+    """In place of `right`, for a metric that is more than right or wrong. It is their mean."""
+
+    @property
+    def outcomes(self) -> list[float]:
+        return self.shares or [float(one) for one in self.right or ""]
 
 
 class Result(BaseModel, frozen=True):
@@ -43,6 +50,7 @@ class Result(BaseModel, frozen=True):
     selector: str
     model: str
     setting: Setting
+    higher_is_better: bool = True
     updated: AwareDatetime
     seeds: list[int] = Field(min_length=1)
     """Those that the latest command asked for. `evaluations` may hold fewer, or others too."""
@@ -50,10 +58,9 @@ class Result(BaseModel, frozen=True):
 
     @model_validator(mode="after")
     def _covers_the_rows(self) -> Result:
-        lengths = {
-            len(x) for one in self.evaluations.values() for x in (one.predictions, one.right)
-        }
-        if lengths - {self.setting.test_rows}:
+        evaluations = self.evaluations.values()
+        lengths = {len(x) for one in evaluations for x in (one.predictions, one.right) if x}
+        if lengths - {self.setting.test_rows} or not all(one.outcomes for one in evaluations):
             raise ValueError("an evaluation does not cover the test rows")
         return self
 

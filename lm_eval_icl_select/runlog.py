@@ -48,6 +48,8 @@ class Measurement(BaseModel, frozen=True):
     `perplexity` a log-likelihood and a number of tokens, and `embeddings` a vector."""
     tokens: int
     seconds: float
+    responses: list[list[list[str | tuple[float, bool]]]] | None = None
+    """For a task with metrics of its own: what the backend gave, by query, request and repeat."""
     round: int | None = None
     """Only in a search. A round is measured in one call, and its first measurement has its cost.
     Round 0 was copied from a log of subsets. A check on the held-aside rows has no round."""

@@ -34,6 +34,8 @@ class ScoredExample(BaseModel, frozen=True):
     stderr: FiniteFloat | None
     count: int | None
     row: RowKey
+    place: str | None = None
+    """Where it stood in the user's own file."""
 
 
 class Provenance(BaseModel, frozen=True):
@@ -61,6 +63,12 @@ class Provenance(BaseModel, frozen=True):
     metric: str | None = None
     """What dev was measured by, if not by accuracy."""
     search_seed: int | None = None
+    part_of: str | None = None
+    """The group that it was asked for by, which may have changed its settings."""
+    set_aside: int | None = None
+    """Rows taken out of the test set, for a task that has no other split."""
+    repeats_of_test: int | None = None
+    """Rows passed over because the test set has them too."""
 
 
 class ScoreFile(BaseModel, frozen=True):

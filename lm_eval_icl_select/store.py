@@ -65,16 +65,16 @@ class Store:
         folder = self.root / "scores" / _model_folder(scores.identity) / _file_name(scores.task)
         return write_scores(folder / f"k{scores.num_fewshot}-{variant}.json", scores)
 
-    def newest_first(self, task: str, model: ModelIdentity) -> list[StoredScores]:
+    def newest_first(self, task: str, model: ModelIdentity | None) -> list[StoredScores]:
         """Every model's files for `task`. An unreadable one raises if it may be `model`'s."""
-        own_name, _, own_key = _model_folder(model).rpartition("-")
+        own_name, _, own_key = (_model_folder(model) if model else "").rpartition("-")
         found = []
         for path in self.root.glob(f"scores/*/{_file_name(task)}/[!.]*.json"):
             try:
                 found.append(read_scores(path))
             except IclSelectError:
                 name, _, key = path.parents[1].name.rpartition("-")
-                if name == own_name or key == own_key:
+                if model is None or name == own_name or key == own_key:
                     raise
         # By the time in the file: copying or checking out files changes their own.
         return sorted(found, key=lambda one: (one.scores.created, one.path), reverse=True)

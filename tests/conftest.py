@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests.support.hub import write_hub
 from tests.support.models import save_tiny, save_tiny_encoder
+from tests.support.plain import Plain
 from tests.support.toy import Toy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -34,6 +35,11 @@ def _in_empty_folder(tmp_path, monkeypatch, caplog):
 @pytest.fixture
 def toy(tmp_path, tiny_encoder):
     return Toy(tmp_path, tiny_encoder)
+
+
+@pytest.fixture
+def plain(tmp_path, tiny_encoder):
+    return Plain(tmp_path, tiny_encoder)
 
 
 @pytest.fixture(scope="session")

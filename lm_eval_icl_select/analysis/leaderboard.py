@@ -25,6 +25,9 @@ class LeaderboardRow(BaseModel):
     num_fewshot: int
     variant: str
     metric: str
+    higher_is_better: bool
+    is_share_right: bool
+    """Whether each row is right or wrong, so that the metric is a fraction of them."""
     test_rows: int
     by_seed: dict[int, float]
     mean: float
@@ -46,6 +49,10 @@ class LeaderboardRow(BaseModel):
     one_label: bool
     """True if those are half of the seeds or more."""
 
+    @property
+    def merit(self) -> float:
+        return self.mean if self.higher_is_better else -self.mean
+
 
 class Leaderboard(BaseModel):
     format: Literal[1] = 1
@@ -64,7 +71,7 @@ def build_leaderboard(results: Sequence[Result]) -> Leaderboard:
         [_row(result, group, names[result.setting.model_key]) for result in group]
         for group in groups
     ]
-    means = [{row.selector: row.mean for row in table} for table in tables]
+    means = [{row.selector: row.merit for row in table} for table in tables]
     positive, negative = rank_selectors(means, negative=False), rank_selectors(means, negative=True)
     rows = sorted(
         (row for table in tables for row in table),
@@ -73,7 +80,7 @@ def build_leaderboard(results: Sequence[Result]) -> Leaderboard:
             row.template,
             row.num_fewshot,
             row.variant,
-            -row.mean,
+            -row.merit,
             row.task,
         ),
     )
@@ -125,9 +132,10 @@ def _model_names(results: Sequence[Result]) -> dict[str, str]:
 def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
     setting, table = result.setting, _table(result)
     evaluations = [result.evaluations[seed] for seed in result.seeds]
-    mean = Mean.of(table)
+    is_share_right = all(one.right for member in group for one in member.evaluations.values())
+    mean = Mean.of(table, is_share_right)
     one_label_seeds = sum(
-        max(Counter(one.predictions).values()) >= ONE_LABEL_SHARE * setting.test_rows
+        max(Counter(one.predictions).values(), default=0) >= ONE_LABEL_SHARE * setting.test_rows
         for one in evaluations
     )
     row = LeaderboardRow(
@@ -138,6 +146,8 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
         num_fewshot=setting.num_fewshot,
         variant=setting.variant,
         metric=setting.metric,
+        higher_is_better=result.higher_is_better,
+        is_share_right=is_share_right,
         test_rows=setting.test_rows,
         by_seed=dict(zip(result.seeds, table.mean(axis=1).tolist(), strict=True)),
         mean=mean.value,
@@ -157,4 +167,4 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
 
 
 def _table(result: Result) -> Table:
-    return np.array([list(map(float, result.evaluations[seed].right)) for seed in result.seeds])
+    return np.array([result.evaluations[seed].outcomes for seed in result.seeds])

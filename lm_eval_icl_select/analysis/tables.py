@@ -10,17 +10,7 @@ from typing import NamedTuple
 
 from lm_eval_icl_select.analysis.leaderboard import ONE_LABEL_SHARE, Leaderboard, LeaderboardRow
 
-_HEADERS = (
-    "Selector",
-    "Accuracy",
-    "Interval",
-    "vs random",
-    "Interval",
-    "Stands",
-    "Rank",
-    "Tokens",
-    "One label",
-)
+_HEADERS = ("Interval", "vs random", "Interval", "Stands", "Rank", "Tokens", "One label")
 
 
 class TextTable(NamedTuple):
@@ -31,12 +21,12 @@ class TextTable(NamedTuple):
 
 def text_tables(board: Leaderboard) -> list[TextTable]:
     tables = [
-        TextTable(title, _HEADERS, [_cells(row) for row in rows])
-        for title, rows in groupby(board.rows, _title)
+        TextTable(title, ("Selector", metric, *_HEADERS), [_cells(row) for row in rows])
+        for (title, metric), rows in groupby(board.rows, lambda row: (_title(row), _metric(row)))
     ]
-    for ranking, which in ((board.positive, "highest"), (board.negative, "lowest")):
+    for ranking, which in ((board.positive, "best"), (board.negative, "worst")):
         if ranking.groups > 1:
-            title = f"Mean rank over {ranking.groups} tables, {which} accuracy first"
+            title = f"Mean rank over {ranking.groups} tables, {which} first"
             rows = [(name, f"{rank:.2f}") for name, rank in ranking.mean_rank.items()]
             tables.append(TextTable(title, ("Selector", "Rank"), list(rows)))
     return tables
@@ -44,11 +34,11 @@ def text_tables(board: Leaderboard) -> list[TextTable]:
 
 def legend(board: Leaderboard) -> list[str]:
     lines = [
-        "Intervals are 95%, and cover both seeds and test rows. Differences are paired, in points.",
+        "Intervals are 95%, and cover both seeds and test rows. Differences are paired.",
         f"Stands: the difference from random, corrected for {board.comparisons} comparisons "
         '(Holm, 5%). "prompt only": these examples differ from random ones, but so might a lucky '
         "or unlucky draw. --vary_score_seed tests the selector more sharply.",
-        "Rank: mean rank. Selectors ending in _neg rank apart, lowest accuracy first.",
+        "Rank: mean rank. Selectors ending in _neg rank apart, worst first.",
         f"One label: seeds at which {ONE_LABEL_SHARE:.0%} or more of predictions were one label.",
     ]
     if any(len(row.by_seed) == 1 for row in board.rows):
@@ -100,15 +90,25 @@ def _title(row: LeaderboardRow) -> str:
     return f"{', '.join(filter(None, parts))}: {row.test_rows} test rows, {seeds}"
 
 
+def _metric(row: LeaderboardRow) -> str:
+    name = "Accuracy" if row.metric in ("acc", "acc_calibrated") else row.metric
+    return name if row.higher_is_better else f"{name} (lower is better)"
+
+
 def _cells(row: LeaderboardRow) -> tuple[str, ...]:
+    def number(value: float, sign: str = "", decimals: int = 1) -> str:
+        if row.is_share_right:
+            return f"{100 * value:{sign}.{decimals}f}"
+        return f"{value:{sign}.{decimals + 3}g}"
+
     difference = interval = ""
     if row.difference is not None and row.difference_interval:
-        difference = f"{100 * row.difference:+.1f}"
-        interval = " to ".join(f"{100 * end:+.0f}" for end in row.difference_interval)
+        difference = number(row.difference, "+")
+        interval = " to ".join(number(end, "+", 0) for end in row.difference_interval)
     return (
         row.selector,
-        f"{100 * row.mean:.1f}",
-        " to ".join(f"{100 * end:.0f}" for end in row.interval),
+        number(row.mean),
+        " to ".join(number(end, decimals=0) for end in row.interval),
         difference,
         interval,
         _verdict(row),

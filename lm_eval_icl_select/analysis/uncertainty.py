@@ -28,15 +28,19 @@ class Mean:
     row_part: float
     seeds: int
     rows: int
+    binary: bool
+    """Whether the outcomes are right or wrong, or differences of such."""
 
     @classmethod
-    def of(cls, table: Table) -> Mean:
+    def of(cls, table: Table, binary: bool = True) -> Mean:
         seeds, rows = table.shape
         # The spread between seeds holds the noise of single outcomes, so the rows' part omits it.
         by_row = table.mean(axis=0).var(ddof=1) - _noise(table) / seeds if rows > 1 else 1.0
         # A few rows that happen to agree do not show that all rows would.
-        row_part = max(by_row, 2 / rows) / rows
-        return cls(float(table.mean()), _between_seeds(table) / seeds, float(row_part), seeds, rows)
+        row_part = max(by_row, 2 / rows if binary else 0) / rows
+        return cls(
+            float(table.mean()), _between_seeds(table) / seeds, float(row_part), seeds, rows, binary
+        )
 
     def half_width(self, alpha: float = ALPHA) -> float:
         def part(variance: float, count: int) -> float:
@@ -46,6 +50,8 @@ class Mean:
 
     def interval(self, lowest: float) -> tuple[float, float]:
         width = self.half_width()
+        if not self.binary:
+            return self.value - width, self.value + width
         return max(self.value - width, lowest), min(self.value + width, 1.0)
 
     def p_value(self) -> float | None:
@@ -71,13 +77,17 @@ class Difference(NamedTuple):
     """That the examples it picked this time are no different."""
 
 
+def is_binary(table: Table) -> bool:
+    return bool(np.isin(table, (0, 1)).all())
+
+
 def against_random(table: Table, random: Table, picks_vary: bool) -> Difference:
     """Paired by seed and row.
 
     A useless selector's one pick is as good or bad as one seed of `random`, however many orders of
     it are evaluated. So unless its picks vary, the variance between those seeds is added whole.
     """
-    mean = Mean.of(table - random)
+    mean = Mean.of(table - random, is_binary(table) and is_binary(random))
     luck = 0 if picks_vary else _between_seeds(random)
     return Difference(
         mean, replace(mean, seed_part=mean.seed_part + luck).p_value(), mean.p_value()

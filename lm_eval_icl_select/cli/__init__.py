@@ -11,7 +11,13 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select.cli.flags import parse
-from lm_eval_icl_select.commands.spec import PAPER_SEEDS, CompareSpec, ScoreSpec
+from lm_eval_icl_select.commands.spec import (
+    PAPER_SEEDS,
+    CompareSpec,
+    ExportSpec,
+    InitSpec,
+    ScoreSpec,
+)
 from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.log import logger
@@ -23,12 +29,9 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = parse(argv)
-    model = ModelSpec(flags.model, flags.model_args or {}, flags.device, flags.batch_size)
     try:
-        with _logging(model.model_args):
-            return {"score": _score, "compare": _compare, "demo": _demo}[flags.command](
-                model, flags
-            )
+        with _logging(getattr(flags, "model_args", None) or {}):
+            return _COMMANDS[flags.command](flags)
     except IclSelectError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
@@ -38,10 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 # The commands import lm-eval, which takes seconds that `--help` and a bad flag should not pay.
-def _score(model: ModelSpec, flags: argparse.Namespace) -> int:
-    spec = _score_spec(flags, flags.num_fewshot)
+def _score(flags: argparse.Namespace) -> int:
+    model, spec = _model_spec(flags), _score_spec(flags, flags.num_fewshot)
 
-    from lm_eval_icl_select.cli import output
+    from lm_eval_icl_select.cli import next_steps, output, scores
     from lm_eval_icl_select.commands.estimate import estimate
     from lm_eval_icl_select.commands.score import Interrupted, score
     from lm_eval_icl_select.harness.models import with_defaults
@@ -54,8 +57,8 @@ def _score(model: ModelSpec, flags: argparse.Namespace) -> int:
 
     def show(written: Sequence[StoredScores]) -> None:
         for stored in written:
-            output.show_scores(stored)
-        output.show_next_command(model, spec, written, passed_on)
+            scores.show_scores(stored)
+        next_steps.show_evaluation(model, spec, written, passed_on)
 
     try:
         show(score(model, spec))
@@ -65,7 +68,8 @@ def _score(model: ModelSpec, flags: argparse.Namespace) -> int:
     return 0
 
 
-def _compare(model: ModelSpec, flags: argparse.Namespace) -> int:
+def _compare(flags: argparse.Namespace) -> int:
+    model = _model_spec(flags)
     count = len(PAPER_SEEDS) if flags.seeds is None else flags.seeds
     spec = CompareSpec(
         _score_spec(flags, None),
@@ -93,28 +97,62 @@ def _compare(model: ModelSpec, flags: argparse.Namespace) -> int:
     return int(bool(failures))
 
 
-def _demo(model: ModelSpec, flags: argparse.Namespace) -> int:
-    from lm_eval_icl_select.cli import output
+def _demo(flags: argparse.Namespace) -> int:
+    from lm_eval_icl_select.cli import next_steps, output, scores
     from lm_eval_icl_select.commands.demo import DEFAULT_MODEL, demo, demo_spec
     from lm_eval_icl_select.harness.models import with_defaults
 
+    model = _model_spec(flags)
     if model.model == DEFAULT_MODEL.model:
         model = replace(model, model_args={**DEFAULT_MODEL.model_args, **model.model_args})
     model = with_defaults(model)
     comparison = demo(model, flags.dir)
     influences = [one for one in comparison.scores if one.scores.selector == "influence"]
     for stored in influences:
-        output.show_scores(stored)
+        scores.show_scores(stored)
     output.show_comparison(comparison)
     print("\nThe messages are model-written and model-labelled, and chance is 25%.")
     print("influence takes the examples that scored best on dev, and influence_neg the worst.")
-    output.show_next_command(model, demo_spec(flags.dir).scoring, influences, {})
+    next_steps.show_evaluation(model, demo_spec(flags.dir).scoring, influences, {})
     output.show_failures(comparison.failures)
     return int(bool(comparison.failures))
 
 
+def _export(flags: argparse.Namespace) -> int:
+    scoring = _score_spec(flags, flags.num_fewshot)
+    spec = ExportSpec(scoring, flags.format, flags.seed, flags.metadata or {}, flags.output_path)
+
+    from lm_eval_icl_select.cli import next_steps
+    from lm_eval_icl_select.commands.export import export
+
+    model = _model_spec(flags) if flags.model_args else None
+    exported = export(spec, model)
+    if exported.files:
+        next_steps.show_exported(exported, model)
+    else:
+        sys.stdout.write(exported.text or "")
+    return 0
+
+
+def _init(flags: argparse.Namespace) -> int:
+    spec = InitSpec(**{field.name: getattr(flags, field.name) for field in fields(InitSpec)})
+
+    from lm_eval_icl_select.cli import next_steps
+    from lm_eval_icl_select.commands.init import init
+
+    next_steps.show_new_task(init(spec))
+    return 0
+
+
+_COMMANDS = {"score": _score, "compare": _compare, "demo": _demo, "export": _export, "init": _init}
+
+
+def _model_spec(flags: argparse.Namespace) -> ModelSpec:
+    return ModelSpec(flags.model, flags.model_args or {}, flags.device, flags.batch_size)
+
+
 def _score_spec(flags: argparse.Namespace, k: int | None) -> ScoreSpec:
-    given = {field.name: getattr(flags, field.name) for field in fields(ScoreSpec)}
+    given = {one.name: getattr(flags, one.name) for one in fields(ScoreSpec) if one.name in flags}
     return ScoreSpec(**{**given, "num_fewshot": k})
 
 

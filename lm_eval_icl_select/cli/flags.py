@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from lm_eval_icl_select.commands.spec import DEFAULT_ENCODER, PAPER_SEEDS
+from lm_eval_icl_select.commands.spec import (
+    DEFAULT_ENCODER,
+    DEFAULT_FEWSHOT_SEED,
+    EXPORT_FORMATS,
+    PAPER_SEEDS,
+    InitSpec,
+)
 from lm_eval_icl_select.harness.arguments import KeyValueAction
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
@@ -34,6 +40,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_scoring(compare)
     _add_comparison(compare)
 
+    summary = "Write the picked examples in a form that needs nothing of this package."
+    export = commands.add_parser("export", help=summary, description=summary)
+    _add_export(export)
+    _add_tasks(export, k={"type": int, "metavar": "K"}, crosses=False)
+    _add_model(export, "model (needed only if several were scored, or to check the window)")
+
+    summary = "Write an lm-eval task for your own CSV, TSV, JSON Lines, JSON or Parquet file."
+    _add_init(commands.add_parser("init", help=summary, description=summary))
+
     summary = "Compare a few selectors on a small built-in data set."
     _add_model(commands.add_parser("demo", help=summary, description=summary))
 
@@ -48,11 +63,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return flags
 
 
-def _add_model(parser: argparse.ArgumentParser) -> None:
+def _add_model(parser: argparse.ArgumentParser, title: str = "model") -> None:
     parser.add_argument(
         "--dir", help="where scores and logs go (default: $ICL_SELECT_DIR or icl_runs)"
     )
-    add = parser.add_argument_group("model").add_argument
+    add = parser.add_argument_group(title).add_argument
     add("--model", "-M", default="hf", help="an lm-eval backend (default: hf)")
     add(
         "--model_args",
@@ -66,12 +81,19 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--batch_size", "-b", help="for a model that cannot share prefixes")
 
 
-def _add_tasks(parser: argparse.ArgumentParser, k: dict[str, Any]) -> None:
+def _add_tasks(parser: argparse.ArgumentParser, k: dict[str, Any], crosses: bool = True) -> None:
     add = parser.add_argument_group("tasks").add_argument
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
-    add("--tasks", "-t", required=True, help="names, tags or globs", **names)
-    add("--selectors", default=[], help="use these on the tasks' templates", **names)
-    add("--num_fewshot", "-f", help="default: the paper's, if it fits", **k)
+    add(
+        "--tasks",
+        "-t",
+        required=True,
+        help="such as piqa+search; also groups, tags and globs",
+        **names,
+    )
+    if crosses:
+        add("--selectors", default=[], help="use these on the tasks' templates", **names)
+    add("--num_fewshot", "-f", help="default: the task's, if it fits", **k)
     add("--include_path", metavar="DIR", help="a folder of further task YAMLs")
     add("--apply_chat_template", nargs="?", const=True, metavar="NAME", help="as in lm_eval")
     add(
@@ -83,12 +105,19 @@ def _add_tasks(parser: argparse.ArgumentParser, k: dict[str, Any]) -> None:
         metavar="BOOL",
         help="default: true, with a chat template",
     )
+    add(
+        "--set_aside",
+        type=int,
+        metavar="N",
+        help="take rows from a test set, if there are no others",
+    )
+    add("--confirm_run_unsafe_code", action="store_true", help="as in lm_eval")
     add("--system_instruction", metavar="TEXT", help="as in lm_eval")
 
 
 def _add_scoring(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("scoring").add_argument
-    add("--pool", type=int, metavar="N", help="candidate examples (default: the paper's)")
+    add("--pool", type=int, metavar="N", help="candidate examples (default: the paper's, or 100)")
     add("--dev", type=int, metavar="N", help="rows to measure each subset on")
     add(
         "--subsets",
@@ -104,9 +133,7 @@ def _add_scoring(parser: argparse.ArgumentParser) -> None:
         help="draws pool, dev and subsets (default: %(default)s)",
     )
     add("--search_seed", type=int, help="varies search on the same rows (default: --score_seed)")
-    add(
-        "--metric", help="what dev is measured by: acc (default), or the right answer's probability"
-    )
+    add("--metric", help="one of the task's, or probability (default: the task's first)")
     add("--encoder", default=DEFAULT_ENCODER, help="for similarity (default: %(default)s)")
     add("--dry_run", action="store_true", help="print the cost and write nothing")
 
@@ -128,14 +155,39 @@ def _add_comparison(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--vary_score_seed", action="store_true", help="draw a new pool and score for each seed")
     add("--limit", "-L", type=float, metavar="N", help="test rows")
-    add(
-        "--metadata",
-        nargs="+",
-        action=KeyValueAction,
-        metavar="KEY=VALUE",
-        help="icl_calibrate, icl_order, icl_balance or icl_labels, for every selector",
-    )
+    _add_metadata(add, "icl_calibrate, icl_order, icl_balance or icl_labels, for every selector")
     add("--output_path", "-o", metavar="PATH", help="where the leaderboard goes (default: --dir)")
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=EXPORT_FORMATS, default="yaml", help="default: a standalone task")
+    add("--output_path", "-o", metavar="PATH", help="default: icl_export for yaml, or else print")
+    add("--seed", type=_fewshot_seed, default=DEFAULT_FEWSHOT_SEED, help="as in lm_eval")
+    _add_metadata(add, "icl_ options, as in lm_eval")
+
+
+def _add_init(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add("file")
+    add("--input", required=True, metavar="COLUMN", help="what the model reads", **several)
+    add("--label", metavar="COLUMN", help="the right answers (default with --choices: label)")
+    add("--name", help="the task's (default: the file's)")
+    add("--choices", default=[], metavar="LABEL", help="needed for unlabelled rows", **several)
+    add("--test", type=int, metavar="N", help="test rows (default: a quarter, up to 1,000)")
+    add(
+        "--pool",
+        type=int,
+        default=InitSpec.pool,
+        metavar="N",
+        help="unlabelled rows to pick from (default: %(default)s)",
+    )
+    add("--output_path", "-o", metavar="PATH", help="a folder or a .yaml file (default: here)")
+
+
+def _add_metadata(add: Callable[..., object], help: str) -> None:
+    add("--metadata", nargs="+", action=KeyValueAction, metavar="KEY=VALUE", help=help)
 
 
 def _numbers(text: str) -> list[int]:

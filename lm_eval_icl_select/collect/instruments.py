@@ -7,12 +7,11 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
+from lm_eval_icl_select.harness.asking import loglikelihoods, respond
 from lm_eval_icl_select.harness.models import (
     answer_length,
-    ask,
     backend_errors,
     count_tokens,
     remembering_tokens,
@@ -37,12 +36,13 @@ class Instrument(Protocol):
 
 
 @dataclass(frozen=True)
-class ChoiceScorer:
-    """For each query, the log-likelihood of each of its choices."""
+class Scorer:
+    """For each query, the model's answer: its choices' log-likelihoods, or what it generates."""
 
     prompter: Prompter
     pool: Sequence[Row]
     queries: Sequence[Row]
+    keeps_responses: bool = False
 
     def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement | None:
         return next(iter(self.measure_all([step], max_tokens)), None)
@@ -55,12 +55,13 @@ class ChoiceScorer:
             tokens = self._cost(prompts)
             if tokens > max_tokens:
                 return []
-            values = iter(self._values(prompts))
-        shown, measurements = (prompt.shots for prompt in prompts), []
+            responses = respond(self.prompter.lm, [prompt.requests for prompt in prompts])
+        values, measurements, start = self._values(prompts, responses), [], 0
         for step in steps:
-            size = len(step.queries)
-            answers = list(islice(shown, size)), list(islice(values, size))
-            measurements.append(_measurement(step, *answers, tokens, started))
+            own = slice(start, start := start + len(step.queries))
+            shown = [prompt.shots for prompt in prompts[own]]
+            kept = responses[own] if self.keeps_responses else None
+            measurements.append(_measurement(step, shown, values[own], tokens, started, kept))
             tokens, started = 0, time.monotonic()
         return measurements
 
@@ -72,24 +73,25 @@ class ChoiceScorer:
         shots = [self.pool[index] for index in step.shots]
         return [self.prompter.build(shots, self.queries[index]) for index in step.queries]
 
-    def _values(self, prompts: Sequence[Prompt]) -> list[list[float]]:
-        return ask(self.prompter.lm, [prompt.requests for prompt in prompts])
+    def _values(self, prompts: Sequence[Prompt], responses: Sequence[Any]) -> list[list[float]]:
+        answers = zip(prompts, loglikelihoods(responses), strict=True)
+        return [values[: prompt.choice_count] for prompt, values in answers]
 
     def _cost(self, prompts: Sequence[Prompt]) -> int:
         requests = [request for prompt in prompts for request in prompt.requests]
         return count_tokens(self.prompter.lm, requests)
 
 
-class ExampleScorer(ChoiceScorer):
+class ExampleScorer(Scorer):
     """For each query, the log-likelihood of its text and answer, and their number of tokens."""
 
     def _prompts(self, step: Step) -> list[Prompt]:
         return [self.prompter.whole_example(self.queries[index]) for index in step.queries]
 
-    def _values(self, prompts: Sequence[Prompt]) -> list[list[float]]:
+    def _values(self, prompts: Sequence[Prompt], responses: Sequence[Any]) -> list[list[float]]:
         return [
             [loglikelihood, answer_length(self.prompter.lm, prompt.requests[0].args[1])]
-            for prompt, (loglikelihood,) in zip(prompts, super()._values(prompts), strict=True)
+            for prompt, (loglikelihood,) in zip(prompts, loglikelihoods(responses), strict=True)
         ]
 
 
@@ -122,13 +124,19 @@ def _load_encoder(name: str, device: str | None) -> Any:
 
 
 def _measurement(
-    step: Step, shown: list[int], values: list[list[float]], tokens: int, started: float
+    step: Step,
+    shown: list[int],
+    values: list[list[float]],
+    tokens: int,
+    started: float,
+    responses: Any = None,
 ) -> Measurement:
     return Measurement(
         shots=list(step.shots),
         queries=list(step.queries),
         shown=shown,
         values=values,
+        responses=responses,
         tokens=tokens,
         seconds=time.monotonic() - started,
     )

@@ -12,10 +12,10 @@ from typing import Any
 
 from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.instruments import (
-    ChoiceScorer,
     Embedder,
     ExampleScorer,
     Instrument,
+    Scorer,
     Step,
 )
 from lm_eval_icl_select.collect.runs import Run
@@ -56,6 +56,7 @@ class RunPlanner:
     model: ModelIdentity
     rows: Draw
     score_seed: int
+    metric: str | None
     store: Store
 
     def plan(self, need: Need, request: Request) -> Run:
@@ -70,12 +71,12 @@ class RunPlanner:
             case "embeddings":
                 return self._embeddings(request.encoder)
             case "perplexity":
-                scorer: ChoiceScorer = ExampleScorer(self.prompter, (), pool)
+                scorer: Scorer = ExampleScorer(self.prompter, (), pool)
             case "zero_shot":
-                scorer = ChoiceScorer(self.prompter, (), pool)
+                scorer = Scorer(self.prompter, (), pool)
             case "content_free":
                 blanks = content_free_rows(self.prompter.task, pool)
-                scorer = ChoiceScorer(self.prompter, (), blanks)
+                scorer = Scorer(self.prompter, (), blanks)
         return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
 
     def log_path(self, run: Run) -> Path:
@@ -83,11 +84,19 @@ class RunPlanner:
 
     def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
         """All that decides the model's answers about `rows`, other than the rows."""
+        config = self.prompter.task.config
+        # Only the pool is sure to suit the few-shot templates.
+        shots = self.rows.pool if self.prompter.task.has_own_metrics else None
         return {
             **self._model_settings,
             "tokenizer": self.prompter.tokeniser_hash(rows),
             "prompt_format": self.prompter.format.model_dump(),
-            "template": template_hash(self.prompter.task, rows),
+            "template": template_hash(self.prompter.task, shots or rows),
+            **_if_set(
+                generation=config.generation_kwargs,
+                repeats=config.repeats if config.repeats != 1 else None,
+                responses=self.prompter.task.has_own_metrics or None,
+            ),
         }
 
     @cached_property
@@ -104,25 +113,26 @@ class RunPlanner:
             return replace(run, length=max(run.length, 0 if log is None else len(log)))
 
     def _search(self, request: Request) -> Run:
-        subsets, queries = (
-            self._subsets(request.k, None),
-            search_queries(self.rows.pool, self.rows.dev),
-        )
+        task, subsets = self.prompter.task, self._subsets(request.k, None)
+        queries = search_queries(self.rows.pool if task.splits.can_ask_pool else (), self.rows.dev)
+        metric = task.metric(self.metric, queries)
+        settings = {**subsets.header.settings, "policy": VERSION, "seed": request.search_seed}
         header = RunHeader(
             kind="search",
-            settings={**subsets.header.settings, "policy": VERSION, "seed": request.search_seed},
+            settings=settings | _if_set(metric=metric.identity),
             pool=subsets.header.pool,
             queries=[row.example for row in queries],
         )
         default = math.inf if request.has_budget else _SEARCH_SHARE * subsets.length
         return SearchRun(
-            f"{self.prompter.task.template.name} search for {request.k}",
+            f"{self.prompter.task.template.title} search for {request.k}",
             header,
-            ChoiceScorer(self.prompter, self.rows.pool, queries),
-            Policy(Problem(header.pool, header.queries), request.k, request.search_seed),
+            self._scorer(queries),
+            Policy(Problem(header.pool, metric), request.k, request.search_seed),
             full_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
             passes=request.subsets or default,
             keeps_longer_log=request.subsets is None,
+            metric=metric,
             subsets_log=self.log_path(subsets),
         )
 
@@ -140,9 +150,13 @@ class RunPlanner:
             pool=[row.example for row in pool],
             queries=[row.example for row in dev],
         )
-        name = f"{self.prompter.task.template.name} subsets of {k}"
-        scorer, steps = ChoiceScorer(self.prompter, pool, dev), _OnAllQueries(subsets, len(dev))
-        return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset")
+        name = f"{self.prompter.task.template.title} subsets of {k}"
+        scorer, steps = self._scorer(dev), _OnAllQueries(subsets, len(dev))
+        metric = self.prompter.task.metric(self.metric, dev)
+        return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset", metric=metric)
+
+    def _scorer(self, queries: Sequence[Row]) -> Scorer:
+        return Scorer(self.prompter, self.rows.pool, queries, self.prompter.task.has_own_metrics)
 
     def _embeddings(self, encoder: str) -> Run:
         # Dev first, because no example has a score until all of dev is embedded.
@@ -165,8 +179,13 @@ class RunPlanner:
             Step((), indices[start : start + _QUERIES_PER_STEP])
             for start in indices[::_QUERIES_PER_STEP]
         ]
-        name = f"{self.prompter.task.template.name} {kind.replace('_', '-')}"
+        name = f"{self.prompter.task.template.title} {kind.replace('_', '-')}"
         return FixedRun(name, header, instrument, steps, len(steps), "batch")
+
+
+def _if_set(**settings: object) -> dict[str, object]:
+    """A setting that does not apply is left out, so that it leaves a run's id as it was."""
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.runlog import Measurement, RunHeader, RunLog
 
 
@@ -46,6 +47,8 @@ class Reading:
 class Run(ABC):
     name: str
     header: RunHeader
+    metric: Metric | None = field(default=None, kw_only=True)
+    """What its answers are judged by, if they are."""
 
     @property
     @abstractmethod

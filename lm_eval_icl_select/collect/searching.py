@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost, cost_of
-from lm_eval_icl_select.collect.instruments import ChoiceScorer, Step
+from lm_eval_icl_select.collect.instruments import Scorer, Step
 from lm_eval_icl_select.collect.runs import Progress, Reading, Run
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.runlog import Measurement, RunLog, read_log
@@ -45,7 +45,7 @@ class _State:
 
 @dataclass(frozen=True)
 class SearchRun(Run):
-    scorer: ChoiceScorer
+    scorer: Scorer
     policy: Policy
     full_passes: Sequence[Step]
     """A sample of random subsets on all of dev, whose cost is the unit of `passes`."""

@@ -95,6 +95,7 @@ def _evaluate(entry: Entry, scored: Mapping[Job, StoredScores], store: Store) ->
             model=str(entry.first_job.subject.identity),
             setting=entry.setting,
             updated=datetime.now(timezone.utc),
+            higher_is_better=entry.metric.higher_is_better,
             seeds=list(entry.jobs),
             evaluations=other_seeds | evaluations,
         )
@@ -113,16 +114,21 @@ def _evaluate(entry: Entry, scored: Mapping[Job, StoredScores], store: Store) ->
 
 def _evaluate_seed(entry: Entry, seed: int, stored: StoredScores) -> Evaluation:
     job = entry.jobs[seed]
-    options = entry.options.model_copy(update={"icl_scores": str(stored.path)})
+    own = entry.task.options.model_dump(include={"icl_set_aside", "icl_unlabelled"})
+    options = entry.options.model_copy(update={**own, "icl_scores": str(stored.path)})
     with job.subject.errors():
-        outcome = evaluate(job.planner.prompter, job.k, seed, options, entry.setting.test_rows)
+        outcome = evaluate(
+            job.planner.prompter, job.k, seed, options, entry.setting.test_rows, entry.metric
+        )
+    is_binary = entry.metric.is_mean and set(outcome.shares) <= {0, 1}
     return Evaluation(
         scores=stored.scores.picks_hash,
         scoring_tokens=stored.scores.made.tokens,
         scoring_complete=stored.scores.made.complete,
         example_ids=outcome.example_ids,
         predictions=outcome.predictions,
-        right="".join(str(int(one)) for one in outcome.right),
+        right="".join(str(int(one)) for one in outcome.shares) if is_binary else None,
+        shares=None if is_binary else outcome.shares,
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +16,8 @@ from lm_eval_icl_select.harness.choice import check_add_ons
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.harness.task import SelectionTask
+from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
+from lm_eval_icl_select.metrics import Metric, Probability
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.results import Evaluation, Setting, read_result
 from lm_eval_icl_select.scores import ScoreFile
@@ -39,9 +41,10 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    task: SelectionTask
+    task: SelectingTask
     setting: Setting
     options: Options
+    metric: Metric
     jobs: dict[int, Job]
     """By evaluation seed. One job serves them all, unless the score seed varies."""
 
@@ -92,25 +95,32 @@ def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Plan:
     scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
     if options.icl_dir or options.icl_scores:
         raise UsageError("compare makes its own scores. Use --dir, not icl_dir or icl_scores.")
-    loader = TaskLoader(scoring.task_names, scoring.selector_names, scoring.include_path)
+    if options.icl_set_aside:
+        scoring = replace(scoring, set_aside=options.icl_set_aside)
+        spec = replace(spec, scoring=scoring)
+    metadata = {
+        **scoring.task_metadata,
+        **options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True),
+    }
+    loader = TaskLoader(scoring.task_names, scoring.selector_names, scoring.include_path, metadata)
     subject = Subject.load(model, scoring)
     plan = Plan([], [])
     for name in loader.names_with("random"):
         try:
-            task = loader.load(name)
+            tasks = loader.load(name).tasks
         except IclSelectError as error:
             plan.failures.append(Failure(name, None, str(error)))
             continue
-        for k in spec.ks:
+        for task, k in product(tasks, spec.ks):
             try:
                 plan.entries.append(_entry(task, subject, spec, options, k))
             except IclSelectError as error:
-                plan.failures.append(Failure(name, k, str(error)))
+                plan.failures.append(Failure(task.task_name, k, str(error)))
     return plan
 
 
 def _entry(
-    task: SelectionTask, subject: Subject, spec: CompareSpec, options: Options, k: int | None
+    task: SelectingTask, subject: Subject, spec: CompareSpec, options: Options, k: int | None
 ) -> Entry:
     scoring = replace(spec.scoring, num_fewshot=check_add_ons(task, options, k))
     score_seeds = {
@@ -121,17 +131,16 @@ def _entry(
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template
-    test = task.splits.test[: spec.test_rows(len(task.splits.test))]
+    test, sizes = task.splits.test[: spec.test_rows(len(task.eval_docs))], task.splits.sizes
+    metric = _test_metric(task, options, scoring.metric)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.score_seed
-    rows = task.splits.draw(
-        scoring.pool or template.pool, scoring.dev or template.dev, score_seed, True
-    )
+    rows = task.splits.draw(scoring.pool or sizes.pool, scoring.dev or sizes.dev, score_seed, True)
     setting = Setting(
         model_key=subject.identity.key,
         template=template.name,
         num_fewshot=job.k,
-        variant=_variant(subject, options, scoring.metric),
-        metric=options.metric,
+        variant=_variant(job, options),
+        metric=CALIBRATED if options.icl_calibrate else metric.name,
         test_rows=len(test),
         varies_score_seed=spec.vary_score_seed,
         details={
@@ -141,18 +150,35 @@ def _entry(
             "pool": _content(rows.pool),
             "dev": _content(rows.dev),
             "score_seed": score_seed,
+            **({"metric": metric.identity} if metric.identity else {}),
         },
     )
-    return Entry(task, setting, options, {seed: jobs[one] for seed, one in score_seeds.items()})
+    return Entry(
+        task, setting, options, metric, {seed: jobs[one] for seed, one in score_seeds.items()}
+    )
 
 
 def _content(rows: Iterable[Row]) -> str:
-    return digest([(row.key, row.example.label) for row in rows])
+    return digest(
+        [
+            (row.key, row.example.label if len(row.example.choices) > 1 else row.example.answer)
+            for row in rows
+        ]
+    )
 
 
-def _variant(subject: Subject, options: Options, metric: str | None) -> str:
-    format = subject.format
-    words = [] if metric in (None, "acc") else [f"scored by {metric}"]
+def _test_metric(task: SelectingTask, options: Options, name: str | None) -> Metric:
+    if options.icl_calibrate:
+        return Metric([])
+    return task.metric(None if name == Probability.name else name, [])
+
+
+def _variant(job: Job, options: Options) -> str:
+    format, task, words = job.subject.format, job.task, []
+    if job.spec.metric and task.metric(job.spec.metric, []).name != task.metric(None, []).name:
+        words.append(f"scored by {job.spec.metric}")
+    if task.set_aside:
+        words.append(f"{task.set_aside} test rows set aside")
     if format.chat_template:
         words.append("chat" if format.fewshot_as_multiturn else "single-turn chat")
     if format.system_instruction:

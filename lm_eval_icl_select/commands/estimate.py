@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost, cost_of
-from lm_eval_icl_select.collect.instruments import ChoiceScorer, Step
+from lm_eval_icl_select.collect.instruments import Scorer, Step
 from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.commands.contest import Failure, Plan, plan_contest
 from lm_eval_icl_select.commands.jobs import Job, Subject, distinct_runs, plan_jobs
@@ -87,9 +87,7 @@ def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
             sample = [Step(one, range(len(asked))) for one in shots]
             cost = Cost(f"{template} at k={k}", unit, total * each, (total - left) * each, 0, 0)
             with job.subject.errors():
-                tokens, seconds = cost_of(
-                    ChoiceScorer(prompter, rows.pool, asked), sample, left * each
-                )
+                tokens, seconds = cost_of(Scorer(prompter, rows.pool, asked), sample, left * each)
             costs.append(replace(cost, tokens=tokens, seconds=seconds))
     return costs
 

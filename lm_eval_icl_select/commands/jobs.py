@@ -16,11 +16,12 @@ from lm_eval_icl_select.harness.fingerprint import identify
 from lm_eval_icl_select.harness.loading import load_tasks
 from lm_eval_icl_select.harness.models import backend_errors, load_model, with_defaults
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
+from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Draw
-from lm_eval_icl_select.harness.task import SelectionTask
 from lm_eval_icl_select.harness.window import settle_k
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.shell import ModelSpec
@@ -64,14 +65,13 @@ class Job:
     runs: dict[Need, Run]
 
     @property
-    def task(self) -> SelectionTask:
-        return cast(SelectionTask, self.planner.prompter.task)
+    def task(self) -> SelectingTask:
+        return cast(SelectingTask, self.planner.prompter.task)
 
     @property
-    def metric(self) -> str | None:
-        """None for accuracy, and for a selector that does not rank by a metric."""
-        applies = self.runs.keys() & {"subsets", "one_shot"} and self.spec.metric != "acc"
-        return self.spec.metric if applies else None
+    def metric(self) -> Metric | None:
+        """None for a selector that ranks by no metric."""
+        return next((run.metric for run in self.runs.values() if run.metric), None)
 
     @property
     def logs(self) -> dict[Path, Run]:
@@ -79,17 +79,20 @@ class Job:
 
 
 def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec) -> list[Job]:
-    tasks = load_tasks(spec.task_names, spec.selector_names, spec.include_path)
+    tasks = load_tasks(spec.task_names, spec.selector_names, spec.include_path, spec.task_metadata)
     subject = Subject.load(model, spec)
     return [plan_job(task, subject, spec) for task in tasks]
 
 
-def plan_job(task: SelectionTask, subject: Subject, spec: ScoreSpec) -> Job:
+def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec) -> Job:
     with subject.errors("Cannot build the prompts"):
+        _check_task(task, spec)
         rows, prompter = _draw(task, spec), Prompter(task, subject.lm, subject.format)
         k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
         _check_pool(task, rows, k)
-        planner = RunPlanner(prompter, subject.identity, rows, spec.score_seed, Store(spec.dir))
+        planner = RunPlanner(
+            prompter, subject.identity, rows, spec.score_seed, spec.metric, Store(spec.dir)
+        )
         request = Request(
             k, spec.subsets, spec.budget is not None, spec.seed_of_search, spec.encoder
         )
@@ -106,20 +109,47 @@ def distinct_runs(jobs: Sequence[Job]) -> dict[Path, Run]:
     return dict(sorted(longest.items(), key=lambda pair: pair[1].prompts))
 
 
-def _draw(task: SelectionTask, spec: ScoreSpec) -> Draw:
+def _check_task(task: SelectingTask, spec: ScoreSpec) -> None:
+    if getattr(task, "UNSAFE_CODE", False) and not spec.confirm_run_unsafe_code:
+        raise UsageError(
+            f"{task.task_name} is marked as unsafe: judging an answer runs it as code. As with "
+            "lm_eval, pass --confirm_run_unsafe_code to allow that."
+        )
+    if spec.metric:
+        task.metric(spec.metric, [])
+    if "zero_shot" in SELECTORS[task.template.selector].needs and not (
+        task.has_choices and task.splits.can_ask_pool
+    ):
+        cause = "its examples cannot be asked as questions" if task.has_choices else "it has none"
+        raise UsageError(
+            f"{task.task_name} needs each example's log-likelihoods of several choices, and "
+            f"{cause}. search, influence, datamodel, best_set and one_shot work on any task."
+        )
+
+
+def _draw(task: SelectingTask, spec: ScoreSpec) -> Draw:
     template, selector = task.template, SELECTORS[task.template.selector]
-    pool, dev = spec.pool or template.pool, spec.dev or template.dev
+    pool, dev = spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev
     rows = task.splits.draw(pool, dev, spec.score_seed, stratified=selector.reads_labels)
+    if not rows.pool:
+        raise UsageError(
+            f"{task.task_name} needs labelled examples, and has none. cbs_maxig needs no labels, "
+            "and lists the rows worth labelling."
+        )
+    if rows.repeats_of_test:
+        logger.info(
+            "%s: left out %d rows that repeat a test row.", template.title, rows.repeats_of_test
+        )
     if selector.uses_dev and not rows.dev:
         raise UsageError(
             f"{task.task_name}: a pool of {len(rows.pool)} leaves no rows for dev. "
-            "Pass a smaller --pool."
+            "Pass a smaller --pool, or if the task has no split to spare, --set_aside N."
         )
     for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
         if found < wanted and (name == "pool" or selector.uses_dev):
             logger.warning(
                 "%s: the %s set has %d rows, not %d: there are no more.",
-                template.name,
+                template.title,
                 name,
                 found,
                 wanted,
@@ -127,7 +157,7 @@ def _draw(task: SelectionTask, spec: ScoreSpec) -> Draw:
     return rows
 
 
-def _check_pool(task: SelectionTask, rows: Draw, k: int) -> None:
+def _check_pool(task: SelectingTask, rows: Draw, k: int) -> None:
     # A subset that holds the whole pool has nothing to be compared with.
     least = k + ("subsets" in SELECTORS[task.template.selector].needs)
     if len(rows.pool) < least:

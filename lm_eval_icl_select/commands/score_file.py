@@ -12,7 +12,7 @@ from lm_eval_icl_select.commands.jobs import Job
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.harness.fingerprint import dtype_of, public_name
 from lm_eval_icl_select.harness.prompts import template_hash
-from lm_eval_icl_select.metrics import METRICS
+from lm_eval_icl_select.pool import PLACE_COLUMN
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.scores import FORMAT, Provenance, ScoredExample, ScoreFile
 from lm_eval_icl_select.selection import ranked
@@ -31,8 +31,7 @@ def scores_from_logs(job: Job) -> ScoreFile:
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
             with job.subject.errors():
                 readings[need], queries = run.read(log), run.header.queries
-            metric = METRICS[job.metric or "acc"](queries)
-            recorded[need] = Recorded(queries, readings[need].measurements, metric)
+            recorded[need] = Recorded(queries, readings[need].measurements, run.metric)
         try:
             scoring = (
                 score(Evidence(pool, recorded)) if score else Scoring([Estimate()] * len(pool))
@@ -59,6 +58,7 @@ def _score_file(job: Job, scoring: Scoring, readings: Mapping[Need, Reading]) ->
             stderr=estimate.stderr,
             count=estimate.subsets,
             row=row.key,
+            place=row.get(PLACE_COLUMN),
         )
         for row, estimate in zip(rows.pool, scoring.estimates, strict=True)
     ]
@@ -71,7 +71,7 @@ def _score_file(job: Job, scoring: Scoring, readings: Mapping[Need, Reading]) ->
         weights=job.subject.identity.weights,
         num_fewshot=job.k,
         score_name=selector.score_name
-        and selector.score_name.replace("accuracy", job.metric or "accuracy"),
+        and selector.score_name.replace("accuracy", job.metric.title if job.metric else "accuracy"),
         created=datetime.now(timezone.utc),
         prompt_format=job.subject.format,
         template=template_hash(task, rows.pool),
@@ -104,6 +104,15 @@ def _provenance(
         reduced_from=default_k if job.spec.num_fewshot is None and job.k < default_k else None,
         tokens=sum(one.tokens for one in progress.values()),
         runs=[run.header.id for run in job.runs.values()],
-        metric=job.metric,
+        metric=_metric_name(job),
+        part_of=job.task.requested_as if job.task.requested_as != job.task.task_name else None,
+        set_aside=job.task.set_aside or None,
+        repeats_of_test=rows.repeats_of_test,
         search_seed=job.spec.seed_of_search if "search" in readings else None,
     )
+
+
+def _metric_name(job: Job) -> str | None:
+    """None if accuracy is both the metric and the task's default."""
+    names = {job.metric.name, job.task.metric(None, []).name} if job.metric else {"acc"}
+    return job.metric.name if job.metric and names != {"acc"} else None

@@ -1,20 +1,23 @@
-"""What to score and compare. The fields are the commands' flags."""
+"""What each command is asked to do. The fields are the commands' flags."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.metrics import METRICS
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 DEFAULT_ENCODER = "sentence-transformers/all-roberta-large-v1"
 PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
-_LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2}
+DEFAULT_FEWSHOT_SEED = 1234
+"""As in lm-eval."""
+EXPORT_FORMATS = ("yaml", "text", "jsonl", "messages")
+_LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1}
 _MOST_SUBSETS = 1_000_000
 _MOST_SEEDS = 1_000
 
@@ -37,6 +40,8 @@ class ScoreSpec:
     system_instruction: str | None = None
     metric: str | None = None
     search_seed: int | None = None
+    set_aside: int | None = None
+    confirm_run_unsafe_code: bool = False
 
     def __post_init__(self) -> None:
         if not self.task_names:
@@ -47,10 +52,12 @@ class ScoreSpec:
                 raise UsageError(f"--{name} must be a whole number from {least} up, not {value!r}.")
         if (self.subsets or 0) > _MOST_SUBSETS:
             raise UsageError(f"--subsets must be at most {_MOST_SUBSETS:,}.")
-        if self.metric is not None and self.metric not in METRICS:
-            raise UsageError(f"Unknown --metric {self.metric!r}. Choose from {', '.join(METRICS)}.")
         if self.include_path and not Path(self.include_path).is_dir():
             raise UsageError(f"--include_path {self.include_path} is not a folder. Correct it.")
+
+    @property
+    def task_metadata(self) -> dict[str, Any]:
+        return {"icl_set_aside": self.set_aside} if self.set_aside else {}
 
     @property
     def seed_of_search(self) -> int:
@@ -85,8 +92,7 @@ class CompareSpec:
             raise UsageError(f"--seeds must be from 1 to {_MOST_SEEDS:,}, not {count}.")
         if self.limit is not None and not 0 < self.limit < math.inf:
             raise UsageError(f"--limit must be a number of rows or a fraction, not {self.limit}.")
-        if other := [key for key in self.metadata if not str(key).lower().startswith("icl")]:
-            raise UsageError(f"--metadata takes only icl_ options here. Leave out {other[0]!r}.")
+        _check_metadata(self.metadata)
 
     @property
     def ks(self) -> list[int | None]:
@@ -106,6 +112,76 @@ class CompareSpec:
         return min(
             math.ceil(available * self.limit) if self.limit < 1 else int(self.limit), available
         )
+
+
+@dataclass(frozen=True)
+class ExportSpec:
+    scoring: ScoreSpec
+    """Its tasks, k, folders, chat flags and `set_aside` count."""
+    format: str = "yaml"
+    seed: int = DEFAULT_FEWSHOT_SEED
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    output_path: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in EXPORT_FORMATS:
+            raise UsageError(f"--format must be one of {', '.join(EXPORT_FORMATS)}.")
+        _check_metadata(self.metadata)
+
+
+@dataclass(frozen=True)
+class InitSpec:
+    file: str | Path
+    input: str | Sequence[str]
+    label: str | None = None
+    name: str | None = None
+    choices: str | Sequence[str] = ()
+    test: int | None = None
+    pool: int = 100
+    output_path: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        columns = [
+            " ".join(one.split()).casefold() for one in (*self.input_names, self.label or "label")
+        ]
+        if not self.input_names or len(set(columns)) < len(columns):
+            raise UsageError(
+                "--input must name one or more different columns, and not the label's."
+            )
+        if not (self.label or self.choice_names):
+            raise UsageError(
+                "Name the labels' column with --label, or list the labels in --choices."
+            )
+        if len({one.casefold() for one in self.choice_names}) < len(self.choice_names):
+            raise UsageError("--choices lists a label twice. Leave one out.")
+        if not re.fullmatch(r"\w[\w-]*", self.task_name):
+            raise UsageError(f"--name takes letters, digits, _ and -, not {self.task_name!r}.")
+        if self.pool < 1 or (self.test is not None and self.test < 1):
+            raise UsageError("--pool and --test must be whole numbers from 1 up.")
+
+    @property
+    def task_name(self) -> str:
+        return self.name or re.sub(r"\W+", "_", Path(self.file).stem).strip("_")
+
+    @property
+    def input_names(self) -> list[str]:
+        return _texts(self.input)
+
+    @property
+    def choice_names(self) -> list[str]:
+        return _texts(self.choices)
+
+
+def _check_metadata(metadata: Mapping[str, Any]) -> None:
+    if other := [key for key in metadata if not str(key).lower().startswith("icl")]:
+        raise UsageError(f"--metadata takes only icl_ options here. Leave out {other[0]!r}.")
+
+
+def _texts(given: str | Sequence[str]) -> list[str]:
+    """One text is a list with commas. Several stay whole, so that one of them may hold a comma."""
+    if isinstance(given, str) or len(given) == 1:
+        return _names(given)
+    return [text for one in given if (text := one.strip(" ,"))]
 
 
 def _names(given: str | Sequence[str]) -> list[str]:

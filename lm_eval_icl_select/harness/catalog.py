@@ -1,28 +1,31 @@
-"""Put every template, with every selector, into lm-eval's task index.
+"""Put every template with every selector into lm-eval's task index, and load `TASK+selector`.
 
 This file uses private names of lm-eval. tests/harness/test_lm_eval_contract.py pins them.
 """
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import glob
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lm_eval.api.group import Group
+from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
-from lm_eval_icl_select.harness.names import explain_unknown, tag_name, task_name
+from lm_eval_icl_select.harness.folders import TASK_CONFIGS
+from lm_eval_icl_select.harness.names import (
+    explain_unknown,
+    explain_unknown_selector,
+    tag_name,
+    task_name,
+)
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.selectors import SELECTORS
-
-_PACKAGE = Path(__file__).parents[1]
-# Inside the package in a wheel, and beside it in a checkout.
-TASK_CONFIGS = (_PACKAGE if (_PACKAGE / "task_configs").is_dir() else _PACKAGE.parent) / (
-    "task_configs"
-)
 
 
 @dataclass
@@ -40,6 +43,42 @@ class _Factory(TaskFactory):
             config["task"] = entry.name
             config["icl"] = {**config["icl"], "selector": entry.selector}
         return config
+
+
+class _PlusFactory(_Factory):
+    def __init__(self, metadata: dict[str, Any] | None, selector: str, requested_as: str) -> None:
+        super().__init__(meta=metadata)
+        self._selector, self._requested_as = selector, requested_as
+
+    def build_all(self, entry: Entry, index: dict[str, Entry]) -> Any:
+        return self._with_selector(self.build(entry, registry=index))
+
+    def _build_task(self, entry: Entry, overrides: Any) -> Any:
+        config = self._load_full_config(entry, overrides)
+        return self._task(
+            {key: config[key] for key in config if key not in ("tag", "group", "task_list")}
+        )
+
+    def _task(self, config: dict[str, Any]) -> Any:
+        # Here, because every lm-eval process imports this file, and few need that one.
+        from lm_eval_icl_select.harness.plus import PlusTask
+
+        return PlusTask(config, self._selector, self._requested_as)
+
+    def _with_selector(self, built: Any) -> Any:
+        if isinstance(built, Group):
+            names = {"group": built.name, "group_alias": built.alias}
+            renamed = {key: name and f"{name}+{self._selector}" for key, name in names.items()}
+            children = [self._with_selector(child) for child in built]
+            group = Group.from_config(replace(built._config, **renamed))
+            for child in children:
+                group.add(child)
+            return group
+        if type(built) is ConfigurableTask:  # Written out inside a group's YAML.
+            return self._task(
+                {key: one for key, one in vars(built.config).items() if one is not None}
+            )
+        return built
 
 
 def extend_task_manager(manager_class: Any) -> None:
@@ -62,6 +101,9 @@ def extend_task_manager(manager_class: Any) -> None:
         matched: set[str] = set()
         for pattern in [task_list] if isinstance(task_list, str) else task_list:
             names = match(self, [pattern])
+            if not names and (with_selector := _match_plus(self, pattern)):
+                matched.update(with_selector)
+                continue
             if not names:
                 _hint(self, pattern)
             # A glob that worked before we were installed keeps its meaning.
@@ -72,6 +114,9 @@ def extend_task_manager(manager_class: Any) -> None:
     @functools.wraps(load)
     def load_spec(self: Any, spec: Any) -> Any:
         if isinstance(spec, str) and spec not in self._index:
+            base, _, selector = spec.rpartition("+")
+            if selector in SELECTORS and (entry := _entry_of(self, base)):
+                return _PlusFactory(self.metadata, selector, spec).build_all(entry, self._index)
             _hint(self, spec)
         return load(self, spec)
 
@@ -116,8 +161,30 @@ def _add_entries(manager: Any) -> None:
     manager._all_tags = sorted({*manager._all_tags, *tags})
 
 
+def _entry_of(manager: Any, name: str) -> Entry | None:
+    return manager._index.get(name) or (
+        TaskIndex.entry_from_path(Path(name)) if name.endswith(".yaml") else None
+    )
+
+
+def _match_plus(manager: Any, pattern: str) -> list[str]:
+    """Either side of the plus may be a glob."""
+    base, plus, selector = pattern.rpartition("+")
+    if not plus:
+        return []
+    bases = [base] if _entry_of(manager, base) else []
+    if not bases:
+        ours = selection_entries(manager)
+        bases = [one for one in fnmatch.filter(manager._all_tasks, base) if one not in ours]
+    return [f"{one}+{name}" for one in bases for name in fnmatch.filter(SELECTORS, selector)]
+
+
 def _hint(manager: Any, name: str) -> None:
     """lm-eval's own error for an unknown task names no alternative."""
+    base, _, selector = name.rpartition("+")
+    if base in manager._index:
+        logger.warning("In %s: %s", name, explain_unknown_selector(selector))
+        return
     templates = {entry.template for entry in selection_entries(manager).values() if entry.selector}
     if name.startswith(tuple(f"{template}_" for template in templates)) and not (
         glob.has_magic(name) or Path(name).exists()

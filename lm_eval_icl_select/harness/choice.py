@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.harness.window import report_reduction, settle_k
 from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, Example
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN, Example
 from lm_eval_icl_select.scores import ScoreFile, StoredScores
 from lm_eval_icl_select.selectors import SELECTORS
 
@@ -24,6 +25,7 @@ from lm_eval_icl_select.selectors import SELECTORS
 class Choice:
     shots: list[Row]
     source: StoredScores | None
+    repeats_of_test: int | None = None
 
     def record(self) -> dict[str, Any]:
         source = self.source
@@ -33,6 +35,7 @@ class Choice:
             "score_file": source and str(source.path),
             "score_file_sha256": source and source.sha256,
             "scored_model": source and str(source.scores.identity),
+            "repeats_of_test_left_out": self.repeats_of_test,
             "scored_num_fewshot": source and source.scores.num_fewshot,
         }
 
@@ -42,39 +45,51 @@ def check_add_ons(task: TemplateTask, options: Options, k: int | None) -> int | 
     by_label = options.pattern or options.icl_balance or options.icl_order == "probe"
     if by_label and not task.has_labels:
         raise UsageError(
-            f"Each question of {task.task_name} has choices of its own, so it has no labels to "
+            f"The questions of {task.task_name} share no list of choices, so it has no labels to "
             "balance, arrange or probe. Leave out icl_balance, icl_order=probe and any pattern."
+        )
+    if (options.icl_calibrate or options.icl_order == "probe") and not task.has_choices:
+        raise UsageError(
+            f"{task.task_name} is not multiple-choice, so it has no probabilities to calibrate "
+            "or probe. Leave out icl_calibrate and icl_order=probe."
+        )
+    if options.icl_labels == "random" and not task.shows_choices:
+        raise UsageError(
+            f"The examples of {task.task_name} do not end in one of several choices, so they "
+            "cannot be given random labels. Leave out icl_labels."
         )
     if options.pattern and k not in (None, len(options.pattern)):
         raise UsageError(
             f"The pattern in icl_labels has {len(options.pattern)} labels, but --num_fewshot is "
             f"{k}. Leave out --num_fewshot."
         )
-    return len(selection.as_labels(options.pattern, task.splits.test[0].example.choices)) or k
+    return len(selection.as_labels(options.pattern, task.splits.labels or ())) or k
 
 
-def choose(lookup: Lookup, seed: int) -> Choice:
+def choose(lookup: Lookup, seed: int, needs_labels: bool = True) -> Choice:
     if lookup.explicit_k == 0:
         return Choice([], None)
     task, stored = lookup.prompter.task, lookup.find()
     scores = stored.scores if stored else None
     if stored:
-        rows = lookup.rows(stored)
+        rows, repeats = lookup.rows(stored), stored.scores.made.repeats_of_test
         logger.info("%s: using %s", task.task_name, stored.path, extra={"for_lm_eval": True})
     else:
-        pool = task.splits.draw(task.template.pool, 0, DEFAULT_SCORE_SEED, stratified=True).pool
-        rows = {row.example.id: row for row in pool}
+        drawn = task.splits.draw(task.splits.sizes.pool, 0, DEFAULT_SCORE_SEED, stratified=True)
+        rows, repeats = {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
 
     k = settle_k(lookup.prompter, lookup.explicit_k, (scores or task.template).num_fewshot)
     if scores:
         _report(lookup, scores, k)
     picked = _pick(lookup, _ranking(lookup, scores, rows, k, seed), k, seed)
     shots = [rows[example.id] for example in picked]
+    if needs_labels:
+        _require_labels(task, shots)
     if lookup.options.icl_labels == "random":
         shots = [row.relabelled(selection.random_label(row.example, seed)) for row in shots]
     if lookup.options.icl_order == "probe":
         made = scores and scores.made
-        size = made.dev if made else task.template.dev
+        size = made.dev if made else task.splits.sizes.dev
         score_seed = made.score_seed if made else DEFAULT_SCORE_SEED
         probes = task.splits.draw_dev(size, score_seed, list(rows.values()))
         if not probes:
@@ -82,7 +97,22 @@ def choose(lookup: Lookup, seed: int) -> Choice:
                 f"{task.task_name} has no dev rows to probe on. Score a smaller --pool."
             )
         shots = most_even_order(lookup.prompter, selection.orders_to_probe(shots, seed), probes)
-    return Choice(shots, stored)
+    return Choice(shots, stored, repeats)
+
+
+def _require_labels(task: TemplateTask, shots: Sequence[Row]) -> None:
+    if bare := [row for row in shots if row.example.label is None]:
+        rows = "".join(f"\n  {describe(row)}" for row in bare)
+        raise UsageError(
+            f"{task.task_name} picked rows that have no label yet. Fill in their labels and run "
+            f"the same command again. There is no need to score again.{rows}"
+        )
+
+
+def describe(row: Row) -> str:
+    """Enough to find the row. Those of a file read by `icl-select init` know their place."""
+    text = repr(row.example.text[:120])
+    return f"{row[PLACE_COLUMN]}: {text}" if PLACE_COLUMN in row else text
 
 
 def _ranking(

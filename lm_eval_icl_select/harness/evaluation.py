@@ -10,15 +10,21 @@ import lm_eval
 
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter
+from lm_eval_icl_select.harness.selecting import CALIBRATED
+from lm_eval_icl_select.metrics import Metric
 
 
 class Outcome(NamedTuple):
     example_ids: list[str]
     predictions: list[int]
-    right: list[bool]
+    """Empty if the task has no choices."""
+    shares: list[float]
+    """Their mean is the metric."""
 
 
-def evaluate(prompter: Prompter, k: int, seed: int, options: Options, rows: int) -> Outcome:
+def evaluate(
+    prompter: Prompter, k: int, seed: int, options: Options, rows: int, metric: Metric
+) -> Outcome:
     """The prompter's task and model, on the first `rows` test rows."""
     task, format = prompter.task, prompter.format
     task.options = options
@@ -34,10 +40,15 @@ def evaluate(prompter: Prompter, k: int, seed: int, options: Options, rows: int)
             system_instruction=format.system_instruction,
             apply_chat_template=format.chat_template is not None,
             fewshot_as_multiturn=format.fewshot_as_multiturn,
+            confirm_run_unsafe_code=True,  # Planning the job has asked for that.
         )
-    samples = output["samples"][task.task_name]
+    key, _, filter = metric.name.partition(",")
+    samples = [
+        one for one in output["samples"][task.task_name] if one["filter"] == (filter or "none")
+    ]
+    items = [sample[CALIBRATED if options.icl_calibrate else key] for sample in samples]
     return Outcome(
         output["configs"][task.task_name]["icl_select"]["example_ids"],
-        [task.prediction(sample["doc"], sample["filtered_resps"]) for sample in samples],
-        [bool(sample[options.metric]) for sample in samples],
+        [task.prediction(one["doc"], one["filtered_resps"]) for one in samples if task.has_choices],
+        metric.shares(items),
     )

@@ -14,7 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 from lm_eval.api.model import LM
 
 from lm_eval_icl_select.credentials import without_url_credentials
-from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.digest import digest, sha256_of_file
 from lm_eval_icl_select.harness.models import is_hugging_face
 from lm_eval_icl_select.identity import ModelIdentity, Weights
 
@@ -131,11 +131,7 @@ def _sha256(file: Path) -> str:
 
 @functools.cache
 def _read_sha256(file: Path, *_version: int) -> str:
-    hasher = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            hasher.update(block)
-    return hasher.hexdigest()
+    return sha256_of_file(file)
 
 
 def _hash_sample(lm: LM, signs_only: bool) -> str | None:

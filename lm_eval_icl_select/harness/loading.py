@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_eval.tasks import TaskManager
 
@@ -14,8 +14,14 @@ from lm_eval_icl_select.harness.catalog import selection_entries
 from lm_eval_icl_select.harness.models import backend_errors
 from lm_eval_icl_select.harness.names import explain_unknown, explain_unknown_selector, task_name
 from lm_eval_icl_select.harness.registration import register
-from lm_eval_icl_select.harness.task import SelectionTask
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.selectors import SELECTORS
+
+
+class Loaded(NamedTuple):
+    tasks: list[SelectingTask]
+    groups: list[Any]
 
 
 def task_manager(
@@ -28,10 +34,13 @@ def task_manager(
 
 
 def load_tasks(
-    patterns: Sequence[str], selectors: Sequence[str] = (), include_path: str | Path | None = None
-) -> list[SelectionTask]:
-    loader = TaskLoader(patterns, selectors, include_path)
-    return [loader.load(name) for name in loader.names]
+    patterns: Sequence[str],
+    selectors: Sequence[str] = (),
+    include_path: str | Path | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> list[SelectingTask]:
+    loader = TaskLoader(patterns, selectors, include_path, metadata)
+    return [task for name in loader.names for task in loader.load(name).tasks]
 
 
 class TaskLoader:
@@ -41,42 +50,93 @@ class TaskLoader:
     """
 
     def __init__(
-        self, patterns: Sequence[str], selectors: Sequence[str], include_path: str | Path | None
+        self,
+        patterns: Sequence[str],
+        selectors: Sequence[str],
+        include_path: str | Path | None,
+        metadata: dict[str, Any] | None = None,
     ) -> None:
         for selector in selectors:
             if selector not in SELECTORS:
                 raise UsageError(explain_unknown_selector(selector))
-        # Indexing the built-in tasks takes seconds, and only a glob's meaning depends on them.
-        self._manager = task_manager(include_path, built_in=any(map(glob.has_magic, patterns)))
+        self._manager = task_manager(include_path, metadata)
+        # Indexing the built-in tasks takes seconds, so it is done only if one may be meant.
+        if not all(map(self._needs_no_built_in, patterns)):
+            self._manager = task_manager(include_path, metadata, built_in=True)
         self._ours = selection_entries(self._manager)
         names = [name for pattern in patterns for name in self._tasks_in(pattern)]
-        self.names = list(dict.fromkeys(self._crossed(names, selectors) if selectors else names))
+        names = self._crossed(names, selectors) if selectors else self._with_a_selector(names)
+        self.names = list(dict.fromkeys(names))
 
     def names_with(self, selector: str) -> list[str]:
         """`names`, after each of their templates with `selector`."""
         return list(dict.fromkeys([*self._crossed(self.names, [selector]), *self.names]))
 
-    def load(self, name: str) -> SelectionTask:
+    def load(self, name: str) -> Loaded:
+        """A group or a tag gives several tasks."""
         with backend_errors(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
-            task: SelectionTask = self._manager.load([name])["tasks"][name]
-        return task
+            loaded = self._manager.load([name])
+        return Loaded([*loaded["tasks"].values()], [*loaded["groups"].values()])
+
+    def _needs_no_built_in(self, pattern: str) -> bool:
+        index = self._manager.task_index
+        entry = index.get(pattern) or index.get(pattern.rpartition("+")[0])
+        return entry is not None and "group" not in (entry.cfg or {})
+
+    def _template(self, name: str) -> str:
+        if name in self._ours:
+            return self._ours[name].template
+        return f"{name if self._is_plain(name) else name.rpartition('+')[0]}+"
+
+    def _is_plain(self, name: str) -> bool:
+        return name in self._manager.task_index and name not in self._ours
 
     def _crossed(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
-        templates = (self._ours[name].template for name in names)
-        crossed = [task_name(one, selector) for one in templates for selector in selectors]
-        if taken := [name for name in crossed if name not in self._ours]:
+        crossed = [task_name(self._template(name), one) for name in names for one in selectors]
+        if taken := [name for name in crossed if self._is_plain(name)]:
             raise UsageError(f"Another task has taken the name {taken[0]}. Rename that one.")
         return crossed
 
+    def _with_a_selector(self, names: Sequence[str]) -> list[str]:
+        """Plain tasks are passed over, so that one `--tasks` serves `lm_eval` too."""
+        plain = [name for name in names if self._is_plain(name)]
+        if len(plain) == len(names):
+            raise UsageError(
+                f"{plain[0]} has no selector. Name one, as in --tasks {plain[0]}+search, or give "
+                "--selectors."
+            )
+        if plain:
+            logger.info(
+                "Passing over %s: a task with no selector is for lm_eval.", ", ".join(plain)
+            )
+        return [name for name in names if name not in plain]
+
     def _tasks_in(self, pattern: str) -> Iterator[str]:
-        matches = self._manager.match_tasks([pattern]) if glob.has_magic(pattern) else []
-        if matches and matches[0] not in self._ours:
+        base, _, selector = pattern.rpartition("+")
+        if base in self._manager.task_index and not glob.has_magic(selector):
+            if selector not in SELECTORS and pattern not in self._manager.task_index:
+                raise UsageError(f"In {pattern}: {explain_unknown_selector(selector)}")
+            yield pattern
+            return
+        may_match = glob.has_magic(pattern) or base
+        matches = self._manager.match_tasks([pattern]) if may_match else []
+        if matches and self._is_plain(matches[0]):
             raise UsageError(
                 f"{pattern!r} matches other lm-eval tasks, such as {matches[0]}, so it matches "
-                "none of ours. Name the tasks, or use a template's tag, such as icl_openbookqa."
+                "none of ours. Name the tasks, or use a template's tag, such as icl_openbookqa. "
+                f"For those tasks with a selector, write {pattern + '+search'!r}."
             )
+        if not matches and pattern not in self._manager.task_index:
+            raise UsageError(self._explain_unknown(pattern))
         for name in matches or [pattern]:
-            if name not in self._ours:
-                templates = {entry.template for entry in self._ours.values() if entry.selector}
-                raise UsageError(explain_unknown(name, templates))
-            yield from [name] if self._ours[name].selector else sorted(self._ours[name].tags)
+            is_our_tag = name in self._ours and not self._ours[name].selector
+            yield from sorted(self._ours[name].tags) if is_our_tag else [name]
+
+    def _explain_unknown(self, pattern: str) -> str:
+        if base := pattern.rpartition("+")[0]:
+            return (
+                f"In {pattern}: lm-eval has no task {base!r}. For a task of your own, name its "
+                "folder with --include_path, and check that its YAML can be read."
+            )
+        templates = {entry.template for entry in self._ours.values() if entry.selector}
+        return explain_unknown(pattern, templates)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from lm_eval.api.registry import model_registry
 
 from lm_eval_icl_select.errors import ScoresError
-from lm_eval_icl_select.harness.catalog import TASK_CONFIGS
+from lm_eval_icl_select.harness.folders import is_installed
 from lm_eval_icl_select.harness.models import is_hugging_face
 from lm_eval_icl_select.harness.names import task_name
 from lm_eval_icl_select.harness.options import Options
@@ -61,20 +61,19 @@ class Lookup:
         """The row of each example in the file, by id, as long as none of them has changed."""
         scores, task = stored.scores, self.prompter.task
         reads_labels = SELECTORS[scores.selector].reads_labels
-        tested = {row.example.id for row in task.splits.test}
 
         def still_there(found: Mapping[str, list[Row]], key: str, answer: str | None) -> Row:
             rows = found.get(key, [])
             row = next((row for row in rows if row.example.answer == answer), None)
             if rows and not reads_labels:
-                row = row or rows[0]
+                row = row if row and answer is not None else rows[0]
             if not rows:
                 refuse("other data: a row that it was measured on is gone or changed")
-            if row is None and answer not in rows[0].example.choices:
+            if row is None and task.has_choices and answer not in rows[0].example.choices:
                 refuse(f"another template: {answer!r} is no longer a choice")
             if row is None:
                 refuse(f"other data: the label of {rows[0].example.text[:60]!r} has changed")
-            if row.example.id in tested:
+            if task.splits.is_tested(row):
                 refuse(f"other data: {row.example.text[:60]!r} is now in the test set")
             return row
 
@@ -98,12 +97,14 @@ class Lookup:
         task, format = self.prompter.task, self.prompter.format
         metadata = task.config.metadata or {}
         source = Path(metadata.get("config_source", "inline"))
-        is_users = source.is_file() and source.parent.resolve() != TASK_CONFIGS.resolve()
+        is_users = source.is_file() and not is_installed(source)
         flags: dict[str, object] = {
-            "tasks": task.task_name,
+            "tasks": task.requested_as,
             "include_path": source.parent if is_users else None,
             "num_fewshot": self.explicit_k,
             **(self._flags_of(like) if like else {}),
+            "set_aside": self.options.icl_set_aside or None,
+            "confirm_run_unsafe_code": bool(getattr(task, "UNSAFE_CODE", False)),
             "dir": self.options.icl_dir,
             **chat_flags(
                 format.chat_template is not None,
@@ -154,12 +155,12 @@ class Lookup:
         return next((scores for scores in files if scores.identity.same_as(self.model)), None)
 
     def _flags_of(self, scores: ScoreFile) -> dict[str, object]:
-        template, made = self.prompter.task.template, scores.made
-        default_k = scores.num_fewshot == template.num_fewshot or made.reduced_from
+        task, made = self.prompter.task, scores.made
+        default_k = scores.num_fewshot == task.template.num_fewshot or made.reduced_from
         return {
             "num_fewshot": self.explicit_k or (None if default_k else scores.num_fewshot),
-            "pool": made.pool if made.pool != template.pool else None,
-            "dev": made.dev if made.dev not in (0, template.dev) else None,
+            "pool": made.pool if made.pool != task.splits.sizes.pool else None,
+            "dev": made.dev if made.dev not in (0, task.splits.sizes.dev) else None,
             "encoder": made.encoder,
             "subsets": made.subsets if made.complete else None,
             "metric": made.metric,
@@ -180,4 +181,6 @@ class Lookup:
             name = source if isinstance(source, str) else self.model.name
             arguments = {"pretrained": name, **arguments}
         names = [name for name, backend in model_registry.items() if backend is type(lm)]
-        return ModelSpec("hf" if is_hugging_face(lm) else next(iter(names), "BACKEND"), arguments)
+        return ModelSpec(
+            "hf" if lm is None or is_hugging_face(lm) else next(iter(names), "BACKEND"), arguments
+        )

@@ -1,21 +1,19 @@
-"""Load any of the harness's backends, and ask it for log-likelihoods that can be trusted."""
+"""Load any of the harness's backends, and learn its window and what requests cost on it."""
 
 from __future__ import annotations
 
-import inspect
 import logging
-import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CachingLM, TemplateLM
 from lm_eval.api.registry import model_registry
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.engine.plan import count_distinct_tokens
@@ -108,6 +106,12 @@ def token_limit(lm: LM) -> int | None:
     return window if hasattr(lm, "base_url") else window - 1
 
 
+def generation_limit(lm: LM, generation_kwargs: Mapping[str, Any]) -> int:
+    """The longest prompt that leaves room for the longest answer."""
+    settings = normalize_gen_kwargs(dict(generation_kwargs), getattr(lm, "max_gen_toks", 256))
+    return int(lm.max_length - settings["max_gen_toks"])
+
+
 def remembering_tokens(lm: LM) -> AbstractContextManager[None]:
     """Within this, `hf-shared` tokenises each text once."""
     return getattr(lm, "remembering_tokens", nullcontext)()
@@ -118,6 +122,9 @@ def count_tokens(lm: LM, requests: Sequence[Instance]) -> int:
     encode = tokeniser(lm)
     if encode is None:
         return 0
+    if requests[0].request_type == "generate_until":
+        texts = (one for one in requests if isinstance(one.args[0], str))
+        return sum(len(encode(one.args[0])) * one.repeats for one in texts)
     # An empty context is given as one token.
     inputs = [([] if one.args[0] else [-1]) + encode("".join(one.args))[:-1] for one in requests]
     if hasattr(lm, "shares_prefixes") and lm.shares_prefixes(max(map(len, inputs))):
@@ -125,36 +132,6 @@ def count_tokens(lm: LM, requests: Sequence[Instance]) -> int:
     if is_hugging_face(lm) and lm.logits_cache:
         return sum(map(len, set(map(tuple, inputs))))
     return sum(map(len, inputs))
-
-
-def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
-    """The log-likelihood of each choice of each prompt."""
-    requests = [request for prompt in prompts for request in prompt]
-    has_bar = "disable_tqdm" in inspect.signature(lm.loglikelihood).parameters
-    answers = lm.loglikelihood(requests, **({"disable_tqdm": True} if has_bar else {}))
-    if len(answers) != len(requests):
-        raise ModelError(
-            f"The backend gave {len(answers)} answers to {len(requests)} requests. "
-            "Check the server, then run the same command again to resume."
-        )
-    values = (float(loglikelihood) for loglikelihood, _ in answers)
-    return [checked(list(islice(values, len(prompt)))) for prompt in prompts]
-
-
-def checked(loglikelihoods: list[float]) -> list[float]:
-    """Either fault would give an accuracy that looks ordinary."""
-    if not all(map(math.isfinite, loglikelihoods)):
-        raise ModelError(
-            f"The model gave non-finite log-likelihoods, {loglikelihoods}, which are not used. "
-            "float16 often overflows: set dtype=bfloat16 or dtype=float32 in --model_args."
-        )
-    if not any(loglikelihoods):
-        raise ModelError(
-            "The model gave a log-likelihood of zero for every choice, which is not used. A "
-            "completions server does this when it ignores `echo`: use one that returns the "
-            "prompt's log-probabilities, such as vLLM, or use --model hf."
-        )
-    return loglikelihoods
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from lm_eval_icl_select.selectors import SELECTORS
 
 
 def task_name(template: str, selector: str) -> str:
-    return f"{template}_{selector}"
+    """The template of an lm-eval task is that task's name with a plus."""
+    return template + selector if template.endswith("+") else f"{template}_{selector}"
 
 
 def tag_name(template: str) -> str:
@@ -23,7 +24,8 @@ def explain_unknown(name: str, templates: Collection[str]) -> str:
     tasks = [task_name(template, selector) for template in templates for selector in SELECTORS]
     return (
         f"Unknown task {name!r}.{_suggestion(name, tasks)} A task is TEMPLATE_SELECTOR, with a "
-        f"template from {', '.join(sorted(templates))} and a selector from {', '.join(SELECTORS)}."
+        f"template from {', '.join(sorted(templates))} and a selector from {', '.join(SELECTORS)}. "
+        "Or it is TASK+SELECTOR, for any task or group that lm_eval has."
     )
 
 

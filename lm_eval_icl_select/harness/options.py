@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
 
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.selectors.base import Selector
@@ -15,6 +15,8 @@ from lm_eval_icl_select.selectors.base import Selector
 class Options(BaseModel, frozen=True):
     icl_dir: str | None = None
     icl_scores: str | None = None
+    icl_set_aside: NonNegativeInt = 0
+    icl_unlabelled: bool = False
     icl_calibrate: bool = False
     icl_order: Literal["shuffle", "probe", "ranked"] | None = None
     """None shuffles, unless the selector has chosen the order too."""
@@ -47,10 +49,6 @@ class Options(BaseModel, frozen=True):
     def pattern(self) -> tuple[str, ...]:
         return self.icl_labels if isinstance(self.icl_labels, tuple) else ()
 
-    @property
-    def metric(self) -> str:
-        return "acc_calibrated" if self.icl_calibrate else "acc"
-
     def shuffles(self, selector: Selector) -> bool:
         if self.icl_order is None:
             return not selector.keeps_order
@@ -59,7 +57,9 @@ class Options(BaseModel, frozen=True):
     def add_ons(self) -> dict[str, Any]:
         """The options in use that change the prompt or the metric."""
         return self.model_dump(
-            mode="json", exclude_defaults=True, exclude={"icl_dir", "icl_scores"}
+            mode="json",
+            exclude_defaults=True,
+            exclude={"icl_dir", "icl_scores", "icl_set_aside", "icl_unlabelled"},
         )
 
     @field_validator("icl_dir", "icl_scores", mode="before")

@@ -9,31 +9,59 @@ from scipy.special import logsumexp
 from scipy.stats import entropy
 from tqdm import tqdm
 
-from lm_eval_icl_select.harness.models import ask, remembering_tokens
+from lm_eval_icl_select.errors import RowError, UsageError
+from lm_eval_icl_select.harness.asking import ask
+from lm_eval_icl_select.harness.models import remembering_tokens
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import TemplateTask
+from lm_eval_icl_select.pool import Example
 
 CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")
 
 
 def content_free_rows(task: TemplateTask, rows: Sequence[Row]) -> list[Row]:
     """For each list of choices in `rows`, a row with its inputs replaced by each blank."""
-    return [
-        Row({**row, **dict.fromkeys(task.text_columns, text)}, task.to_example)
-        for row in {row.example.choices: row for row in rows}.values()
-        for text in CONTENT_FREE_INPUTS
-    ]
+    blanks = []
+    for row in {row.example.choices: row for row in rows}.values():
+        inputs = [column for column in row if _is_input(task, row, column)]
+        if not inputs:
+            raise UsageError(
+                f"{task.task_name} has no input that can be blanked while its choices stay, so "
+                "its bias cannot be measured. maxig and search work, and so does leaving out "
+                "icl_calibrate."
+            )
+        blanks += [_blanked(task, row, inputs, text) for text in CONTENT_FREE_INPUTS]
+    return blanks
+
+
+def _is_input(task: TemplateTask, row: Row, column: str) -> bool:
+    """Found by trying, since a template may be a function."""
+    try:
+        tried = [_blanked(task, row, [column], text).example for text in CONTENT_FREE_INPUTS]
+    except RowError:
+        return False
+    keeps_choices = all(one.choices == row.example.choices for one in tried)
+    return keeps_choices and any(one.text != row.example.text for one in tried)
+
+
+def _blanked(task: TemplateTask, row: Row, columns: Sequence[str], text: str) -> Row:
+    def blank(value: object) -> object:
+        if isinstance(value, list):
+            return [blank(one) for one in value]
+        return text if isinstance(value, str) else value
+
+    return Row({**row, **{column: blank(row[column]) for column in columns}}, task.to_example)
 
 
 def log_biases(
     prompter: Prompter, shots: Sequence[Row], queries: Sequence[tuple[Row, int]]
-) -> dict[str, list[float]]:
-    """By query id, log p_cf up to a constant, under as many of `shots` as that query is shown."""
+) -> dict[Example, list[float]]:
+    """For each query, log p_cf up to a constant, under as many of `shots` as it is shown."""
     cases = {(row.example.choices, shown): row for row, shown in queries}
     with remembering_tokens(prompter.lm):
         prompts = [
-            prompter.build(shots[:shown], blank).requests
+            prompter.build(shots[:shown], blank).choices
             for (_, shown), row in cases.items()
             for blank in content_free_rows(prompter.task, [row])
         ]
@@ -42,7 +70,7 @@ def log_biases(
         case: logsumexp([next(answers) for _ in CONTENT_FREE_INPUTS], axis=0).tolist()
         for case in cases
     }
-    return {row.example.id: biases[row.example.choices, shown] for row, shown in queries}
+    return {row.example: biases[row.example.choices, shown] for row, shown in queries}
 
 
 def most_even_order(
@@ -52,7 +80,7 @@ def most_even_order(
 
     def evenness(order: list[Row]) -> float:
         with remembering_tokens(prompter.lm):
-            answers = ask(prompter.lm, [prompter.build(order, row).requests for row in probes])
+            answers = ask(prompter.lm, [prompter.build(order, row).choices for row in probes])
         counts = Counter(values.index(max(values)) for values in answers)
         return float(entropy(sorted(counts.values())))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,12 @@ from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError, WindowError
-from lm_eval_icl_select.harness.models import answer_length, token_limit, tokeniser
+from lm_eval_icl_select.harness.models import (
+    answer_length,
+    generation_limit,
+    token_limit,
+    tokeniser,
+)
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.identity import PromptFormat
@@ -22,8 +27,15 @@ from lm_eval_icl_select.identity import PromptFormat
 @dataclass(frozen=True)
 class Prompt:
     requests: list[Instance]
-    """One for each choice."""
     shots: int
+    context: Any = None
+    """Text, or one text for each choice where the choices are contexts."""
+    choice_count: int = 1
+
+    @property
+    def choices(self) -> list[Instance]:
+        """Without the further requests of a metric such as `acc_mutual_info`."""
+        return self.requests[: self.choice_count]
 
 
 def prompt_format(
@@ -45,16 +57,21 @@ def prompt_format(
 
 def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
     """Changes with anything in the template: instruction, wording, separators or choices."""
-    row = min(rows, key=lambda row: row.key)
-    # Always with the first choice as its answer, because a changed label is not a changed template.
-    requests = _render(task, [row.relabelled(0)], row, PromptFormat(), None)
-    return digest([request.args for request in requests])
+    shot = query = min(rows, key=lambda row: row.key)
+    if not task.splits.can_ask_pool:
+        query = min(task.splits.test, key=lambda row: row.key)
+    # With the first choice as its answer, because a changed label is not a changed template.
+    shot = shot.relabelled(0) if task.shows_choices else shot
+    requests = _prompt(task, [shot], query, PromptFormat(), None).requests
+    # How the answer is generated is no part of the prompt.
+    return digest([[one for one in request.args if isinstance(one, str)] for request in requests])
 
 
 @dataclass(frozen=True)
 class Prompter:
     task: TemplateTask
     lm: LM
+    """None for an export, which then knows of no window."""
     format: PromptFormat
 
     @cached_property
@@ -64,14 +81,14 @@ class Prompter:
     def build(self, shots: Sequence[Row], query: Row) -> Prompt:
         """The prompt with as many of the first `shots` as fit. Nothing is ever cut."""
         for count in range(len(shots), -1, -1):
-            requests = self.render(shots[:count], query)
-            if self.fits(requests):
-                return Prompt(requests, count)
+            prompt = _prompt(self.task, shots[:count], query, self.format, self.lm)
+            if self.fits(prompt.requests):
+                return prompt
         raise self._too_long(query)
 
     def whole_example(self, row: Row) -> Prompt:
         """A request for the likelihood of the example itself, with no context or chat template."""
-        text = f"{row.example.text}{self.task.config.target_delimiter}{row.example.answer}"
+        text = self.task.as_shown(row)
         if self.limit is not None and answer_length(self.lm, text) >= self.limit:
             raise self._too_long(row)
         metadata = (self.task.task_name, 0, 1)
@@ -85,11 +102,16 @@ class Prompter:
         )
 
     def render(self, shots: Sequence[Row], query: Row) -> list[Instance]:
-        return _render(self.task, shots, query, self.format, self.lm)
+        return _prompt(self.task, shots, query, self.format, self.lm).requests
 
     def fits(self, requests: Sequence[Instance]) -> bool:
         encode, limit = tokeniser(self.lm), self.limit
-        if not isinstance(requests[0].args[0], str):
+        context, generates = requests[0].args[0], requests[0].request_type == "generate_until"
+        if generates and encode and limit and isinstance(context, str):
+            return len(encode(context)) <= generation_limit(self.lm, requests[0].args[1])
+        if generates:
+            return True
+        if not isinstance(context, str):
             raise UsageError(
                 "This backend sends chat messages, and gives no log-likelihoods for them. Use a "
                 "completions endpoint with tokenizer_backend=huggingface,tokenized_requests=True, "
@@ -106,22 +128,57 @@ class Prompter:
         return encode and digest([encode(text) for text in texts])
 
 
-def _render(
-    task: TemplateTask, shots: Sequence[Row], query: Row, format: PromptFormat, lm: Any
-) -> list[Instance]:
-    chat = format.chat_template is not None
+def opening_messages(prompter: Prompter, shots: Sequence[Row]) -> list[dict[str, str]]:
+    """The instruction and the examples: all that comes before the question."""
+    format = prompter.format.model_copy(update={"fewshot_as_multiturn": True})
+    task, query = prompter.task, _any_question(prompter.task, shots)
+    made = context_of(task, shots, query, format, lambda messages, **_: messages)
+    messages: list[dict[str, str]] = made[0] if task.multiple_input else made
+    return messages[: max(at for at, one in enumerate(messages) if one["role"] == "user")]
+
+
+def opening_text(prompter: Prompter, shots: Sequence[Row]) -> str:
+    """The same with no chat template."""
+    task, query = prompter.task, _any_question(prompter.task, shots)
+    whole, bare = (context_of(task, some, query, prompter.format, None) for some in (shots, ()))
+    if task.multiple_input:
+        whole, bare = whole[0], bare[0]
+    instruction = "".join(
+        one["content"] for one in opening_messages(prompter, shots) if one["role"] == "system"
+    )
+    return str(whole.removesuffix(bare.removeprefix(instruction)))
+
+
+def _any_question(task: TemplateTask, shots: Sequence[Row]) -> Row:
+    return next(iter(task.splits.test or shots))
+
+
+def context_of(
+    task: TemplateTask,
+    shots: Sequence[Row],
+    query: Row,
+    format: PromptFormat,
+    chat_template: Callable[..., Any] | None,
+) -> Any:
     task.sampler.shots = shots
-    context = ConfigurableTask.fewshot_context(
+    return ConfigurableTask.fewshot_context(
         task,
         doc=query,
         num_fewshot=len(shots),
         system_instruction=format.system_instruction,
-        apply_chat_template=chat,
+        apply_chat_template=chat_template is not None,
         fewshot_as_multiturn=format.fewshot_as_multiturn,
-        chat_template=lm.apply_chat_template if chat else None,
+        chat_template=chat_template,
         gen_prefix=task.doc_to_prefix(query),
     )
-    requests = task.construct_requests(
-        doc=query, ctx=context, metadata=(task.task_name, 0, 1), apply_chat_template=chat
-    )
-    return list(requests)
+
+
+def _prompt(
+    task: TemplateTask, shots: Sequence[Row], query: Row, format: PromptFormat, lm: Any
+) -> Prompt:
+    chat = format.chat_template is not None
+    context = context_of(task, shots, query, format, lm.apply_chat_template if chat else None)
+    metadata = (task.task_name, 0, task.config.repeats)
+    made = task.construct_requests(query, context, metadata=metadata, apply_chat_template=chat)
+    requests = made if isinstance(made, list) else [made]
+    return Prompt(requests, len(shots), context, len(query.example.choices))

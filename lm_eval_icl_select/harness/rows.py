@@ -24,7 +24,7 @@ class Row(dict[str, Any]):
     def __init__(self, doc: dict[str, Any], render: Render, key: str = "") -> None:
         super().__init__(doc)
         self.key = key
-        self.rendered: dict[tuple[str, str], Any] = {}
+        self.rendered: dict[tuple[str, object], Any] = {}
         self.false_label: int | None = None
         self._render = render
 
@@ -61,9 +61,15 @@ class Table:
         self._render = render
         self._rows: dict[int, Row] = {}
 
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def order(self, seed: object) -> NDArray[np.intp]:
+        return np.argsort(_scramble(self._keys ^ np.uint64(int(digest(seed), 16))), kind="stable")
+
     def strata(self, seed: object, by_label: bool) -> dict[int | None, Stratum]:
         """The labelled rows in the seed's order: a stratum for each label, or one of all."""
-        order = np.argsort(_scramble(self._keys ^ np.uint64(int(digest(seed), 16))), kind="stable")
+        order = self.order(seed)
         if not (by_label and self._label_columns):
             return {None: Stratum(len(order), self._labelled(order))}
         groups = {label: order[self._labels[order] == label] for label in np.unique(self._labels)}
@@ -74,17 +80,19 @@ class Table:
         }
 
     def find(self, keys: Sequence[str]) -> dict[str, list[Row]]:
+        """The rows with each key, labelled ones first."""
         wanted = np.array([int(key, 16) for key in keys], dtype=np.uint64)
         found = defaultdict(list)
-        for row in self._labelled(np.flatnonzero(np.isin(self._keys, wanted))):
+        rows = map(self.row, np.flatnonzero(np.isin(self._keys, wanted)).tolist())
+        for row in sorted(rows, key=lambda row: row.example.label is None):
             found[row.key].append(row)
         return found
 
     def _labelled(self, indices: NDArray[np.intp]) -> Iterator[Row]:
-        rows = (self._row(int(index)) for index in indices)
+        rows = (self.row(int(index)) for index in indices)
         return (row for row in rows if row.example.label is not None)
 
-    def _row(self, index: int) -> Row:
+    def row(self, index: int) -> Row:
         if index not in self._rows:
             key = f"{self._keys[index]:016x}"
             self._rows[index] = Row(self._dataset[index], self._render, key)
@@ -102,7 +110,7 @@ class Table:
         labels = np.empty(len(self._dataset), dtype=np.intp)
         for index, values in enumerate(map(repr, self._values(self._label_columns))):
             if values not in known:
-                label = self._row(index).example.label
+                label = self.row(index).example.label
                 known[values] = -1 if label is None else label
             labels[index] = known[values]
         return labels

@@ -3,86 +3,93 @@
 from __future__ import annotations
 
 import heapq
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-from lm_eval_icl_select.harness.rows import Row, Stratum, Table
+from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.harness.rows import Row, Stratum
 
 
 @dataclass(frozen=True)
 class Draw:
     pool: list[Row]
     dev: list[Row]
+    repeats_of_test: int | None = None
+    """Rows passed over because the test set has them too. None if they were not counted."""
 
 
-class Splits:
-    """The test set is fixed first. It depends on no seed, and not on the size of pool or dev.
+class Sizes(NamedTuple):
+    pool: int
+    dev: int
 
-    With a `dev_reserve`, that many held-out rows are kept for dev, and test is the rest, topped
-    up from train. Without one, test is held-out rows only, and dev comes from train.
-    """
 
-    def __init__(
-        self, train: Table, held_out: Table, test_size: int, dev_reserve: int, balanced: bool
-    ) -> None:
-        self._train = train
-        self._held_out = held_out
-        self._test_size = test_size
-        self._dev_reserve = dev_reserve
-        self._balanced = balanced
+class Splits(ABC):
+    takes_unlabelled = False
+    """Whether the pool of a selector that reads no labels may hold rows that have none."""
+    can_ask_pool = True
+    """False if only the few-shot templates can render the pool's rows."""
 
-    @cached_property
-    def test(self) -> list[Row]:
-        strata = self._held_out.strata("test", by_label=self._balanced)
-        if self._dev_reserve:
-            for label, extra in self._train.strata("test", by_label=self._balanced).items():
-                own = strata.get(label, Stratum(0, iter(())))
-                strata[label] = Stratum(own.size + extra.size, chain(own.rows, extra.rows))
-        return self._take(strata, self._test_size, excluded=self._reserved)
+    @property
+    @abstractmethod
+    def test(self) -> list[Row]: ...
 
-    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
-        candidates = self._train.strata(["pool", seed], by_label=stratified)
-        pool = self._take(candidates, pool_size, excluded=[*self.test, *self._reserved])
-        return Draw(pool, self.draw_dev(dev_size, seed, pool))
+    @property
+    @abstractmethod
+    def labels(self) -> tuple[str, ...] | None:
+        """The choices, if every question has the same."""
 
-    def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
-        if not self._dev_reserve:
-            rest = self._train.strata(["dev", seed], by_label=True)
-            return self._take(rest, size, excluded=[*self.test, *pool])
-        reserved = {row.key for row in self._reserved}
-        strata = self._held_out.strata(["dev", seed], by_label=True)
-        for stratum in strata.values():
-            stratum.rows = (row for row in stratum.rows if row.key in reserved)
-        return self._take(strata, min(size, len(reserved)), excluded=[])
+    @property
+    @abstractmethod
+    def sizes(self) -> Sizes:
+        """The defaults."""
 
-    def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
-        return self._train.find(keys)
+    @abstractmethod
+    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw: ...
 
-    def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
-        return (self._held_out if self._dev_reserve else self._train).find(keys)
+    @abstractmethod
+    def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]: ...
 
-    @cached_property
-    def _reserved(self) -> list[Row]:
-        strata = self._held_out.strata("dev", by_label=True)
-        return self._take(strata, self._dev_reserve, excluded=[])
+    @abstractmethod
+    def is_tested(self, row: Row) -> bool: ...
 
-    def _take(
-        self, strata: Mapping[int | None, Stratum], size: int, excluded: Sequence[Row]
-    ) -> list[Row]:
-        """Interleave the strata, so that the first n rows have the right mix for every n."""
-        seen = {row.example.id for row in excluded}
+    @abstractmethod
+    def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]: ...
 
-        def queue(label: int | None, stratum: Stratum) -> Iterator[tuple[float, int, Row]]:
-            weight = 1 if self._balanced else stratum.size
-            taken = 0
-            for row in stratum.rows:
-                if row.example.id not in seen:
-                    seen.add(row.example.id)
-                    # Every label's first row comes at once, however rare the label is.
-                    yield (taken and (taken + 0.5) / weight), label or 0, row
-                    taken += 1
+    @abstractmethod
+    def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]: ...
 
-        merged = heapq.merge(*(queue(label, stratum) for label, stratum in strata.items()))
-        return [row for _, _, row in islice(merged, size)]
+
+_IN_USE: WeakValueDictionary[str, Splits] = WeakValueDictionary()
+
+
+def interleave(
+    strata: Mapping[int | None, Stratum], size: int, excluded: Sequence[Row], balanced: bool
+) -> list[Row]:
+    """Interleave the strata, so that the first n rows have the right mix for every n."""
+    seen = {row.example.id for row in excluded}
+
+    def queue(label: int | None, stratum: Stratum) -> Iterator[tuple[float, int, Row]]:
+        weight = 1 if balanced else stratum.size
+        taken = 0
+        for row in stratum.rows:
+            if row.example.id not in seen:
+                seen.add(row.example.id)
+                # Every label's first row comes at once, however rare the label is.
+                yield (taken and (taken + 0.5) / weight), label or 0, row
+                taken += 1
+
+    merged = heapq.merge(*(queue(label, stratum) for label, stratum in strata.items()))
+    return [row for _, _, row in islice(merged, size)]
+
+
+def shared(splits: Splits, config: Any, settings: object, sources: Sequence[Any]) -> Splits:
+    """The splits that another selector of this template has already, so data is read once."""
+    own = dict.fromkeys(("task", "task_alias", "metadata", "num_fewshot"))
+    # The fingerprint changes with a data set's content. Only `datasets` computes it cheaply.
+    content = [source._fingerprint for source in sources]
+    key = digest([repr({**config.to_dict(), **own}), settings, content])
+    return _IN_USE.setdefault(key, splits)

@@ -1,158 +1,88 @@
-"""The task that `lm_eval` evaluates: a template, with the examples that its selector picks."""
+"""A paper's template with a selector: the class that the YAMLs in task_configs name."""
 
 from __future__ import annotations
 
-from collections import Counter
+from functools import cached_property
 from typing import Any
 
-from lm_eval.api.metrics import mean
-from lm_eval.api.model import CachingLM
-from lm_eval.defaults import DEFAULT_OTHER_SEED
+import datasets
+from pydantic import PositiveInt, ValidationError
 
-from lm_eval_icl_select.credentials import public_arguments
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.choice import check_add_ons, choose
-from lm_eval_icl_select.harness.evaluated import evaluated_model, shorten_tracebacks
-from lm_eval_icl_select.harness.fingerprint import dtype_of, identify
-from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.models import checked, load_model, remembering_tokens
-from lm_eval_icl_select.harness.names import explain_unknown_selector
-from lm_eval_icl_select.harness.options import Options
-from lm_eval_icl_select.harness.probing import log_biases
-from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
-from lm_eval_icl_select.harness.registration import register
-from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.harness.template import TemplateTask
-from lm_eval_icl_select.identity import ModelIdentity
-from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.harness.paper_splits import PaperSplits
+from lm_eval_icl_select.harness.rows import Table
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.harness.splits import Sizes, Splits, shared
+from lm_eval_icl_select.harness.template import Template
 
 
-class SelectionTask(TemplateTask):
+class PaperTemplate(Template, frozen=True, extra="forbid"):
+    """The `icl` block of a task's YAML. The numbers are the paper's."""
+
+    paper: str | None = None
+    pool: PositiveInt
+    dev: PositiveInt
+    test: PositiveInt
+    balanced: bool = False
+    """Pool, dev and test hold each label equally often."""
+
+
+class SelectionTask(SelectingTask):
+    template: PaperTemplate
+
     def __init__(self, config: dict[str, Any]) -> None:
-        register()
-        shorten_tracebacks()
-        self.options = Options.from_metadata(config.get("metadata") or {})
-        super().__init__(config)
-        if self.template.selector not in SELECTORS:
-            raise UsageError(explain_unknown_selector(self.template.selector))
-        self._explicit_k: int | None = self.config.num_fewshot
-        if self._explicit_k is None:
-            # lm-eval would replace None with 0, as if the user had asked for that.
-            self.config.num_fewshot = self.template.num_fewshot
-        self._seed: int = DEFAULT_OTHER_SEED
-        self._contexts: dict[str, str] = {}
-        self._log_biases: dict[str, list[float]] = {}
-        self._record: dict[str, Any] = {"selector": self.template.selector}
+        config = {key: value for key, value in config.items() if key != "class"}
+        try:
+            template = PaperTemplate.model_validate(config.pop("icl", None))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise UsageError(
+                f"Correct the `icl` block in the YAML of {config['task']}. "
+                f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+            ) from None
+        if config.get("output_type") != "multiple_choice":
+            raise UsageError(f"Set `output_type: multiple_choice` for {config['task']}.")
+        super().__init__(config, template, config["task"])
 
-    def set_config(self, key: str, value: Any, update: bool = False) -> None:
-        super().set_config(key, value, update)
-        if key == "num_fewshot":
-            self._explicit_k = value
+    @cached_property
+    def splits(self) -> Splits:
+        config, template, train = self.config, self.template, self.training_docs()
+        self.features = train.column_names
+        choices = tuple(config.doc_to_choice) if isinstance(config.doc_to_choice, list) else None
+        inputs = self._columns(config.doc_to_text) + self._columns(config.doc_to_choice)
+        labels = self._columns(config.doc_to_target) if choices else []
 
-    def set_fewshot_seed(self, seed: int | None = None) -> None:
-        # With no seed, each process of one evaluation would get a prompt of its own.
-        self._seed = DEFAULT_OTHER_SEED if seed is None else seed
+        def table(dataset: datasets.Dataset) -> Table:
+            return Table(dataset, sorted(set(inputs)), labels, self.to_example)
 
-    def build_all_requests(self, **settings: Any) -> None:
-        if self._explicit_k is not None and self._explicit_k < 0:
-            raise UsageError(f"--num_fewshot must be 0 or more, not {self._explicit_k}.")
-        k = check_add_ons(self, self.options, self._explicit_k)
-        outer = evaluated_model(self.task_name)
-        lm = load_model(outer)
-        model = identify(lm, self.config.metadata or {})
-        format = prompt_format(
-            lm,
-            settings.get("apply_chat_template", False),
-            settings.get("fewshot_as_multiturn", False),
-            settings.get("system_instruction"),
+        held_out = super().test_docs() if self.has_test_docs() else self.validation_docs()
+        splits = PaperSplits(
+            table(train),
+            table(held_out),
+            test_size=template.test,
+            dev_reserve=0 if self.has_test_docs() else template.dev,
+            balanced=template.balanced,
+            sizes=Sizes(template.pool, template.dev),
+            labels=choices,
         )
-        prompter = Prompter(self, lm, format)
-        if isinstance(outer, CachingLM):
-            _claim_cache(outer, model)
-        choice = choose(Lookup(prompter, model, self.options, k), self._seed)
+        return shared(splits, config, template.model_dump(exclude={"selector"}), [train, held_out])
 
-        # Every process goes through all rows, because only the first one writes the counts.
-        docs = self.doc_iterator(limit=settings.get("limit"), samples=settings.get("samples"))
-        self._contexts, queries = {}, []
-        with remembering_tokens(lm):
-            for _, doc in docs:
-                query = Row(doc, self.to_example)
-                prompt = prompter.build(choice.shots, query)
-                self._contexts[query.example.id] = prompt.requests[0].args[0]
-                queries.append((query, prompt.shots))
-        if self.options.icl_calibrate:
-            self._log_biases = log_biases(prompter, choice.shots, queries)
-        self._note_shots(len(choice.shots), Counter(shown for _, shown in queries))
-        self._record |= {
-            "fewshot_seed": self._seed,
-            "options": self.options.add_ons(),
-            **choice.record(),
-        }
+    @cached_property
+    def eval_docs(self) -> datasets.Dataset:
+        if not self.splits.test:
+            raise UsageError(f"{self.task_name} has no labelled row to test on. Check its data.")
+        return datasets.Dataset.from_list([dict(row) for row in self.splits.test])
 
-        # The request cache's key leaves out the examples, so it would serve old scores' prompts.
-        super().build_all_requests(**{**settings, "cache_requests": False})
+    def test_docs(self) -> datasets.Dataset:
+        return self.eval_docs
 
-    def fewshot_context(self, doc: dict[str, Any], *args: Any, **kwargs: Any) -> str:
-        evaluated_model(self.task_name)
-        return self._contexts[self.to_example(doc).id]
-
-    def process_results(self, doc: dict[str, Any], results: list[tuple[float, bool]]) -> Any:
-        prediction, metrics = self.prediction(doc, results), super().process_results(doc, results)
-        if self.options.icl_calibrate:
-            metrics[self.options.metric] = float(prediction == self.to_example(doc).label)
-        return metrics
-
-    def prediction(self, doc: dict[str, Any], results: list[tuple[float, bool]]) -> int:
-        """The index of the likeliest choice, after calibration if that is on."""
-        values = checked([float(loglikelihood) for loglikelihood, _ in results])
-        if self.options.icl_calibrate:
-            bias = self._log_biases[self.to_example(doc).id]
-            values = [value - one for value, one in zip(values, bias, strict=True)]
-        return values.index(max(values))
-
-    def aggregation(self) -> dict[str, Any]:
-        return {**super().aggregation(), **self._if_calibrated(mean)}
-
-    def higher_is_better(self) -> dict[str, Any]:
-        return {**super().higher_is_better(), **self._if_calibrated(True)}
-
-    def dump_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = super().dump_config()
-        metadata = config.get("metadata", {})
-        own = {key: metadata[key] for key in ("version", *Options.model_fields) if key in metadata}
-        # The metadata also holds `model_args`, and so any API key.
-        config["metadata"] = {**public_arguments(metadata), **own}
-        return {**config, "icl_select": dict(self._record)}
-
-    def _if_calibrated(self, value: object) -> dict[str, object]:
-        return {self.options.metric: value} if self.options.icl_calibrate else {}
-
-    def _note_shots(self, picked: int, shown: Counter[int]) -> None:
-        shortened = shown.total() - shown[picked]
-        if shortened:
-            logger.warning(
-                "%s: %d of %d prompts lost whole examples to fit the model's window.",
-                self.task_name,
-                shortened,
-                shown.total(),
+    def _columns(self, template: object) -> list[str]:
+        if callable(template):
+            raise UsageError(f"Write the templates of {self.task_name} as text, not functions.")
+        names = self.columns_in(template, self.features)
+        if missing := [name for name in names if name not in self.features]:
+            raise UsageError(
+                f"The template of {self.task_name} uses the column {missing[0]!r}, but its data "
+                f"has {', '.join(self.features)}. Correct the template or the data."
             )
-        # The results' n-shot is what most prompts held, even if more examples were picked.
-        self.config.num_fewshot = max(shown, key=lambda shots: (shown[shots], shots))
-        self._record |= {
-            "num_fewshot": picked,
-            "prompts_by_shots": {str(shots): shown[shots] for shots in sorted(shown, reverse=True)},
-            "shortened_prompts": shortened,
-        }
-
-
-def _claim_cache(cache: CachingLM, model: ModelIdentity) -> None:
-    """The keys of `--use_cache` leave out the model, so one would get another's numbers."""
-    ours = (model.model_dump_json(), dtype_of(cache.lm))
-    identity, dtype = cache.dbdict.setdefault("lm_eval_icl_select.model", ours)
-    owner = ModelIdentity.model_validate_json(identity)
-    if not owner.same_as(model) or dtype != ours[1]:
-        raise UsageError(
-            f"The cache {cache.cache_db} holds the answers of another model or dtype ({owner}, "
-            f"{dtype}). Give --use_cache a path of its own for each, or leave it out."
-        )
+        return names

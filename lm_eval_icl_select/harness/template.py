@@ -1,42 +1,38 @@
-"""A paper's template as an lm-eval task: its data, its splits, and how a row is rendered."""
+"""An lm-eval task whose examples are given to it, and how its rows are rendered."""
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
-import datasets
 import jinja2.meta
 from lm_eval.api.samplers import ContextSampler
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.utils import env as jinja_environment
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt
 
 from lm_eval_icl_select.credentials import redact
-from lm_eval_icl_select.digest import digest
-from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.rows import Row, Table
+from lm_eval_icl_select.errors import IclSelectError, RowError, UsageError
+from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.splits import Splits
 from lm_eval_icl_select.pool import Example
 
-# A template's selectors share its splits, so that a large data set is read once.
-_SPLITS_IN_USE: WeakValueDictionary[str, Splits] = WeakValueDictionary()
+# The harness compiles a template anew for each row, which takes 50 times as long as rendering it.
+jinja_environment.from_string = functools.lru_cache(1024)(jinja_environment.from_string)
 
 
-class Template(BaseModel, frozen=True, extra="forbid"):
-    """The `icl` block of a task's YAML. The numbers are the paper's."""
+class Template(BaseModel, frozen=True):
+    """A task without its selector is a template. This names both, and the default k."""
 
     name: str
-    paper: str | None = None
     selector: str
     num_fewshot: PositiveInt
-    pool: PositiveInt
-    dev: PositiveInt
-    test: PositiveInt
-    balanced: bool = False
-    """Pool, dev and test hold each label equally often."""
+
+    @property
+    def title(self) -> str:
+        return self.name.removesuffix("+")
 
 
 class FixedSampler(ContextSampler):
@@ -54,28 +50,55 @@ class FixedSampler(ContextSampler):
 
 
 class TemplateTask(ConfigurableTask):
-    def __init__(self, config: dict[str, Any]) -> None:
-        config = {key: value for key, value in config.items() if key != "class"}
-        try:
-            self.template = Template.model_validate(config.pop("icl", None))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise UsageError(
-                f"Correct the `icl` block in the YAML of {config['task']}. "
-                f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-            ) from None
-        if config.get("output_type") != "multiple_choice":
-            raise UsageError(f"Set `output_type: multiple_choice` for {config['task']}.")
+    multiple_input = 0
+    has_own_metrics = False
+
+    def __init__(self, config: dict[str, Any], template: Template, requested_as: str) -> None:
+        """`requested_as` is what `--tasks` must say to load it again: its own name or a group's."""
+        self.given_config = config
+        self.template = template
+        self.requested_as = requested_as
         super().__init__(config=config)
         self.sampler = FixedSampler()
+
+    @property
+    def splits(self) -> Splits:
+        raise NotImplementedError
+
+    @property
+    def loads_without_us(self) -> bool:
+        """Whether plain lm-eval would find the same test rows from the same YAML."""
+        return False
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether the model's answer is a log-likelihood for each of several choices."""
+        return bool(self.OUTPUT_TYPE == "multiple_choice")
+
+    @property
+    def has_labels(self) -> bool:
+        """False if each question has choices of its own, or none."""
+        return self.splits.labels is not None
+
+    @property
+    def shows_choices(self) -> bool:
+        """Whether an example's answer is one of its choices, so that another could be shown."""
+        return (
+            self.config.doc_to_choice is not None
+            and not self.multiple_input
+            and self.fewshot_cfg.doc_to_choice is not None
+            and self.fewshot_cfg.doc_to_target == self.config.doc_to_target
+        )
 
     def download(self, *args: Any, **kwargs: Any) -> None:
         try:
             if callable(self.config.custom_dataset):
-                # The harness would add a warning about arguments that ours do not take.
-                self.dataset = self.config.custom_dataset(**(self.config.dataset_kwargs or {}))
+                # The harness would add a warning about arguments that users need not give.
+                self.dataset = self.config.custom_dataset(**self._dataset_arguments())
             else:
                 super().download(*args, **kwargs)
+        except IclSelectError:
+            raise
         except Exception as error:  # datasets has no common base for its errors.
             cause = redact(str(error), self.config.metadata or {})
             raise UsageError(
@@ -83,67 +106,41 @@ class TemplateTask(ConfigurableTask):
                 "Check that the Hugging Face Hub can be reached, or that the data set is cached."
             ) from None
 
-    @cached_property
-    def splits(self) -> Splits:
-        train = self.training_docs()
-        self.features = train.column_names
-        inputs = self.text_columns + self._columns_in(self.config.doc_to_choice)
-        labels = self._columns_in(self.config.doc_to_target) if self.has_labels else []
-
-        def table(dataset: datasets.Dataset) -> Table:
-            return Table(dataset, sorted(set(inputs)), labels, self.to_example)
-
-        held_out = super().test_docs() if self.has_test_docs() else self.validation_docs()
-        splits = Splits(
-            table(train),
-            table(held_out),
-            test_size=self.template.test,
-            dev_reserve=0 if self.has_test_docs() else self.template.dev,
-            balanced=self.template.balanced,
-        )
-        config = {**self.config.to_dict(), "task": None, "metadata": None, "num_fewshot": None}
-        sizes = self.template.model_dump(exclude={"selector"})
-        # The fingerprint changes with a data set's content. Only `datasets` computes it cheaply.
-        key = digest([config, sizes, train._fingerprint, held_out._fingerprint])
-        return _SPLITS_IN_USE.setdefault(key, splits)
-
-    @property
-    def has_labels(self) -> bool:
-        """False if each question has choices of its own."""
-        return isinstance(self.config.doc_to_choice, list)
-
-    @cached_property
-    def eval_docs(self) -> datasets.Dataset:
-        if not self.splits.test:
-            raise UsageError(f"{self.task_name} has no labelled row to test on. Check its data.")
-        return datasets.Dataset.from_list([dict(row) for row in self.splits.test])
-
-    def test_docs(self) -> datasets.Dataset:
-        return self.eval_docs
-
     def fewshot_docs(self) -> None:
         """None, because the harness would read the whole training split into a list."""
 
-    @cached_property
-    def text_columns(self) -> list[str]:
-        return self._columns_in(self.config.doc_to_text)
-
     def to_example(self, doc: dict[str, Any]) -> Example:
-        try:
-            text, choices = self.doc_to_text(doc), tuple(self.doc_to_choice(doc))
-            target = self.doc_to_target(doc)
-        except (jinja2.TemplateError, ValueError, SyntaxError) as error:
-            raise UsageError(
-                f"The template of {self.task_name} fails on a row of its data ({error}). "
-                f"Correct the template or the row: {str(doc)[:300]}"
-            ) from error
-        if isinstance(target, str) and target in choices:
-            target = choices.index(target)
-        # Hidden labels are -1, which the harness would show as the last choice.
-        is_label = isinstance(target, int) and 0 <= target < len(choices)
-        return Example(text, choices, int(target) if is_label else None)
+        """The row as a question."""
+        return self._example(doc, self.config)
 
-    # The harness compiles a template anew for each use, and scoring uses a row 1,000s of times.
+    def to_shot(self, doc: dict[str, Any]) -> Example:
+        """The row as the few-shot templates render it."""
+        return self._example(doc, self.fewshot_cfg)
+
+    def as_shown(self, row: Row) -> str:
+        """The example as it stands in a prompt with no chat template."""
+        shots = self.fewshot_cfg
+        text = self.doc_to_text(row, shots.doc_to_text)
+        choices = self.doc_to_choice(row, shots.doc_to_choice) if shots.doc_to_choice else None
+        turn = self.build_qa_turn(
+            q=choices[text] if choices and self.multiple_input else text,
+            c=None if self.multiple_input else choices,
+            a=self.doc_to_target(row, shots.doc_to_target),
+            gen_prefix=self.resolve_field(row, shots.gen_prefix),
+            tgt_delim=shots.target_delimiter,
+            few_delim="",
+        )
+        return "".join(message.to_text() for message in turn)
+
+    def columns_in(self, template: object, available: Sequence[str]) -> list[str]:
+        """The columns that a template may read. For a function, that is all of them."""
+        if not isinstance(template, str):
+            return list(available) if callable(template) else []
+        if template in available:
+            return [template]
+        return sorted(jinja2.meta.find_undeclared_variables(jinja_environment.parse(template)))
+
+    # Scoring uses a row 1,000s of times, so each is rendered once.
     def doc_to_text(self, doc: Any, doc_to_text: Any = None) -> Any:
         return _once(doc, super().doc_to_text, doc_to_text or self.config.doc_to_text)
 
@@ -151,31 +148,62 @@ class TemplateTask(ConfigurableTask):
         return _once(doc, super().doc_to_choice, doc_to_choice or self.config.doc_to_choice)
 
     def doc_to_target(self, doc: Any, doc_to_target: Any = None) -> Any:
-        if isinstance(doc, Row) and doc.false_label is not None:
-            return doc.false_label
-        return _once(doc, super().doc_to_target, doc_to_target or self.config.doc_to_target)
+        if doc_to_target is None:
+            return self._target(doc, self.config.doc_to_target)
+        # The harness passes a template only for an example.
+        return _as_answer(self._target(doc, doc_to_target), self.fewshot_cfg.doc_to_choice)
 
     def resolve_field(self, doc: Any, field: str | None = None) -> Any:
         return _once(doc, super().resolve_field, field)
 
-    def _columns_in(self, template: object) -> list[str]:
-        if isinstance(template, list):
-            return []
-        if not isinstance(template, str):
-            raise UsageError(f"Write the templates of {self.task_name} as text, not functions.")
-        if template in self.features:
-            return [template]
-        names = jinja2.meta.find_undeclared_variables(jinja_environment.parse(template))
-        if missing := sorted(names - set(self.features)):
+    def _dataset_arguments(self) -> dict[str, Any]:
+        return dict(self.config.dataset_kwargs or {})
+
+    def _target(self, doc: Any, template: Any) -> Any:
+        if isinstance(doc, Row) and doc.false_label is not None:
+            return doc.false_label
+        return _once(doc, super().doc_to_target, template)
+
+    def _example(self, doc: dict[str, Any], templates: Any) -> Example:
+        try:
+            text = self.doc_to_text(doc, templates.doc_to_text)
+            target = _as_answer(self._target(doc, templates.doc_to_target), templates.doc_to_choice)
+            if templates.doc_to_choice is None:
+                return Example(text, (target,), 0 if target.strip() else None)
+            choices = self.doc_to_choice(doc, templates.doc_to_choice)
+            if not (isinstance(choices, list | tuple) and all(isinstance(x, str) for x in choices)):
+                raise ValueError(f"doc_to_choice gives {choices!r:.80}, not a list of texts")
+        except Exception as error:  # A template may be anyone's function.
+            raise RowError(
+                f"The template of {self.task_name} fails on a row of its data ({error}). "
+                f"Correct the template or the row: {str(doc)[:300]}"
+            ) from error
+        if self.multiple_input:
+            text, target = f"{os.path.commonprefix(choices)}_ {target}", text  # noqa: RUF071
+        return Example(text, tuple(choices), self._label(target, choices))
+
+    def _label(self, target: object, choices: Sequence[str]) -> int | None:
+        if isinstance(target, str) and target in choices:
+            return choices.index(target)
+        if isinstance(target, int) and target >= len(choices) and str(target) in choices:
             raise UsageError(
-                f"The template of {self.task_name} uses the column {missing[0]!r}, but its data "
-                f"has {', '.join(self.features)}. Correct the template or the data."
+                f"The labels of {self.task_name} are digits, which lm-eval reads as places in the "
+                f"list of choices: {target} is past its end, and the others name the wrong choice. "
+                "Make doc_to_target give the place, as in {{choices.index(label|string)}}."
             )
-        return sorted(names)
+        # Hidden labels are -1, which the harness would show as the last choice.
+        return int(target) if isinstance(target, int) and 0 <= target < len(choices) else None
+
+
+def _as_answer(target: Any, doc_to_choice: object) -> Any:
+    """The harness cannot show a list of right choices, or an answer that is a number."""
+    if isinstance(target, list):
+        target = next(iter(target), None)
+    return target if doc_to_choice else "" if target is None else str(target)
 
 
 def _once(doc: Any, render: Callable[[Any, Any], Any], template: Any) -> Any:
-    if not (isinstance(doc, Row) and isinstance(template, str)):
+    if not (isinstance(doc, Row) and (isinstance(template, str) or callable(template))):
         return render(doc, template)
     key = (render.__name__, template)
     if key not in doc.rendered:

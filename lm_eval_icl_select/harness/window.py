@@ -49,7 +49,7 @@ def report_reduction(prompter: Prompter, wanted: int, k: int) -> None:
     logger.warning(
         "%s: the default of %d examples does not fit the model's window. Using %d, the largest "
         "number that does.",
-        prompter.task.template.name,
+        prompter.task.template.title,
         wanted,
         k,
     )
@@ -63,12 +63,14 @@ def _largest_fitting(prompter: Prompter, ceiling: int) -> int:
     """
     if prompter.limit is None or ceiling == 0:
         return ceiling
-    template = prompter.task.template
-    rows = prompter.task.splits.draw(template.pool, template.dev, DEFAULT_SCORE_SEED, True)
+    splits = prompter.task.splits
+    rows = splits.draw(*splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.takes_unlabelled)
+    queries = rows.dev or (rows.pool if splits.can_ask_pool else splits.test)
+    pool = [row.relabelled(0) if row.example.label is None else row for row in rows.pool]
     random = Random(0)
     samples = [
-        (random.sample(rows.pool, len(rows.pool)), query)
-        for query in islice(cycle(rows.dev or rows.pool), _SAMPLED_PROMPTS)
+        (random.sample(pool, len(pool)), query)
+        for query in islice(cycle(queries), _SAMPLED_PROMPTS)
     ]
 
     def too_many(k: int) -> bool:

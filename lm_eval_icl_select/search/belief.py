@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from lm_eval_icl_select.runlog import Measurement
 from lm_eval_icl_select.search.likeness import Comparer, Floats
-from lm_eval_icl_select.search.objective import SmoothAccuracy
+from lm_eval_icl_select.search.objective import Objective
 from lm_eval_icl_select.search.problem import Problem, Shots
 from lm_eval_icl_select.search.surrogate import Surrogate
 
@@ -25,8 +26,12 @@ _FORGIVEN = 0.7
 class Trial:
     answers: dict[int, Floats] = field(default_factory=dict)
     """By guide row."""
+    items: list[Any] = field(default_factory=list)
+    """What the metric aggregates, if the answers do not decide it."""
     shortened: int = 0
     """Rows that had no room for all the examples."""
+    value: float | None = None
+    """Their aggregate, once they cover every guide row."""
     proven_in: int | None = None
     """The round in which it had been measured on half of its guide rows."""
 
@@ -34,7 +39,7 @@ class Trial:
 class History:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.objective = SmoothAccuracy(problem)
+        self.objective = Objective(problem)
         self.trials: dict[Shots, Trial] = {}
         self.tried: set[Shots] = set()
         self.rounds = 0
@@ -45,12 +50,16 @@ class History:
         self.rounds = measurement.round or 0
         self.tried.add(shots)
         trial = self.trials[shots] = self.trials.pop(shots, Trial())
-        for query, shown, values in zip(
-            measurement.queries, measurement.shown, measurement.values, strict=True
-        ):
+        metric = self.problem.metric
+        answers = metric.guide(measurement)
+        items = [] if metric.follows_guide else metric.items(measurement)
+        for place, query in enumerate(measurement.queries):
             if query in guides and query not in trial.answers:
-                trial.answers[query] = self.objective.vector(query, values)
-                trial.shortened += shown < len(shots)
+                trial.answers[query] = self.objective.vector(query, answers[place])
+                trial.items += items[place : place + 1]
+                trial.shortened += measurement.shown[place] < len(shots)
+        if len(trial.answers) == len(guides) and trial.items:
+            trial.value = metric.sign * metric.aggregate(trial.items)
         if trial.proven_in is None and 2 * len(trial.answers) >= len(guides):
             trial.proven_in = self.rounds
         if len(self.trials) > MOST_PROMPTS:
@@ -93,7 +102,13 @@ class Belief:
 
     @cached_property
     def leader(self) -> Shots:
-        """The best prompt that has met half of the guide rows, or the best of all until one has."""
+        """The best prompt that has met half of the guide rows, or the best of all until one has.
+
+        Where the estimates are only a guide to the metric, the metric itself decides.
+        """
+        valued = {one: self._trials[one].value for one in self.estimates}
+        if known := {shots: value for shots, value in valued.items() if value is not None}:
+            return max(known, key=known.__getitem__)
         proven = (shots for shots in self.estimates if self._trials[shots].proven_in is not None)
         return next(proven, next(iter(self.estimates)))
 

@@ -71,7 +71,8 @@ class Policy:
             return False
         patience = min(max(_LEAST_PATIENCE, since // 2), _MOST_PATIENCE)
         waited = history.rounds - max(since, _OPENING_PROMPTS)
-        return waited >= patience or belief.estimates[belief.leader] >= _PERFECT
+        is_accuracy = self.problem.metric.has_choices and self.problem.metric.follows_guide
+        return waited >= patience or (is_accuracy and belief.estimates[belief.leader] >= _PERFECT)
 
     def _race(self, history: History, belief: Belief, random: Random) -> list[Request]:
         """Half of the guide rows first, and the rest only if the prompt is still in contention."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.pool import Example
 
 T = TypeVar("T")
@@ -24,8 +25,12 @@ def search_queries(pool: Sequence[T], dev: Sequence[T]) -> list[T]:
 @dataclass(frozen=True)
 class Problem:
     pool: Sequence[Example]
-    queries: Sequence[Example]
-    """From `search_queries`."""
+    metric: Metric
+    """Its queries are those of `search_queries`."""
+
+    @property
+    def queries(self) -> Sequence[Example]:
+        return self.metric.queries
 
     @cached_property
     def has_labels(self) -> bool:

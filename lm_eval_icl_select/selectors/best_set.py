@@ -28,11 +28,12 @@ def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
         candidate = (shown != measurement.shots, -signed, ids), measurement.shots
         winner = min(candidate, winner or candidate)
     estimates = [
-        Estimate(abs(reached[index]) if index in reached else None, None, counts[index])
+        Estimate(sign * reached[index] if index in reached else None, None, counts[index])
         for index in range(len(evidence.pool))
     ]
     assert winner is not None
-    return Scoring(estimates, winner[1], {f"dev_{run.metric.title}": abs(winner[0][1])})
+    name = f"dev_{run.metric.title.replace(' ', '_')}"
+    return Scoring(estimates, winner[1], {name: -sign * winner[0][1] + 0.0})
 
 
 BEST_SET = Selector(partial(extreme_subset, sign=1), "best accuracy", needs=("subsets",))

@@ -18,7 +18,7 @@ def accuracies(evidence: Evidence) -> Scoring:
     for measurement in run.measurements():
         # Prompts that had no room for the example say nothing about it.
         if values := list(compress(run.metric.by_query(measurement), measurement.shown)):
-            error = pstdev(values) / math.sqrt(len(values))
+            error = pstdev(values) / math.sqrt(len(values)) if run.metric.is_mean else None
             estimates[measurement.shots[0]] = Estimate(fmean(values), error, 1)
     return Scoring(estimates)
 

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
 
 import numpy as np
 
-from lm_eval_icl_select.analysis.uncertainty import Mean
+from lm_eval_icl_select.analysis.uncertainty import Mean, is_binary
 from lm_eval_icl_select.runlog import Measurement
 from lm_eval_icl_select.search.belief import Belief, History
 from lm_eval_icl_select.search.policy import BASELINE_ROUNDS
@@ -22,7 +21,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scor
 
 def best_prompt(evidence: Evidence) -> Scoring:
     run = evidence.runs["search"]
-    history = History(Problem(evidence.pool, run.queries))
+    history = History(Problem(evidence.pool, run.metric))
     baselines, checks, borrowed = [], {}, 0
     for measurement in run.measurements():
         if measurement.round is None:
@@ -57,15 +56,15 @@ def _gain(
         return {}
 
     def held_aside(measurement: Measurement) -> list[float]:
-        values = dict(zip(measurement.queries, run.metric.by_query(measurement), strict=True))
-        return [values[query] for query in check.queries]
+        items = dict(zip(measurement.queries, run.metric.items(measurement), strict=True))
+        return run.metric.shares([items[query] for query in check.queries])
 
-    found, random = held_aside(check), np.array([held_aside(one) for one in baselines])
-    gain = Mean.of(found - random)
+    found, *random = table = np.array([held_aside(one) for one in (check, *baselines)])
+    gain = Mean.of(run.metric.sign * (found - random), is_binary(table))
     low, high = gain.interval(lowest=-1)
     return {
-        "held_aside_found": fmean(found),
-        "held_aside_random": float(random.mean()),
+        "held_aside_found": float(found.mean()),
+        "held_aside_random": float(np.mean(random)),
         "gain": gain.value,
         "gain_low": low,
         "gain_high": high,

@@ -9,6 +9,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
 
 
 @pytest.mark.parametrize(
@@ -16,6 +17,8 @@ from lm_eval.tasks._index import Entry, TaskIndex
     [
         (TaskManager._load_spec, ["self", "spec"]),
         (TaskFactory._load_full_config, ["self", "entry", "overrides"]),
+        (TaskFactory._build_task, ["self", "entry", "overrides"]),
+        (load_yaml, ["path", "resolve_func", "recursive", "_seen"]),
         (TaskFactory.__init__, ["self", "meta"]),
         (TaskIndex.build, ["paths", "resolve_includes"]),
         (HFLM._loglikelihood_tokens, ["self", "requests", "disable_tqdm", "override_bs"]),

@@ -4,8 +4,9 @@ import datasets
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lm_eval_icl_select.harness.paper_splits import PaperSplits
 from lm_eval_icl_select.harness.rows import Table
-from lm_eval_icl_select.harness.splits import Splits
+from lm_eval_icl_select.harness.splits import Sizes
 from lm_eval_icl_select.pool import Example
 
 
@@ -16,6 +17,10 @@ def render(doc):
 def table(rows, render=render):
     docs = [{"text": str(text), "label": label} for text, label in rows]
     return Table(datasets.Dataset.from_list(docs), ["text"], ["label"], render)
+
+
+def splits_of(*arguments, **named):
+    return PaperSplits(*arguments, **named, sizes=Sizes(1, 1), labels=None)
 
 
 def ids(rows):
@@ -30,12 +35,14 @@ rows = st.lists(st.tuples(st.integers(0, 30), st.integers(-1, 2)), min_size=1, m
 def test_no_question_is_in_two_sets_or_twice_in_one(
     train, held_out, reserve, balanced, stratified, seed
 ):
-    splits = Splits(table(train), table(held_out), 6, reserve, balanced)
+    splits = splits_of(table(train), table(held_out), 6, reserve, balanced)
     drawn = splits.draw(8, 5, seed, stratified)
     everything = [*drawn.pool, *drawn.dev, *splits.test]
     assert len({row["text"] for row in everything}) == len(everything)
     assert all(row["label"] >= 0 for row in everything)
-    assert ids(splits.test) == ids(Splits(table(train), table(held_out), 6, reserve, balanced).test)
+    assert ids(splits.test) == ids(
+        splits_of(table(train), table(held_out), 6, reserve, balanced).test
+    )
 
 
 def test_a_test_question_with_its_choices_shuffled_stays_out_of_the_pool():
@@ -48,15 +55,15 @@ def test_a_test_question_with_its_choices_shuffled_stays_out_of_the_pool():
             lambda doc: Example(doc["text"], tuple(doc["choices"]), 0),
         )
 
-    splits = Splits(shuffled(["a", "b"]), shuffled(["b", "a"]), 3, 0, False)
+    splits = splits_of(shuffled(["a", "b"]), shuffled(["b", "a"]), 3, 0, False)
     assert len(splits.draw(4, 0, 42, True).pool) == 1
 
 
 def test_the_draw_follows_the_seed_and_not_the_order_of_the_rows():
     train = [(f"t{index}", index % 3) for index in range(90)]
     held_out = [(f"h{index}", index % 3) for index in range(30)]
-    forward = Splits(table(train), table(held_out), 20, 15, False)
-    backward = Splits(table(train[::-1]), table(held_out[::-1]), 20, 15, False)
+    forward = splits_of(table(train), table(held_out), 20, 15, False)
+    backward = splits_of(table(train[::-1]), table(held_out[::-1]), 20, 15, False)
     one, other = forward.draw(10, 5, 1, True), backward.draw(10, 5, 1, True)
     assert (ids(one.pool), ids(one.dev)) == (ids(other.pool), ids(other.dev))
     assert ids(forward.test) == ids(backward.test)
@@ -67,7 +74,7 @@ def test_the_draw_follows_the_seed_and_not_the_order_of_the_rows():
 
 def test_a_stratified_pool_keeps_the_proportions_and_the_rare_label():
     train = [(index, 0 if index < 700 else 1 if index < 995 else 2) for index in range(1000)]
-    pool = Splits(table(train), table([("h", 0)]), 1, 0, False).draw(21, 0, 42, True).pool
+    pool = splits_of(table(train), table([("h", 0)]), 1, 0, False).draw(21, 0, 42, True).pool
     assert Counter(row["label"] for row in pool) == {0: 14, 1: 6, 2: 1}
 
 
@@ -76,5 +83,5 @@ def test_only_the_rows_drawn_are_rendered():
     train = table(
         [(index, index % 3) for index in range(5000)], lambda doc: rendered.append(0) or render(doc)
     )
-    Splits(train, table([("h", 0)]), 1, 0, False).draw(20, 20, 42, True)
+    splits_of(train, table([("h", 0)]), 1, 0, False).draw(20, 20, 42, True)
     assert 40 <= len(rendered) < 60

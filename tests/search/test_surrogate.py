@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.pool import Example
 from lm_eval_icl_select.search import surrogate
 from lm_eval_icl_select.search.likeness import Comparer
@@ -19,7 +20,7 @@ def prompts(random, count, k=4):
 def test_the_fit_by_rows_equals_one_gaussian_process_over_all_answers(seed, k, width):
     random = np.random.default_rng(seed)
     known, new = prompts(random, 9, k), prompts(random, 3, k)
-    likeness = Comparer(Problem(POOL, POOL), known)
+    likeness = Comparer(Problem(POOL, Metric(POOL)), known)
     rows = [
         {int(one): random.normal(size=width) for one in random.permutation(len(known))[:size]}
         for size in (1, 3, 5, 5)
@@ -51,7 +52,7 @@ def test_the_fit_by_rows_equals_one_gaussian_process_over_all_answers(seed, k, w
 def test_one_row_predicts_the_others_only_if_rows_are_seen_to_move_together(shared, carried_over):
     random = np.random.default_rng(0)
     known = prompts(random, 40)
-    among = Comparer(Problem(POOL, POOL), known)(known)
+    among = Comparer(Problem(POOL, Metric(POOL)), known)(known)
     answers = shared * random.normal(size=(len(known), 1, 1)) + random.normal(
         size=(len(known), 20, 1), scale=0.3
     )

@@ -138,7 +138,7 @@ class BiasedLM(ScriptedLM):
         return answers
 
     def answer(self, context, choice, doc):
-        shots = re.findall(r"Note: (.*)\nKind: (\w+)", context)
+        shots = re.findall(r"Note: (.*)\nKind: +(\w+)", context)
         pull = sum(place for place, (_, label) in enumerate(shots, 1) if label == choice.strip())
         signal = 0.3 + sum(text in self.sharp for text, _ in shots)
         row, own = (random.Random(f"{one} {choice}").gauss(0, 1) for one in (doc["text"], context))

@@ -1,0 +1,81 @@
+"""Print the command to run next."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from lm_eval_icl_select.cli.scores import is_usable
+from lm_eval_icl_select.cli.terminal import one_line
+from lm_eval_icl_select.commands.spec import InitSpec, ScoreSpec
+from lm_eval_icl_select.scores import StoredScores
+from lm_eval_icl_select.shell import ModelSpec, as_argument, chat_flags, command
+
+if TYPE_CHECKING:
+    from lm_eval_icl_select.commands.export import Exported
+    from lm_eval_icl_select.commands.init import NewTask
+
+_SMALL_MODEL = ModelSpec("hf", {"pretrained": "HuggingFaceTB/SmolLM2-135M"})
+
+
+def show_evaluation(
+    model: ModelSpec,
+    spec: ScoreSpec,
+    written: Sequence[StoredScores],
+    passed_on: Mapping[str, object],
+) -> None:
+    usable = [stored.scores for stored in written if is_usable(stored.scores)]
+    tasks = list(dict.fromkeys(scores.made.part_of or scores.task for scores in usable))
+    if not tasks:
+        return
+    flags = {
+        "tasks": ",".join(tasks),
+        "include_path": spec.include_path,
+        "num_fewshot": spec.num_fewshot,
+        **chat_flags(spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction),
+        "metadata": as_argument(
+            {**({"icl_dir": spec.dir} if spec.dir else {}), **spec.task_metadata}
+        ),
+        "confirm_run_unsafe_code": spec.confirm_run_unsafe_code,
+        **passed_on,
+    }
+    if model.model == "hf":
+        print("\nTo evaluate (--model hf-shared gives the same numbers sooner), run:")
+    else:
+        print("\nTo evaluate, run:")
+    print(command("lm_eval", model, flags))
+
+
+def show_new_task(task: NewTask) -> None:
+    kind = "unlabelled rows to pick from" if task.is_unlabelled else "rows to pick and measure with"
+    print(f"Wrote {task.path}: {task.train:,} {kind}, and {task.test:,} test rows.")
+    labels = (f"{one_line(label)} ({count:,})" for label, count in task.labels.items())
+    print(textwrap.fill(f"Labels: {', '.join(labels)}", 100))
+    flags = {
+        "include_path": task.path.parent,
+        "tasks": f"{task.name}+{'cbs_maxig' if task.is_unlabelled else 'search'}",
+        "pool": task.train if task.is_unlabelled and task.train > InitSpec.pool else None,
+    }
+    print("\nRead its prompt and edit it as you like. Then, with a model of your choice, run:")
+    print(command("icl-select score", _SMALL_MODEL, flags))
+
+
+def show_exported(exported: Exported, model: ModelSpec | None) -> None:
+    print(f"Wrote {', '.join(map(str, exported.files))}")
+    if not exported.tasks:
+        return
+    format = exported.prompt_format
+    flags = {
+        "include_path": exported.files[0].parent,
+        "tasks": ",".join(exported.tasks),
+        **chat_flags(
+            bool(format.chat_template), format.fewshot_as_multiturn, format.system_instruction
+        ),
+    }
+    print("\nTo evaluate, with or without this package, run:")
+    print(
+        command(
+            "lm_eval", model or ModelSpec("hf", {"pretrained": exported.model or "MODEL"}), flags
+        )
+    )

@@ -1,0 +1,156 @@
+"""`icl-select export`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lm_eval_icl_select.commands.jobs import Subject
+from lm_eval_icl_select.commands.spec import ExportSpec
+from lm_eval_icl_select.errors import ScoresError, UsageError
+from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.harness.choice import Choice, check_add_ons, choose
+from lm_eval_icl_select.harness.loading import TaskLoader
+from lm_eval_icl_select.harness.lookup import Lookup
+from lm_eval_icl_select.harness.models import backend_errors
+from lm_eval_icl_select.harness.prompts import Prompter, opening_messages, opening_text
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.harness.standalone import exported_name, group_file, task_files
+from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
+from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.scores import read_scores
+from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.store import Store
+
+if TYPE_CHECKING:
+    from lm_eval.api.model import LM
+
+DEFAULT_FOLDER = "icl_export"
+
+
+@dataclass(frozen=True)
+class Exported:
+    text: str | None
+    """For every format but `yaml`."""
+    files: list[Path]
+    tasks: list[str]
+    """For `yaml`: the names to give `lm_eval`."""
+    model: str | None
+    prompt_format: PromptFormat
+    """What the examples were scored with."""
+
+
+def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
+    """The examples that `lm_eval` would use. With no model, that of the task's score files."""
+    scoring = spec.scoring
+    metadata = {"icl_dir": scoring.dir, **scoring.task_metadata, **spec.metadata}
+    metadata = {key: value for key, value in metadata.items() if value is not None}
+    loader = TaskLoader(scoring.task_names, (), scoring.include_path, metadata)
+    loaded = {name: loader.load(name) for name in loader.names}
+    tasks = [task for one in loaded.values() for task in one.tasks]
+    if spec.format != "yaml" and len(tasks) > 1:
+        raise UsageError(
+            f"--format {spec.format} holds the prompt of one task. Name one, such as "
+            f"{tasks[0].task_name}, or use --format yaml."
+        )
+    subject = None if model is None else Subject.load(model, scoring)
+    lookups = [_lookup(task, subject, spec) for task in tasks]
+    with backend_errors("Cannot pick the examples", "Check the task and the model.", {}):
+        choices = [choose(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
+    first, source = lookups[0], choices[0].source
+    result = Exported(None, [], [], source.scores.model if source else None, first.prompter.format)
+    if spec.format != "yaml":
+        text = _as_text(spec.format, first.prompter, choices[0])
+        paths = [Path(spec.output_path).expanduser()] if spec.output_path else []
+        for path in paths:
+            replace_file(path, text.encode())
+        return replace(result, text=text, files=paths)
+
+    files: dict[str, str] = {}
+    for lookup, choice in zip(lookups, choices, strict=True):
+        _check_standalone(lookup.prompter, choice)
+        files |= task_files(lookup.prompter.task, choice.shots, _comment(lookup, choice))
+    names = []
+    for one in loaded.values():
+        for group in one.groups:
+            files |= group_file(group, f"The group {group.name}, exported by icl-select.")
+        names += [one.groups[0].name] if one.groups else [task.task_name for task in one.tasks]
+    paths = _write(files, Path(spec.output_path or DEFAULT_FOLDER).expanduser())
+    return replace(result, files=paths, tasks=[*map(exported_name, names)])
+
+
+def _lookup(task: SelectingTask, subject: Subject | None, spec: ExportSpec) -> Lookup:
+    options, k = task.options, check_add_ons(task, task.options, spec.scoring.num_fewshot)
+    if options.icl_calibrate:
+        raise UsageError("icl_calibrate changes no prompt, so it cannot be exported. Leave it out.")
+    if subject:
+        return Lookup(Prompter(task, subject.lm, subject.format), subject.identity, options, k)
+    if options.icl_order == "probe":
+        raise UsageError("icl_order=probe asks the model. Name it with --model_args.")
+    if options.icl_scores:
+        known = [read_scores(Path(options.icl_scores).expanduser())]
+    else:
+        known = Store(options.icl_dir).newest_first(task.task_name, None)
+    at_k = [one for one in known if one.scores.num_fewshot == k] or known
+    identity = at_k[0].scores.identity if known else ModelIdentity(name="MODEL")
+    format = at_k[0].scores.prompt_format if known else PromptFormat()
+    for other in (one.scores for one in at_k):
+        if not other.identity.same_as(identity) or other.prompt_format != format:
+            raise ScoresError(
+                f"{task.task_name} was scored for both {identity} with {format} and "
+                f"{other.identity} with {other.prompt_format}. Give the --model_args and chat "
+                f"flags of one, or its file, as in --metadata icl_scores={at_k[0].path}."
+            )
+    return Lookup(Prompter(task, None, format), identity, options, k)
+
+
+def _as_text(format: str, prompter: Prompter, choice: Choice) -> str:
+    if format == "text":
+        return opening_text(prompter, choice.shots)
+    if format == "messages":
+        return _json(opening_messages(prompter, choice.shots), indent=1)
+    return "".join(
+        _json({"id": one.id, "text": one.text, "answer": one.answer, "row": row})
+        for row, one in ((row, row.example) for row in choice.shots)
+    )
+
+
+def _json(value: object, **layout: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str, **layout) + "\n"
+
+
+def _check_standalone(prompter: Prompter, choice: Choice) -> None:
+    """Where we would drop whole examples, plain lm-eval cuts the prompt and does not say so."""
+    test, k = prompter.task.splits.test, len(choice.shots)
+    prompter.task.eval_docs  # noqa: B018 (It raises if there is no test row.)
+    if prompter.lm is None:
+        too_long = choice.source.scores.made.shortened_prompts if choice.source else 0
+        logger.info("To check that every test prompt fits the model's window, give --model_args.")
+    else:
+        too_long = sum(prompter.build(choice.shots, row).shots < k for row in test)
+    if too_long:
+        raise UsageError(
+            f"With {k} examples, {too_long} prompts of {prompter.task.task_name} did not fit the "
+            "model's window, and a standalone task would cut them. Use a smaller --num_fewshot. "
+            "With --model_args, the test prompts themselves are checked."
+        )
+
+
+def _comment(lookup: Lookup, choice: Choice) -> str:
+    scored = f", scored for {choice.source.scores.identity}" if choice.source else ""
+    return f"The examples of {lookup.prompter.task.task_name}{scored}. Exported by icl-select."
+
+
+def _write(files: dict[str, str], path: Path) -> list[Path]:
+    """As in lm-eval, `--output_path` is a folder, or else a file if it ends like one."""
+    tasks: Sequence[str] = [name for name in files if name.endswith(".yaml")]
+    folder = path.parent if path.suffix == ".yaml" else path
+    paths = {name: folder / name for name in files}
+    if path.suffix == ".yaml":
+        paths[tasks[-1]] = path
+    for name, text in files.items():
+        replace_file(paths[name], text.encode())
+    return list(paths.values())

@@ -1,0 +1,115 @@
+"""`icl-select init`."""
+
+from __future__ import annotations
+
+import keyword
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_eval_icl_select.commands.spec import InitSpec
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.own_data import load
+from lm_eval_icl_select.own_data.dataset import LABEL_COLUMN
+from lm_eval_icl_select.own_data.source import Source, entries
+from lm_eval_icl_select.own_data.survey import Survey
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
+from lm_eval_icl_select.yaml_text import Function, as_yaml
+
+_RESERVED = {LABEL_COLUMN, PLACE_COLUMN, "self", "true", "false", "none", "range", "dict", "loop"}
+_COMMENT = """An lm-eval task. Edit it freely: `description` is an instruction above the examples,
+`doc_to_text` is the prompt for a row, and `doc_to_choice` is the word for each of `labels`.
+The file is read anew each time, and rows added to it move no other row between the splits."""
+
+
+@dataclass(frozen=True)
+class NewTask:
+    name: str
+    path: Path
+    labels: dict[str, int]
+    """Each label's number of rows."""
+    train: int
+    test: int
+    is_unlabelled: bool
+
+
+def init(spec: InitSpec) -> NewTask:
+    """Write a task YAML for the user's file, which is left as it is."""
+    file, name = Path(spec.file).expanduser(), spec.task_name
+    path = Path(spec.output_path or ".").expanduser()
+    path = path if path.suffix == ".yaml" else path / f"{name}.yaml"
+    if path.exists():
+        raise UsageError(
+            f"{path} exists, and may hold your edits. It picks up new rows by itself. To start "
+            "again, delete it or give another --name."
+        )
+    label = spec.label or LABEL_COLUMN
+    rows = entries(file, spec.input_names, label, DEFAULT_SCORE_SEED, not spec.choice_names)
+    survey = Survey(file, rows, spec.choice_names)
+    if len(survey.labels) < 2 or survey.labelled + survey.unlabelled < 2:
+        raise UsageError(
+            f"{file} has {survey.labelled} labelled rows and {len(survey.labels)} labels, "
+            "and a task needs two of each. Check --label, or for unlabelled rows give --choices."
+        )
+    is_unlabelled = bool(spec.choice_names and survey.unlabelled)
+    source = Source(
+        path=Path(os.path.relpath(file.resolve(), path.parent.resolve())).as_posix(),
+        inputs=dict(zip(_variables(spec.input_names), spec.input_names, strict=True)),
+        label=label,
+        labels=survey.labels,
+        seed=DEFAULT_SCORE_SEED,
+        test_below=[] if is_unlabelled else survey.test_below(spec.test),
+        candidates=survey.candidates(spec.pool) if is_unlabelled else None,
+    )
+    table = source.model_dump(exclude_defaults=True)
+    splits = load({**table, "path": str(file)})
+    if not len(splits["train"]) or not (is_unlabelled or len(splits["test"])):
+        raise UsageError(
+            f"{file} has too few different rows for examples and a test set. Add more."
+        )
+    replace_file(path, as_yaml(_config(name, source, table), _COMMENT).encode())
+    sizes = len(splits["train"]), len(splits["test"])
+    return NewTask(name, path, survey.counts(), *sizes, is_unlabelled)
+
+
+def _config(name: str, source: Source, table: dict[str, Any]) -> dict[str, Any]:
+    lines = [
+        f"{_title(column)}: {{{{{variable}}}}}\n" for variable, column in source.inputs.items()
+    ]
+    return {
+        "task": name,
+        "output_type": "multiple_choice",
+        "description": "",
+        "doc_to_text": f"{''.join(lines)}{_title(source.label)}:",
+        "doc_to_choice": source.labels,
+        # A column's own name, since a template's digits would be read as places among the choices.
+        "doc_to_target": LABEL_COLUMN,
+        "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
+        "metadata": {"version": 1.0, **({"icl_unlabelled": True} if source.candidates else {})},
+        "training_split": "train",
+        "fewshot_split": "train",
+        "test_split": "test",
+        "custom_dataset": Function(f"{load.__module__.rpartition('.')[0]}.{load.__name__}"),
+        "dataset_kwargs": {"table": table},
+    }
+
+
+def _title(column: str) -> str:
+    """It goes into a template, where a brace would start code."""
+    return " ".join(re.sub("[{}_]", " ", column).split()).capitalize() or "Text"
+
+
+def _variables(columns: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for column in columns:
+        name = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", column).lower()).strip("_")
+        name = name if name.isidentifier() else "text"
+        while name in _RESERVED or name in names or keyword.iskeyword(name):
+            name += "_"
+        names.append(name)
+    return names

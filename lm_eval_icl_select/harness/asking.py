@@ -1,0 +1,60 @@
+"""Ask a backend, and pass on only answers that can be trusted."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+
+from lm_eval_icl_select.errors import ModelError
+
+
+def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any]]]:
+    """By prompt, request and repeat: a text, or a log-likelihood and whether it is greedy."""
+    requests = [one for prompt in prompts for one in prompt for _ in range(one.repeats)]
+    generates = requests[0].request_type == "generate_until"
+    method = lm.generate_until if generates else lm.loglikelihood
+    has_bar = "disable_tqdm" in inspect.signature(method).parameters
+    answers = method(requests, **({"disable_tqdm": True} if has_bar else {}))
+    if len(answers) != len(requests):
+        raise ModelError(
+            f"The backend gave {len(answers)} answers to {len(requests)} requests. "
+            "Check the server, then run the same command again to resume."
+        )
+    each = iter(answers) if generates else ((float(value), bool(best)) for value, best in answers)
+    responses = [[list(islice(each, one.repeats)) for one in prompt] for prompt in prompts]
+    if not generates:
+        check_answers(loglikelihoods(responses))
+    return responses
+
+
+def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
+    """The log-likelihood of each request of each prompt."""
+    return loglikelihoods(respond(lm, prompts))
+
+
+def loglikelihoods(responses: Sequence[Sequence[Sequence[Any]]]) -> list[list[float]]:
+    return [[one[0][0] for one in prompt if not isinstance(one[0], str)] for prompt in responses]
+
+
+def check_answers(prompts: Sequence[Sequence[float]]) -> None:
+    """Either fault would give an accuracy that looks ordinary."""
+    for values in prompts:
+        if not all(map(math.isfinite, values)):
+            raise ModelError(
+                f"The model gave non-finite log-likelihoods, {values}, which are not used. "
+                "float16 often overflows: set dtype=bfloat16 or dtype=float32 in --model_args."
+            )
+    # A model can be certain of one answer, but not of several choices, nor of every answer.
+    zeros = [len(values) for values in prompts if not any(values)]
+    if max(zeros, default=0) > 1 or len(zeros) == len(prompts) > 1:
+        raise ModelError(
+            "The model gave a log-likelihood of zero for every choice, which is not used. A "
+            "completions server does this when it ignores `echo`: use one that returns the "
+            "prompt's log-probabilities, such as vLLM, or use --model hf."
+        )

@@ -1,0 +1,19 @@
+"""Where the task YAMLs that come with lm-eval and with this package are."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import lm_eval
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package in a wheel, and beside it in a checkout.
+TASK_CONFIGS = (_PACKAGE if (_PACKAGE / "task_configs").is_dir() else _PACKAGE.parent) / (
+    "task_configs"
+)
+BUILT_IN_TASKS = Path(lm_eval.__file__).resolve().parent / "tasks"
+
+
+def is_installed(path: Path) -> bool:
+    """False for a user's file, which needs `--include_path`."""
+    return any(map(path.resolve().is_relative_to, (TASK_CONFIGS, BUILT_IN_TASKS)))

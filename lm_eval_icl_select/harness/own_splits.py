@@ -1,0 +1,138 @@
+"""Pool and dev for a task that keeps its own test set."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from lm_eval_icl_select.errors import RowError, UsageError
+from lm_eval_icl_select.harness.rows import Row, Stratum, Table
+from lm_eval_icl_select.harness.splits import Draw, Sizes, Splits, interleave
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, wording
+
+DEFAULT_POOL = DEFAULT_DEV = 100
+# So that a split of millions costs little more than one of thousands.
+ROWS_CONSIDERED = 10_000
+
+
+@dataclass
+class _Candidates:
+    rows: dict[str, Row] = field(default_factory=dict)
+    """By wording."""
+    repeats_of_test: int = 0
+    first_fault: RowError | None = None
+
+
+class OwnSplits(Splits):
+    def __init__(
+        self,
+        name: str,
+        pool: Table,
+        dev: Table | None,
+        test: Table,
+        *,
+        can_ask_pool: bool,
+        takes_unlabelled: bool,
+        has_choices: bool,
+    ) -> None:
+        self._name = name
+        self._pool, self._dev, self._test = pool, dev, test
+        self.can_ask_pool = can_ask_pool
+        self.takes_unlabelled = takes_unlabelled
+        self._has_choices = has_choices
+        self._known: dict[tuple[Table, int, int], _Candidates] = {}
+
+    @cached_property
+    def test(self) -> list[Row]:
+        return [self._test.row(index) for index in range(len(self._test))]
+
+    @cached_property
+    def labels(self) -> tuple[str, ...] | None:
+        rows = self._candidates(self._pool, DEFAULT_SCORE_SEED).rows.values()
+        choices = {row.example.choices for row in (*rows, *self.test)}
+        return choices.pop() if self._has_choices and len(choices) == 1 else None
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        """With few rows, half of them each."""
+        rows = self._candidates(self._pool, DEFAULT_SCORE_SEED).rows
+        if self.takes_unlabelled or self._dev is None:
+            return Sizes(min(DEFAULT_POOL, len(rows)), DEFAULT_DEV)
+        others = self._candidates(self._dev, DEFAULT_SCORE_SEED).rows
+        total = len(rows.keys() | others.keys())
+        pool = min(DEFAULT_POOL, len(rows), (total + 1) // 2)
+        return Sizes(pool, max(min(DEFAULT_DEV, total - pool), 1))
+
+    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
+        candidates = self._candidates(self._pool, seed, pool_size + dev_size)
+        pool = self._take([*candidates.rows.values()], pool_size, stratified)
+        repeats = candidates.repeats_of_test
+        return Draw(pool, self.draw_dev(dev_size, seed, pool), repeats)
+
+    def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
+        if self._dev is None:
+            return []
+        taken = set(map(self._wording, pool))
+        rows = self._candidates(self._dev, seed, len(pool) + size).rows
+        return self._take([row for key, row in rows.items() if key not in taken], size, True)
+
+    def is_tested(self, row: Row) -> bool:
+        return self._wording(row) in self._tested
+
+    def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
+        return self._pool.find(keys)
+
+    def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
+        return {} if self._dev is None else self._dev.find(keys)
+
+    def _take(self, rows: Sequence[Row], size: int, stratified: bool) -> list[Row]:
+        groups = defaultdict(list)
+        for row in rows:
+            if row.example.label is not None or not stratified:
+                groups[row.example.label if stratified and self.labels else None].append(row)
+        strata = {label: Stratum(len(group), iter(group)) for label, group in groups.items()}
+        return interleave(strata, size, excluded=[], balanced=False)
+
+    def _candidates(self, table: Table, seed: int, wanted: int = 0) -> _Candidates:
+        count = max(ROWS_CONSIDERED, 2 * wanted)
+        if (table, seed, count) not in self._known:
+            found = _Candidates()
+            for index in table.order(["candidates", seed])[:count].tolist():
+                self._consider(table.row(index), found)
+            if table is self._pool and not found.rows:
+                raise found.first_fault or self._nothing_left(found)
+            self._known[table, seed, count] = found
+        return self._known[table, seed, count]
+
+    def _consider(self, row: Row, found: _Candidates) -> None:
+        try:
+            key = self._wording(row)
+        except RowError as error:  # The plain task runs too, unless it draws this row.
+            found.first_fault = found.first_fault or error
+            return
+        if key in self._tested:
+            found.repeats_of_test += 1
+        elif row.example.label is not None or self.takes_unlabelled:
+            found.rows.setdefault(key, row)
+
+    def _nothing_left(self, found: _Candidates) -> UsageError:
+        if found.repeats_of_test:
+            return UsageError(
+                f"{self._name} has no rows to take examples from: all {found.repeats_of_test} "
+                "labelled rows of its other splits repeat a test row. Give it a split of its own."
+            )
+        return UsageError(
+            f"{self._name} has no labelled row to take examples from: its doc_to_target must give "
+            "an answer, and where there are choices one of them or its place. To choose rows to "
+            "label, put `icl_unlabelled: true` in the task's metadata and use cbs_maxig."
+        )
+
+    @cached_property
+    def _tested(self) -> set[str]:
+        return set(map(self._wording, self.test))
+
+    def _wording(self, row: Row) -> str:
+        example = row.example
+        return wording([example.text, *(example.choices if self._has_choices else ())])

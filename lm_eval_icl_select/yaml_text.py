@@ -1,0 +1,32 @@
+"""Write YAML in which every text stays the text that it was."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+
+class Function(str):
+    """Written with lm-eval's `!function` tag."""
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    # Only in double quotes do line breaks and outer spaces show, and survive an editor.
+    style = None if text.isprintable() and text == text.strip() else '"'
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _text)
+_Dumper.add_representer(Function, lambda dumper, name: dumper.represent_scalar("!function", name))
+
+
+def as_yaml(config: Mapping[str, Any], comment: str) -> str:
+    body = yaml.dump(dict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+    return "".join(f"# {line}\n" for line in comment.splitlines()) + body
