@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -57,6 +57,10 @@ class Metric:
     def items(self, measurement: Measurement) -> list[Any]:
         answers = zip(measurement.queries, measurement.values, strict=True)
         return [self._item(values, self.queries[query].label) for query, values in answers]
+
+    def item_in(self, results: Mapping[str, Any]) -> Any:
+        """From all that the harness reports for a row."""
+        return results[self.name]
 
     def aggregate(self, items: Sequence[Any]) -> float:
         return fmean(items)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +10,7 @@ from lm_eval_icl_select.digest import digest
 DEFAULT_SCORE_SEED = 42
 """Draws the pool, dev and subsets."""
 PLACE_COLUMN = "place_in_file"
-_WORD = re.compile(r"\w+|\S")
+"""In a data set made from a user's file: where each row stands in it."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,3 @@ class Example:
     @property
     def answer(self) -> str | None:
         return None if self.label is None else self.choices[self.label]
-
-
-def wording(texts: Iterable[str]) -> str:
-    """The same for the same words in any order or case, as when lettered options are shuffled."""
-    return digest(" ".join(sorted(_WORD.findall(" ".join(texts).casefold()))))

@@ -62,6 +62,8 @@ class Provenance(BaseModel, frozen=True):
     runs: list[str]
     metric: str | None = None
     """What dev was measured by, if not by accuracy."""
+    objective: str | None = None
+    """Hash of the metric's definition and the generation settings."""
     search_seed: int | None = None
     part_of: str | None = None
     """The group that it was asked for by, which may have changed its settings."""

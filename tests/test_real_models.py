@@ -80,10 +80,9 @@ def test_similarity_is_the_mean_cosine_of_a_real_encoder():
     assert examples[0].score > examples[-1].score
 
 
-@pytest.mark.parametrize(
-    ("page", "printed"), [("usage", "Message: "), ("compare", "demo_random 0.")]
-)
-def test_the_python_examples_in_the_manual_run(capsys, page, printed):
-    manual = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})
-    assert printed in capsys.readouterr().out
+def test_the_python_examples_in_the_manual_run(capsys):
+    manual = (Path(__file__).parents[1] / "docs" / "python.md").read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.S)), {})
+    printed = capsys.readouterr().out
+    assert "words+random 0." in printed or "words+random 1." in printed
+    assert printed.endswith("['user', 'assistant', 'user', 'assistant', 'user']\n")

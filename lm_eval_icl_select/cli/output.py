@@ -27,6 +27,8 @@ def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
     show_table(table)
     if budget:
         print(f"That is the cost with no budget. Scoring stops when it reaches --budget {budget}.")
+        if any(cost.unit == "dev pass" for cost in costs):
+            print("With no --subsets, a search may go on past this cost, up to that budget.")
     print("Estimated from a sample of the prompts. Nothing was written.")
 
 

@@ -50,6 +50,8 @@ class FixedRun(Run):
                 if measurement is None:
                     raise self._too_small(self.fewest_steps * self.instrument.tokens(step))
                 log.append(progress.steps, measurement)
+                if self.metric and progress.steps == done:
+                    self.metric.overall(measurement)  # If it cannot be computed, say so at once.
                 progress.add(measurement)
                 bar.update()
         return progress.tokens

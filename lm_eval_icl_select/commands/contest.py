@@ -18,7 +18,7 @@ from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
 from lm_eval_icl_select.metrics import Metric, Probability
-from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
 from lm_eval_icl_select.results import Evaluation, Setting, read_result
 from lm_eval_icl_select.scores import ScoreFile
 from lm_eval_icl_select.selectors import SELECTORS
@@ -146,7 +146,7 @@ def _entry(
         details={
             **job.planner.settings(test),
             "token_limit": job.planner.prompter.limit,
-            "test": _content(test),
+            "test": _whole_content(test) if task.has_own_metrics else _content(test),
             "pool": _content(rows.pool),
             "dev": _content(rows.dev),
             "score_seed": score_seed,
@@ -159,12 +159,12 @@ def _entry(
 
 
 def _content(rows: Iterable[Row]) -> str:
-    return digest(
-        [
-            (row.key, row.example.label if len(row.example.choices) > 1 else row.example.answer)
-            for row in rows
-        ]
-    )
+    return digest([(row.key, row.example.label) for row in rows])
+
+
+def _whole_content(rows: Iterable[Row]) -> str:
+    """A task's own metrics may read any column."""
+    return digest([{**row, PLACE_COLUMN: None} for row in rows])
 
 
 def _test_metric(task: SelectingTask, options: Options, name: str | None) -> Metric:

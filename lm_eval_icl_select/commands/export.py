@@ -66,6 +66,7 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
         text = _as_text(spec.format, first.prompter, choices[0])
         paths = [Path(spec.output_path).expanduser()] if spec.output_path else []
         for path in paths:
+            _check_not_a_source(path, tasks)
             replace_file(path, text.encode())
         return replace(result, text=text, files=paths)
 
@@ -78,7 +79,8 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
         for group in one.groups:
             files |= group_file(group, f"The group {group.name}, exported by icl-select.")
         names += [one.groups[0].name] if one.groups else [task.task_name for task in one.tasks]
-    paths = _write(files, Path(spec.output_path or DEFAULT_FOLDER).expanduser())
+    _check_not_a_source(path := Path(spec.output_path or DEFAULT_FOLDER).expanduser(), tasks)
+    paths = _write(files, path)
     return replace(result, files=paths, tasks=[*map(exported_name, names)])
 
 
@@ -108,6 +110,12 @@ def _lookup(task: SelectingTask, subject: Subject | None, spec: ExportSpec) -> L
 
 
 def _as_text(format: str, prompter: Prompter, choice: Choice) -> str:
+    task = prompter.task
+    if format != "jsonl" and task.columns_in(task.config.description, task.features):
+        raise UsageError(
+            f"The description of {task.task_name} changes with the question, so no one opening "
+            "serves them all. Use --format yaml or jsonl."
+        )
     if format == "text":
         return opening_text(prompter, choice.shots)
     if format == "messages":
@@ -137,6 +145,14 @@ def _check_standalone(prompter: Prompter, choice: Choice) -> None:
             "model's window, and a standalone task would cut them. Use a smaller --num_fewshot. "
             "With --model_args, the test prompts themselves are checked."
         )
+
+
+def _check_not_a_source(path: Path, tasks: Sequence[SelectingTask]) -> None:
+    for task in tasks:
+        source = Path(task.config.metadata.get("config_source", "inline"))
+        data = (task.config.dataset_kwargs or {}).get("table", {}).get("path", source.name)
+        if path.resolve() in (source.resolve(), (source.parent / data).resolve()):
+            raise UsageError(f"{task.task_name} is read from {path}. Give another --output_path.")
 
 
 def _comment(lookup: Lookup, choice: Choice) -> str:

@@ -22,6 +22,8 @@ from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
 from lm_eval_icl_select.yaml_text import Function, as_yaml
 
 _RESERVED = {LABEL_COLUMN, PLACE_COLUMN, "self", "true", "false", "none", "range", "dict", "loop"}
+# With more labels than this, a blank one is a gap in labelled data.
+_LABELLED_PER_BLANK = 4
 _COMMENT = """An lm-eval task. Edit it freely: `description` is an instruction above the examples,
 `doc_to_text` is the prompt for a row, and `doc_to_choice` is the word for each of `labels`.
 The file is read anew each time, and rows added to it move no other row between the splits."""
@@ -56,7 +58,9 @@ def init(spec: InitSpec) -> NewTask:
             f"{file} has {survey.labelled} labelled rows and {len(survey.labels)} labels, "
             "and a task needs two of each. Check --label, or for unlabelled rows give --choices."
         )
-    is_unlabelled = bool(spec.choice_names and survey.unlabelled)
+    is_unlabelled = (
+        bool(spec.choice_names) and _LABELLED_PER_BLANK * survey.unlabelled >= survey.labelled
+    )
     source = Source(
         path=Path(os.path.relpath(file.resolve(), path.parent.resolve())).as_posix(),
         inputs=dict(zip(_variables(spec.input_names), spec.input_names, strict=True)),

@@ -18,7 +18,7 @@ from lm_eval_icl_select.harness.models import backend_errors, load_model, with_d
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Draw
-from lm_eval_icl_select.harness.window import settle_k
+from lm_eval_icl_select.harness.window import draw_rows, settle_k
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.metrics import Metric
@@ -87,7 +87,8 @@ def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec) -> list[Job]:
 def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec) -> Job:
     with subject.errors("Cannot build the prompts"):
         _check_task(task, spec)
-        rows, prompter = _draw(task, spec), Prompter(task, subject.lm, subject.format)
+        prompter = Prompter(task, subject.lm, subject.format)
+        rows = _draw(prompter, spec)
         k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
         _check_pool(task, rows, k)
         planner = RunPlanner(
@@ -127,10 +128,11 @@ def _check_task(task: SelectingTask, spec: ScoreSpec) -> None:
         )
 
 
-def _draw(task: SelectingTask, spec: ScoreSpec) -> Draw:
+def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
+    task = prompter.task
     template, selector = task.template, SELECTORS[task.template.selector]
     pool, dev = spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev
-    rows = task.splits.draw(pool, dev, spec.score_seed, stratified=selector.reads_labels)
+    rows = draw_rows(prompter, pool, dev, spec.score_seed, task.draws_by_label)
     if not rows.pool:
         raise UsageError(
             f"{task.task_name} needs labelled examples, and has none. cbs_maxig needs no labels, "
@@ -143,7 +145,7 @@ def _draw(task: SelectingTask, spec: ScoreSpec) -> Draw:
     if selector.uses_dev and not rows.dev:
         raise UsageError(
             f"{task.task_name}: a pool of {len(rows.pool)} leaves no rows for dev. "
-            "Pass a smaller --pool, or if the task has no split to spare, --set_aside N."
+            "Pass a smaller --pool, or take rows from the test set with --set_aside N."
         )
     for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
         if found < wanted and (name == "pool" or selector.uses_dev):

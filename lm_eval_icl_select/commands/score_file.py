@@ -105,6 +105,7 @@ def _provenance(
         tokens=sum(one.tokens for one in progress.values()),
         runs=[run.header.id for run in job.runs.values()],
         metric=_metric_name(job),
+        objective=job.task.objective_hash(job.metric.name) if job.metric else None,
         part_of=job.task.requested_as if job.task.requested_as != job.task.task_name else None,
         set_aside=job.task.set_aside or None,
         repeats_of_test=rows.repeats_of_test,

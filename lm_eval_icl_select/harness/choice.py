@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lm_eval_icl_select import selection
@@ -14,7 +14,7 @@ from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.probing import most_even_order
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import TemplateTask
-from lm_eval_icl_select.harness.window import report_reduction, settle_k
+from lm_eval_icl_select.harness.window import draw_rows, report_reduction, settle_k
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN, Example
 from lm_eval_icl_select.scores import ScoreFile, StoredScores
@@ -75,7 +75,9 @@ def choose(lookup: Lookup, seed: int, needs_labels: bool = True) -> Choice:
         rows, repeats = lookup.rows(stored), stored.scores.made.repeats_of_test
         logger.info("%s: using %s", task.task_name, stored.path, extra={"for_lm_eval": True})
     else:
-        drawn = task.splits.draw(task.splits.sizes.pool, 0, DEFAULT_SCORE_SEED, stratified=True)
+        drawn = draw_rows(
+            lookup.prompter, task.splits.sizes.pool, 0, DEFAULT_SCORE_SEED, task.draws_by_label
+        )
         rows, repeats = {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
 
     k = settle_k(lookup.prompter, lookup.explicit_k, (scores or task.template).num_fewshot)
@@ -121,7 +123,10 @@ def _ranking(
     selector = SELECTORS[lookup.prompter.task.template.selector]
     if not (scores and selector.score):
         _require(lookup, scores, k, len(rows))
-        return selection.random_ranking([row.example for row in rows.values()], k, seed)
+        pool = [row.example for row in rows.values()]
+        if not lookup.prompter.task.draws_by_label:
+            pool = [replace(example, label=None) for example in pool]
+        return [rows[one.id].example for one in selection.random_ranking(pool, k, seed)]
     if scores.ordered_set and len(scores.ordered_set) != k:
         lookup.refuse(
             f"{scores.task} is one whole prompt of {len(scores.ordered_set)} examples, so it says "

@@ -42,11 +42,12 @@ def evaluate(
             fewshot_as_multiturn=format.fewshot_as_multiturn,
             confirm_run_unsafe_code=True,  # Planning the job has asked for that.
         )
-    key, _, filter = metric.name.partition(",")
+    _, _, filter = metric.name.partition(",")
     samples = [
         one for one in output["samples"][task.task_name] if one["filter"] == (filter or "none")
     ]
-    items = [sample[CALIBRATED if options.icl_calibrate else key] for sample in samples]
+    results = [{name: sample[name] for name in sample["metrics"]} for sample in samples]
+    items = [one[CALIBRATED] if options.icl_calibrate else metric.item_in(one) for one in results]
     return Outcome(
         output["configs"][task.task_name]["icl_select"]["example_ids"],
         [task.prediction(one["doc"], one["filtered_resps"]) for one in samples if task.has_choices],

@@ -1,14 +1,19 @@
-"""A task's own metric, computed from logged answers by its filters and `process_results`."""
+"""A task's own metric, computed from logged answers by its filters and `process_results`.
+
+This file uses `_filters`, a private name of lm-eval.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from lm_eval.api.instance import Instance
+from lm_eval.api.metrics import mean
 
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError
@@ -39,7 +44,7 @@ class TaskMetric(Metric):
 
     @property
     def is_mean(self) -> bool:
-        return getattr(self.task.aggregation()[self.key], "__name__", None) == "mean"
+        return getattr(self._aggregation, "__name__", None) == "mean"
 
     @property
     def follows_guide(self) -> bool:
@@ -51,16 +56,30 @@ class TaskMetric(Metric):
 
     @property
     def identity(self) -> object:
-        config = self.task.config.to_dict()
-        parts = [config.get(key) for key in ("metric_list", "filter_list", "process_results")]
-        return [self.name, digest(parts, default=self.task.config.serialize_function)]
+        config = self.task.config
+        metrics, filters = config.metric_list or (), config.filter_list or ()
+        own = [one for one in metrics if one["metric"] == self.key] or metrics
+        steps = [one for one in filters if one["name"] == self.pipeline.name]
+        return [self.name, digest([own, steps, config.process_results], default=_as_source)]
+
+    def item_in(self, results: Mapping[str, Any]) -> Any:
+        """A function named as a metric may give its figures under names of their own."""
+        declared = [one["metric"] for one in self.task.config.metric_list or ()]
+        is_function = any(getattr(one, "__name__", None) == self.key for one in declared)
+        names = [self.key, *(name for name in results if is_function and name not in declared)]
+        if (name := next((name for name in names if name in results), None)) is None:
+            raise UsageError(
+                f"{self.task.task_name} gives {', '.join(results)} for a row, and not {self.key}. "
+                "Name one that every row has with --metric."
+            )
+        return results[name]
 
     def items(self, measurement: Measurement) -> list[Any]:
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
         return [self._judge(query, tuple(map(tuple, responses))) for query, responses in answers]
 
     def aggregate(self, items: Sequence[Any]) -> float:
-        return float(self.task.aggregation()[self.key](list(items)))
+        return float(self._aggregation(list(items)))
 
     def guide(self, measurement: Measurement) -> list[list[float]]:
         if self.task.OUTPUT_TYPE == "generate_until":
@@ -74,6 +93,10 @@ class TaskMetric(Metric):
         if "acc_mutual_info" in self.task.aggregation():
             answers += [(-1.0, False)] * count
         return self._judge(query, tuple((answer,) for answer in answers))
+
+    @property
+    def _aggregation(self) -> Any:
+        return self.task.aggregation().get(self.key, mean)
 
     def _as_compared(self, query: int, responses: Sequence[Sequence[Any]]) -> list[float]:
         """The figures whose largest is the metric's prediction."""
@@ -95,15 +118,19 @@ class TaskMetric(Metric):
             requests = [Instance("loglikelihood", doc, (), 0, resps=list(one)) for one in responses]
             self.pipeline.apply(requests)
             filtered = [request.filtered_resps[self.pipeline.name] for request in requests]
-            results = self.task.process_results(doc, filtered)
-            if self.key not in results:
-                raise UsageError(
-                    f"{self.task.task_name} gives {', '.join(results)} for a row, and not "
-                    f"{self.key}. Name one that every row has with --metric."
-                )
-            return results[self.key]
+            return self.item_in(self.task.process_results(doc, filtered))
 
         return judge
+
+
+def _as_source(value: Any) -> object:
+    """The same in every process, which a function's `repr` is not."""
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    try:
+        return inspect.getsource(value)
+    except (TypeError, OSError):
+        return getattr(value, "__qualname__", type(value).__qualname__)
 
 
 def task_metric(task: TemplateTask, name: str | None, rows: Sequence[Row]) -> Metric:
@@ -114,7 +141,8 @@ def task_metric(task: TemplateTask, name: str | None, rows: Sequence[Row]) -> Me
     if name == Probability.name and has_one_answer and name not in keys:
         return Probability(queries)
     key, _, filter = (name or next(iter(keys), "")).partition(",")
-    if key not in keys or (filter and filter not in pipelines):
+    has_functions = any(callable(one["metric"]) for one in task.config.metric_list or ())
+    if not (key in keys or has_functions) or (filter and filter not in pipelines):
         known = ", ".join([*keys, *[Probability.name] * has_one_answer])
         filters = f" A filter may follow a comma: {', '.join(pipelines)}." * (len(pipelines) > 1)
         raise UsageError(

@@ -60,7 +60,7 @@ class Lookup:
     def rows(self, stored: StoredScores) -> dict[str, Row]:
         """The row of each example in the file, by id, as long as none of them has changed."""
         scores, task = stored.scores, self.prompter.task
-        reads_labels = SELECTORS[scores.selector].reads_labels
+        reads_labels = task.draws_by_label
 
         def still_there(found: Mapping[str, list[Row]], key: str, answer: str | None) -> Row:
             rows = found.get(key, [])
@@ -87,6 +87,10 @@ class Lookup:
             refuse(f"another template: the prompts of {task.task_name} now read differently")
         if edited := [one.id for one in scores.examples if one.text != rows[one.id].example.text]:
             refuse(f"other data: the text of {edited[0]} was edited there. Edit the data instead")
+        if not self._has_objective(scores):
+            refuse(
+                f"another objective: the metric, filter or generation of {task.task_name} changed"
+            )
         found = task.splits.find_in_dev_split(list(scores.dev_rows))
         for key, answer in scores.dev_rows.items():
             still_there(found, key, answer)
@@ -130,6 +134,12 @@ class Lookup:
         if scores.identity.same_as(self.model) and not self._has_format(scores):
             self._refuse_format(stored)
         return stored
+
+    def _has_objective(self, scores: ScoreFile) -> bool:
+        task, made = self.prompter.task, scores.made
+        if made.objective is None or "bypass" in task.aggregation():  # As with --predict_only.
+            return True
+        return made.objective == task.objective_hash(made.metric)
 
     def _has_format(self, scores: ScoreFile) -> bool:
         """The file of `random` is only a pool, which suits any format."""

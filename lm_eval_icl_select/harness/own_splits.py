@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from lm_eval_icl_select.errors import RowError, UsageError
+from lm_eval_icl_select.harness.repeats import Questions, wording
 from lm_eval_icl_select.harness.rows import Row, Stratum, Table
 from lm_eval_icl_select.harness.splits import Draw, Sizes, Splits, interleave
-from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, wording
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 DEFAULT_POOL = DEFAULT_DEV = 100
 # So that a split of millions costs little more than one of thousands.
@@ -29,6 +30,7 @@ class OwnSplits(Splits):
     def __init__(
         self,
         name: str,
+        k: int,
         pool: Table,
         dev: Table | None,
         test: Table,
@@ -37,7 +39,7 @@ class OwnSplits(Splits):
         takes_unlabelled: bool,
         has_choices: bool,
     ) -> None:
-        self._name = name
+        self._name, self._k = name, k
         self._pool, self._dev, self._test = pool, dev, test
         self.can_ask_pool = can_ask_pool
         self.takes_unlabelled = takes_unlabelled
@@ -56,13 +58,13 @@ class OwnSplits(Splits):
 
     @cached_property
     def sizes(self) -> Sizes:
-        """With few rows, half of them each."""
+        """With few rows, half of them each, as long as the pool then fills a prompt."""
         rows = self._candidates(self._pool, DEFAULT_SCORE_SEED).rows
         if self.takes_unlabelled or self._dev is None:
             return Sizes(min(DEFAULT_POOL, len(rows)), DEFAULT_DEV)
         others = self._candidates(self._dev, DEFAULT_SCORE_SEED).rows
         total = len(rows.keys() | others.keys())
-        pool = min(DEFAULT_POOL, len(rows), (total + 1) // 2)
+        pool = min(DEFAULT_POOL, len(rows), max((total + 1) // 2, self._k + 1))
         return Sizes(pool, max(min(DEFAULT_DEV, total - pool), 1))
 
     def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
@@ -76,10 +78,15 @@ class OwnSplits(Splits):
             return []
         taken = set(map(self._wording, pool))
         rows = self._candidates(self._dev, seed, len(pool) + size).rows
-        return self._take([row for key, row in rows.items() if key not in taken], size, True)
+        left = [row for key, row in rows.items() if key not in taken]
+        if not self.can_ask_pool:
+            questions = Questions(_texts(left), _texts(self.test))
+            shown = {index for row in pool for index in questions.found_in(_whole(row))}
+            left = [row for index, row in enumerate(left) if index not in shown]
+        return self._take(left, size, True)
 
     def is_tested(self, row: Row) -> bool:
-        return self._wording(row) in self._tested
+        return self._is_tested(row, self._wording(row), is_shot=True)
 
     def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
         return self._pool.find(keys)
@@ -100,22 +107,37 @@ class OwnSplits(Splits):
         if (table, seed, count) not in self._known:
             found = _Candidates()
             for index in table.order(["candidates", seed])[:count].tolist():
-                self._consider(table.row(index), found)
-            if table is self._pool and not found.rows:
-                raise found.first_fault or self._nothing_left(found)
+                self._consider(table.row(index), found, is_shot=table is self._pool)
+            if table is self._pool:
+                self._check_pool(found)
             self._known[table, seed, count] = found
         return self._known[table, seed, count]
 
-    def _consider(self, row: Row, found: _Candidates) -> None:
+    def _consider(self, row: Row, found: _Candidates, is_shot: bool) -> None:
         try:
             key = self._wording(row)
         except RowError as error:  # The plain task runs too, unless it draws this row.
             found.first_fault = found.first_fault or error
             return
-        if key in self._tested:
+        if self._is_tested(row, key, is_shot):
             found.repeats_of_test += 1
         elif row.example.label is not None or self.takes_unlabelled:
             found.rows.setdefault(key, row)
+
+    def _is_tested(self, row: Row, key: str, is_shot: bool) -> bool:
+        if key in self._tested or self.can_ask_pool or not is_shot:
+            return key in self._tested
+        return next(self._test_questions.found_in(_whole(row)), None) is not None
+
+    def _check_pool(self, found: _Candidates) -> None:
+        if not found.rows:
+            raise found.first_fault or self._nothing_left(found)
+        answers = {row.example.answer for row in (*found.rows.values(), *self.test)}
+        if len(answers) == 1 < len(found.rows) and not self._has_choices:
+            raise UsageError(
+                f"{self._name} has no answers to show as examples: its doc_to_target gives "
+                f"{answers.pop()!r} for every row. A task whose rows hold their answers works."
+            )
 
     def _nothing_left(self, found: _Candidates) -> UsageError:
         if found.repeats_of_test:
@@ -133,6 +155,19 @@ class OwnSplits(Splits):
     def _tested(self) -> set[str]:
         return set(map(self._wording, self.test))
 
+    @cached_property
+    def _test_questions(self) -> Questions:
+        dev = self._candidates(self._dev, DEFAULT_SCORE_SEED).rows if self._dev else {}
+        return Questions(_texts(self.test), _texts([*dev.values()]))
+
     def _wording(self, row: Row) -> str:
         example = row.example
         return wording([example.text, *(example.choices if self._has_choices else ())])
+
+
+def _texts(rows: Sequence[Row]) -> list[str]:
+    return [row.example.text for row in rows]
+
+
+def _whole(row: Row) -> str:
+    return "\n".join([row.example.text, *row.example.choices])

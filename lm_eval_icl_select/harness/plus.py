@@ -8,10 +8,11 @@ from typing import Any
 
 import datasets
 
-from lm_eval_icl_select.errors import RowError, UsageError
+from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.judging import task_metric
 from lm_eval_icl_select.harness.names import task_name
-from lm_eval_icl_select.harness.own_splits import OwnSplits
+from lm_eval_icl_select.harness.own_splits import DEFAULT_DEV, DEFAULT_POOL, OwnSplits
 from lm_eval_icl_select.harness.rows import Render, Row, Table
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Splits, shared
@@ -36,6 +37,8 @@ class PlusTask(SelectingTask):
         own = {"task": task_name(template.name, selector), "num_fewshot": None}
         super().__init__({**config, **own}, template, requested_as)
         self._is_built = True
+        # Now, because lm_eval's --gen_kwargs will change the config, and no prompt.
+        self.generation_hash = digest([self.config.generation_kwargs, self.config.repeats])
         alias = f"{config.get('task_alias') or config['task']}+{selector}"
         aside = self.set_aside
         self.config.task_alias = f"{alias} ({aside} test rows set aside)" if aside else alias
@@ -51,10 +54,11 @@ class PlusTask(SelectingTask):
                 "of the test set for that, give --set_aside N to icl-select, and --metadata "
                 "icl_set_aside=N to lm_eval."
             )
-        can_ask = shots is dev or self._renders_as_question(shots)
+        can_ask = shots is dev or not (self._has_samples or self._has_own_processing)
         pool = self._table(shots, self.to_example if can_ask else self.to_shot)
         splits = OwnSplits(
             self.template.title,
+            self.template.num_fewshot,
             pool,
             pool if shots is dev else dev and self._table(dev, self.to_example),
             self._table(self._test, self.to_example),
@@ -64,7 +68,10 @@ class PlusTask(SelectingTask):
         )
         sources = [one for one in (shots, dev, self._test) if one is not None]
         return shared(
-            splits, self.config, [self.template.name, self.options.icl_unlabelled], sources
+            splits,
+            self.config,
+            [self.template.name, self.template.num_fewshot, self.options.icl_unlabelled],
+            sources,
         )
 
     @property
@@ -110,60 +117,60 @@ class PlusTask(SelectingTask):
 
     @cached_property
     def _spare_splits(self) -> list[str]:
-        named = (self.fewshot_cfg.split, self.config.training_split, self.config.validation_split)
-        names = dict.fromkeys((*named, *_USUAL_SPARE_SPLITS))
-        return [
-            name
-            for name in names
-            if name in self.dataset and name != self._evaluated_split and len(self.dataset[name])
-        ]
+        def spare(*names: str | None) -> list[str]:
+            others = (name for name in dict.fromkeys(names) if name != self._evaluated_split)
+            return [name for name in others if name and len(self.dataset.get(name, ()))]
+
+        config = self.config
+        named = spare(self.fewshot_cfg.split, config.training_split, config.validation_split)
+        is_enough = sum(len(self.dataset[name]) for name in named) >= DEFAULT_POOL + DEFAULT_DEV
+        return named if is_enough else spare(*named, *_USUAL_SPARE_SPLITS)
 
     @cached_property
     def _set_aside(self) -> list[int]:
         """Places in the evaluated split. They depend on the rows' content, and on no seed."""
         count = self.options.icl_set_aside
-        if self._spare_splits or not count:
+        if not count:
             return []
         if count >= len(self._evaluated):
             raise UsageError(
                 f"{self.task_name} has {len(self._evaluated)} rows, so setting {count} aside "
                 "leaves none to test on. Set fewer aside."
             )
-        return self._table(self._evaluated, self.to_example).order("set aside")[:count].tolist()  # type: ignore[no-any-return]
+        return [*map(int, self._table(self._evaluated, self.to_example).order("set aside")[:count])]
 
     def _sources(self) -> tuple[datasets.Dataset | None, datasets.Dataset | None]:
         """The rows that examples may come from, and those that dev may. Often they are one."""
         shots, process = self.fewshot_cfg, self.config.process_docs
-        dev = self._processed(self._spare_splits, process)
-        if self._set_aside:
-            dev = self._evaluated.select(self._set_aside)
-        if shots.split is None and shots.samples is not None:
-            samples = shots.samples() if callable(shots.samples) else shots.samples
-            return datasets.Dataset.from_list(list(samples)), dev
-        is_special = shots.process_docs is not process or self._few_shot_only_templates
-        if is_special and shots.split in self._spare_splits:
+        aside = [self._evaluated.select(self._set_aside)] if self._set_aside else []
+        dev = _joined([*aside, *self._processed(self._spare_splits, process)])
+        if self._has_samples:
+            return _as_dataset(shots.samples() if callable(shots.samples) else shots.samples), dev
+        if shots.split in self._spare_splits and (
+            self._has_own_processing or self._few_shot_only_templates
+        ):
             # Only that split is known to hold what they need, such as worked solutions.
-            return self._processed([shots.split], shots.process_docs), dev
-        if shots.split and shots.process_docs is not process and self._spare_splits:
-            return self._processed(self._spare_splits, shots.process_docs), dev
+            return _joined(self._processed([shots.split], shots.process_docs)), dev
+        if self._has_own_processing and self._spare_splits:
+            return _joined(self._processed(self._spare_splits, shots.process_docs)), dev
         return dev, dev
 
-    def _processed(self, names: Sequence[str], process: Any) -> datasets.Dataset | None:
-        parts = [process(self.dataset[name]) if process else self.dataset[name] for name in names]
-        parts = [part for part in parts if len(part)]
-        alike = [part for part in parts if part.features == parts[0].features]
-        return datasets.concatenate_datasets(alike) if len(alike) > 1 else next(iter(alike), None)
+    def _processed(self, names: Sequence[str], process: Any) -> list[datasets.Dataset]:
+        return [process(self.dataset[name]) if process else self.dataset[name] for name in names]
+
+    @property
+    def _has_samples(self) -> bool:
+        return self.fewshot_cfg.split is None and self.fewshot_cfg.samples is not None
+
+    @property
+    def _has_own_processing(self) -> bool:
+        shots = self.fewshot_cfg
+        return shots.split is not None and shots.process_docs is not self.config.process_docs
 
     @property
     def _few_shot_only_templates(self) -> list[object]:
         pairs = ((getattr(self.fewshot_cfg, one), getattr(self.config, one)) for one in _TEMPLATES)
         return [shown for shown, asked in pairs if shown != asked]
-
-    def _renders_as_question(self, shots: datasets.Dataset) -> bool:
-        try:
-            return self.to_example(shots[0]).label is not None
-        except RowError:
-            return False
 
     def _table(self, rows: datasets.Dataset, render: Render) -> Table:
         config, available = self.config, rows.column_names
@@ -176,6 +183,20 @@ class PlusTask(SelectingTask):
         templates += self._few_shot_only_templates
         read = {name for one in templates for name in self.columns_in(one, available)}
         return Table(rows, sorted(read.intersection(available) or available), (), render)
+
+
+def _joined(parts: Sequence[datasets.Dataset]) -> datasets.Dataset | None:
+    filled = [part for part in parts if len(part)]
+    alike = [part for part in filled if part.features == filled[0].features]
+    return datasets.concatenate_datasets(alike) if len(alike) > 1 else next(iter(alike), None)
+
+
+def _as_dataset(samples: Sequence[dict[str, Any]]) -> datasets.Dataset:
+    """A column holds one type, where samples written by hand may mix 7 with "seven"."""
+    texts = {key for row in samples for key, value in row.items() if isinstance(value, str)}
+    return datasets.Dataset.from_list(
+        [{key: str(one) if key in texts else one for key, one in row.items()} for row in samples]
+    )
 
 
 def _check_config(config: dict[str, Any], selector: str) -> None:

@@ -60,11 +60,17 @@ def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
     shot = query = min(rows, key=lambda row: row.key)
     if not task.splits.can_ask_pool:
         query = min(task.splits.test, key=lambda row: row.key)
-    # With the first choice as its answer, because a changed label is not a changed template.
-    shot = shot.relabelled(0) if task.shows_choices else shot
-    requests = _prompt(task, [shot], query, PromptFormat(), None).requests
+
+    def masked(row: Row) -> Row:
+        """With the first choice as its answer, because a changed label is no changed template."""
+        return row.relabelled(0) if task.shows_choices else row
+
+    requests = _prompt(task, [masked(shot)], query, PromptFormat(), None).requests
     # How the answer is generated is no part of the prompt.
-    return digest([[one for one in request.args if isinstance(one, str)] for request in requests])
+    texts = [[one for one in request.args if isinstance(one, str)] for request in requests]
+    if task.has_own_metrics:  # Its few-shot templates may treat each row in its own way.
+        texts.append(sorted(task.as_shown(masked(row)) for row in rows))
+    return digest(texts)
 
 
 @dataclass(frozen=True)

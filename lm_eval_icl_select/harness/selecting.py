@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -29,7 +28,6 @@ from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import Template, TemplateTask
 from lm_eval_icl_select.identity import ModelIdentity
 from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.metrics import Metric, Probability
 from lm_eval_icl_select.pool import Example
 from lm_eval_icl_select.selectors import SELECTORS
 
@@ -57,12 +55,6 @@ class SelectingTask(TemplateTask):
     def set_aside(self) -> int:
         """How many rows were taken out of the task's own test set."""
         return 0
-
-    def metric(self, name: str | None, rows: Sequence[Row]) -> Metric:
-        """The metric of that name, or the default, for answers about `rows`."""
-        if name not in (None, Metric.name, Probability.name):
-            raise UsageError(f"Unknown --metric {name!r}. Choose from acc, probability.")
-        return (Probability if name == Probability.name else Metric)([row.example for row in rows])
 
     def set_config(self, key: str, value: Any, update: bool = False) -> None:
         super().set_config(key, value, update)

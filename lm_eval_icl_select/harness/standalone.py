@@ -35,6 +35,7 @@ _FEW_SHOT_KEYS = (
     *("doc_to_text", "doc_to_choice", "doc_to_target"),
     *("gen_prefix", "fewshot_delimiter", "target_delimiter"),
 )
+_SECRETS = ("token", "use_auth_token", "storage_options")
 _ROWS_CHECKED = 20
 _LOADER = '''"""Loads the test rows that lie beside this file."""
 
@@ -73,6 +74,10 @@ def task_files(task: SelectingTask, shots: Sequence[Row], comment: str) -> dict[
         }
         config = {key: value for key, value in config.items() if key not in _DATA_KEYS}
         config |= {"custom_dataset": Function(f"{name}_data.load"), "test_split": "test"}
+    elif isinstance(arguments := config.get("dataset_kwargs"), dict):
+        config["dataset_kwargs"] = {key: arguments[key] for key in arguments if key not in _SECRETS}
+    if task.set_aside:
+        config["task_alias"] = f"{name} ({task.set_aside} test rows set aside)"
     config |= {
         "num_fewshot": len(shots),
         "fewshot_config": _examples(task, shots),
@@ -157,7 +162,10 @@ def _gives_same_prompts(
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
-        plain = ConfigurableTask(config=load_yaml(Path(folder, main)))
+        config = load_yaml(Path(folder, main))
+        if task.loads_without_us:  # It may need the secrets that were left out.
+            config["dataset_kwargs"] = task.config.dataset_kwargs
+        plain = ConfigurableTask(config=config)
     docs = plain.eval_docs
     return len(docs) == len(task.splits.test) and all(
         plain.fewshot_context(docs[at], len(shots), gen_prefix=plain.doc_to_prefix(docs[at]))

@@ -14,10 +14,13 @@ from lm_eval.utils import env as jinja_environment
 from pydantic import BaseModel, PositiveInt
 
 from lm_eval_icl_select.credentials import redact
+from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import IclSelectError, RowError, UsageError
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.splits import Splits
+from lm_eval_icl_select.metrics import Metric, Probability
 from lm_eval_icl_select.pool import Example
+from lm_eval_icl_select.selectors import SELECTORS
 
 # The harness compiles a template anew for each row, which takes 50 times as long as rendering it.
 jinja_environment.from_string = functools.lru_cache(1024)(jinja_environment.from_string)
@@ -52,6 +55,7 @@ class FixedSampler(ContextSampler):
 class TemplateTask(ConfigurableTask):
     multiple_input = 0
     has_own_metrics = False
+    generation_hash: str | None = None
 
     def __init__(self, config: dict[str, Any], template: Template, requested_as: str) -> None:
         """`requested_as` is what `--tasks` must say to load it again: its own name or a group's."""
@@ -89,6 +93,23 @@ class TemplateTask(ConfigurableTask):
             and self.fewshot_cfg.doc_to_choice is not None
             and self.fewshot_cfg.doc_to_target == self.config.doc_to_target
         )
+
+    def metric(self, name: str | None, rows: Sequence[Row]) -> Metric:
+        """The metric of that name, or the default, for answers about `rows`."""
+        if name not in (None, Metric.name, Probability.name):
+            raise UsageError(f"Unknown --metric {name!r}. Choose from acc, probability.")
+        return (Probability if name == Probability.name else Metric)([row.example for row in rows])
+
+    def objective_hash(self, metric: str | None) -> str | None:
+        """Changes with how answers are generated and judged."""
+        identity = self.metric(metric or Metric.name, []).identity
+        return digest([identity, self.generation_hash]) if self.has_own_metrics else None
+
+    @property
+    def draws_by_label(self) -> bool:
+        """On unlabelled data, `random` must draw from all rows, and not those since labelled."""
+        selector = SELECTORS[self.template.selector]
+        return selector.reads_labels and not (self.splits.takes_unlabelled and not selector.score)
 
     def download(self, *args: Any, **kwargs: Any) -> None:
         try:

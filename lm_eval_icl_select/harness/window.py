@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from dataclasses import replace
 from itertools import cycle, islice
 from random import Random
 from weakref import WeakKeyDictionary
 
 from lm_eval_icl_select.errors import WindowError
 from lm_eval_icl_select.harness.prompts import Prompter
-from lm_eval_icl_select.harness.splits import Splits
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.splits import Draw, Splits
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
@@ -45,6 +47,25 @@ def settle_k(prompter: Prompter, explicit: int | None, default: int) -> int:
     return largest
 
 
+def draw_rows(prompter: Prompter, pool: int, dev: int, seed: int, stratified: bool) -> Draw:
+    """A task's own splits may hold a row that is too long by itself. It is left out."""
+    task = prompter.task
+    rows = task.splits.draw(pool, dev, seed, stratified)
+    if not (task.has_own_metrics and prompter.limit):
+        return rows
+
+    def fits(row: Row) -> bool:
+        return prompter.fits(prompter.render([], row))
+
+    kept = [row for row in rows.pool if not task.splits.can_ask_pool or fits(row)]
+    fitting = replace(rows, pool=kept or rows.pool, dev=[*filter(fits, rows.dev)] or rows.dev)
+    if lost := len(rows.pool) + len(rows.dev) - len(fitting.pool) - len(fitting.dev):
+        logger.warning(
+            "%s: left out %d rows that do not fit the window.", task.template.title, lost
+        )
+    return fitting
+
+
 def report_reduction(prompter: Prompter, wanted: int, k: int) -> None:
     logger.warning(
         "%s: the default of %d examples does not fit the model's window. Using %d, the largest "
@@ -64,7 +85,9 @@ def _largest_fitting(prompter: Prompter, ceiling: int) -> int:
     if prompter.limit is None or ceiling == 0:
         return ceiling
     splits = prompter.task.splits
-    rows = splits.draw(*splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.takes_unlabelled)
+    rows = draw_rows(
+        prompter, *splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.takes_unlabelled
+    )
     queries = rows.dev or (rows.pool if splits.can_ask_pool else splits.test)
     pool = [row.relabelled(0) if row.example.label is None else row for row in rows.pool]
     random = Random(0)

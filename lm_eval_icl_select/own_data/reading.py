@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -18,8 +19,10 @@ from lm_eval_icl_select.errors import UsageError
 
 MOST_BYTES = 2**30
 MOST_ROWS = 5_000_000
-_DELIMITERS = ",;\t|"
+_DELIMITERS = ",;|\t"
 _LINES_ABOVE_HEADER = 50
+_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
+_QUOTED = re.compile('"(?:[^"]|"")*"')
 
 
 class Record(NamedTuple):
@@ -55,12 +58,19 @@ class _Wanted(NamedTuple):
 
     def missing_from(self, header: Iterable[str]) -> list[str]:
         present = set(map(normalised, header))
-        required = self.names[: len(self.names) - self.optional]
+        required = self.names[: max(len(self.names) - self.optional, 0)]
         return [name for name in required if normalised(name) not in present]
 
+    def _misspelt_in(self, header: Sequence[str]) -> list[str]:
+        """An optional column would otherwise be read as blank."""
+        present, wanted = set(map(normalised, header)), set(map(normalised, self.names))
+        last = normalised(self.names[-1])
+        is_near = last not in present and get_close_matches(last, present - wanted, cutoff=0.65)
+        return [self.names[-1]] if self.optional == 1 and is_near else []
+
     def places_in(self, header: Sequence[str]) -> list[int | None]:
-        if missing := self.missing_from(header):
-            found = [name.strip() for name in header if name.strip()]
+        found = [name.strip() for name in header if name.strip()]
+        if missing := self.missing_from(header) or self._misspelt_in(found):
             close = get_close_matches(missing[0], found, n=1)
             raise UsageError(
                 f"{self.path} has no column {missing[0]!r}. It has "
@@ -77,8 +87,11 @@ def _delimited(path: Path, wanted: _Wanted) -> Iterator[tuple[str, list[str]]]:
     with _open(path) as file:
         delimiter, above, header = _find_header(list(islice(file, _LINES_ABOVE_HEADER)), wanted)
         places, same = wanted.places_in(header), [normalised(name) for name in header]
-        file.seek(0)
-        rows, number = _rows(islice(file, above + 1, None), delimiter, strict=True), above + 1
+        quoting: Any = csv.QUOTE_MINIMAL
+        if delimiter == "\t" and _has_bare_quotes(_lines_after(file, above), len(header)):
+            quoting = csv.QUOTE_NONE
+        rows = _rows(_lines_after(file, above), delimiter, strict=True, quoting=quoting)
+        number = above + 1
         try:
             for number, cells in enumerate(rows, above + 2):
                 if any(map(str.strip, cells[len(header) :])):
@@ -97,10 +110,12 @@ def _delimited(path: Path, wanted: _Wanted) -> Iterator[tuple[str, list[str]]]:
 
 def _find_header(lines: Sequence[str], wanted: _Wanted) -> tuple[str, int, list[str]]:
     """The first line that names the columns gives the delimiter. Otherwise, the nearest to that."""
+    # A file of one column has no delimiter to show, so its name decides.
+    delimiters = _DELIMITERS if wanted.path.suffix.lower() == ".csv" else _DELIMITERS[::-1]
     candidates = [
         (delimiter, above, next(_rows([line[: csv.field_size_limit()]], delimiter), []))
         for above, line in enumerate(lines)
-        for delimiter in _DELIMITERS
+        for delimiter in delimiters
     ]
 
     def unlikeness(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
@@ -111,8 +126,24 @@ def _find_header(lines: Sequence[str], wanted: _Wanted) -> tuple[str, int, list[
     return min(candidates, key=unlikeness, default=(",", 0, []))
 
 
-def _rows(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+def _lines_after(file: TextIO, above: int) -> Iterator[str]:
+    file.seek(0)
+    return islice(file, above + 1, None)
+
+
+def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:
+    """Tab-separated files are often written with no quoting. Each line is then a whole row."""
+    found = False
+    for line in filter(str.strip, lines):
+        cells = line.split("\t")
+        if len(cells) != width:
+            return False
+        found = found or any('"' in one and not _QUOTED.fullmatch(one.strip()) for one in cells)
+    return found
+
+
+def _rows(lines: Iterable[str], delimiter: str, **dialect: Any) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, **dialect)
 
 
 def _json_lines(path: Path, wanted: _Wanted) -> Iterator[tuple[str, list[str]]]:
@@ -151,7 +182,7 @@ def _from_objects(
     objects: Iterable[tuple[str, Any]], wanted: _Wanted
 ) -> Iterator[tuple[str, list[str]]]:
     seen: dict[str, None] = {}
-    lenient = wanted._replace(optional=len(wanted.names))
+    lenient = wanted._replace(optional=len(wanted.names) + 1)  # One object may lack any key.
     layouts: dict[tuple[str, ...], list[int | None]] = {}
     for place, item in objects:
         if not isinstance(item, Mapping):
@@ -161,6 +192,8 @@ def _from_objects(
             layouts[keys] = lenient.places_in(keys)
             seen |= dict.fromkeys(keys)
         cells = [None if at is None else values[at] for at in layouts[keys]]
+        if any(isinstance(cell, str) and _HALF_CHARACTER.search(cell) for cell in cells):
+            raise UsageError(f"In {wanted.path}, {place} has half of an emoji's escape. Delete it.")
         if any(isinstance(cell, list | dict) for cell in cells):
             raise UsageError(
                 f"In {wanted.path}, {place} has a list or an object for text. Flatten it."

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, Field
 
 from lm_eval_icl_select.digest import digest
-from lm_eval_icl_select.own_data.reading import read_columns
-from lm_eval_icl_select.pool import wording
+from lm_eval_icl_select.own_data.reading import normalised, read_columns
 
 
 class Source(BaseModel, frozen=True, extra="forbid"):
@@ -38,7 +37,7 @@ class Entry(NamedTuple):
     inputs: list[str]
     label: str
     lot: str
-    """Drawn by the seed and the inputs alone, so repeats of a row share it."""
+    """Drawn by the seed and the inputs alone, so repeats of a row share it. It must not change."""
 
 
 def entries(
@@ -47,7 +46,9 @@ def entries(
     """Rows with no input at all are passed over."""
     for place, (*texts, answer) in read_columns(path, [*inputs, label], optional=not needs_label):
         if any(texts):
-            yield Entry(place, texts, answer, digest(f"{seed} {wording(texts)}"))
+            yield Entry(
+                place, texts, answer, digest("\n".join([str(seed), *map(normalised, texts)]))
+            )
 
 
 def as_fraction(lot: str) -> float:

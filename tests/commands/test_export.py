@@ -66,3 +66,13 @@ def test_a_task_that_plain_lm_eval_would_cut_is_not_exported(plain):
     plain.score(lm, "mine+influence")
     with pytest.raises(UsageError, match=r"1 prompts .* would cut them"):
         exported(plain, "yaml", model=lm)
+
+
+def test_it_writes_no_secret_no_test_question_and_nothing_over_the_task(plain):
+    plain.save(dataset_kwargs={"token": "hf_secret"}, description="On {{text}}. ")
+    (path,) = exported(plain, "yaml", "mine+random").files
+    assert "hf_secret" not in path.read_text()
+    with pytest.raises(UsageError, match="changes with the question"):
+        exported(plain, "messages", "mine+random")
+    with pytest.raises(UsageError, match="another --output_path"):
+        exported(plain, "yaml", "mine+random", output_path=plain.tasks / "mine.yaml")

@@ -127,5 +127,5 @@ def test_options_that_cannot_work_are_refused(toy, options, settings, message):
 
 def test_a_task_without_labels_cannot_be_balanced(hub):
     manager = task_manager(metadata={"icl_balance": True})
-    with pytest.raises(UsageError, match="choices of its own"):
+    with pytest.raises(UsageError, match="share no list of choices"):
         lm_eval.simple_evaluate(model=ScriptedLM(), tasks=["piqa_random"], task_manager=manager)

@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import f1_score
 
 from lm_eval_icl_select.analysis.tables import as_markdown
-from lm_eval_icl_select.errors import ModelError, UsageError
+from lm_eval_icl_select.errors import ModelError, ScoresError, UsageError
 from lm_eval_icl_select.runlog import read_log
 from tests.support.models import BiasedLM
 from tests.support.plain import GENERATING, WritingLM
@@ -99,3 +99,49 @@ def test_a_server_that_gives_zeros_is_caught_where_there_is_one_request_a_row(pl
         plain.score(Silent(), "mine+influence")
     with pytest.raises(ModelError, match="echo"):
         plain.run(Silent(), ["mine+random"])
+
+
+def test_scores_for_another_filter_are_refused_but_lm_evals_own_flags_change_nothing(plain):
+    plain.save(**GENERATING)
+    plain.score(WritingLM(), "mine+influence")
+    output = plain.run(WritingLM(), ["mine+influence"], gen_kwargs={"top_k": 2}, predict_only=True)
+    assert output["n-shot"] == {"mine+influence": 4}
+    plain.save(filter_list=[{"name": "word", "filter": [{"function": "take_first"}]}])
+    with pytest.raises(ScoresError, match="another objective"):
+        plain.run(WritingLM(), ["mine+influence"])
+
+
+def test_a_metric_that_is_a_function_may_name_its_figures_and_keeps_its_identity(plain):
+    functions = """
+from functools import partial
+def passes(references, predictions): return {"pass@1": float(references == predictions), "n": 7}
+def average(items, scale): return scale * sum(items) / len(items)
+halved = partial(average, scale=0.5)
+"""
+    metric = {"metric": "!utils.passes", "aggregation": "!utils.halved", "higher_is_better": True}
+    plain.save(functions, **{**GENERATING, "metric_list": [metric]})
+    lm = WritingLM()
+    rows = plain.compare(lm, "mine+search").leaderboard.rows
+    figure = plain.run(lm, ["mine+search"])["results"]["mine+search"]["pass@1,word"]
+    assert next(row.mean for row in rows if row.selector == "search") == pytest.approx(figure)
+
+    plain.save(functions + "\n")  # The module is loaded anew, as in another process.
+    lm.calls.clear()
+    plain.compare(lm, "mine+search")
+    assert lm.calls == []
+    with pytest.raises(UsageError, match="gives pass@1, n for a row"):
+        plain.score(lm, "mine+influence", metric="pass@5")
+    assert len(lm.calls) == 1
+
+
+def test_compare_evaluates_again_when_a_test_rows_other_answers_change(plain):
+    def accuracy(alias):
+        for row in (*plain.rows["train"], *plain.rows["test"]):
+            row["answers"] = [
+                ["calm", "rough"][row["label"]],
+                alias if "test" in row["text"] else "-",
+            ]
+        plain.save(**{**GENERATING, "doc_to_target": "answers"})
+        return plain.compare(WritingLM(), "mine+random", seeds=3).leaderboard.rows[0].mean
+
+    assert len({accuracy("-"), accuracy("calm"), accuracy("rough")}) > 1

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lm_eval_icl_select import ExportSpec, export
 from lm_eval_icl_select.errors import ScoresError, UsageError
-from lm_eval_icl_select.pool import wording
+from lm_eval_icl_select.harness.repeats import wording
 from tests.support.models import BiasedLM, in_memory, tiny_model
 from tests.support.plain import GENERATING, WritingLM, requests_of
 from tests.support.toy import toy_rows
@@ -175,3 +175,65 @@ def test_calibration_and_probing_read_only_the_choices_of_a_task_with_further_re
         return [one["acc_calibrated"] for one in output["samples"]["mine+random"]]
 
     assert calibrated("acc", "acc_mutual_info") == calibrated("acc")
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_examples_that_are_rendered_apart_hold_no_test_or_dev_question(plain, written):
+    plain.rows["train"] += plain.rows["test"][:3]
+    samples = [{"q": row["text"], "a": row["label"] or "nil"} for row in plain.rows["train"][-23:]]
+    shots = {"samples": samples, "doc_to_text": "Q {{q}}?", "doc_to_target": "a"}
+    functions = "def more(rows): return rows.map(lambda row: {'text': row['text'] + ' (solved)'})"
+    shots = shots if written else {"split": "train", "process_docs": "!utils.more"}
+    plain.save(functions, **GENERATING, fewshot_config=shots)
+    drawn = plain.load("mine+search").splits.draw(20, 60, 42, True)
+    pool, dev = (
+        {re.search(r"t\w+\d", row.example.text)[0] for row in rows}
+        for rows in (drawn.pool, drawn.dev)
+    )
+    assert (len(pool), len(dev), drawn.repeats_of_test) == (20, 40, 3)
+    assert not pool & dev
+    assert not any("test" in name for name in pool | dev)
+
+
+def test_the_same_numbers_in_another_order_are_another_question():
+    assert wording(["What is 7 minus 2?"]) != wording(["What is 2 minus 7?"])
+    assert wording(["7 - 2? (a) 5 or 6 (b) 9"]) == wording(["7 - 2? (a) 9 (b) 5 or 6"])
+
+
+def test_a_spare_split_of_five_rows_serves_random_and_can_be_topped_up(plain):
+    plain.rows["train"] = toy_rows("train", 5)
+    plain.save()
+    assert plain.evaluate(BiasedLM(), "mine+random").n_shot == 5
+    with pytest.raises(UsageError, match="--set_aside N"):
+        plain.score(BiasedLM(), "mine+search", pool=None)
+    made = plain.score(BiasedLM(), "mine+search", pool=None, dev=None, set_aside=11).scores.made
+    assert (made.pool, made.dev) == (8, 8)
+
+
+def test_a_row_longer_than_the_window_is_left_out(plain, caplog):
+    plain.rows["train"] = plain.rows["train"][:20]
+    plain.rows["train"][3]["text"] += " long" * 5000
+    plain.save()
+    made = plain.score(BiasedLM(), "mine+search").scores.made
+    assert (made.pool + made.dev, made.shortened_prompts) == (19, 0)
+    assert "left out 1 rows that do not fit" in caplog.text
+
+
+def test_a_task_whose_rows_have_no_answers_is_refused(plain):
+    plain.save(**{**GENERATING, "doc_to_target": 0})
+    with pytest.raises(UsageError, match="gives '0' for every row"):
+        plain.score(WritingLM(), "mine+search")
+
+
+def test_a_few_shot_template_that_changes_for_some_rows_makes_scores_and_log_stale(plain):
+    def score_with(template):
+        plain.save(fewshot_config={"doc_to_text": f"Note: {{{{{template}}}}}\nKind:"})
+        return plain.score(BiasedLM(), "mine+influence").scores
+
+    first = score_with("text")
+    changed = max(first.examples, key=lambda one: one.row).text.split()[1]
+    template = f"text | replace('{changed} ', 'x ')"
+    plain.save(fewshot_config={"doc_to_text": f"Note: {{{{{template}}}}}\nKind:"})
+    with pytest.raises(ScoresError, match="another template"):
+        plain.evaluate(BiasedLM(), "mine+influence")
+    assert score_with(template).made.runs != first.made.runs

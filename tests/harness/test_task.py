@@ -26,6 +26,7 @@ def test_the_results_record_where_the_examples_came_from(toy):
         "score_file": str(stored.path),
         "score_file_sha256": hashlib.sha256(stored.path.read_bytes()).hexdigest(),
         "scored_model": "scripted",
+        "repeats_of_test_left_out": None,
         "scored_num_fewshot": 4,
     }
     assert evaluation.n_shot == 4

@@ -129,6 +129,8 @@ def test_unlabelled_rows_are_scored_once_and_evaluated_when_the_picks_and_a_test
     output = plain.run(lm, [task], folder=".")
     assert output["configs"][task]["icl_select"]["score_file_sha256"] == stored.sha256
     assert len(output["samples"][task]) == 9
+    with pytest.raises(UsageError, match="random picked rows that have no label"):
+        plain.run(lm, ["tickets+random"], folder=".", num_fewshot=3)
     shown = re.findall(r"n(\d+) .*\n.*\nLabel: (\w+)", requests_of(output, task)[0][0][0])
     assert sorted(shown) == sorted((str(at), ["calm", "rough"][at % 2]) for at in picked)
 
@@ -137,6 +139,12 @@ def test_rows_that_are_labelled_beforehand_are_the_test_set_of_unlabelled_data()
     save([*tickets(10), *([f"new {at}", ""] for at in range(12))])
     made = init(InitSpec("tickets.csv", "text", "category", choices=LABELS))
     assert (made.train, made.test) == (11, 10)
+
+
+def test_a_blank_label_among_many_does_not_make_the_data_unlabelled():
+    save([*tickets(84), ["new", ""]])
+    made = init(InitSpec("tickets.csv", "text", "category", choices=LABELS))
+    assert (made.train, made.test, made.is_unlabelled) == (63, 21, False)
 
 
 @pytest.mark.parametrize(
@@ -148,6 +156,7 @@ def test_rows_that_are_labelled_beforehand_are_the_test_set_of_unlabelled_data()
         ([[at, at] for at in range(300)], {}, "more than 200 different labels by row 202"),
         (tickets(20, ["1", "1.0", "2"]), {}, "both the labels '1' and '1.0'"),
         (tickets(20), {"choices": "0,1"}, "row 4 has the label 'None'"),
+        (tickets(20), {"label": "catg", "choices": LABELS}, "Did you mean 'category'"),
         (tickets(20), {"test": 20}, "--test must be below"),
         (tickets(20), {"name": "../up"}, "--name takes"),
     ],
@@ -155,7 +164,7 @@ def test_rows_that_are_labelled_beforehand_are_the_test_set_of_unlabelled_data()
 def test_a_file_that_makes_no_task_is_refused_and_nothing_is_written(rows, flags, message):
     save(rows)
     with pytest.raises(UsageError, match=message):
-        init(InitSpec("tickets.csv", "text", "category", **flags))
+        init(InitSpec("tickets.csv", "text", **{"label": "category", **flags}))
     assert not list(Path().glob("*.yaml"))
 
 

@@ -53,6 +53,11 @@ def test_a_file_as_people_save_it_gives_the_values_as_typed(tmp_path, name):
     assert read(tmp_path / name, SAVED[name]) == ROWS
 
 
+def test_quotes_in_a_tsv_file_with_no_quoting_stay(tmp_path):
+    rows = [['"It began well', "a"], ['"Jaws"', "b"], ['and ended"', "c"]]
+    assert read(tmp_path / "a.tsv", "\n".join(map("\t".join, [("text", "kind"), *rows]))) == rows
+
+
 def test_parquet_numbers_are_written_as_a_person_would(tmp_path):
     pq.write_table(
         pa.table({"Text": ["a", "b", "c"], "kind": [1.0, float("nan"), None]}),
@@ -89,6 +94,7 @@ def test_any_cell_survives_any_delimiter(tmp_path, rows, delimiter):
         ("a.jsonl", '{"text": ["a"], "kind": "b"}\n', "line 1 has a list"),
         ("a.jsonl", '{"text": "a", "label": "b"}\n', "no column 'kind'"),
         ("a.json", '{"text": ["a"], "kind": ["b"]}', "list of objects"),
+        ("a.jsonl", '{"text": "a\\ud83d", "kind": "b"}', "line 1 has half"),
         ("a.parquet", "text,kind", "Cannot read"),
         ("missing.csv", None, "No such file"),
     ],
