@@ -130,7 +130,7 @@ def _export(flags: argparse.Namespace) -> int:
     if exported.files:
         next_steps.show_exported(exported, model)
     else:
-        sys.stdout.write(exported.text or "")
+        sys.stdout.buffer.write((exported.text or "").encode())  # The same bytes in any locale.
     return 0
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -22,6 +23,7 @@ MOST_ROWS = 5_000_000
 _DELIMITERS = ",;|\t"
 _LINES_ABOVE_HEADER = 50
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
+_INVISIBLE = re.compile(r"[\u200b\u2060\ufeff]")
 _QUOTED = re.compile('"(?:[^"]|"")*"')
 
 
@@ -32,8 +34,8 @@ class Record(NamedTuple):
 
 
 def normalised(name: str) -> str:
-    """Two headers or two labels are the same if this is."""
-    return " ".join(name.split()).casefold()
+    """Two headers or two labels are the same if this is. Splits depend on it, so it must stay."""
+    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", name)).split()).casefold()
 
 
 def read_columns(path: Path, columns: Sequence[str], optional: int = 0) -> Iterator[Record]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, Field
 
 from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.own_data.reading import normalised, read_columns
 
 
@@ -44,11 +45,18 @@ def entries(
     path: Path, inputs: Sequence[str], label: str, seed: int, needs_label: bool
 ) -> Iterator[Entry]:
     """Rows with no input at all are passed over."""
+    no_input = 0
     for place, (*texts, answer) in read_columns(path, [*inputs, label], optional=not needs_label):
         if any(texts):
             yield Entry(
                 place, texts, answer, digest("\n".join([str(seed), *map(normalised, texts)]))
             )
+        else:
+            no_input += bool(answer)
+    if no_input:
+        logger.warning(
+            "%s: %d rows have a label but no input, and are left out.", path.name, no_input
+        )
 
 
 def as_fraction(lot: str) -> float:

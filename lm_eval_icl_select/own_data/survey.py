@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -84,10 +85,10 @@ class Survey:
             min(label.spellings, key=lambda one: (-label.spellings[one], one))
             for _, label in sorted(self._found.items())
         ]
-        numbers = defaultdict(list)
+        alike = defaultdict(list)
         for label in spelt:
-            numbers[label.replace(",", ".").removesuffix(".0").removesuffix(".00")].append(label)
-        if twice := next((same for same in numbers.values() if len(same) > 1), None):
+            alike[re.sub(r"[.,]0*$", "", normalised(label))].append(label)
+        if twice := next((same for same in alike.values() if len(same) > 1), None):
             raise UsageError(
                 f"{self._path} has both the labels {twice[0]!r} and {twice[1]!r}. Write them "
                 "alike, or if they do differ, list all the labels in --choices."

@@ -1,6 +1,7 @@
 """From a user's file to an exported prompt."""
 
 import csv
+import hashlib
 import json
 import re
 import shlex
@@ -15,6 +16,7 @@ from lm_eval_icl_select import ExportSpec, InitSpec, ScoreSpec, export, init, sc
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.harness.loading import load_tasks
+from lm_eval_icl_select.own_data.source import entries
 from tests.support.models import in_memory, tiny_model
 from tests.support.plain import requests_of
 
@@ -38,7 +40,7 @@ def splits(task="tickets+random"):
 
 
 def test_splits_are_stratified_and_stay_put_when_rows_are_added_or_reordered():
-    rows = [*tickets(84), ["rare a", "Odd"], ["rare b", "odd "], ["rare c", "Odd"]]
+    rows = [*tickets(84), ["rare a", "Odd"], ["rare b", "\uff4fdd\u200b "], ["rare c", "Odd"]]
     save(rows)
     made = init(InitSpec("tickets.csv", "text", "category"))
     before = splits()
@@ -191,3 +193,9 @@ def test_a_label_changed_in_the_file_makes_the_scores_stale():
     save(rows)
     with pytest.raises(ScoresError, match="other data"):
         export(ExportSpec(spec, "text"))
+
+
+def test_a_rows_lot_never_changes_because_users_splits_depend_on_it():
+    save([["Late  AGAIN", "a"]])
+    (entry,) = entries(Path("tickets.csv"), ["text"], "category", 42, True)
+    assert entry.lot == hashlib.sha256(b'"42\\nlate again"').hexdigest()[:16]
