@@ -1,32 +1,45 @@
-"""Time one subset with shared prefixes beside stock `hf`, and compare results and peak memory.
+"""Time the engine beside stock `hf`, a copied prefix cache, and the hardware's limit.
 
-Each measurement has a process of its own, so that peak memory is its own too. Both sides render
-and tokenise inside the timed part. Stock is timed on a sample of the dev rows and scaled up by
-its token count. Memory is read from /proc, so this needs Linux.
+Each measurement has a process of its own, so that peak memory is its own too. Every side renders
+and tokenises inside the timed part. The slow sides are timed on a sample of the dev rows and
+scaled up by their tokens. Memory is read from /proc, so this needs Linux.
 """
 
 from __future__ import annotations
 
 import argparse
+import copy
 import multiprocessing
-import tempfile
 import time
+from array import array
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from random import Random
+from statistics import median
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import numpy as np
+import torch
+import transformers
 from lm_eval.models.huggingface import HFLM
 
-from lm_eval_icl_select import ScoreSpec, score
+from lm_eval_icl_select import ScoreSpec
 from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.instruments import Step
 from lm_eval_icl_select.commands.jobs import plan_jobs
+from lm_eval_icl_select.engine import forward
+from lm_eval_icl_select.engine.plan import Request, plan_rows, shared_length
 from lm_eval_icl_select.harness.models import count_tokens
 
-TASKS = {"superglue_rte_influence": 16, "openbookqa_influence": 4}
-"""Each with the number of dev rows that stock is timed on: 16 forward passes either way."""
+T = TypeVar("T")
+TASKS = {"superglue_rte_influence": 8, "openbookqa_influence": 2}
+"""Each with the number of dev rows that stock is timed on: 8 forward passes either way."""
+_ROWS_FOR_COPIED_CACHE = 32
+_SEVEN_BILLION = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 
 
 @dataclass(frozen=True)
@@ -34,126 +47,251 @@ class Case:
     pretrained: str
     task: str
     dtype: str = "float32"
+    device: str = "cpu"
+    is_7b: bool = False
     k: int | None = None
     rows: int | None = None
-    batch_size: int | None = None
-    """None for the shared path."""
+    batch_size: int = 1
 
 
 @dataclass(frozen=True)
 class Outcome:
-    k: int
     seconds: float
     """For all dev rows, scaled up if only some were run."""
-    tokens: int
     peak_mib: float
-    loglikelihoods: list[list[float]]
+    loglikelihoods: list[float]
+    remark: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.seconds:,.1f} s, peak {self.peak_mib:,.0f} MiB{self.remark}"
+
+    def gaps(self, other: Outcome) -> Any:
+        count = min(len(self.loglikelihoods), len(other.loglikelihoods))
+        return np.abs(np.subtract(self.loglikelihoods[:count], other.loglikelihoods[:count]))
 
 
-def one_subset(case: Case) -> Outcome:
-    lm = load(case)
-    (job,) = plan_jobs(lm, ScoreSpec(case.task, num_fewshot=case.k))
-    run, prompter, rows = job.runs["subsets"], job.planner.prompter, job.planner.rows
-    assert isinstance(run, FixedRun)
-    whole = next(iter(run.steps))
-    step = Step(whole.shots, whole.queries[: case.rows])
+class Bench:
+    def __init__(self, case: Case) -> None:
+        self.stock = _load(case)
+        (job,) = plan_jobs(self.stock, ScoreSpec(case.task, num_fewshot=case.k))
+        run = job.runs["subsets"]
+        assert isinstance(run, FixedRun)
+        self.instrument, self.prompter, self.rows = (
+            run.instrument,
+            job.planner.prompter,
+            job.planner.rows,
+        )
+        self.whole, *self.later = islice(run.steps, 16)
+        self.step = Step(self.whole.shots, self.whole.queries[: case.rows])
+        # Forget the peak of loading, which would hide that of the work.
+        Path("/proc/self/clear_refs").write_text("5")
 
-    def requests(step: Step) -> list[Any]:
-        shots = [rows.pool[index] for index in step.shots]
-        prompts = (prompter.render(shots, rows.dev[index]) for index in step.queries)
+    def requests(self, step: Step) -> list[Any]:
+        shots = [self.rows.pool[index] for index in step.shots]
+        prompts = (self.prompter.render(shots, self.rows.dev[index]) for index in step.queries)
         return [request for prompt in prompts for request in prompt]
 
-    warm_up = requests(Step(whole.shots[:1], whole.queries[:1]))
-    (prompter.lm if case.batch_size is None else lm).loglikelihood(warm_up, disable_tqdm=True)
-    started = time.monotonic()
-    if case.batch_size is None:
-        measurement = run.instrument.measure(step)
-        assert measurement is not None
-        seconds = time.monotonic() - started
-        return Outcome(job.k, seconds, measurement.tokens, peak_mib(), measurement.values)
-    answers = lm.loglikelihood(requests(step), disable_tqdm=True)
-    seconds, peak = time.monotonic() - started, peak_mib()
-    tokens = count_tokens(lm, requests(whole))
-    values = np.reshape([value for value, _ in answers], (len(step.queries), -1)).tolist()
-    return Outcome(job.k, seconds * tokens / count_tokens(lm, requests(step)), tokens, peak, values)
+    def planned(self, step: Step) -> list[Request]:
+        pairs = (self.prompter.lm._encode_pair(*one.args) for one in self.requests(step))
+        return [Request((context + targets)[:-1], targets) for context, targets in pairs]
 
 
-def peak_after_scoring(case: Case, subsets: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        spec = ScoreSpec(case.task, num_fewshot=2, pool=32, dev=4, subsets=subsets, dir=folder)
-        score(load(case), spec)
-    return peak_mib()
-
-
-def load(case: Case) -> Any:
-    lm = HFLM(case.pretrained, dtype=case.dtype, batch_size=case.batch_size or 1, device="cpu")
-    # Forget the peak of loading, which would hide that of the work.
+def shared(case: Case) -> Outcome:
+    bench = Bench(case)
+    # Once in a run, the engine checks its longest prompt against stock.
+    bench.instrument.measure(Step(bench.whole.shots, bench.whole.queries[:1]))
+    rate = _matrix_rate(bench.stock.model)
     Path("/proc/self/clear_refs").write_text("5")
-    return lm
+    seconds, measurement = _timed(bench.instrument.measure, bench.step)
+    peak, rate = peak_mib(), max(rate, _matrix_rate(bench.stock.model))
+    limit = _flops(bench.stock.model, bench.planned(bench.step)) / rate
+    with patch.object(forward._RowRunner, "run", lambda _, row: -torch.ones(2, len(row.reads))):
+        bench.prompter.lm._longest_checked = 2**30
+        outside = [1000 * _timed(bench.instrument.measure, one)[0] for one in bench.later]
+    remark = (
+        f", {measurement.tokens:,} tokens\n    the limit is {limit:.1f} s at {rate / 1e9:.0f} "
+        f"GFLOP/s, and this is {limit / seconds:.0%} of that rate\n    outside the model: "
+        f"{median(outside):.0f} ms a subset at the median, and {max(outside):.0f} at most"
+    )
+    return Outcome(seconds, peak, [one for row in measurement.values for one in row], remark)
+
+
+def stock(case: Case) -> Outcome:
+    bench = Bench(case)
+    bench.stock.loglikelihood(bench.requests(Step(bench.whole.shots[:1], [0])), disable_tqdm=True)
+    seconds, answers = _timed(lambda: bench.stock.loglikelihood(bench.requests(bench.step), True))
+    peak = peak_mib()
+    whole, part = (
+        count_tokens(bench.stock, bench.requests(one)) for one in (bench.whole, bench.step)
+    )
+    return Outcome(seconds * whole / part, peak, [value for value, _ in answers])
+
+
+@torch.no_grad()
+def copied_cache(case: Case) -> Outcome:
+    """The obvious alternative: run the prefix once, and copy its cache for each padded batch."""
+    bench = Bench(case)
+    model, preparing, requests = bench.stock.model, *_timed(bench.planned, bench.step)
+    everything = bench.planned(bench.whole)
+    start = shared_length(*(end(one.inputs for one in everything) for end in (min, max)))
+    prefix = torch.tensor([requests[0].inputs[:start]], device=model.device)
+    model(prefix[:, :8])
+    cache = transformers.DynamicCache()
+    once, _ = _timed(lambda: model(prefix, past_key_values=cache, logits_to_keep=1).logits.tolist())
+
+    def ends(requests: Sequence[Request]) -> list[tuple[int, ...]]:
+        return sorted({tuple(one.inputs[start:]) for one in requests}, key=len)
+
+    def run() -> list[float]:
+        values, distinct = {}, ends(requests)
+        for first in range(0, len(distinct), case.batch_size):
+            batch, own = distinct[first : first + case.batch_size], copy.deepcopy(cache)
+            own.batch_repeat_interleave(len(batch))
+            padded = [[*one, *[0] * (len(batch[-1]) - len(one))] for one in batch]
+            asking = [one for one in requests if tuple(one.inputs[start:]) in batch]
+            unread = min(len(one.inputs) - len(one.targets) for one in asking) - start
+            inputs, kept = torch.tensor(padded, device=model.device), len(padded[0]) - unread
+            logs = model(inputs, past_key_values=own, logits_to_keep=kept).logits.log_softmax(-1)
+            for one in asking:
+                row, stop = (
+                    logs[batch.index(tuple(one.inputs[start:]))],
+                    len(one.inputs) - start - unread,
+                )
+                values[id(one)] = float(
+                    row[range(stop - len(one.targets), stop), list(one.targets)].sum()
+                )
+        return [values[id(one)] for one in requests]
+
+    seconds, values = _timed(run)
+    scale = sum(map(len, ends(everything))) / sum(map(len, ends(requests)))
+    return Outcome(once + (seconds + preparing) * scale, peak_mib(), values)
+
+
+def unshared(case: Case) -> tuple[float, float]:
+    """Each row has examples of its own, or none. The seconds of stock and of the engine."""
+    bench, draw = Bench(replace(case, k=1)), Random(0)
+    pool = range(len(bench.rows.pool))
+    steps = [Step(draw.sample(pool, case.k or 0), [row]) for row in bench.step.queries]
+    requests = [request for step in steps for request in bench.requests(step)]
+    seconds = []
+    for lm in (bench.stock, bench.prompter.lm):
+        lm.loglikelihood([max(requests, key=lambda one: len("".join(one.args)))], True)
+        seconds.append(_timed(lm.loglikelihood, requests, True)[0])
+    return seconds[0], seconds[1]
+
+
+def _load(case: Case) -> Any:
+    settings = {"dtype": case.dtype, "batch_size": case.batch_size, "device": case.device}
+    if not case.is_7b:
+        return HFLM(case.pretrained, **settings)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(case.pretrained)
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), **_SEVEN_BILLION)
+    with torch.device(case.device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=case.dtype)
+    return HFLM(model, tokenizer=tokenizer, **settings)
+
+
+def _flops(model: Any, requests: Sequence[Request]) -> float:
+    """Each distinct token once through every layer, and the output layer where it is read."""
+    config, head = model.config, model.get_output_embeddings().weight.numel()
+    tables = {id(one.weight) for one in model.modules() if isinstance(one, torch.nn.Embedding)}
+    tables.add(id(model.get_output_embeddings().weight))
+    weights = sum(one.numel() for one in model.parameters() if id(one) not in tables)
+    (row,) = plan_rows([Request(array("i", one.inputs), one.targets) for one in requests], 2**30)
+    attention = (
+        4 * config.hidden_size * config.num_hidden_layers * sum(one + 1 for one in row.key_depths)
+    )
+    return float(
+        2 * weights * len(row.tokens) + attention + 2 * head * len({one.node for one in row.reads})
+    )
+
+
+def _matrix_rate(model: Any) -> float:
+    """The best of 20 large products, in FLOP/s."""
+    size = 2048 if model.device.type == "cpu" else 8192
+    matrix = torch.rand(size, size, dtype=model.dtype, device=model.device)
+    return (
+        2
+        * size**3
+        / min(_timed(lambda: float((matrix @ matrix.T.clone())[0, 0]))[0] for _ in range(20))
+    )
+
+
+def _timed(function: Callable[..., T], *arguments: Any) -> tuple[float, T]:
+    started = time.monotonic()
+    result = function(*arguments)
+    return time.monotonic() - started, result
 
 
 def peak_mib() -> float:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
-def isolated(function: Any, *args: Any) -> Any:
+def isolated(function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *args).result()
+        return process.submit(function, *arguments).result()
 
 
-def gaps(first: Outcome, second: Outcome) -> Any:
-    rows = min(len(first.loglikelihoods), len(second.loglikelihoods))
-    return np.abs(np.subtract(first.loglikelihoods[:rows], second.loglikelihoods[:rows]))
-
-
-def report_speed(pretrained: str) -> None:
+def report_speed(base: Case) -> None:
     for task, rows in TASKS.items():
-        case = Case(pretrained, task)
-        shared = isolated(one_subset, case)
-        print(f"{task}, k={shared.k}, {len(shared.loglikelihoods)} dev rows, stock on {rows}")
-        print(f"  shared: {describe(shared)}")
-        stock = {}
-        for size in (1, 2, 4, 8):
-            stock[size] = isolated(one_subset, replace(case, rows=rows, batch_size=size))
-            print(f"  stock at batch size {size}: {describe(stock[size])}")
-        best = min(stock.values(), key=lambda outcome: outcome.seconds)
-        print(f"  {best.seconds / shared.seconds:.1f} times as fast as stock's best")
-        print(f"  largest difference in log-likelihood: {gaps(shared, best).max():.1e}")
+        case = replace(base, task=task)
+        ours = isolated(shared, case)
+        print(f"{task}\n  shared: {ours}", flush=True)
+        rivals = ((stock, rows, (1, 4)), (copied_cache, _ROWS_FOR_COPIED_CACHE, (4, 16)))
+        for rival, sample, sizes in rivals:
+            for size in sizes:
+                other = isolated(rival, replace(case, rows=sample, batch_size=size))
+                print(
+                    f"  {rival.__name__} at batch size {size}: {other}, "
+                    f"{other.seconds / ours.seconds:.1f} times as long, "
+                    f"largest difference {ours.gaps(other).max():.1e}",
+                    flush=True,
+                )
 
 
-def report_16_bit(pretrained: str) -> None:
+def report_unshared(base: Case) -> None:
+    for task, k, rows in (
+        ("superglue_rte_influence", 0, 48),
+        ("superglue_rte_influence", 4, 12),
+        ("openbookqa_influence", 0, 48),
+    ):
+        times = [
+            isolated(unshared, replace(base, task=task, k=k, rows=rows, batch_size=size))
+            for size in (1, 16)
+        ]
+        print(
+            f"{task}, {k} examples for each of {rows} rows: stock at batch sizes 1 and 16 takes "
+            f"{times[0][0]:.1f} and {times[1][0]:.1f} s, "
+            f"and shared {times[0][1]:.1f} and {times[1][1]:.1f} s",
+            flush=True,
+        )
+
+
+def report_16_bit(base: Case) -> None:
     """Stock's rounding noise is its distance from its own float32 result."""
-    case = Case(pretrained, "trec_influence", k=8, rows=12)
-    exact = isolated(one_subset, replace(case, batch_size=1))
+    case = replace(base, task="trec_influence", k=8, rows=12)
+    exact = isolated(stock, replace(case, dtype="float32"))
     print(f"{case.task} on {case.rows} rows, differences as mean and largest")
-    print(f"  float32: shared takes {isolated(one_subset, case).seconds:.1f} s")
     for dtype in ("bfloat16", "float16"):
-        shared = isolated(one_subset, replace(case, dtype=dtype))
-        stock = isolated(one_subset, replace(case, dtype=dtype, batch_size=1))
-        print(f"  {dtype}: shared takes {shared.seconds:.1f} s")
+        ours, theirs = (isolated(side, replace(case, dtype=dtype)) for side in (shared, stock))
         for name, gap in {
-            "stock from float32": gaps(stock, exact),
-            "shared from float32": gaps(shared, exact),
-            "shared from stock": gaps(shared, stock),
+            "stock from float32": theirs.gaps(exact),
+            "shared from float32": ours.gaps(exact),
+            "shared from stock": ours.gaps(theirs),
         }.items():
-            print(f"    {name}: {gap.mean():.3f}, {gap.max():.3f}")
+            print(f"  {dtype}, {name}: {gap.mean():.3f}, {gap.max():.3f}", flush=True)
 
 
-def report_memory(pretrained: str) -> None:
-    for subsets in (20, 200):
-        peak = isolated(peak_after_scoring, Case(pretrained, "trec_influence"), subsets)
-        print(f"trec_influence, {subsets} subsets: peak {peak:,.0f} MiB")
-
-
-def describe(outcome: Outcome) -> str:
-    return f"{outcome.seconds:,.1f} s, {outcome.tokens:,} tokens, peak {outcome.peak_mib:,.0f} MiB"
-
-
-REPORTS = {"speed": report_speed, "16bit": report_16_bit, "memory": report_memory}
+REPORTS = {"speed": report_speed, "unshared": report_unshared, "16bit": report_16_bit}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", choices=REPORTS)
     parser.add_argument("--pretrained", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument(
+        "--7b", dest="is_7b", action="store_true", help="a 7B shape, random weights"
+    )
     flags = parser.parse_args()
-    REPORTS[flags.report](flags.pretrained)
+    REPORTS[flags.report](Case(flags.pretrained, "", flags.dtype, flags.device, flags.is_7b))

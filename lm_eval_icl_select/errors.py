@@ -32,6 +32,10 @@ class ModelError(IclSelectError):
     """The model failed to load, failed to answer, or gave numbers that cannot be right."""
 
 
+class CrewError(IclSelectError):
+    """A process of a distributed run has gone. It ends the command, and not just one task."""
+
+
 class StorageError(IclSelectError):
     """A score file or run log is damaged, too new, in use, or cannot be written."""
 

@@ -11,6 +11,7 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select.cli.flags import parse
+from lm_eval_icl_select.collect.crew import is_leader
 from lm_eval_icl_select.commands.spec import (
     PAPER_SEEDS,
     CompareSpec,
@@ -29,6 +30,10 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = parse(argv)
+    if not is_leader() and (
+        flags.command in ("init", "export") or getattr(flags, "dry_run", False)
+    ):
+        return 0
     try:
         with _logging(getattr(flags, "model_args", None) or {}):
             return _COMMANDS[flags.command](flags)
@@ -174,7 +179,7 @@ def _logging(model_args: Mapping[str, Any]) -> Iterator[None]:
 
     handler, harness = Handler(), logging.getLogger("lm_eval")
     level, propagate = logger.level, harness.propagate
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if is_leader() else logging.ERROR)
     harness.addHandler(handler)
     harness.propagate = False
     try:

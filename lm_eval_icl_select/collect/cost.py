@@ -38,7 +38,7 @@ def _seconds_for(instrument: Instrument, step: Step, tokens: float) -> float:
     def timed(queries: int) -> tuple[float, int]:
         started = time.monotonic()
         measurement = instrument.measure(Step(step.shots, step.queries[:queries]))
-        return time.monotonic() - started, measurement.tokens if measurement else 0
+        return time.monotonic() - started, measurement.tokens
 
     timed(1)  # The first call pays for warming up.
     seconds, counted = first_seconds, first_tokens = timed(1)

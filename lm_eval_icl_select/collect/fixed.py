@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ from tqdm import tqdm
 
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import STEPS_SAMPLED, Cost, cost_of
+from lm_eval_icl_select.collect.crew import Crew
 from lm_eval_icl_select.collect.instruments import Instrument, Step
 from lm_eval_icl_select.collect.runs import Progress, Reading, Run
+from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.runlog import RunLog
 
 
@@ -31,30 +34,41 @@ class FixedRun(Run):
     def prompts(self) -> float:
         return len(self.header.queries) * (self.length if self.header.pool else 1)
 
-    def collect(self, log: RunLog, budget: Budget) -> int:
+    def collect(self, log: RunLog, budget: Budget, crew: Crew) -> int:
         progress = self.read(log).progress
-        done = progress.steps
+        done, steps = progress.steps, islice(self.steps, progress.steps, self.length)
         with tqdm(
             desc=self.name, total=self.length, initial=done, unit=self.unit, smoothing=0
         ) as bar:
-            for step in islice(self.steps, done, self.length):
-                can_stop = progress.steps >= self.fewest_steps
-                if (
-                    can_stop
-                    and time.monotonic() + progress.seconds / progress.steps > budget.deadline
-                ):
+            while wave := self._within(budget, progress, islice(steps, crew.size)):
+                for measurement in crew.map([(self.header.id, (step,)) for step in wave]):
+                    if isinstance(measurement, IclSelectError):
+                        raise measurement
+                    log.append(progress.steps, measurement)
+                    if self.metric and progress.steps == done:
+                        self.metric.overall(measurement)  # If that fails, it should at once.
+                    progress.add(measurement)
+                    bar.update()
+                if len(wave) < crew.size:
                     break
-                measurement = self.instrument.measure(step, budget.tokens - progress.tokens)
-                if measurement is None and can_stop:
-                    break
-                if measurement is None:
-                    raise self._too_small(self.fewest_steps * self.instrument.tokens(step))
-                log.append(progress.steps, measurement)
-                if self.metric and progress.steps == done:
-                    self.metric.overall(measurement)  # If it cannot be computed, say so at once.
-                progress.add(measurement)
-                bar.update()
         return progress.tokens
+
+    def _within(self, budget: Budget, progress: Progress, steps: Iterable[Step]) -> list[Step]:
+        """The first of `steps` that the budget allows."""
+        can_stop = progress.steps >= self.fewest_steps
+        if can_stop and time.monotonic() + progress.seconds / progress.steps > budget.deadline:
+            return []
+        allowed: list[Step] = []
+        left = budget.tokens - progress.tokens
+        for step in steps:
+            cost = 0 if math.isinf(left) else self.instrument.tokens(step)
+            if cost and cost > left:
+                if progress.steps + len(allowed) < self.fewest_steps:
+                    raise self._too_small(self.fewest_steps * cost)
+                break
+            allowed.append(step)
+            left -= cost
+        return allowed
 
     def read(self, log: RunLog) -> Reading:
         progress = Progress.of(log.first(self.length))

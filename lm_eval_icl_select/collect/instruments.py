@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,8 +28,7 @@ class Step(NamedTuple):
 
 
 class Instrument(Protocol):
-    def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement | None:
-        """None, with the model not asked, if the step would cost more than `max_tokens`."""
+    def measure(self, step: Step) -> Measurement: ...
 
     def tokens(self, step: Step, /) -> int: ...
 
@@ -44,17 +42,15 @@ class Scorer:
     queries: Sequence[Row]
     keeps_responses: bool = False
 
-    def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement | None:
-        return next(iter(self.measure_all([step], max_tokens)), None)
+    def measure(self, step: Step) -> Measurement:
+        return self.measure_all([step])[0]
 
-    def measure_all(self, steps: Sequence[Step], max_tokens: float = math.inf) -> list[Measurement]:
+    def measure_all(self, steps: Sequence[Step]) -> list[Measurement]:
         """In one call, so that prompts share a common start. The first has the cost."""
         started = time.monotonic()
         with remembering_tokens(self.prompter.lm):
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
             tokens = self._cost(prompts)
-            if tokens > max_tokens:
-                return []
             responses = respond(self.prompter.lm, [prompt.requests for prompt in prompts])
         values, measurements, start = self._values(prompts, responses), [], 0
         for step in steps:
@@ -103,7 +99,7 @@ class Embedder:
     device: str | None
     queries: Sequence[Row]
 
-    def measure(self, step: Step, max_tokens: float = math.inf) -> Measurement:
+    def measure(self, step: Step) -> Measurement:
         encoder = _load_encoder(self.encoder, self.device)
         started = time.monotonic()
         texts = [self.queries[index].example.text for index in step.queries]

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from lm_eval_icl_select.collect.crew import is_leader
 from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.instruments import (
     Embedder,
@@ -106,7 +107,7 @@ class RunPlanner:
 
     def _subsets_so_far(self, request: Request) -> Run:
         run = replace(self._subsets(request.k, request.subsets), fewest_steps=2)
-        if request.subsets is not None:
+        if request.subsets is not None or not is_leader():
             return run
         # The default is a floor, so that it never replaces scores made from a longer run.
         with read_log(self.log_path(run)) as log:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost
+from lm_eval_icl_select.collect.crew import Crew
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.runlog import Measurement, RunHeader, RunLog
@@ -56,7 +57,7 @@ class Run(ABC):
         """About how many the whole run sends to the model."""
 
     @abstractmethod
-    def collect(self, log: RunLog, budget: Budget) -> int:
+    def collect(self, log: RunLog, budget: Budget, crew: Crew) -> int:
         """Add what `log` lacks, as far as the budget allows. Gives the tokens to charge to it."""
 
     @abstractmethod

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost, cost_of
+from lm_eval_icl_select.collect.crew import Crew
 from lm_eval_icl_select.collect.instruments import Scorer, Step
 from lm_eval_icl_select.collect.runs import Progress, Reading, Run
 from lm_eval_icl_select.log import logger
@@ -57,7 +58,8 @@ class SearchRun(Run):
     def prompts(self) -> float:
         return self.passes * len(self.full_passes[0].queries)
 
-    def collect(self, log: RunLog, budget: Budget) -> int:
+    def collect(self, log: RunLog, budget: Budget, crew: Crew) -> int:
+        """In the first process alone, since each round waits for the one before."""
         if not len(log) and self.subsets_log:
             _borrow(self.subsets_log, log)
         try:

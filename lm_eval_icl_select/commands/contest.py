@@ -85,6 +85,7 @@ class Entry:
 class Plan(NamedTuple):
     entries: list[Entry]
     failures: list[Failure]
+    subject: Subject
 
     @property
     def jobs(self) -> list[Job]:
@@ -104,7 +105,7 @@ def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Plan:
     }
     loader = TaskLoader(scoring.task_names, scoring.selector_names, scoring.include_path, metadata)
     subject = Subject.load(model, scoring)
-    plan = Plan([], [])
+    plan = Plan([], [], subject)
     for name in loader.names_with("random"):
         try:
             tasks = loader.load(name).tasks

@@ -13,10 +13,11 @@ from lm_eval_icl_select.commands.spec import ExportSpec
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.files import replace_file
 from lm_eval_icl_select.harness.choice import Choice, check_add_ons, choose
+from lm_eval_icl_select.harness.contexts import opening_messages, opening_text
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.models import backend_errors
-from lm_eval_icl_select.harness.prompts import Prompter, opening_messages, opening_text
+from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.standalone import exported_name, group_file, task_files
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
@@ -117,9 +118,9 @@ def _as_text(format: str, prompter: Prompter, choice: Choice) -> str:
             "serves them all. Use --format yaml or jsonl."
         )
     if format == "text":
-        return opening_text(prompter, choice.shots)
+        return opening_text(task, choice.shots, prompter.format)
     if format == "messages":
-        return _json(opening_messages(prompter, choice.shots), indent=1)
+        return _json(opening_messages(task, choice.shots, prompter.format), indent=1)
     return "".join(
         _json({"id": one.id, "text": one.text, "answer": one.answer, "row": row})
         for row, one in ((row, row.example) for row in choice.shots)

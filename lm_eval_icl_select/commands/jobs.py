@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from lm_eval_icl_select.collect.crew import process_count
+from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.planner import Request, RunPlanner
 from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.commands.spec import ScoreSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.fingerprint import identify
 from lm_eval_icl_select.harness.loading import load_tasks
-from lm_eval_icl_select.harness.models import backend_errors, load_model, with_defaults
+from lm_eval_icl_select.harness.models import alone, backend_errors, load_model, with_defaults
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Draw
@@ -42,7 +44,13 @@ class Subject:
 
     @classmethod
     def load(cls, model: LM | ModelSpec, spec: ScoreSpec) -> Subject:
+        if process_count() > 1 and isinstance(model, ModelSpec) and "tp_plan" in model.model_args:
+            raise UsageError(
+                "tp_plan makes all processes one model, and here each runs a model of its own. "
+                "For a model that needs several GPUs, set parallelize=True instead."
+            )
         lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
+        lm = alone(lm)
         model_args = model.model_args if isinstance(model, ModelSpec) else {}
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
@@ -101,6 +109,11 @@ def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec) -> Job:
             need: planner.plan(need, request) for need in SELECTORS[task.template.selector].needs
         }
     return Job(subject, spec, planner, k, runs)
+
+
+def measuring_functions(jobs: Sequence[Job]) -> dict[Hashable, Callable[..., Any]]:
+    runs = (run for job in jobs for run in job.runs.values())
+    return {run.header.id: run.instrument.measure for run in runs if isinstance(run, FixedRun)}
 
 
 def distinct_runs(jobs: Sequence[Job]) -> dict[Path, Run]:

@@ -1,14 +1,17 @@
 """`--model hf-shared`: the stock `hf` backend, with shared prefixes computed once.
 
-This file overrides `_loglikelihood_tokens`, a private name of lm-eval.
+This file overrides `_encode_pair` and `_loglikelihood_tokens`, private names of lm-eval.
 """
 
 from __future__ import annotations
 
+import math
 import random
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,16 +19,14 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from tqdm import tqdm
 
-from lm_eval_icl_select.engine import forward, support
-from lm_eval_icl_select.engine.plan import Request, count_distinct_tokens
-from lm_eval_icl_select.engine.tokens import TokenMemo
+from lm_eval_icl_select.engine import forward, sizing, support
+from lm_eval_icl_select.engine.plan import Ids, Request, count_distinct_tokens
+from lm_eval_icl_select.engine.tokens import Endings, TokenMemo
 from lm_eval_icl_select.log import logger
 
 Answer = tuple[float, bool]
-EncodedRequest = tuple[tuple[str, str] | None, list[int], list[int]]
+EncodedRequest = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]
 
-_ROW_LENGTH_ON_CPU = 512
-_ROW_LENGTH_ON_ACCELERATOR = 1024
 _FLOAT32_TOLERANCE = 1e-3
 
 
@@ -34,6 +35,7 @@ class SharedPrefixLM(HFLM):
 
     _token_memo: TokenMemo | None = None
     _reported_reason: str | None = None
+    _longest_checked = 0
 
     @classmethod
     def around(cls, lm: HFLM) -> SharedPrefixLM:
@@ -46,43 +48,52 @@ class SharedPrefixLM(HFLM):
     def remembering_tokens(self) -> Iterator[None]:
         """Tokenise each text once. The harness tokenises a context again for every choice."""
         outer = self._token_memo
-        algorithm = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
-        is_byte_pair = type(algorithm).__name__ == "BPE"
-        self._token_memo = outer or TokenMemo(super().tok_encode, is_byte_pair)
+        self._token_memo = outer or TokenMemo(self.tok_encode, self._endings)
         try:
             yield
         finally:
             self._token_memo = outer
 
-    def tok_encode(self, string: str, *args: Any, **kwargs: Any) -> list[int]:
-        if self._token_memo is None or args or kwargs:
-            return list(super().tok_encode(string, *args, **kwargs))
-        return self._token_memo(string)
+    def token_ids(self, text: str) -> Ids:
+        """Those of `tok_encode`, as an array, which is far quicker than a list to copy."""
+        return self._token_memo(text) if self._token_memo else array("i", self.tok_encode(text))
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Answer]:
         with self.remembering_tokens():
             return list(super().loglikelihood(requests, disable_tqdm=disable_tqdm))
 
-    def shares_prefixes(self, longest: int) -> bool:
-        """Whether inputs of up to `longest` tokens take the fast path. Logs once why not."""
-        reason = self._why_unsupported or support.why_too_long(self.model, longest)
-        if reason and reason != self._reported_reason:
-            self._reported_reason = reason
+    def shares_prefixes(self) -> bool:
+        """Whether it takes the fast path. Logs once why not."""
+        if self._why_unsupported not in (None, self._reported_reason):
+            self._reported_reason = reason = self._why_unsupported
             logger.warning("Not sharing prefixes, so this runs at the speed of hf: %s.", reason)
-        return reason is None
+        return self._why_unsupported is None
+
+    def _encode_pair(self, context: str, continuation: str) -> Any:
+        if self.backend != "causal":
+            return super()._encode_pair(context, continuation)
+        remembering = SimpleNamespace(backend=self.backend, tok_encode=self.token_ids)
+        return HFLM._encode_pair(remembering, context, continuation)
 
     def _loglikelihood_tokens(
         self, requests: list[EncodedRequest], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[Answer]:
         # Rolling windows come with no text, and share nothing.
-        if all(text and 0 < len(targets) <= self.max_length for text, _, targets in requests):
-            planned = self._as_planned(requests)
-            if planned and self.shares_prefixes(max(len(request.inputs) for request in planned)):
-                answers = self._run_with_progress(planned, disable_tqdm)
+        is_plain = all(
+            text and 0 < len(targets) <= self.max_length for text, _, targets in requests
+        )
+        if requests and is_plain and self.shares_prefixes():
+            answers = self._run_with_progress(self._as_planned(requests), disable_tqdm)
+            self._check_longest(requests, answers)
+            if self.shares_prefixes():
                 for (text, _, _), answer in zip(requests, answers, strict=True):
                     self.cache_hook.add_partial("loglikelihood", text, answer)
                 return answers
-        return list(super()._loglikelihood_tokens(requests, disable_tqdm=disable_tqdm, **kwargs))
+        return self._by_stock(requests, disable_tqdm=disable_tqdm, **kwargs)
+
+    def _by_stock(self, requests: Sequence[EncodedRequest], **kwargs: Any) -> list[Answer]:
+        as_lists = [(text, list(context), list(targets)) for text, context, targets in requests]
+        return list(super()._loglikelihood_tokens(as_lists, **kwargs))
 
     def _as_planned(self, requests: Sequence[EncodedRequest]) -> list[Request]:
         limit = self.max_length + 1
@@ -93,17 +104,21 @@ class SharedPrefixLM(HFLM):
                 self.max_length,
             )
         return [
-            Request((context + targets)[-limit:-1], targets) for _, context, targets in requests
+            Request((array("i", context) + array("i", targets))[-limit:-1], targets)
+            for _, context, targets in requests
         ]
 
     def _run_with_progress(self, requests: list[Request], disable_tqdm: bool) -> list[Answer]:
-        on_cpu = self.device.type == "cpu"
-        row_length = _ROW_LENGTH_ON_CPU if on_cpu else _ROW_LENGTH_ON_ACCELERATOR
-        if disable_tqdm or self.rank != 0:
-            return self._run(requests, row_length)
-        total = count_distinct_tokens([request.inputs for request in requests])
-        with tqdm(total=total, desc="Running loglikelihood requests", unit="token") as bar:
-            return self._run(requests, row_length, bar.update)
+        is_quiet = disable_tqdm or self.rank != 0
+        total = None if is_quiet else count_distinct_tokens([one.inputs for one in requests])
+        title = "Running loglikelihood requests"
+        with tqdm(total=total, desc=title, unit="token", disable=is_quiet) as bar:
+
+            def run(row_length: int) -> list[Answer]:
+                bar.reset()
+                return self._run(requests, row_length, bar.update)
+
+            return self._row_length.fitting(run)
 
     def _run(
         self,
@@ -116,12 +131,21 @@ class SharedPrefixLM(HFLM):
             return forward.loglikelihoods(self.model, requests, row_length, on_row)
 
     @cached_property
+    def _row_length(self) -> sizing.RowLength:
+        return sizing.RowLength(self.model)
+
+    @cached_property
+    def _endings(self) -> Endings | None:
+        algorithm = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
+        return Endings() if type(algorithm).__name__ == "BPE" else None
+
+    @cached_property
     def _why_unsupported(self) -> str | None:
         if self.backend != "causal":
             return "it is an encoder-decoder model"
-        return support.why_unsupported(self.model) or self._why_check_failed()
+        return support.why_unsupported(self.model) or self._why_trial_failed()
 
-    def _why_check_failed(self) -> str | None:
+    def _why_trial_failed(self) -> str | None:
         """Compare with the stock path on a small tree, in case transformers has changed."""
         draw = random.Random(0)
 
@@ -133,13 +157,32 @@ class SharedPrefixLM(HFLM):
         probes: list[EncodedRequest] = [
             (None, context, tokens(2)) for context in contexts for _ in range(2)
         ]
-        expected = super()._loglikelihood_tokens(probes, disable_tqdm=True, override_bs=1)
+        expected = self._by_stock(probes, disable_tqdm=True, override_bs=1)
         try:
             actual = self._run(self._as_planned(probes), row_length=8)
         except Exception as error:  # Whatever the cause, the stock path has just worked.
             return f"a trial run raised {type(error).__name__}"
-        rounding = 4 * torch.finfo(self.mixed_precision_dtype or self.model.dtype).eps
-        for (stock, _), (shared, _) in zip(expected, actual, strict=True):
-            if not abs(stock - shared) <= max(_FLOAT32_TOLERANCE, rounding * abs(stock)):
-                return f"a trial run gave {shared:.4f} where hf gives {stock:.4f}"
-        return None
+        gaps = (self._gap(*pair, tokens=2) for pair in zip(actual, expected, strict=True))
+        return next((f"a trial run {gap}" for gap in gaps if gap), None)
+
+    def _check_longest(self, requests: Sequence[EncodedRequest], answers: list[Answer]) -> None:
+        """Some faults show only in long prompts, so each that is a quarter longer is compared."""
+        lengths = [len(context) + len(targets) for _, context, targets in requests]
+        if max(lengths) <= 1.25 * self._longest_checked:
+            return
+        self._longest_checked = max(lengths)
+        _, context, targets = requests[place := lengths.index(max(lengths))]
+        try:
+            (stock,) = self._by_stock([(None, context, targets)], disable_tqdm=True, override_bs=1)
+        except torch.OutOfMemoryError:  # Stock needs logits at every position, and we do not.
+            logger.warning("hf runs out of memory on the longest prompt, so it was not compared.")
+            return
+        if gap := self._gap(answers[place], stock, len(targets)):
+            self._why_unsupported = f"on a prompt of {max(lengths)} tokens it {gap}"
+
+    def _gap(self, shared: Answer, stock: Answer, tokens: int) -> str | None:
+        """None if rounding explains it. That goes by the size of the logits, and of their sum."""
+        eps = torch.finfo(self.mixed_precision_dtype or self.model.dtype).eps
+        rounding = eps * (64 * math.sqrt(tokens) + 4 * abs(stock[0]))
+        is_near = abs(shared[0] - stock[0]) <= _FLOAT32_TOLERANCE + rounding
+        return None if is_near else f"gave {shared[0]:.4f} where hf gives {stock[0]:.4f}"

@@ -21,10 +21,8 @@ class PathCache:
     def as_arguments(self) -> dict[str, Any]:
         return {self._keyword: self._cache, "use_cache": True}
 
-    def keep(self, indices: list[int]) -> None:
+    def keep(self, indices: torch.Tensor, are_the_first: bool) -> None:
         """Drop every cached token but these. Layers hold [1, heads, tokens, head size]."""
-        index = torch.tensor(indices, dtype=torch.long)
         for layer in self._cache.layers:
-            index = index.to(layer.keys.device)
-            layer.keys = layer.keys.index_select(-2, index)
-            layer.values = layer.values.index_select(-2, index)
+            index = slice(len(indices)) if are_the_first else indices.to(layer.keys.device)
+            layer.keys, layer.values = layer.keys[:, :, index], layer.values[:, :, index]

@@ -1,14 +1,21 @@
-"""Run a plan through a transformers model."""
+"""Run a plan through a transformers model. The host waits for the device once, at the end."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
+from lm_eval_icl_select.engine import attention
 from lm_eval_icl_select.engine.cache import PathCache
 from lm_eval_icl_select.engine.plan import Request, Row, plan_rows
+
+# The logits of so many positions stay in a CPU's cache between the passes over them.
+_LOGITS_AT_ONCE_ON_CPU = 16
 
 
 @torch.no_grad()
@@ -19,48 +26,111 @@ def loglikelihoods(
     on_row: Callable[[int], object] = lambda tokens: None,
 ) -> list[tuple[float, bool]]:
     """Each request's summed log-probability, and whether greedy decoding gives its targets."""
-    totals = [0.0] * len(requests)
-    greedy = [True] * len(requests)
-    cache = PathCache(model)
+    window = getattr(model.config, "sliding_window", None)
+    if window and max(len(request.inputs) for request in requests) <= window:
+        window = None
+    runner = _RowRunner(model, window)
+    owners: list[int] = []
+    results = []
     for row in plan_rows(requests, row_length):
-        logprobs, is_best = _run_row(model, row, cache)
-        cache.keep(row.keep)
-        for read, logprob, best in zip(row.reads, logprobs, is_best, strict=True):
-            totals[read.request] += logprob
-            greedy[read.request] &= best
+        results.append(runner.run(row))
+        owners += (read.request for read in row.reads)
         on_row(len(row.tokens))
+
+    totals, greedy = [0.0] * len(requests), [True] * len(requests)
+    for owner, logprob, is_best in zip(owners, *torch.cat(results, dim=1).tolist(), strict=True):
+        totals[owner] += logprob
+        greedy[owner] &= bool(is_best)
     return list(zip(totals, greedy, strict=True))
 
 
-def _run_row(model: Any, row: Row, cache: PathCache) -> tuple[list[float], list[bool]]:
-    def tensor(values: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.long, device=model.device)
+class _RowRunner:
+    def __init__(self, model: Any, window: int | None) -> None:
+        self._model, self._window = model, window
+        self._device, self._dtype = model.device, model.dtype
+        self._cache = PathCache(model)
+        self._splits_attention = window is None and attention.applies_to(model)
+        last = (one for name, one in reversed([*model.named_modules()]) if name.endswith(".mlp"))
+        self._last_mlp = next(last, None)
 
-    # Some output layers reject an empty input, so a row of pure prefix reads one position too.
-    read_nodes = sorted({read.node for read in row.reads}) or [row.start]
-    logits = model(
-        input_ids=tensor(row.tokens)[None],
-        position_ids=tensor(row.positions)[None],
-        attention_mask=_ancestor_mask(
-            tensor(row.key_nodes), tensor(row.key_ends), len(row.tokens), model.dtype
-        ),
-        # Calling the output layer ourselves would miss what follows it, such as soft-capping.
-        logits_to_keep=tensor([node - row.start for node in read_nodes]),
-        **cache.as_arguments(),
-    ).logits[0]  # [read nodes, vocabulary]
+    def run(self, row: Row) -> torch.Tensor:
+        """[2, reads]: log-probabilities, and 1 where the token is the likeliest."""
+        # Some output layers reject an empty input, so a row of pure prefix reads one position too.
+        read_nodes = sorted({read.node for read in row.reads}) or [row.start]
+        place = {node: index for index, node in enumerate(read_nodes)}
+        tokens, depths, nodes, ends, read, places, targets, keep = self._to_device(
+            *(row.tokens, row.key_depths, row.key_nodes, row.key_ends),
+            [node - row.start for node in read_nodes],
+            [place[read.node] for read in row.reads],
+            [read.token for read in row.reads],
+            row.keep,
+        )
+        own = slice(-len(tokens), None)
+        hidden = (nodes[own, None] < nodes) | (nodes[own, None] >= ends)
+        mask = self._additive(hidden)
+        with ExitStack() as stack:
+            if self._splits_attention:
+                stack.enter_context(
+                    attention.tree_attention(self._model, mask[0, 0], row.trunk, read)
+                )
+            if self._last_mlp is not None:
+                stack.enter_context(_only_at(self._last_mlp, read, len(tokens)))
+            logits = self._model(
+                input_ids=tokens[None],
+                position_ids=depths[None, own],
+                attention_mask=self._windowed(mask, hidden, depths) if self._window else mask,
+                # Calling the output layer ourselves would miss what follows it, such as a cap.
+                logits_to_keep=read,
+                **self._cache.as_arguments(),
+            ).logits[0]  # [read nodes, vocabulary]
+        self._cache.keep(keep, are_the_first=row.keep[-1:] in ([], [len(row.keep) - 1]))
+        return _read(logits, places.to(logits.device), targets.to(logits.device))
 
-    place = {node: index for index, node in enumerate(read_nodes)}
-    places = tensor([place[read.node] for read in row.reads]).to(logits.device)
-    targets = tensor([read.token for read in row.reads]).to(logits.device)
-    logprobs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    return logprobs[places, targets].tolist(), (logits.argmax(-1)[places] == targets).tolist()
+    def _windowed(self, mask: torch.Tensor, hidden: torch.Tensor, depths: torch.Tensor) -> Any:
+        """The window goes by positions in a prompt. transformers would go by places in the row."""
+        assert self._window is not None
+        sliding = self._additive(hidden | (depths[-len(hidden) :, None] - depths >= self._window))
+        if getattr(self._model.config, "layer_types", None):
+            return {"full_attention": mask, "sliding_attention": sliding}
+        return sliding
+
+    def _additive(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[1, 1, row, cache + row]. Eager attention would add a boolean mask as 0 or 1."""
+        mask = torch.zeros(hidden.shape, dtype=self._dtype, device=hidden.device)
+        return mask.masked_fill_(hidden, torch.finfo(self._dtype).min)[None, None]
+
+    def _to_device(self, *lists: Sequence[int]) -> tuple[torch.Tensor, ...]:
+        """In one copy, which from pinned memory does not wait for the row before."""
+        joined = torch.from_numpy(np.fromiter(chain(*lists), np.int64))
+        if is_cuda := self._device.type == "cuda":
+            joined = joined.pin_memory()
+        return joined.to(self._device, non_blocking=is_cuda).split([len(one) for one in lists])  # type: ignore[no-any-return]
 
 
-def _ancestor_mask(
-    key_nodes: torch.Tensor, key_ends: torch.Tensor, row_length: int, dtype: torch.dtype
-) -> torch.Tensor:
-    """[1, 1, row, cache + row]. Additive, because eager attention adds a boolean mask as 0 or 1."""
-    queries = key_nodes[-row_length:, None]
-    hidden = (queries < key_nodes) | (queries >= key_ends)
-    mask = torch.zeros(hidden.shape, dtype=dtype, device=hidden.device)
-    return mask.masked_fill_(hidden, torch.finfo(dtype).min)[None, None]
+@contextmanager
+def _only_at(mlp: torch.nn.Module, places: torch.Tensor, length: int) -> Iterator[None]:
+    """The last layer's feed-forward part matters only where the output is read."""
+
+    def narrow(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        return inputs[0].index_select(1, places.to(inputs[0].device)), *inputs[1:]
+
+    def widen(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+        whole = output.new_zeros(1, length, output.shape[2])
+        return whole.index_copy_(1, places.to(output.device), output)
+
+    with mlp.register_forward_pre_hook(narrow), mlp.register_forward_hook(widen):
+        yield
+
+
+def _read(logits: torch.Tensor, places: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    if logits.device.type == "cpu":
+        totals = torch.cat(
+            [one.to(dtype).logsumexp(-1) for one in logits.split(_LOGITS_AT_ONCE_ON_CPU)]
+        )
+        # On a CPU, numpy finds the largest ten times as fast.
+        best = torch.from_numpy(logits.to(dtype).numpy().argmax(-1))
+    else:
+        totals, best = logits.to(dtype).logsumexp(-1), logits.argmax(-1)
+    logprobs = logits[places, targets].to(dtype) - totals[places]
+    return torch.stack([logprobs, (best[places] == targets).to(dtype)])

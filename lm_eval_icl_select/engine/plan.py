@@ -8,17 +8,24 @@ which cached tokens later rows still need.
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from operator import neg
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    Ids = array[int]
+else:
+    Ids = array
 
 
 class Request(NamedTuple):
     """The model reads `inputs`. Its last `len(targets)` positions predict `targets`."""
 
-    inputs: list[int]
-    targets: list[int]
+    inputs: Ids
+    targets: Sequence[int]
 
 
 class Read(NamedTuple):
@@ -35,9 +42,11 @@ class Row:
 
     start: int
     tokens: list[int]
-    positions: list[int]
     key_nodes: list[int]
     """The cached nodes, then this row's."""
+    key_depths: list[int]
+    trunk: int
+    """How many of the cached nodes are ancestors of the whole row. They come first."""
     key_ends: list[int]
     reads: list[Read]
     keep: list[int]
@@ -58,15 +67,19 @@ def plan_rows(requests: Sequence[Request], row_length: int) -> Iterator[Row]:
     for start in range(0, len(tree.tokens), row_length):
         stop = min(start + row_length, len(tree.tokens))
         key_nodes = [*cached, *range(start, stop)]
-        key_ends = [tree.ends[node] for node in key_nodes]
+        key_ends = [*map(tree.ends.__getitem__, cached), *tree.ends[start:stop]]
+        # The cache is one path from the root, so its depths count up and its ends never rise.
+        key_depths = [*range(len(cached)), *tree.depths[start:stop]]
+        trunk = bisect_right(key_ends, -stop, hi=len(cached), key=neg)
         keep = [index for index, end in enumerate(key_ends) if end > stop]
         reads = tree.reads[bisect_left(tree.reads, (start,)) : bisect_left(tree.reads, (stop,))]
-        tokens, positions = tree.tokens[start:stop], tree.depths[start:stop]
-        yield Row(start, tokens, positions, key_nodes, key_ends, reads, keep)
+        yield Row(
+            start, tree.tokens[start:stop], key_nodes, key_depths, trunk, key_ends, reads, keep
+        )
         cached = [key_nodes[index] for index in keep]
 
 
-def count_distinct_tokens(sequences: Sequence[list[int]]) -> int:
+def count_distinct_tokens(sequences: Sequence[Ids]) -> int:
     """How many tokens `plan_rows` would send through the model."""
     return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences))
 
@@ -95,9 +108,9 @@ def _build_tree(requests: Sequence[Request]) -> _Tree:
     return tree
 
 
-def _depth_first(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
+def _depth_first(sequences: Sequence[Ids]) -> Iterator[tuple[int, int]]:
     """Each sequence's index in sorted order, and how much it shares with the one before."""
-    previous: list[int] = []
+    previous: Sequence[int] = array("i")
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         yield index, shared_length(previous, sequences[index])
         previous = sequences[index]

@@ -44,14 +44,6 @@ def why_unsupported(model: Any) -> str | None:
     return None
 
 
-def why_too_long(model: Any, longest: int) -> str | None:
-    """The reason that prompts of this length must take the stock path, if there is one."""
-    window = getattr(model.config, "sliding_window", None)
-    if window and longest > window:
-        return f"prompts are longer than its sliding attention window of {window} tokens"
-    return None
-
-
 def _rope_types(config: Any) -> list[str | None]:
     rope = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]

@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import inspect
+import io
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stderr
 from itertools import islice
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from lm_eval_icl_select.errors import ModelError
+from lm_eval_icl_select.errors import ModelError, UsageError
+
+_NO_ECHO = (
+    "The model gave log-likelihoods of zero, which are not used. A completions server does this "
+    "when it ignores `echo`: use one that returns the prompt's log-probabilities, such as vLLM, "
+    "or use --model hf."
+)
+NO_LOGLIKELIHOODS = (
+    "This backend only writes text, and this run needs log-likelihoods. It can score a "
+    "generate_until task, such as gsm8k+search, with search, influence, datamodel, best_set or "
+    "one_shot. For this task, use --model hf, vllm, or local-completions with "
+    "tokenizer_backend=huggingface,tokenized_requests=True."
+)
 
 
 def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any]]]:
@@ -20,7 +34,14 @@ def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any
     generates = requests[0].request_type == "generate_until"
     method = lm.generate_until if generates else lm.loglikelihood
     has_bar = "disable_tqdm" in inspect.signature(method).parameters
-    answers = method(requests, **({"disable_tqdm": True} if has_bar else {}))
+    # The API backends draw a progress bar for each call, whatever they are told.
+    with redirect_stderr(io.StringIO()) if hasattr(lm, "base_url") else nullcontext():
+        try:
+            answers = method(requests, **({"disable_tqdm": True} if has_bar else {}))
+        except NotImplementedError:
+            if generates:
+                raise
+            raise UsageError(NO_LOGLIKELIHOODS) from None
     if len(answers) != len(requests):
         raise ModelError(
             f"The backend gave {len(answers)} answers to {len(requests)} requests. "
@@ -29,6 +50,9 @@ def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any
     each = iter(answers) if generates else ((float(value), bool(best)) for value, best in answers)
     responses = [[list(islice(each, one.repeats)) for one in prompt] for prompt in prompts]
     if not generates:
+        # lm-eval sums no log-probabilities at all to the integer 0, and any others to a float.
+        if any(type(value) is int and not value for value, _ in answers):
+            raise ModelError(_NO_ECHO)
         check_answers(loglikelihoods(responses))
     return responses
 
@@ -53,8 +77,4 @@ def check_answers(prompts: Sequence[Sequence[float]]) -> None:
     # A model can be certain of one answer, but not of several choices, nor of every answer.
     zeros = [len(values) for values in prompts if not any(values)]
     if max(zeros, default=0) > 1 or len(zeros) == len(prompts) > 1:
-        raise ModelError(
-            "The model gave a log-likelihood of zero for every choice, which is not used. A "
-            "completions server does this when it ignores `echo`: use one that returns the "
-            "prompt's log-probabilities, such as vLLM, or use --model hf."
-        )
+        raise ModelError(_NO_ECHO)

@@ -1,14 +1,20 @@
-"""Load any of the harness's backends, and learn its window and what requests cost on it."""
+"""Load any of the harness's backends, and learn its window and what requests cost on it.
+
+This file sets `_rank` and `_world_size`, private names of lm-eval.
+"""
 
 from __future__ import annotations
 
+import copy
 import logging
 import sys
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CachingLM, TemplateLM
@@ -22,11 +28,27 @@ from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.shell import ModelSpec
 
+_TOKENIZER_LOGGER = logging.getLogger("transformers.tokenization_utils_base")
+_BATCHING_THEMSELVES = ("vllm", "sglang")
+_SERVED = ("local-completions", "local-chat-completions")
+# lm-eval's waits between eight tries add up to half a minute, which outlasts a quick restart.
+_TRIES = 8
+_CONCURRENT = 16
 _HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
 
 
 def with_defaults(spec: ModelSpec) -> ModelSpec:
-    """For `hf`, choose the best device present, and float32 if that is a CPU."""
+    """For `hf`, choose the best device present, and float32 if that is a CPU.
+
+    For other backends, send enough at once to keep them busy.
+    """
+    if spec.model in _SERVED:
+        # lm-eval's concurrent client refuses a URL with a login in it.
+        has_login = "@" in urlsplit(str(spec.model_args.get("base_url"))).netloc
+        defaults = {"num_concurrent": 1 if has_login else _CONCURRENT, "max_retries": _TRIES}
+        return replace(spec, model_args={**defaults, **spec.model_args})
+    if spec.model in _BATCHING_THEMSELVES and "batch_size" not in spec.model_args:
+        return replace(spec, batch_size=spec.batch_size or "auto")
     if spec.model not in _HUGGING_FACE:
         return spec
     import torch
@@ -63,22 +85,31 @@ def load_model(model: LM | ModelSpec) -> LM:
         return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
 
 
+def alone(lm: LM) -> LM:
+    """A backend that takes itself for the only process, so that lm-eval gives it every row."""
+    if lm.world_size == 1:
+        return lm
+    own = copy.copy(lm)
+    own._rank, own._world_size = 0, 1
+    return own
+
+
 def is_hugging_face(lm: LM) -> bool:
     # Importing the backend only to ask this would load torch.
     module = sys.modules.get("lm_eval.models.huggingface")
     return module is not None and isinstance(lm, module.HFLM)
 
 
-def tokeniser(lm: LM) -> Callable[[str], list[int]] | None:
-    encode: Callable[[str], list[int]] | None = getattr(lm, "tok_encode", None)
+def tokeniser(lm: LM) -> Callable[[str], Sequence[int]] | None:
+    encode = getattr(lm, "token_ids", None) or getattr(lm, "tok_encode", None)
     if encode is None or not getattr(lm, "tokenizer_backend", True):
         return None
     return partial(_encode_quietly, encode)
 
 
-def _encode_quietly(encode: Callable[[str], list[int]], text: str) -> list[int]:
+def _encode_quietly(encode: Callable[[str], Sequence[int]], text: str) -> Sequence[int]:
     """transformers warns of a text too long for the model. We measure it so as not to send it."""
-    chatty = logging.getLogger("transformers.tokenization_utils_base")
+    chatty = _TOKENIZER_LOGGER
     was_disabled, chatty.disabled = chatty.disabled, True
     try:
         return encode(text)
@@ -125,18 +156,30 @@ def count_tokens(lm: LM, requests: Sequence[Instance]) -> int:
     if requests[0].request_type == "generate_until":
         texts = (one for one in requests if isinstance(one.args[0], str))
         return sum(len(encode(one.args[0])) * one.repeats for one in texts)
-    # An empty context is given as one token.
-    inputs = [([] if one.args[0] else [-1]) + encode("".join(one.args))[:-1] for one in requests]
-    if hasattr(lm, "shares_prefixes") and lm.shares_prefixes(max(map(len, inputs))):
-        return count_distinct_tokens(inputs)
-    if is_hugging_face(lm) and lm.logits_cache:
-        return sum(map(len, set(map(tuple, inputs))))
-    return sum(map(len, inputs))
+    inputs = [encode("".join(one.args))[:-1] for one in requests]
+    if not is_hugging_face(lm):
+        return sum(map(len, inputs)) + sum(not one.args[0] for one in requests)
+    arrays = [array("i", ids) for ids in inputs]
+    for ids, request in zip(arrays, requests, strict=True):
+        if not request.args[0]:
+            ids.insert(0, -1)  # An empty context is given as one token.
+    if hasattr(lm, "shares_prefixes") and lm.shares_prefixes():
+        return count_distinct_tokens(arrays)
+    distinct = {ids.tobytes(): ids for ids in arrays}.values()
+    return sum(map(len, distinct if lm.logits_cache else arrays))
 
 
 @contextmanager
 def backend_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
     """Backends raise anything, and their messages may quote a URL or a key."""
+
+    def without_secrets(record: logging.LogRecord) -> bool:
+        record.msg, record.args = redact(record.getMessage(), model_args), ()
+        return True
+
+    # It logs each failed request, headers and all.
+    api_logger = logging.getLogger("lm_eval.models.api_models")
+    api_logger.addFilter(without_secrets)
     try:
         yield
     except IclSelectError:
@@ -144,6 +187,8 @@ def backend_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> 
     except Exception as error:
         cause = redact(f"{type(error).__name__}: {error}", model_args)
         raise ModelError(f"{what}. {cause}\n{next_step}") from None
+    finally:
+        api_logger.removeFilter(without_secrets)
 
 
 def _with_shared_prefixes(lm: LM) -> LM:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
-from lm_eval.api.task import ConfigurableTask
 
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError, WindowError
+from lm_eval_icl_select.harness.asking import NO_LOGLIKELIHOODS
+from lm_eval_icl_select.harness.contexts import PlainContexts, context_of
 from lm_eval_icl_select.harness.models import (
     answer_length,
     generation_limit,
@@ -65,7 +66,8 @@ def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
         """With the first choice as its answer, because a changed label is no changed template."""
         return row.relabelled(0) if task.shows_choices else row
 
-    requests = _prompt(task, [masked(shot)], query, PromptFormat(), None).requests
+    context = context_of(task, [masked(shot)], query, PromptFormat(), None)
+    requests = _prompt(task, query, context, 1, PromptFormat()).requests
     # How the answer is generated is no part of the prompt.
     texts = [[one for one in request.args if isinstance(one, str)] for request in requests]
     if task.has_own_metrics:  # Its few-shot templates may treat each row in its own way.
@@ -87,7 +89,7 @@ class Prompter:
     def build(self, shots: Sequence[Row], query: Row) -> Prompt:
         """The prompt with as many of the first `shots` as fit. Nothing is ever cut."""
         for count in range(len(shots), -1, -1):
-            prompt = _prompt(self.task, shots[:count], query, self.format, self.lm)
+            prompt = self._render(shots[:count], query)
             if self.fits(prompt.requests):
                 return prompt
         raise self._too_long(query)
@@ -108,7 +110,19 @@ class Prompter:
         )
 
     def render(self, shots: Sequence[Row], query: Row) -> list[Instance]:
-        return _prompt(self.task, shots, query, self.format, self.lm).requests
+        return self._render(shots, query).requests
+
+    def _render(self, shots: Sequence[Row], query: Row) -> Prompt:
+        if self.format.chat_template is None and not self.task.multiple_input:
+            context = self._plain_contexts(shots, query)
+        else:
+            chat = self.lm.apply_chat_template if self.format.chat_template else None
+            context = context_of(self.task, shots, query, self.format, chat)
+        return _prompt(self.task, query, context, len(shots), self.format)
+
+    @cached_property
+    def _plain_contexts(self) -> PlainContexts:
+        return PlainContexts(self.task, self.format)
 
     def fits(self, requests: Sequence[Instance]) -> bool:
         encode, limit = tokeniser(self.lm), self.limit
@@ -118,11 +132,7 @@ class Prompter:
         if generates:
             return True
         if not isinstance(context, str):
-            raise UsageError(
-                "This backend sends chat messages, and gives no log-likelihoods for them. Use a "
-                "completions endpoint with tokenizer_backend=huggingface,tokenized_requests=True, "
-                "or --model hf."
-            )
+            raise UsageError(NO_LOGLIKELIHOODS)
         if encode is None or limit is None:
             return True
         return all(len(encode("".join(request.args))) <= limit for request in requests)
@@ -131,60 +141,13 @@ class Prompter:
         """Changes if the tokenizer, or how the backend calls it, treats these rows differently."""
         encode = tokeniser(self.lm)
         texts = (" ".join([row.example.text, *row.example.choices]) for row in rows)
-        return encode and digest([encode(text) for text in texts])
-
-
-def opening_messages(prompter: Prompter, shots: Sequence[Row]) -> list[dict[str, str]]:
-    """The instruction and the examples: all that comes before the question."""
-    format = prompter.format.model_copy(update={"fewshot_as_multiturn": True})
-    task, query = prompter.task, _any_question(prompter.task, shots)
-    made = context_of(task, shots, query, format, lambda messages, **_: messages)
-    messages: list[dict[str, str]] = made[0] if task.multiple_input else made
-    return messages[: max(at for at, one in enumerate(messages) if one["role"] == "user")]
-
-
-def opening_text(prompter: Prompter, shots: Sequence[Row]) -> str:
-    """The same with no chat template."""
-    task, query = prompter.task, _any_question(prompter.task, shots)
-    whole, bare = (context_of(task, some, query, prompter.format, None) for some in (shots, ()))
-    if task.multiple_input:
-        whole, bare = whole[0], bare[0]
-    instruction = "".join(
-        one["content"] for one in opening_messages(prompter, shots) if one["role"] == "system"
-    )
-    return str(whole.removesuffix(bare.removeprefix(instruction)))
-
-
-def _any_question(task: TemplateTask, shots: Sequence[Row]) -> Row:
-    return next(iter(task.splits.test or shots))
-
-
-def context_of(
-    task: TemplateTask,
-    shots: Sequence[Row],
-    query: Row,
-    format: PromptFormat,
-    chat_template: Callable[..., Any] | None,
-) -> Any:
-    task.sampler.shots = shots
-    return ConfigurableTask.fewshot_context(
-        task,
-        doc=query,
-        num_fewshot=len(shots),
-        system_instruction=format.system_instruction,
-        apply_chat_template=chat_template is not None,
-        fewshot_as_multiturn=format.fewshot_as_multiturn,
-        chat_template=chat_template,
-        gen_prefix=task.doc_to_prefix(query),
-    )
+        return encode and digest([list(encode(text)) for text in texts])
 
 
 def _prompt(
-    task: TemplateTask, shots: Sequence[Row], query: Row, format: PromptFormat, lm: Any
+    task: TemplateTask, query: Row, context: Any, shots: int, format: PromptFormat
 ) -> Prompt:
-    chat = format.chat_template is not None
-    context = context_of(task, shots, query, format, lm.apply_chat_template if chat else None)
-    metadata = (task.task_name, 0, task.config.repeats)
+    metadata, chat = (task.task_name, 0, task.config.repeats), format.chat_template is not None
     made = task.construct_requests(query, context, metadata=metadata, apply_chat_template=chat)
     requests = made if isinstance(made, list) else [made]
-    return Prompt(requests, len(shots), context, len(query.example.choices))
+    return Prompt(requests, shots, context, len(query.example.choices))

@@ -19,8 +19,8 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.contexts import context_of
 from lm_eval_icl_select.harness.folders import BUILT_IN_TASKS
-from lm_eval_icl_select.harness.prompts import context_of
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.identity import PromptFormat

@@ -1,55 +1,32 @@
-"""`local-completions` against a stand-in server on the loopback address."""
-
-import json
-import threading
-import zlib
-from http.server import BaseHTTPRequestHandler, HTTPServer
+"""`local-completions` against a small server around a tiny model."""
 
 import pytest
 from lm_eval.utils import simple_parse_args_string
 
+from lm_eval_icl_select import ModelSpec
 from lm_eval_icl_select.cli import main
-from lm_eval_icl_select.errors import ScoresError
+from lm_eval_icl_select.errors import ModelError, ScoresError, UsageError
+from lm_eval_icl_select.runlog import read_log
+from tests.support.models import tiny_model
+from tests.support.plain import GENERATING
+from tests.support.server import ModelServer
 
 SECRETS = ("in-login", "in-query", "in-argument", "in-environment")
 
 
-class Completions(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.server.mode == "refuses":
-            return self.reply(401, {"error": f"Wrong key: {' '.join(SECRETS)}"})
-        choices = []
-        for index, prompt in enumerate(request["prompt"]):
-            value = -1 - zlib.crc32(str(prompt).encode()) / 2**32
-            values = [value] * (1 if self.server.mode == "ignores echo" else len(prompt) + 1)
-            logprobs = {"token_logprobs": values, "top_logprobs": [{"x": 0}] * len(values)}
-            choices.append({"index": index, "logprobs": logprobs})
-        return self.reply(200, {"choices": choices})
-
-    def reply(self, status, body):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def server():
-    with HTTPServer(("127.0.0.1", 0), Completions) as server:
-        server.mode = "works"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+    server = ModelServer(tiny_model())
+    server.message = f"Wrong key: {' '.join(SECRETS)}"
+    yield server
+    server.stop()
 
 
 @pytest.fixture
 def model_args(server, tiny_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "in-environment")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    url = f"http://me:in-login@127.0.0.1:{server.server_port}/v1/completions?key=in-query"
+    url = f"http://me:in-login@127.0.0.1:{server.port}/v1/completions?key=in-query"
     return (
         f"model=served,base_url={url},auth_token=in-argument,max_retries=1,"
         f"tokenizer={tiny_path},tokenizer_backend=huggingface"
@@ -59,17 +36,17 @@ def model_args(server, tiny_path, monkeypatch):
 @pytest.mark.parametrize(
     ("mode", "message"),
     [
-        ("works", "Add your own base_url, auth_token"),
-        ("ignores echo", "ignores `echo`"),
-        ("refuses", "401"),
+        (None, "Add your own base_url, auth_token"),
+        ("no echo", "ignores `echo`"),
+        (401, "401"),
     ],
 )
 def test_no_key_reaches_a_file_a_path_or_a_message(toy, server, model_args, capsys, mode, message):
-    server.mode = mode
+    server.fault = lambda _: mode
     flags = ["--include_path", str(toy.tasks), "--tasks", "toy_influence", "--subsets", "4"]
     code = main(["score", "-M", "local-completions", "-a", model_args, "-b", "16", *flags])
     printed = "".join(capsys.readouterr())
-    assert (code == 0) == (mode == "works")
+    assert (code == 0) == (mode is None)
     assert message in printed
     files = [path for path in toy.root.glob("icl_runs/**/*") if path.is_file()]
     assert files
@@ -90,3 +67,68 @@ def test_a_served_model_uses_the_scores_that_hf_made(toy, tiny_path, model_args)
     served = model_args.replace("model=served", f"model={tiny_path}")
     evaluation = toy.evaluate("local-completions", "toy_maxig", model_args=served, limit=1)
     assert evaluation.record["scored_model"] == "tiny"
+
+
+@pytest.fixture
+def served(server, tiny_path, monkeypatch):
+    def spec(backend="local-completions", **arguments):
+        url = f"http://127.0.0.1:{server.port}/v1/completions"
+        own = {"tokenizer": tiny_path, "tokenizer_backend": "huggingface"}
+        own = own if backend == "local-completions" else {}
+        return ModelSpec(backend, {"model": "served", "base_url": url, **own, **arguments})
+
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    return spec
+
+
+def influences(toy, model, **flags):
+    scores = toy.score(model, subsets=6, metric="probability", **flags).scores
+    return {one.id: one.score for one in scores.examples}
+
+
+def test_limits_errors_and_a_restart_change_no_score(toy, server, served, tiny_path):
+    server.fault = {3: 429, 4: 429, 20: 500, 41: 503, 60: "restart"}.get
+    local = influences(toy, ModelSpec("hf", {"pretrained": tiny_path}), dir="local")
+    assert influences(toy, served()) == pytest.approx(local, abs=1e-4)
+    assert server.requests >= 6 * 16 + 5
+    assert server.most_waiting > 1
+
+
+@pytest.mark.parametrize("fault", [500, "no echo"])
+def test_a_server_that_stays_broken_loses_only_the_subset_in_hand(toy, server, served, fault):
+    server.fault = lambda number: fault if number > 4 * 16 else None
+    with pytest.raises(ModelError):
+        influences(toy, served(max_retries=1))
+    with read_log(next(toy.root.glob("icl_runs/logs/*/*.sqlite"))) as log:
+        assert len(log) == 4
+    server.fault = lambda _: None
+    resumed = influences(toy, served())
+    assert resumed == pytest.approx(influences(toy, served(), dir="whole"), abs=1e-4)
+
+
+def test_a_failed_request_is_logged_without_its_key(toy, server, served, caplog, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "in-environment")
+    server.fault, server.message = {3: 500}.get, "Busy"
+    influences(toy, served())
+    assert "Bearer ***" in caplog.text
+    assert "in-environment" not in caplog.text
+
+
+def test_one_reply_with_no_echo_among_good_ones_is_not_used(toy, server, served):
+    server.fault = {5: "no echo"}.get
+    with pytest.raises(ModelError, match="echo"):
+        influences(toy, served())
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_chat_only_api_is_told_what_it_can_score(plain, served, chat):
+    with pytest.raises(UsageError, match="can score a generate_until task"):
+        plain.score(served("local-chat-completions"), "mine+search", apply_chat_template=chat)
+
+
+def test_a_chat_only_api_scores_a_generating_task(plain, served):
+    plain.save(**GENERATING)
+    model = served("local-chat-completions")
+    scores = plain.score(model, "mine+search", subsets=4, apply_chat_template=True).scores
+    assert len(scores.ordered_set) == 4
+    assert 0 < scores.examples[0].score < 1

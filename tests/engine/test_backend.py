@@ -1,14 +1,19 @@
 import copy
+import functools
+from array import array
 
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from lm_eval.api.instance import Instance
 
-from lm_eval_icl_select.engine import backend, forward
+from lm_eval_icl_select.engine import attention, forward, sizing
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
+from lm_eval_icl_select.engine.plan import Request, plan_rows
 from lm_eval_icl_select.engine.support import TESTED_MODEL_TYPES
 from tests.support.models import VOCABULARY, in_memory, tiny_model
 
@@ -43,7 +48,8 @@ def fast_calls(monkeypatch):
         return run(model, requests, *args)
 
     monkeypatch.setattr(forward, "loglikelihoods", counted)
-    monkeypatch.setattr(backend, "_ROW_LENGTH_ON_CPU", 16)
+    monkeypatch.setattr(sizing, "MOST", 16)
+    monkeypatch.setattr(attention, "_BLOCK", 5)
     return calls
 
 
@@ -68,6 +74,94 @@ def test_listed_models_match_stock_on_the_fast_path(model_type, attention, fast_
     assert fast_calls[-1] == len(PAIRS)
 
 
+MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+WINDOWED = {
+    "mistral": {},
+    "phi3": {},
+    **{name: {"use_sliding_window": True, **MIXED} for name in ("qwen2", "qwen3")},
+    **dict.fromkeys(("gemma2", "gemma3_text"), MIXED),
+}
+
+
+@pytest.mark.parametrize("window", [3, 20])
+@pytest.mark.parametrize("model_type", WINDOWED)
+def test_prompts_past_a_sliding_window_match_stock_on_the_fast_path(
+    model_type, window, fast_calls, caplog
+):
+    settings = {**SETTINGS.get(model_type, {}), **WINDOWED[model_type]}
+    windowed, whole = (
+        tiny_model(model_type, sliding_window=size, **settings) for size in (window, 500)
+    )
+    answers = assert_as_stock(in_memory(windowed))
+    assert reasons(caplog) == []
+    assert abs(answers[0][0] - assert_as_stock(in_memory(whole))[0][0]) > 0.01
+
+
+@functools.cache
+def stock_of(name):
+    settings = {"llama": {}, "gpt2": {}, "mistral": {"sliding_window": 4}}[name]
+    return in_memory(tiny_model(name, **settings), max_length=12)
+
+
+ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral"])
+@given(st.lists(st.tuples(ids, ids), min_size=1, max_size=8), st.integers(1, 40))
+def test_any_tree_of_tokens_matches_stock_at_any_row_length(name, pairs, row_length):
+    """With repeats, and with prompts on both sides of the model's 12 tokens."""
+    stock, requests = stock_of(name), [(None, *pair) for pair in pairs + pairs[:1]]
+    planned = SharedPrefixLM.around(stock)._as_planned(requests)
+    actual = forward.loglikelihoods(stock.model, planned, row_length)
+    expected = [stock._loglikelihood_tokens([one], disable_tqdm=True)[0] for one in requests]
+    assert [value for value, _ in actual] == pytest.approx([v for v, _ in expected], abs=1e-3)
+    assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
+
+
+def test_a_fault_that_only_long_prompts_show_is_caught_on_the_runs_own(caplog):
+    def wrap_positions(_, args, kwargs):
+        positions = kwargs.get("position_ids")
+        return args, {**kwargs, "position_ids": None if positions is None else positions % 20}
+
+    stock = in_memory(tiny_model())
+    stock.model.register_forward_pre_hook(wrap_positions, with_kwargs=True)
+    shared = SharedPrefixLM.around(stock)
+    shared.loglikelihood(requests_for(PAIRS[-2:-1]))
+    assert reasons(caplog) == []
+    assert shared.loglikelihood(requests_for(PAIRS)) == stock.loglikelihood(requests_for(PAIRS))
+    assert "on a prompt of" in reasons(caplog)[0]
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory")]
+)
+def test_on_running_out_of_memory_it_goes_on_with_shorter_rows(error, caplog):
+    def small_device(_, args, kwargs):
+        # Stock needs no mask for one prompt, so this fails the engine alone.
+        if kwargs["attention_mask"] is not None and args[0].shape[1] > 30:
+            raise error
+
+    stock = in_memory(tiny_model())
+    stock.model.model.layers[1].register_forward_pre_hook(small_device, with_kwargs=True)
+    assert_as_stock(stock)
+    assert "Going on with 16 tokens" in caplog.text
+    assert reasons(caplog) == []
+    assert stock.model.config._attn_implementation == "sdpa"
+
+
+def test_the_host_never_waits_for_a_row():
+    """A tensor on the meta device has no values, so any such wait would raise."""
+    requests = [Request(array("i", [1, 2, 3, at, at]), [4, 5]) for at in range(4)]
+    for model in (tiny_model(), tiny_model("mistral", sliding_window=2)):
+        runner = forward._RowRunner(model.to("meta"), getattr(model.config, "sliding_window", None))
+        assert sum(runner.run(row).shape[1] for row in plan_rows(requests, 4)) == 8
+
+
+def test_rows_are_shorter_where_memory_is_short():
+    config = transformers.LlamaConfig()
+    assert sizing.tokens_within(2**26, config) < 64 < 1024 < sizing.tokens_within(2**32, config)
+
+
 def with_lora():
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
     return peft.get_peft_model(tiny_model(), config)
@@ -88,7 +182,8 @@ UNSUPPORTED = {
         "gpt_neo", attention_types=[[["global", "local"], 1]], window_size=8
     ),
     "ALiBi": lambda: tiny_model("falcon", alibi=True),
-    "sliding attention window of 8": lambda: tiny_model("mistral", sliding_window=8),
+    "'mamba' architecture": lambda: tiny_model("mamba", state_size=4),
+    "'lfm2' architecture": lambda: tiny_model("lfm2", layer_types=["conv", "full_attention"]),
     "rotary embedding": lambda: tiny_model(rope_parameters=DYNAMIC_ROPE),
     "adapter": with_lora,
     "encoder-decoder": encoder_decoder,

@@ -4,9 +4,11 @@ from random import Random
 import pytest
 import tokenizers
 from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers import models, pre_tokenizers, processors, trainers
 
-from lm_eval_icl_select.engine.tokens import TokenMemo
+from lm_eval_icl_select.engine.plan import shared_length
+from lm_eval_icl_select.engine.tokens import Endings, TokenMemo
 from tests.support.texts import PIECES, texts_that_start_alike
 
 THREE_DIGITS = tokenizers.Regex(r"\p{N}{1,3}| ?\p{L}+|\s+(?!\S)|\s+|[^\s\p{L}\p{N}]+")
@@ -23,7 +25,7 @@ KINDS = {
 
 
 @cache
-def encoder(kind):
+def encoder(kind, form="<s> $A"):
     model, trainer, splitter = KINDS[kind]
     tokenizer, random = tokenizers.Tokenizer(model()), Random(0)
     tokenizer.pre_tokenizer = splitter
@@ -34,23 +36,36 @@ def encoder(kind):
     settings = {"vocab_size": 120, "special_tokens": ["<s>", "</s>"], "show_progress": False}
     tokenizer.train_from_iterator(corpus, trainer(**settings))
     tokenizer.post_processor = processors.TemplateProcessing(
-        "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+        form, special_tokens=[("<s>", 0), ("</s>", 1)]
     )
     return lambda text: tokenizer.encode(text).ids
 
 
+@pytest.mark.parametrize("form", ["<s> $A", "<s> $A </s>"])
 @pytest.mark.parametrize("kind", KINDS)
-@given(texts_that_start_alike())
-def test_the_ids_are_those_of_the_whole_text(kind, texts):
-    encode = encoder(kind)
-    memo = TokenMemo(encode, is_byte_pair=kind != "unigram")
-    assert [memo(text) for text in texts * 2] == [encode(text) for text in texts * 2]
+@given(texts_that_start_alike(), st.lists(st.sampled_from(PIECES), max_size=4), st.integers(0, 999))
+def test_the_ids_are_those_of_the_whole_text_whatever_came_before(kind, form, texts, pieces, back):
+    encode, endings = encoder(kind, form), None if kind == "unigram" else Endings()
+    # The same endings again, after a start that differs at some place.
+    place = max(shared_length(min(texts), max(texts)) - back % 12, 0)
+    changed = [text[:place] + "".join(pieces) + text[place:] for text in texts]
+    for batch in (texts * 2, changed, [PIECES[1] + text for text in texts]):
+        memo = TokenMemo(encode, endings)
+        assert [list(memo(text)) for text in batch] == [encode(text) for text in batch]
 
 
-def test_a_shared_start_is_tokenised_once():
-    lengths = []
-    memo = TokenMemo(lambda text: lengths.append(len(text)) or encoder("byte-level")(text), True)
-    start = "Note: sea wind 1234\n###\n" * 400
-    for index in range(50):
-        memo(f"{start}Note: {index}")
-    assert sum(length > 500 for length in lengths) == 1
+def test_examples_are_tokenised_once_and_so_are_the_questions_that_follow_them():
+    lengths, endings = [], Endings()
+    for word in ("sea", "wind", "tide"):
+        lengths.clear()
+        memo = TokenMemo(
+            lambda text: lengths.append(len(text)) or encoder("byte-level")(text), endings
+        )
+        for index in range(50):
+            for choice in (" calm", " rough", ""):
+                memo(
+                    f"Note: {word} 1234\n###\n" * 400
+                    + f"Note: {index * 7919 % 1000}\nKind:{choice}"
+                )
+        assert sum(length > 500 for length in lengths) == 1
+    assert len(lengths) < 12

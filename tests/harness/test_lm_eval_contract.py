@@ -21,6 +21,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
         (load_yaml, ["path", "resolve_func", "recursive", "_seen"]),
         (TaskFactory.__init__, ["self", "meta"]),
         (TaskIndex.build, ["paths", "resolve_includes"]),
+        (HFLM._encode_pair, ["self", "context", "continuation"]),
         (HFLM._loglikelihood_tokens, ["self", "requests", "disable_tqdm", "override_bs"]),
         (MergeDictAction.__call__, ["self", "parser", "namespace", "values", "option_string"]),
     ],

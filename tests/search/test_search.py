@@ -204,7 +204,7 @@ def test_a_round_pays_once_for_the_examples_that_its_prompts_share(toy, tmp_path
     _, measurements = logged(tmp_path)
     assert any(one.tokens == 0 for one in measurements)
     # The engine's start-up check sends a few more.
-    assert found.made.tokens <= sum(sent) < found.made.tokens + 100
+    assert found.made.tokens <= sum(sent) < 1.05 * found.made.tokens
 
 
 def test_compare_evaluates_its_one_prompt_once(toy):

@@ -1,0 +1,93 @@
+"""All that comes before the model's answer, as the harness's own `fewshot_context` gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.api.utils import maybe_delimit
+
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.template import TemplateTask
+from lm_eval_icl_select.identity import PromptFormat
+
+
+class PlainContexts:
+    """With no chat template, a context is three parts end to end. Each is rendered once."""
+
+    def __init__(self, task: TemplateTask, format: PromptFormat) -> None:
+        self._task, self._format = task, format
+        self._shots: list[Row] = []
+        self._examples = ""
+
+    def __call__(self, shots: Sequence[Row], query: Row) -> str:
+        instruction, question = self._parts(query)
+        return instruction + self._examples_in(shots, query) + question
+
+    def opening(self, shots: Sequence[Row], query: Row) -> str:
+        return self._parts(query)[0] + self._examples_in(shots, query)
+
+    def _parts(self, query: Row) -> tuple[str, str]:
+        task, key = self._task, ("parts", self._format.system_instruction)
+        if key not in query.rendered:
+            description = task.resolve_field(query, task.config.description) or ""
+            instruction = maybe_delimit(key[1], description, task.config.fewshot_delimiter)
+            query.rendered[key] = instruction, self._whole((), query).removeprefix(instruction)
+        parts: tuple[str, str] = query.rendered[key]
+        return parts
+
+    def _examples_in(self, shots: Sequence[Row], query: Row) -> str:
+        # By identity: a row with a false label is equal to the true one.
+        if [*map(id, shots)] != [*map(id, self._shots)]:
+            instruction, question = self._parts(query)
+            whole = self._whole(shots, query)
+            self._shots = list(shots)
+            self._examples = whole[len(instruction) : len(whole) - len(question)]
+        return self._examples
+
+    def _whole(self, shots: Sequence[Row], query: Row) -> str:
+        made = context_of(self._task, shots, query, self._format, None)
+        return str(made[0] if self._task.multiple_input else made)
+
+
+def opening_messages(
+    task: TemplateTask, shots: Sequence[Row], format: PromptFormat
+) -> list[dict[str, str]]:
+    """The instruction and the examples: all that comes before the question."""
+    format, query = (
+        format.model_copy(update={"fewshot_as_multiturn": True}),
+        _any_question(task, shots),
+    )
+    made = context_of(task, shots, query, format, lambda messages, **_: messages)
+    messages: list[dict[str, str]] = made[0] if task.multiple_input else made
+    return messages[: max(at for at, one in enumerate(messages) if one["role"] == "user")]
+
+
+def opening_text(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str:
+    """The same with no chat template."""
+    return PlainContexts(task, format).opening(shots, _any_question(task, shots))
+
+
+def _any_question(task: TemplateTask, shots: Sequence[Row]) -> Row:
+    return next(iter(task.splits.test or shots))
+
+
+def context_of(
+    task: TemplateTask,
+    shots: Sequence[Row],
+    query: Row,
+    format: PromptFormat,
+    chat_template: Callable[..., Any] | None,
+) -> Any:
+    task.sampler.shots = shots
+    return ConfigurableTask.fewshot_context(
+        task,
+        doc=query,
+        num_fewshot=len(shots),
+        system_instruction=format.system_instruction,
+        apply_chat_template=chat_template is not None,
+        fewshot_as_multiturn=format.fewshot_as_multiturn,
+        chat_template=chat_template,
+        gen_prefix=task.doc_to_prefix(query),
+    )

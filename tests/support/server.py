@@ -1,0 +1,88 @@
+"""A completions server around a tiny model, on the loopback address."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+
+
+class ModelServer:
+    """`fault` gets each request's number, and may give a status, "no echo" or "restart"."""
+
+    def __init__(self, model):
+        self.model, self.port = model, 0
+        self.fault = lambda number: None
+        self.requests = self.waiting = self.most_waiting = 0
+        self.lock, self.model_lock = threading.Lock(), threading.Lock()
+        self.start()
+
+    def start(self):
+        self._http = _Http(("127.0.0.1", self.port), _Handler)
+        self._http.owner, self.port = self, self._http.server_port
+        threading.Thread(target=self._http.serve_forever, args=[0.02], daemon=True).start()
+
+    def stop(self):
+        self._http.shutdown()
+        self._http.server_close()
+
+    @torch.no_grad()
+    def echo(self, ids):
+        """As vLLM does: nothing for the first token, and one generated token at the end."""
+        with self.model_lock:
+            logs = self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+        values = logs[range(len(ids)), [*ids[1:], int(logs[-1].argmax())]].tolist()
+        return [None, *values], [None, *({"best": one} for one in logs.amax(-1).tolist())]
+
+
+class _Http(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        owner = self.server.owner
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with owner.lock:
+            owner.requests += 1
+            owner.waiting += 1
+            owner.most_waiting = max(owner.most_waiting, owner.waiting)
+            fault = owner.fault(owner.requests)
+        try:
+            self._answer(owner, request, fault)
+        finally:
+            with owner.lock:
+                owner.waiting -= 1
+
+    def _answer(self, owner, request, fault):
+        if fault == "restart":
+            owner.stop()
+            time.sleep(0.5)
+            return owner.start()
+        if isinstance(fault, int):
+            return self._reply(fault, {"error": owner.message})
+        if "messages" in request:
+            message = {"content": "It is " + ("calm", "rough")[len(str(request["messages"])) % 2]}
+            return self._reply(200, {"choices": [{"index": 0, "message": message}]})
+        prompts = (
+            request["prompt"] if isinstance(request["prompt"][0], list) else [request["prompt"]]
+        )
+        kept = slice(-1 if fault == "no echo" else 0, None)
+        choices = [
+            {
+                "index": index,
+                "logprobs": {"token_logprobs": values[kept], "top_logprobs": tops[kept]},
+            }
+            for index, (values, tops) in enumerate(map(owner.echo, prompts))
+        ]
+        return self._reply(200, {"choices": choices})
+
+    def _reply(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *args):
+        pass
