@@ -161,6 +161,10 @@ def _score_spec(flags: argparse.Namespace, k: int | None) -> ScoreSpec:
     return ScoreSpec(**{**given, "num_fewshot": k})
 
 
+def _is_not_about_a_request(record: logging.LogRecord) -> bool:
+    return "Task exception was never retrieved" not in str(record.msg)
+
+
 @contextmanager
 def _logging(model_args: Mapping[str, Any]) -> Iterator[None]:
     """Show our lines and lm-eval's warnings, each once, and with no secret in them."""
@@ -181,6 +185,8 @@ def _logging(model_args: Mapping[str, Any]) -> Iterator[None]:
     level, propagate = logger.level, harness.propagate
     logger.setLevel(logging.INFO if is_leader() else logging.ERROR)
     harness.addHandler(handler)
+    # When one request fails for good, asyncio prints a traceback for each of those beside it.
+    logging.getLogger("asyncio").addFilter(_is_not_about_a_request)
     harness.propagate = False
     try:
         yield

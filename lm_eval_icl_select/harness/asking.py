@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stderr
 from itertools import islice
 from typing import Any
+from weakref import WeakSet
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
@@ -17,9 +18,10 @@ from lm_eval_icl_select.errors import ModelError, UsageError
 
 _NO_ECHO = (
     "The model gave log-likelihoods of zero, which are not used. A completions server does this "
-    "when it ignores `echo`: use one that returns the prompt's log-probabilities, such as vLLM, "
-    "or use --model hf."
+    "when it ignores `echo`, or leaves a token out of its reply: use one that returns all the "
+    "prompt's log-probabilities, such as vLLM, or use --model hf."
 )
+_SERVERS_CHECKED: WeakSet[LM] = WeakSet()
 NO_LOGLIKELIHOODS = (
     "This backend only writes text, and this run needs log-likelihoods. It can score a "
     "generate_until task, such as gsm8k+search, with search, influence, datamodel, best_set or "
@@ -32,12 +34,26 @@ def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any
     """By prompt, request and repeat: a text, or a log-likelihood and whether it is greedy."""
     requests = [one for prompt in prompts for one in prompt for _ in range(one.repeats)]
     generates = requests[0].request_type == "generate_until"
+    if not generates and hasattr(lm, "base_url") and lm not in _SERVERS_CHECKED:
+        # A reply that is one token short shows only on an answer of one token.
+        _call(lm, [Instance("loglikelihood", {}, ("It is so", "."), 0)])
+        _SERVERS_CHECKED.add(lm)
+    answers = _call(lm, requests)
+    each = iter(answers) if generates else ((float(value), bool(best)) for value, best in answers)
+    responses = [[list(islice(each, one.repeats)) for one in prompt] for prompt in prompts]
+    if not generates:
+        check_answers(loglikelihoods(responses))
+    return responses
+
+
+def _call(lm: LM, requests: list[Instance]) -> list[Any]:
+    generates = requests[0].request_type == "generate_until"
     method = lm.generate_until if generates else lm.loglikelihood
     has_bar = "disable_tqdm" in inspect.signature(method).parameters
     # The API backends draw a progress bar for each call, whatever they are told.
     with redirect_stderr(io.StringIO()) if hasattr(lm, "base_url") else nullcontext():
         try:
-            answers = method(requests, **({"disable_tqdm": True} if has_bar else {}))
+            answers = list(method(requests, **({"disable_tqdm": True} if has_bar else {})))
         except NotImplementedError:
             if generates:
                 raise
@@ -47,14 +63,10 @@ def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any
             f"The backend gave {len(answers)} answers to {len(requests)} requests. "
             "Check the server, then run the same command again to resume."
         )
-    each = iter(answers) if generates else ((float(value), bool(best)) for value, best in answers)
-    responses = [[list(islice(each, one.repeats)) for one in prompt] for prompt in prompts]
-    if not generates:
-        # lm-eval sums no log-probabilities at all to the integer 0, and any others to a float.
-        if any(type(value) is int and not value for value, _ in answers):
-            raise ModelError(_NO_ECHO)
-        check_answers(loglikelihoods(responses))
-    return responses
+    # lm-eval sums no log-probabilities at all to the integer 0, and any others to a float.
+    if not generates and any(type(value) is int and not value for value, _ in answers):
+        raise ModelError(_NO_ECHO)
+    return answers
 
 
 def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:

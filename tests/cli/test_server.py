@@ -96,7 +96,7 @@ def test_limits_errors_and_a_restart_change_no_score(toy, server, served, tiny_p
 
 @pytest.mark.parametrize("fault", [500, "no echo"])
 def test_a_server_that_stays_broken_loses_only_the_subset_in_hand(toy, server, served, fault):
-    server.fault = lambda number: fault if number > 4 * 16 else None
+    server.fault = lambda number: fault if number > 1 + 4 * 16 else None
     with pytest.raises(ModelError):
         influences(toy, served(max_retries=1))
     with read_log(next(toy.root.glob("icl_runs/logs/*/*.sqlite"))) as log:
@@ -112,6 +112,16 @@ def test_a_failed_request_is_logged_without_its_key(toy, server, served, caplog,
     influences(toy, served())
     assert "Bearer ***" in caplog.text
     assert "in-environment" not in caplog.text
+
+
+def test_replies_that_lack_their_last_token_are_refused_however_long_the_choices(
+    toy, server, served
+):
+    toy.config["doc_to_choice"] = ["calm sea and sun", "rough wind and rain"]
+    toy.save()
+    server.fault = lambda _: "short"
+    with pytest.raises(ModelError, match="leaves a token out"):
+        influences(toy, served())
 
 
 def test_one_reply_with_no_echo_among_good_ones_is_not_used(toy, server, served):

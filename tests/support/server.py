@@ -9,7 +9,7 @@ import torch
 
 
 class ModelServer:
-    """`fault` gets each request's number, and may give a status, "no echo" or "restart"."""
+    """From a request's number, `fault` gives a status, "no echo", "short" or "restart"."""
 
     def __init__(self, model):
         self.model, self.port = model, 0
@@ -68,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
         prompts = (
             request["prompt"] if isinstance(request["prompt"][0], list) else [request["prompt"]]
         )
-        kept = slice(-1 if fault == "no echo" else 0, None)
+        kept = {"no echo": slice(-1, None), "short": slice(-1)}.get(fault, slice(None))
         choices = [
             {
                 "index": index,
