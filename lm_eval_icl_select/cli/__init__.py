@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select.cli.flags import parse
-from lm_eval_icl_select.collect.crew import is_leader
+from lm_eval_icl_select.collect.crew import go_alone, is_leader, process_count
 from lm_eval_icl_select.commands.spec import (
     PAPER_SEEDS,
     CompareSpec,
@@ -30,10 +30,12 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = parse(argv)
-    if not is_leader() and (
+    if process_count() > 1 and (
         flags.command in ("init", "export") or getattr(flags, "dry_run", False)
     ):
-        return 0
+        if not is_leader():
+            return 0
+        go_alone()
     try:
         with _logging(getattr(flags, "model_args", None) or {}):
             return _COMMANDS[flags.command](flags)

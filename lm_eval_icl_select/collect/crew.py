@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
-from lm_eval_icl_select.errors import CrewError, IclSelectError
+from lm_eval_icl_select.errors import CrewError, IclSelectError, UsageError
 
 Piece = tuple[Hashable, tuple[Any, ...]]
 """The key of a function that every process has, and its arguments."""
@@ -30,6 +30,12 @@ def is_leader() -> bool:
     return process_count() == 1 or os.environ["RANK"] == "0"
 
 
+def go_alone() -> None:
+    """Forget the launcher, or loading a model would wait for processes that have left."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        os.environ.pop(name, None)
+
+
 class Crew:
     def __init__(
         self,
@@ -43,15 +49,21 @@ class Crew:
 
     def map(self, pieces: Sequence[Piece]) -> list[Any]:
         """Up to `size` pieces. Each gives its result, or the `IclSelectError` that it raised."""
-        if len(pieces) == 1 or self._group is None:
-            return [self._do(piece) for piece in pieces]
-        everyone = [*pieces, *[()] * (self.size - len(pieces))]
-        return self._send_back(self._do(self._hand_out(everyone)))[: len(pieces)]
+        results = []
+        try:
+            for rank, piece in enumerate(pieces[1:], 1):
+                self._send(piece, rank)
+            results.append(self._do(pieces[0]))
+            for rank in range(1, len(pieces)):
+                results.append(self._receive(rank))
+        except CrewError as error:
+            results += [error] * (len(pieces) - len(results))
+        return results
 
     def serve(self) -> None:
         """What the other processes do, until the first has ended."""
-        while (piece := self._hand_out(None)) is not None:
-            self._send_back(self._do(piece) if piece else None)
+        while (piece := self._receive(0)) is not None:
+            self._send(self._do(piece), 0)
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -64,27 +76,30 @@ class Crew:
         self._dismiss()
 
     def _dismiss(self) -> None:
-        if self._group is not None:
-            self._hand_out([None] * self.size)
+        for rank in range(1, self.size if self._group else 1):
+            self._send(None, rank)
 
     def _do(self, piece: Piece) -> Any:
+        if piece[0] not in self._functions:
+            return UsageError(
+                f"Process {os.environ.get('RANK')} did not plan the same work as the first. Give "
+                "every machine the same model, task files and data."
+            )
         try:
             with self._errors():
                 return self._functions[piece[0]](*piece[1])
         except IclSelectError as error:
             return error
 
-    def _hand_out(self, pieces: list[Any] | None) -> Any:
-        own: list[Any] = [None]
+    def _send(self, value: object, rank: int) -> None:
         with self._in_touch() as distributed:
-            distributed.scatter_object_list(own, pieces, src=0, group=self._group)
-        return own[0]
+            distributed.send_object_list([value], rank, self._group)
 
-    def _send_back(self, result: Any) -> list[Any]:
-        results = [None] * self.size
+    def _receive(self, rank: int) -> Any:
+        box: list[Any] = [None]
         with self._in_touch() as distributed:
-            distributed.gather_object(result, results if is_leader() else None, 0, self._group)
-        return results
+            distributed.recv_object_list(box, rank, self._group)
+        return box[0]
 
     @contextmanager
     def _in_touch(self) -> Iterator[Any]:

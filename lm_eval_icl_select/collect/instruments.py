@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.harness.asking import loglikelihoods, respond
 from lm_eval_icl_select.harness.models import (
     answer_length,
     backend_errors,
     count_tokens,
     remembering_tokens,
+    seed_sampling,
 )
 from lm_eval_icl_select.harness.prompts import Prompt, Prompter
 from lm_eval_icl_select.harness.rows import Row
@@ -48,6 +50,8 @@ class Scorer:
     def measure_all(self, steps: Sequence[Step]) -> list[Measurement]:
         """In one call, so that prompts share a common start. The first has the cost."""
         started = time.monotonic()
+        if self.prompter.task.OUTPUT_TYPE == "generate_until":
+            seed_sampling(int(digest([[*step.shots, *step.queries] for step in steps]), 16))
         with remembering_tokens(self.prompter.lm):
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
             tokens = self._cost(prompts)

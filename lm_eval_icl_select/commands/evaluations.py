@@ -15,7 +15,7 @@ from tqdm import tqdm
 from lm_eval_icl_select.collect.crew import Crew, Piece, is_leader
 from lm_eval_icl_select.commands.contest import Entry
 from lm_eval_icl_select.commands.jobs import Job
-from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.errors import CrewError, IclSelectError
 from lm_eval_icl_select.harness.evaluation import evaluate
 from lm_eval_icl_select.results import FORMAT, Evaluation, Result, write_result
 from lm_eval_icl_select.scores import StoredScores, write_scores
@@ -87,6 +87,8 @@ def evaluate_entries(
                         raise outcome
                     sheet.save(dict.fromkeys(seeds, outcome))
                     bar.update(len(seeds))
+                except CrewError:
+                    raise
                 except IclSelectError as error:
                     failed.add(sheet)
                     yield sheet.entry, error

@@ -16,7 +16,13 @@ from lm_eval_icl_select.commands.spec import ScoreSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.fingerprint import identify
 from lm_eval_icl_select.harness.loading import load_tasks
-from lm_eval_icl_select.harness.models import alone, backend_errors, load_model, with_defaults
+from lm_eval_icl_select.harness.models import (
+    alone,
+    backend_errors,
+    check_one_each,
+    load_model,
+    with_defaults,
+)
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Draw
@@ -44,11 +50,8 @@ class Subject:
 
     @classmethod
     def load(cls, model: LM | ModelSpec, spec: ScoreSpec) -> Subject:
-        if process_count() > 1 and isinstance(model, ModelSpec) and "tp_plan" in model.model_args:
-            raise UsageError(
-                "tp_plan makes all processes one model, and here each runs a model of its own. "
-                "For a model that needs several GPUs, set parallelize=True instead."
-            )
+        if process_count() > 1 and isinstance(model, ModelSpec):
+            check_one_each(model)
         lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
         lm = alone(lm)
         model_args = model.model_args if isinstance(model, ModelSpec) else {}

@@ -89,6 +89,9 @@ class SharedPrefixLM(HFLM):
                 for (text, _, _), answer in zip(requests, answers, strict=True):
                     self.cache_hook.add_partial("loglikelihood", text, answer)
                 return answers
+        if self._longest_checked and self._why_unsupported and self.batch_size == "auto":
+            # Finding a batch size needs every process, and the others may be on the fast path.
+            kwargs["override_bs"] = 1
         return self._by_stock(requests, disable_tqdm=disable_tqdm, **kwargs)
 
     def _by_stock(self, requests: Sequence[EncodedRequest], **kwargs: Any) -> list[Answer]:
@@ -168,13 +171,17 @@ class SharedPrefixLM(HFLM):
     def _check_longest(self, requests: Sequence[EncodedRequest], answers: list[Answer]) -> None:
         """Some faults show only in long prompts, so each that is a quarter longer is compared."""
         lengths = [len(context) + len(targets) for _, context, targets in requests]
-        if max(lengths) <= 1.25 * self._longest_checked:
+        window = support.sliding_window(self.model) or math.inf
+        passes_window = self._longest_checked <= window + 1 < max(lengths)
+        if max(lengths) <= 1.25 * self._longest_checked and not passes_window:
             return
         self._longest_checked = max(lengths)
         _, context, targets = requests[place := lengths.index(max(lengths))]
         try:
             (stock,) = self._by_stock([(None, context, targets)], disable_tqdm=True, override_bs=1)
-        except torch.OutOfMemoryError:  # Stock needs logits at every position, and we do not.
+        except RuntimeError as error:  # Stock needs logits at every position, and we do not.
+            if not sizing.is_out_of_memory(error):
+                raise
             logger.warning("hf runs out of memory on the longest prompt, so it was not compared.")
             return
         if gap := self._gap(answers[place], stock, len(targets)):

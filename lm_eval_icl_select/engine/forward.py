@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lm_eval_icl_select.engine import attention
+from lm_eval_icl_select.engine import attention, support
 from lm_eval_icl_select.engine.cache import PathCache
 from lm_eval_icl_select.engine.plan import Request, Row, plan_rows
 
@@ -26,7 +26,7 @@ def loglikelihoods(
     on_row: Callable[[int], object] = lambda tokens: None,
 ) -> list[tuple[float, bool]]:
     """Each request's summed log-probability, and whether greedy decoding gives its targets."""
-    window = getattr(model.config, "sliding_window", None)
+    window = support.sliding_window(model)
     if window and max(len(request.inputs) for request in requests) <= window:
         window = None
     runner = _RowRunner(model, window)

@@ -20,8 +20,11 @@ class RowLength:
     def __init__(self, model: Any) -> None:
         self.tokens = MOST
         if model.device.type == "cuda":
+            torch.cuda.empty_cache()  # Or what torch holds in reserve would count as used.
             free, _ = torch.cuda.mem_get_info(model.device)
             self.tokens = min(self.tokens, tokens_within(free // 2, model.config))
+        if self.tokens < MOST:
+            logger.info("Memory allows %d tokens at a time.", self.tokens)
 
     def fitting(self, run: Callable[[int], T]) -> T:
         """Call `run` with the length, and halve that for good each time that memory runs out."""
@@ -29,7 +32,7 @@ class RowLength:
             try:
                 return run(self.tokens)
             except RuntimeError as error:
-                if self.tokens <= _FEWEST or not _is_out_of_memory(error):
+                if self.tokens <= _FEWEST or not is_out_of_memory(error):
                     raise
             # Here the error is gone, and with it the tensors that its traceback held.
             torch.cuda.empty_cache()
@@ -43,7 +46,7 @@ def tokens_within(memory: int, config: Any) -> int:
     return max(int(memory // (4 * floats)), _FEWEST)
 
 
-def _is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: RuntimeError) -> bool:
     """Only CUDA's allocator has an error class of its own."""
     words = ("out of memory", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError) or any(one in str(error) for one in words)

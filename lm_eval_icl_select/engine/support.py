@@ -24,6 +24,7 @@ TESTED_MODEL_TYPES = frozenset(
         "qwen3",
     }
 )
+_WITH_SLIDING_WINDOW = ("gemma2", "gemma3_text", "mistral", "phi3", "qwen2", "qwen3")
 _ATTENTION_WITH_ANY_MASK = ("eager", "sdpa")
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
@@ -42,6 +43,12 @@ def why_unsupported(model: Any) -> str | None:
     if any(kind in _LENGTH_DEPENDENT_ROPE for kind in _rope_types(config)):
         return "its rotary embedding depends on the longest prompt in a call"
     return None
+
+
+def sliding_window(model: Any) -> int | None:
+    """Other architectures ignore that key, which a config may have all the same."""
+    has_one = model.config.model_type in _WITH_SLIDING_WINDOW
+    return getattr(model.config, "sliding_window", None) if has_one else None
 
 
 def _rope_types(config: Any) -> list[str | None]:

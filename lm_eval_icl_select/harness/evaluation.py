@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import lm_eval
 
+from lm_eval_icl_select.harness.models import seed_sampling
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.selecting import CALIBRATED
@@ -30,6 +31,8 @@ def evaluate(
     task.options = options
     task.set_config("num_fewshot", k)
     task.set_fewshot_seed(seed)
+    if task.OUTPUT_TYPE == "generate_until":
+        seed_sampling(seed)
     # The harness draws three progress bars each time, and has no switch for them.
     with redirect_stderr(io.StringIO()):
         output = lm_eval.evaluate(

@@ -55,6 +55,9 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
 
     if "pretrained" not in spec.model_args:
         raise UsageError("Name the model, as in --model_args pretrained=gpt2.")
+    if "device_map" in spec.model_args and torch.cuda.is_available():
+        # Without this, lm-eval drops the map.
+        spec = replace(spec, model_args={"parallelize": True, **spec.model_args})
     device = spec.device or spec.model_args.get("device")
     if device is None and not torch.cuda.is_available() and torch.backends.mps.is_available():
         return replace(spec, device="mps")
@@ -83,6 +86,26 @@ def load_model(model: LM | ModelSpec) -> LM:
     with backend_errors("Cannot load the model", "Check --model_args.", model.model_args):
         backend = model_registry.get(model.model)
         return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
+
+
+def check_one_each(spec: ModelSpec) -> None:
+    """Refuse a model that several processes cannot each have a copy of."""
+    if "tp_plan" in spec.model_args:
+        raise UsageError(
+            "tp_plan makes all processes one model, and here each runs a model of its own. "
+            "For a model that needs several GPUs, set parallelize=True instead."
+        )
+    if spec.model in _BATCHING_THEMSELVES:
+        raise UsageError(
+            f"{spec.model} spreads itself over the GPUs. Start one process, and set its parallel "
+            "sizes in --model_args."
+        )
+
+
+def seed_sampling(seed: int) -> None:
+    """So that what is sampled does not depend on what this process did before."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 def alone(lm: LM) -> LM:

@@ -97,3 +97,17 @@ def test_a_killed_worker_loses_only_its_work_in_hand_and_one_process_resumes(fla
     command += ["--subsets", str(logged() + 3)]
     assert main([*command, "--dir", "machine0/icl_runs"]) == main([*command, "--dir", "one"]) == 0
     assert scores_in("machine0/icl_runs") == scores_in("one")
+
+
+def test_under_a_launcher_one_process_makes_the_dry_run_and_vllm_is_refused(
+    flags, monkeypatch, capsys
+):
+    def run(rank, *more):
+        for name, value in {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}.items():
+            monkeypatch.setenv(name, value)
+        return main(["score", *flags, "--tasks", "toy_influence", *more]), capsys.readouterr()
+
+    assert "spreads itself" in run("0", "--model", "vllm")[1].err
+    assert run("1", "--dry_run") == (0, ("", ""))
+    assert "Nothing was written" in run("0", "--dry_run")[1].out
+    assert "WORLD_SIZE" not in os.environ

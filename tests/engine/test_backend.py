@@ -97,6 +97,11 @@ def test_prompts_past_a_sliding_window_match_stock_on_the_fast_path(
     assert abs(answers[0][0] - assert_as_stock(in_memory(whole))[0][0]) > 0.01
 
 
+def test_a_sliding_window_that_the_architecture_ignores_is_ignored(caplog):
+    assert_as_stock(in_memory(tiny_model(sliding_window=5)))
+    assert reasons(caplog) == []
+
+
 @functools.cache
 def stock_of(name):
     settings = {"llama": {}, "gpt2": {}, "mistral": {"sliding_window": 4}}[name]

@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score
 from lm_eval_icl_select.analysis.tables import as_markdown
 from lm_eval_icl_select.errors import ModelError, ScoresError, UsageError
 from lm_eval_icl_select.runlog import read_log
-from tests.support.models import BiasedLM
+from tests.support.models import BiasedLM, in_memory, tiny_model
 from tests.support.plain import GENERATING, WritingLM
 from tests.support.toy import toy_rows
 
@@ -145,3 +145,15 @@ def test_compare_evaluates_again_when_a_test_rows_other_answers_change(plain):
         return plain.compare(WritingLM(), "mine+random", seeds=3).leaderboard.rows[0].mean
 
     assert len({accuracy("-"), accuracy("calm"), accuracy("rough")}) > 1
+
+
+def test_sampled_answers_do_not_depend_on_where_a_run_was_resumed(plain, tmp_path):
+    sampling = {"until": ["\n"], "max_gen_toks": 2, "do_sample": True, "temperature": 1}
+    plain.save(**{**GENERATING, "generation_kwargs": sampling})
+    lm, answers = in_memory(tiny_model()), []
+    plain.score(lm, "mine+influence", subsets=2, dir="resumed")
+    for folder in ("whole", "resumed"):
+        plain.score(lm, "mine+influence", subsets=3, dir=folder)
+        with read_log(next(tmp_path.glob(f"{folder}/logs/*/*.sqlite"))) as log:
+            answers.append([one.responses for one in log.first(3)])
+    assert answers[0] == answers[1]
