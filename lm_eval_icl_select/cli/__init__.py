@@ -114,13 +114,14 @@ def _demo(flags: argparse.Namespace) -> int:
         model = replace(model, model_args={**DEFAULT_MODEL.model_args, **model.model_args})
     model = with_defaults(model)
     comparison = demo(model, flags.dir)
-    influences = [one for one in comparison.scores if one.scores.selector == "influence"]
-    for stored in influences:
+    searches = [one for one in comparison.scores if one.scores.selector == "search"]
+    for stored in searches:
         scores.show_scores(stored)
     output.show_comparison(comparison)
     print("\nThe messages are model-written and model-labelled, and chance is 25%.")
-    print("influence takes the examples that scored best on dev, and influence_neg the worst.")
-    next_steps.show_evaluation(model, demo_spec(flags.dir).scoring, influences, {})
+    print("search measures whole prompts. influence takes the examples that scored best, and")
+    print("influence_neg the worst.")
+    next_steps.show_evaluation(model, demo_spec(flags.dir).scoring, searches, {})
     output.show_failures(comparison.failures)
     return int(bool(comparison.failures))
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.commands.compare import Comparison, compare
 from lm_eval_icl_select.commands.spec import CompareSpec, ScoreSpec
+from lm_eval_icl_select.harness.models import load_model, with_defaults
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.store import Store
 
@@ -18,7 +20,16 @@ _SELECTORS = ("influence", "influence_neg", "best_set", "cbs_maxig")
 
 
 def demo(model: LM | ModelSpec = DEFAULT_MODEL, dir: str | Path | None = None) -> Comparison:
-    return compare(model, demo_spec(dir))
+    lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
+    spec = demo_spec(dir)
+    # First, and at its default cost, so that it takes nothing from the others' log.
+    search = compare(
+        lm, replace(spec, scoring=replace(spec.scoring, selectors="search", subsets=None))
+    )
+    others = compare(lm, spec)
+    return replace(
+        others, scores=search.scores + others.scores, failures=search.failures + others.failures
+    )
 
 
 def demo_spec(dir: str | Path | None) -> CompareSpec:

@@ -115,7 +115,7 @@ def test_the_demo_compares_best_random_and_worst_examples(tiny_path, capsys, tmp
     assert main(["demo", "--model_args", f"pretrained={tiny_path}"]) == 0
     printed = capsys.readouterr().out
     rows = json.loads((tmp_path / "icl_runs/demo/leaderboard.json").read_text())["rows"]
-    assert {"influence", "random", "influence_neg"} <= {row["selector"] for row in rows}
+    assert {"search", "influence", "random", "influence_neg"} <= {row["selector"] for row in rows}
     for row in rows:
         assert re.search(rf"^ {row['selector']} +{100 * row['mean']:.1f} ", printed, re.M)
     assert "model-written and model-labelled" in printed

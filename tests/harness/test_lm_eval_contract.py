@@ -11,6 +11,9 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from lm_eval_icl_select.harness.models import alone
+from tests.support.models import ScriptedLM
+
 
 @pytest.mark.parametrize(
     ("function", "parameters"),
@@ -36,3 +39,11 @@ def test_the_state_of_the_task_manager():
     manager = TaskManager.__new__(TaskManager)
     inspect.unwrap(TaskManager.__init__)(manager, include_defaults=False)
     assert {"_index", "_factory", "_all_tasks", "_all_subtasks", "_all_tags"} <= set(vars(manager))
+
+
+def test_the_state_of_a_model_and_of_a_task(plain):
+    lm = ScriptedLM()
+    lm._rank, lm._world_size = 1, 2
+    assert (alone(lm).rank, alone(lm).world_size, lm.world_size) == (0, 1, 2)
+    plain.save()
+    assert [pipeline.name for pipeline in plain.load("mine+random")._filters] == ["none"]
