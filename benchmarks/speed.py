@@ -104,6 +104,7 @@ def shared(case: Case) -> Outcome:
     Path("/proc/self/clear_refs").write_text("5")
     seconds, measurement = _timed(bench.instrument.measure, bench.step)
     peak, rate = peak_mib(), max(rate, _matrix_rate(bench.stock.model))
+    assert bench.prompter.lm.shares_prefixes()
     limit = _flops(bench.stock.model, bench.planned(bench.step)) / rate
     with patch.object(forward._RowRunner, "run", lambda _, row: -torch.ones(2, len(row.reads))):
         bench.prompter.lm._longest_checked = 2**30
@@ -114,6 +115,13 @@ def shared(case: Case) -> Outcome:
         f"{median(outside):.0f} ms a subset at the median, and {max(outside):.0f} at most"
     )
     return Outcome(seconds, peak, [one for row in measurement.values for one in row], remark)
+
+
+def shared_answers(case: Case) -> Outcome:
+    bench = Bench(case)
+    seconds, measurement = _timed(bench.instrument.measure, bench.step)
+    assert bench.prompter.lm.shares_prefixes()
+    return Outcome(seconds, peak_mib(), [one for row in measurement.values for one in row])
 
 
 def stock(case: Case) -> Outcome:
@@ -269,11 +277,13 @@ def report_unshared(base: Case) -> None:
 
 def report_16_bit(base: Case) -> None:
     """Stock's rounding noise is its distance from its own float32 result."""
-    case = replace(base, task="trec_influence", k=8, rows=12)
+    case = replace(base, task="trec_influence", k=8, rows=6)
     exact = isolated(stock, replace(case, dtype="float32"))
     print(f"{case.task} on {case.rows} rows, differences as mean and largest")
     for dtype in ("bfloat16", "float16"):
-        ours, theirs = (isolated(side, replace(case, dtype=dtype)) for side in (shared, stock))
+        ours, theirs = (
+            isolated(side, replace(case, dtype=dtype)) for side in (shared_answers, stock)
+        )
         for name, gap in {
             "stock from float32": theirs.gaps(exact),
             "shared from float32": ours.gaps(exact),

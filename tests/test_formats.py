@@ -13,6 +13,7 @@ from lm_eval_icl_select import read_scores
 from lm_eval_icl_select.errors import StorageError
 from lm_eval_icl_select.runlog import read_log
 from tests.support.models import ScriptedLM
+from tests.support.plain import GENERATING, WritingLM
 
 FORMAT_1 = Path(__file__).parent / "formats" / "1"
 
@@ -47,6 +48,19 @@ def test_format_1_is_evaluated_with_and_its_logs_give_the_same_scores(toy, store
     assert {one.id: one.score for one in new.examples} == pytest.approx(
         {one.id: one.score for one in old.scores.examples}
     )
+
+
+@pytest.mark.parametrize("task", ["mine+search", "mine+influence"])
+def test_format_1_of_a_search_and_of_a_generating_task_is_used_as_it_is(plain, tmp_path, task):
+    plain.save(**GENERATING)
+    shutil.copytree(FORMAT_1.with_name("1-generating"), tmp_path / "icl_runs")
+    old = read_scores(next(tmp_path.glob(f"icl_runs/scores/*/{task}/*.json")))
+    record = plain.run(WritingLM(), [task])["configs"][task]["icl_select"]
+    assert record["score_file_sha256"] == old.sha256
+    lm = WritingLM()
+    new = plain.score(lm, task).scores
+    assert lm.calls == []
+    assert [one.id for one in new.examples] == [one.id for one in old.scores.examples]
 
 
 def test_format_1_results_are_reused(toy, stored):
