@@ -27,6 +27,7 @@ STYLES = {
     "influence": ("#D55E00", "s"),
     "datamodel": ("#009E73", "^"),
     "best_set": ("#CC79A7", "D"),
+    IN_ORDER: ("#000000", "*"),
 }
 
 
@@ -84,6 +85,11 @@ def measure(cell: str, folder: Path) -> Iterator[Point]:
         )
 
 
+def _place_in_table(point: Point) -> tuple[bool, bool, int, bool, str]:
+    name = point.selector
+    return name != "search", name == "random", point.share, name != IN_ORDER, name
+
+
 def print_table(cells: dict[str, list[Point]]) -> None:
     def line(*words: object) -> None:
         print(f"| {' | '.join(map(str, words))} |")
@@ -93,9 +99,7 @@ def print_table(cells: dict[str, list[Point]]) -> None:
 
     line("Selector", "Budget", *(cell.replace(",", ", ") for cell in cells), "Mean")
     line("---", *["--:"] * (len(cells) + 2))
-    for first in sorted(
-        next(iter(cells.values())), key=lambda one: (one.selector == "search", one.share)
-    ):
+    for first in sorted(next(iter(cells.values())), key=_place_in_table):
         means = [100 * fmean(find(cell, first.selector, first.share).accuracies) for cell in cells]
         budget = "0" if first.selector == "random" else f"1/{first.share}".removesuffix("/1")
         line(first.selector, budget, *(f"{one:.1f}" for one in (*means, fmean(means))))

@@ -194,6 +194,7 @@ def _load(case: Case) -> Any:
         return HFLM(case.pretrained, **settings)
     tokenizer = transformers.AutoTokenizer.from_pretrained(case.pretrained)
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), **_SEVEN_BILLION)
+    torch.manual_seed(0)
     with torch.device(case.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=case.dtype)
     return HFLM(model, tokenizer=tokenizer, **settings)

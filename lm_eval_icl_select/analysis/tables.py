@@ -85,14 +85,15 @@ def as_csv(board: Leaderboard) -> str:
 
 
 def _title(row: LeaderboardRow) -> str:
-    parts = (row.model, row.template, f"k={row.num_fewshot}", row.variant)
+    metric = "" if _metric(row) == "Accuracy" else row.metric
+    metric += "" if row.higher_is_better else " (lower is better)"
+    parts = (row.model, row.template, f"k={row.num_fewshot}", row.variant, metric)
     seeds = f"{len(row.by_seed)} seeds" if len(row.by_seed) > 1 else "1 seed"
     return f"{', '.join(filter(None, parts))}: {row.test_rows} test rows, {seeds}"
 
 
 def _metric(row: LeaderboardRow) -> str:
-    name = "Accuracy" if row.metric in ("acc", "acc_calibrated") else row.metric
-    return name if row.higher_is_better else f"{name} (lower is better)"
+    return "Accuracy" if row.metric in ("acc", "acc_calibrated") else "Metric"
 
 
 def _cells(row: LeaderboardRow) -> tuple[str, ...]:

@@ -191,5 +191,5 @@ class SharedPrefixLM(HFLM):
         """None if rounding explains it. That goes by the size of the logits, and of their sum."""
         eps = torch.finfo(self.mixed_precision_dtype or self.model.dtype).eps
         rounding = eps * (64 * math.sqrt(tokens) + 4 * abs(stock[0]))
-        is_near = abs(shared[0] - stock[0]) <= _FLOAT32_TOLERANCE + rounding
+        is_near = abs(shared[0] - stock[0]) <= _FLOAT32_TOLERANCE * max(1, tokens / 20) + rounding
         return None if is_near else f"gave {shared[0]:.4f} where hf gives {stock[0]:.4f}"

@@ -125,12 +125,14 @@ def _only_at(mlp: torch.nn.Module, places: torch.Tensor, length: int) -> Iterato
 def _read(logits: torch.Tensor, places: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     dtype = torch.promote_types(logits.dtype, torch.float32)
     if logits.device.type == "cpu":
-        totals = torch.cat(
-            [one.to(dtype).logsumexp(-1) for one in logits.split(_LOGITS_AT_ONCE_ON_CPU)]
-        )
         # On a CPU, numpy finds the largest ten times as fast.
         best = torch.from_numpy(logits.to(dtype).numpy().argmax(-1))
+        size = _LOGITS_AT_ONCE_ON_CPU
     else:
-        totals, best = logits.to(dtype).logsumexp(-1), logits.argmax(-1)
-    logprobs = logits[places, targets].to(dtype) - totals[places]
+        best, size = logits.argmax(-1), len(logits)
+    # By log_softmax as in stock, since logsumexp rounds otherwise, and that adds up over an answer.
+    parts = zip(logits.split(size), best[:, None].split(size), strict=True)
+    of_best = torch.cat([one.log_softmax(-1, dtype=dtype).gather(1, at) for one, at in parts])
+    below_best = logits[places, targets].to(dtype) - logits[places, best[places]].to(dtype)
+    logprobs = of_best[places, 0] + below_best
     return torch.stack([logprobs, (best[places] == targets).to(dtype)])
