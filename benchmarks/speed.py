@@ -33,7 +33,7 @@ from lm_eval_icl_select.collect.instruments import Step
 from lm_eval_icl_select.commands.jobs import plan_jobs
 from lm_eval_icl_select.engine import forward
 from lm_eval_icl_select.engine.plan import Request, plan_rows, shared_length
-from lm_eval_icl_select.harness.models import count_tokens
+from lm_eval_icl_select.harness.tokens import count_tokens
 
 T = TypeVar("T")
 TASKS = {"superglue_rte_influence": 8, "openbookqa_influence": 2}

@@ -10,15 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.harness.asking import loglikelihoods, respond
-from lm_eval_icl_select.harness.models import (
-    answer_length,
-    backend_errors,
-    count_tokens,
-    remembering_tokens,
-    seed_sampling,
-)
+from lm_eval_icl_select.harness.models import backend_errors, seed_sampling
 from lm_eval_icl_select.harness.prompts import Prompt, Prompter
 from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.tokens import answer_length, count_tokens, remembering_tokens
 from lm_eval_icl_select.runlog import Measurement
 
 

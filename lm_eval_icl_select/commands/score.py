@@ -13,7 +13,7 @@ from lm_eval_icl_select.commands.jobs import Job, distinct_runs, measuring_funct
 from lm_eval_icl_select.commands.score_file import scores_from_logs
 from lm_eval_icl_select.commands.spec import ScoreSpec
 from lm_eval_icl_select.errors import CrewError, IclSelectError, UsageError
-from lm_eval_icl_select.harness.models import tokeniser
+from lm_eval_icl_select.harness.tokens import tokeniser
 from lm_eval_icl_select.runlog import check_free, extend_log, read_log
 from lm_eval_icl_select.scores import StoredScores
 from lm_eval_icl_select.shell import ModelSpec

@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from lm_eval_icl_select.errors import RowError, UsageError
 from lm_eval_icl_select.harness.asking import ask
-from lm_eval_icl_select.harness.models import remembering_tokens
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import TemplateTask
+from lm_eval_icl_select.harness.tokens import remembering_tokens
 from lm_eval_icl_select.pool import Example
 
 CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")

@@ -14,14 +14,14 @@ from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError, WindowError
 from lm_eval_icl_select.harness.asking import NO_LOGLIKELIHOODS
 from lm_eval_icl_select.harness.contexts import PlainContexts, context_of
-from lm_eval_icl_select.harness.models import (
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.template import TemplateTask
+from lm_eval_icl_select.harness.tokens import (
     answer_length,
     generation_limit,
     token_limit,
     tokeniser,
 )
-from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.identity import PromptFormat
 
 

@@ -18,7 +18,7 @@ from lm_eval_icl_select.harness.choice import check_add_ons, choose
 from lm_eval_icl_select.harness.evaluated import evaluated_model, shorten_tracebacks
 from lm_eval_icl_select.harness.fingerprint import dtype_of, identify
 from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.models import load_model, remembering_tokens
+from lm_eval_icl_select.harness.models import load_model
 from lm_eval_icl_select.harness.names import explain_unknown_selector
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.probing import log_biases
@@ -26,6 +26,7 @@ from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import Template, TemplateTask
+from lm_eval_icl_select.harness.tokens import remembering_tokens
 from lm_eval_icl_select.identity import ModelIdentity
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.pool import Example
