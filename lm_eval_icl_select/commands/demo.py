@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.commands.compare import Comparison, compare
 from lm_eval_icl_select.commands.spec import CompareSpec, ScoreSpec
-from lm_eval_icl_select.harness.models import load_model, with_defaults
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.store import Store
 
@@ -20,13 +19,12 @@ _SELECTORS = ("influence", "influence_neg", "best_set", "cbs_maxig")
 
 
 def demo(model: LM | ModelSpec = DEFAULT_MODEL, dir: str | Path | None = None) -> Comparison:
-    lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
     spec = demo_spec(dir)
     # First, and at its default cost, so that it takes nothing from the others' log.
     search = compare(
-        lm, replace(spec, scoring=replace(spec.scoring, selectors="search", subsets=None))
+        model, replace(spec, scoring=replace(spec.scoring, selectors="search", subsets=None))
     )
-    others = compare(lm, spec)
+    others = compare(model, spec)
     return replace(
         others, scores=search.scores + others.scores, failures=search.failures + others.failures
     )
