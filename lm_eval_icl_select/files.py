@@ -23,7 +23,7 @@ def parse(content: bytes, model: type[Model], newest_format: int, file: str, fix
             raise NewerFormatError(file, version, newest_format)
         return model.model_validate(fields)
     except ValueError as error:
-        raise StorageError(f"The {file} is damaged ({_first_problem(error)}). {fix}") from error
+        raise StorageError(f"The {file} is damaged ({first_problem(error)}). {fix}") from error
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -41,7 +41,7 @@ def replace_file(path: Path, content: bytes) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _first_problem(error: ValueError) -> str:
+def first_problem(error: ValueError) -> str:
     if not isinstance(error, ValidationError):
         return str(error)
     problem = error.errors()[0]

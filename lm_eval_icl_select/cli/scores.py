@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import count
 
 from rich.table import Table
 
@@ -21,7 +22,7 @@ def show_scores(stored: StoredScores) -> None:
     for warning in _warnings(scores):
         print(f"  {warning}")
     if scores.selector == "search":
-        show_table(_prompt(scores))
+        show_table(_picks(scores, "Place", count(1)))
         print(textwrap.fill(_gain(scores.diagnostics, scores.made.metric), 100))
     else:
         for name, value in scores.diagnostics.items():
@@ -29,7 +30,7 @@ def show_scores(stored: StoredScores) -> None:
             print(f"  {name.replace('_', ' ').capitalize()}: {shown}")
         if any(one.answer is None for one in scores.examples[: scores.num_fewshot]):
             print(f"\nLabel these {scores.num_fewshot} rows, and any others as a test set:")
-            show_table(_to_label(scores))
+            show_table(_picks(scores, "Where", (one.place or "" for one in scores.examples)))
         elif scores.made.scored:
             show_table(_best_and_worst(scores))
     print(f"Scores: {stored.path}")
@@ -95,17 +96,10 @@ def _gain(figures: Mapping[str, float | None], metric: str | None) -> str:
     )
 
 
-def _prompt(scores: ScoreFile) -> Table:
-    table = _text_table("Place")
-    for place, example in enumerate(scores.examples[: scores.num_fewshot], 1):
+def _picks(scores: ScoreFile, header: str, places: Iterable[object]) -> Table:
+    table = _text_table(header)
+    for place, example in zip(places, scores.examples[: scores.num_fewshot], strict=False):
         table.add_row(str(place), one_line(example.answer or ""), one_line(example.text))
-    return table
-
-
-def _to_label(scores: ScoreFile) -> Table:
-    table = _text_table("Where")
-    for example in scores.examples[: scores.num_fewshot]:
-        table.add_row(example.place or "", one_line(example.answer or ""), one_line(example.text))
     return table
 
 

@@ -133,7 +133,7 @@ class SearchRun(Run):
             return state.spent
         leader = Belief(state.history).leader
         if leader not in state.checks:
-            (state.checks[leader],) = self.scorer.measure_all([Step(leader, held_aside)])
+            state.checks[leader] = self.scorer.measure(Step(leader, held_aside))
             log.append(len(log), state.checks[leader])
         return state.spent + state.checks[leader].tokens
 

@@ -125,9 +125,12 @@ class OwnSplits(Splits):
             found.rows.setdefault(key, row)
 
     def _is_tested(self, row: Row, key: str, is_shot: bool) -> bool:
-        if key in self._tested or self.can_ask_pool or not is_shot:
-            return key in self._tested
-        return next(self._test_questions.found_in(_whole(row)), None) is not None
+        if key in self._tested:
+            return True
+        is_rendered_apart = is_shot and not self.can_ask_pool
+        return (
+            is_rendered_apart and next(self._test_questions.found_in(_whole(row)), None) is not None
+        )
 
     def _check_pool(self, found: _Candidates) -> None:
         if not found.rows:

@@ -9,6 +9,7 @@ import datasets
 from pydantic import PositiveInt, ValidationError
 
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.files import first_problem
 from lm_eval_icl_select.harness.paper_splits import PaperSplits
 from lm_eval_icl_select.harness.rows import Table
 from lm_eval_icl_select.harness.selecting import SelectingTask
@@ -35,10 +36,8 @@ class SelectionTask(SelectingTask):
         try:
             template = PaperTemplate.model_validate(config.pop("icl", None))
         except ValidationError as error:
-            problem = error.errors()[0]
             raise UsageError(
-                f"Correct the `icl` block in the YAML of {config['task']}. "
-                f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+                f"Correct the `icl` block in the YAML of {config['task']}. {first_problem(error)}."
             ) from None
         if config.get("output_type") != "multiple_choice":
             raise UsageError(f"Set `output_type: multiple_choice` for {config['task']}.")

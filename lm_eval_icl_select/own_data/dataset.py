@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from lm_eval_icl_select.digest import digest, sha256_of_file
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.files import first_problem
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.own_data.reading import MOST_BYTES, normalised
 from lm_eval_icl_select.own_data.source import Entry, Source, entries
@@ -27,10 +28,8 @@ def load(table: Any = None, config_source: str = "", **metadata: Any) -> dict[st
     try:
         source = Source.model_validate(table)
     except ValidationError as error:
-        problem = error.errors()[0]
         raise UsageError(
-            f"Correct dataset_kwargs.table in {config_source}. "
-            f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+            f"Correct dataset_kwargs.table in {config_source}. {first_problem(error)}."
         ) from None
     path = Path(config_source).parent / source.path
     is_readable = path.is_file() and path.stat().st_size <= MOST_BYTES
