@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.commands.export import export
     from lm_eval_icl_select.commands.init import init
     from lm_eval_icl_select.commands.score import score
-    from lm_eval_icl_select.commands.spec import CompareSpec, ExportSpec, InitSpec, ScoreSpec
     from lm_eval_icl_select.errors import IclSelectError
     from lm_eval_icl_select.harness.registration import register
     from lm_eval_icl_select.scores import read_scores
     from lm_eval_icl_select.shell import ModelSpec
+    from lm_eval_icl_select.specs import CompareSpec, ExportSpec, InitSpec, ScoreSpec
 
 __all__ = [
     "CompareSpec",
@@ -37,12 +37,12 @@ __all__ = [
 
 # Loaded on first use, because every lm-eval process imports this package.
 _MODULES = {
-    "CompareSpec": "commands.spec",
-    "ExportSpec": "commands.spec",
+    "CompareSpec": "specs",
+    "ExportSpec": "specs",
     "IclSelectError": "errors",
-    "InitSpec": "commands.spec",
+    "InitSpec": "specs",
     "ModelSpec": "shell",
-    "ScoreSpec": "commands.spec",
+    "ScoreSpec": "specs",
     "compare": "commands.compare",
     "demo": "commands.demo",
     "estimate": "commands.estimate",

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select.cli.flags import parse
 from lm_eval_icl_select.collect.crew import go_alone, is_leader, process_count
-from lm_eval_icl_select.commands.spec import (
+from lm_eval_icl_select.credentials import redact
+from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.specs import (
     PAPER_SEEDS,
     CompareSpec,
     ExportSpec,
     InitSpec,
     ScoreSpec,
 )
-from lm_eval_icl_select.credentials import redact
-from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.shell import ModelSpec
 
 if TYPE_CHECKING:
     from lm_eval_icl_select.scores import StoredScores
@@ -53,8 +53,9 @@ def _score(flags: argparse.Namespace) -> int:
 
     from lm_eval_icl_select.cli import next_steps, output, scores
     from lm_eval_icl_select.commands.estimate import estimate
-    from lm_eval_icl_select.commands.score import Interrupted, score
+    from lm_eval_icl_select.commands.score import score
     from lm_eval_icl_select.harness.models import with_defaults
+    from lm_eval_icl_select.jobs.scoring import Interrupted
 
     model = with_defaults(model)
     if flags.dry_run:

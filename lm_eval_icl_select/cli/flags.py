@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from lm_eval_icl_select.commands.spec import (
+from lm_eval_icl_select.harness.arguments import KeyValueAction
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.specs import (
     DEFAULT_ENCODER,
     DEFAULT_FEWSHOT_SEED,
     EXPORT_FORMATS,
     PAPER_SEEDS,
     InitSpec,
 )
-from lm_eval_icl_select.harness.arguments import KeyValueAction
-from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.cli.scores import is_usable
 from lm_eval_icl_select.cli.terminal import one_line
-from lm_eval_icl_select.commands.spec import InitSpec, ScoreSpec
 from lm_eval_icl_select.scores import StoredScores
 from lm_eval_icl_select.shell import ModelSpec, as_argument, chat_flags, command
+from lm_eval_icl_select.specs import InitSpec, ScoreSpec
 
 if TYPE_CHECKING:
     from lm_eval_icl_select.commands.export import Exported

@@ -11,7 +11,7 @@ from lm_eval_icl_select.analysis.tables import legend, text_tables
 from lm_eval_icl_select.cli.terminal import new_table, one_line, show_table
 from lm_eval_icl_select.collect.cost import Cost
 from lm_eval_icl_select.commands.compare import Comparison
-from lm_eval_icl_select.commands.contest import Failure
+from lm_eval_icl_select.jobs.contest import Failure
 
 
 def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:

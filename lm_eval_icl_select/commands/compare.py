@@ -10,17 +10,17 @@ from lm_eval_icl_select.analysis.leaderboard import Leaderboard, build_leaderboa
 from lm_eval_icl_select.analysis.tables import as_csv, as_markdown
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.crew import Crew, is_leader
-from lm_eval_icl_select.commands.contest import Failure, plan_contest
-from lm_eval_icl_select.commands.evaluations import evaluate_entries, evaluating_functions
-from lm_eval_icl_select.commands.jobs import Job, measuring_functions
-from lm_eval_icl_select.commands.score import score_jobs
-from lm_eval_icl_select.commands.spec import CompareSpec
 from lm_eval_icl_select.errors import IclSelectError, writing
 from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.jobs.contest import Failure, plan_contest
+from lm_eval_icl_select.jobs.evaluations import evaluate_entries, evaluating_functions
+from lm_eval_icl_select.jobs.plan import Job, measuring_functions
+from lm_eval_icl_select.jobs.scoring import score_jobs
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.results import read_result
 from lm_eval_icl_select.scores import StoredScores
 from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.specs import CompareSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
         fail(failure)
     scored: dict[Job, StoredScores] = {}
     with crew.leading():
-        for job, outcome in score_jobs(plan.jobs, store, budget, crew):
+        for job, outcome in score_jobs(plan.jobs, store.save, budget, crew):
             if isinstance(outcome, IclSelectError):
                 fail(Failure(job.task.task_name, job.k, str(outcome)))
             else:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.commands.compare import Comparison, compare
-from lm_eval_icl_select.commands.spec import CompareSpec, ScoreSpec
 from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.specs import CompareSpec, ScoreSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:

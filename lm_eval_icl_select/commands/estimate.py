@@ -11,15 +11,15 @@ from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost, cost_of
 from lm_eval_icl_select.collect.instruments import Scorer, Step
 from lm_eval_icl_select.collect.runs import Run
-from lm_eval_icl_select.commands.contest import Failure, Plan, plan_contest
-from lm_eval_icl_select.commands.jobs import Job, Subject, distinct_runs, plan_jobs
-from lm_eval_icl_select.commands.score_file import scores_from_logs
-from lm_eval_icl_select.commands.spec import CompareSpec, ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.harness.probing import content_free_rows
+from lm_eval_icl_select.jobs.contest import Failure, Plan, plan_contest
+from lm_eval_icl_select.jobs.plan import Job, Subject, distinct_runs, plan_jobs
+from lm_eval_icl_select.jobs.score_file import scores_from_logs
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selection import orders_to_probe, shuffled
 from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.specs import CompareSpec, ScoreSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lm_eval_icl_select.commands.jobs import Subject
-from lm_eval_icl_select.commands.spec import ExportSpec
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.files import replace_file
 from lm_eval_icl_select.harness.choice import Choice, check_add_ons, choose
@@ -21,9 +19,11 @@ from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.standalone import exported_name, group_file, task_files
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
+from lm_eval_icl_select.jobs.plan import Subject
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.scores import read_scores
 from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.specs import ExportSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm_eval_icl_select.commands.spec import InitSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.files import replace_file
 from lm_eval_icl_select.own_data import load
@@ -19,6 +18,7 @@ from lm_eval_icl_select.own_data.dataset import LABEL_COLUMN
 from lm_eval_icl_select.own_data.source import Source, entries
 from lm_eval_icl_select.own_data.survey import Survey
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
+from lm_eval_icl_select.specs import InitSpec
 from lm_eval_icl_select.yaml_text import Function, as_yaml
 
 _RESERVED = {LABEL_COLUMN, PLACE_COLUMN, "self", "true", "false", "none", "range", "dict", "loop"}

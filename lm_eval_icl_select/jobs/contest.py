@@ -8,8 +8,6 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from lm_eval_icl_select.commands.jobs import Job, Subject, plan_job
-from lm_eval_icl_select.commands.spec import CompareSpec
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import IclSelectError, UsageError
 from lm_eval_icl_select.harness.choice import check_add_ons
@@ -17,12 +15,14 @@ from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
+from lm_eval_icl_select.jobs.plan import Job, Subject, plan_job
 from lm_eval_icl_select.metrics import Metric, Probability
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
 from lm_eval_icl_select.results import Evaluation, Setting, read_result
 from lm_eval_icl_select.scores import ScoreFile
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.specs import CompareSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:

@@ -12,7 +12,6 @@ from lm_eval_icl_select.collect.crew import process_count
 from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.planner import Request, RunPlanner
 from lm_eval_icl_select.collect.runs import Run
-from lm_eval_icl_select.commands.spec import ScoreSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.fingerprint import identify
 from lm_eval_icl_select.harness.loading import load_tasks
@@ -33,6 +32,7 @@ from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.specs import ScoreSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:

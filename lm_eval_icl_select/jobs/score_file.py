@@ -8,10 +8,10 @@ from datetime import datetime, timezone
 from importlib.metadata import version
 
 from lm_eval_icl_select.collect.runs import Reading
-from lm_eval_icl_select.commands.jobs import Job
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.harness.fingerprint import dtype_of, public_name
 from lm_eval_icl_select.harness.prompts import template_hash
+from lm_eval_icl_select.jobs.plan import Job
 from lm_eval_icl_select.pool import PLACE_COLUMN
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.scores import FORMAT, Provenance, ScoredExample, ScoreFile

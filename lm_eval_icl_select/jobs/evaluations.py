@@ -13,10 +13,10 @@ from typing import Any
 from tqdm import tqdm
 
 from lm_eval_icl_select.collect.crew import Crew, Piece, is_leader
-from lm_eval_icl_select.commands.contest import Entry
-from lm_eval_icl_select.commands.jobs import Job
 from lm_eval_icl_select.errors import CrewError, IclSelectError
 from lm_eval_icl_select.harness.evaluation import evaluate
+from lm_eval_icl_select.jobs.contest import Entry
+from lm_eval_icl_select.jobs.plan import Job
 from lm_eval_icl_select.results import FORMAT, Evaluation, Result, write_result
 from lm_eval_icl_select.scores import StoredScores, write_scores
 from lm_eval_icl_select.store import Store
