@@ -11,12 +11,21 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.commands.estimate import estimate
     from lm_eval_icl_select.commands.export import export
     from lm_eval_icl_select.commands.init import init
+    from lm_eval_icl_select.commands.report import report
     from lm_eval_icl_select.commands.score import score
+    from lm_eval_icl_select.commands.study import study
     from lm_eval_icl_select.errors import IclSelectError
     from lm_eval_icl_select.harness.registration import register
     from lm_eval_icl_select.scores import read_scores
     from lm_eval_icl_select.shell import ModelSpec
-    from lm_eval_icl_select.specs import CompareSpec, ExportSpec, InitSpec, ScoreSpec
+    from lm_eval_icl_select.specs import (
+        CompareSpec,
+        ExportSpec,
+        InitSpec,
+        ReportSpec,
+        ScoreSpec,
+        StudySpec,
+    )
 
 __all__ = [
     "CompareSpec",
@@ -24,7 +33,9 @@ __all__ = [
     "IclSelectError",
     "InitSpec",
     "ModelSpec",
+    "ReportSpec",
     "ScoreSpec",
+    "StudySpec",
     "compare",
     "demo",
     "estimate",
@@ -32,7 +43,9 @@ __all__ = [
     "init",
     "read_scores",
     "register",
+    "report",
     "score",
+    "study",
 ]
 
 # Loaded on first use, because every lm-eval process imports this package.
@@ -42,7 +55,9 @@ _MODULES = {
     "IclSelectError": "errors",
     "InitSpec": "specs",
     "ModelSpec": "shell",
+    "ReportSpec": "specs",
     "ScoreSpec": "specs",
+    "StudySpec": "specs",
     "compare": "commands.compare",
     "demo": "commands.demo",
     "estimate": "commands.estimate",
@@ -50,7 +65,9 @@ _MODULES = {
     "init": "commands.init",
     "read_scores": "scores",
     "register": "harness.registration",
+    "report": "commands.report",
     "score": "commands.score",
+    "study": "commands.study",
 }
 
 

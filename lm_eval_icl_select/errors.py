@@ -57,5 +57,6 @@ def writing(path: Path) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or error
         raise StorageError(
             f"Cannot write to {path}: {cause}. What was measured so far is kept. Free some space "
-            "or make the folder writable and run the same command again, or pass another --dir."
+            "or make the folder writable and run the same command again, or pass another --dir or "
+            "--output_path."
         ) from error

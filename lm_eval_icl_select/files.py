@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,6 +27,14 @@ def parse(content: bytes, model: type[Model], newest_format: int, file: str, fix
         raise StorageError(f"The {file} is damaged ({first_problem(error)}). {fix}") from error
 
 
+def read_model(path: Path, model: type[Model], newest_format: int, kind: str, fix: str) -> Model:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise StorageError(f"Cannot read the {kind} {path}: {error.strerror}. {fix}") from error
+    return parse(content, model, newest_format, f"{kind} {path}", fix)
+
+
 def replace_file(path: Path, content: bytes) -> None:
     """In one step, so that a failed write leaves the old file whole."""
     draft = path.with_suffix(f".{os.getpid()}.tmp")
@@ -39,6 +48,14 @@ def replace_file(path: Path, content: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def check_writable(folder: Path) -> None:
+    """Fail before the model is loaded, rather than after it has worked."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            os.write(probe.fileno(), b"\0")
 
 
 def first_problem(error: ValueError) -> str:

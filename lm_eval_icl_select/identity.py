@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
+
 from pydantic import BaseModel
 
 from lm_eval_icl_select.digest import digest
@@ -41,6 +44,12 @@ class ModelIdentity(BaseModel, frozen=True):
         revision = f" at {self.weights.revision}" if self.weights.revision else ""
         adapter = f" with {self.weights.adapter}" if self.weights.adapter else ""
         return f"{self.name}{revision}{adapter}"
+
+
+def model_names(by_key: Mapping[str, str]) -> dict[str, str]:
+    """One model for each name."""
+    uses = Counter(by_key.values())
+    return {key: f"{name} ({key[:8]})" if uses[name] > 1 else name for key, name in by_key.items()}
 
 
 class PromptFormat(BaseModel, frozen=True):

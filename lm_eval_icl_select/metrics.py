@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 _JACKKNIFE_GROUPS = 50
 
 
+def heading(metric: str, higher_is_better: bool) -> str:
+    """For a column or an axis."""
+    name = "Accuracy" if metric in ("acc", "acc_calibrated") else metric
+    return name if higher_is_better else f"{name} (lower is better)"
+
+
 @dataclass(frozen=True)
 class Metric:
     """Accuracy, and the base of the others. Each row gives an item, and items are aggregated."""
@@ -26,6 +32,10 @@ class Metric:
     def title(self) -> str:
         name = "accuracy" if self.name == "acc" else self.name
         return name if self.higher_is_better else f"negated {name}"
+
+    @property
+    def heading(self) -> str:
+        return heading(self.name, self.higher_is_better)
 
     @property
     def has_choices(self) -> bool:

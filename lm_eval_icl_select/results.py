@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, model_validator
 
-from lm_eval_icl_select.errors import StorageError
-from lm_eval_icl_select.files import parse, replace_file
+from lm_eval_icl_select.files import read_model, replace_file
 
 FORMAT: Literal[1] = 1
 
@@ -38,6 +37,8 @@ class Evaluation(BaseModel, frozen=True):
     right: str | None = Field(None, pattern="^[01]+$")
     shares: list[FiniteFloat] | None = None
     """In place of `right`, for a metric that is more than right or wrong. It is their mean."""
+    prompt: str | None = None
+    """All that came before the question."""
 
     @property
     def outcomes(self) -> list[float]:
@@ -71,13 +72,7 @@ class Result(BaseModel, frozen=True):
 
 def read_result(path: Path) -> Result:
     fix = "Delete it and run `icl-select compare` again, which evaluates that selector anew."
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise StorageError(
-            f"Cannot read the result file {path}: {error.strerror}. {fix}"
-        ) from error
-    return parse(content, Result, FORMAT, f"result file {path}", fix)
+    return read_model(path, Result, FORMAT, "result file", fix)
 
 
 def write_result(path: Path, result: Result) -> None:

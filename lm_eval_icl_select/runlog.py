@@ -20,7 +20,9 @@ from lm_eval_icl_select.pool import Example
 FORMAT = 1
 # A dry run that reads a long log must delay the writer, and not make it fail.
 _BUSY_SECONDS = 600
-RunKind = Literal["subsets", "zero_shot", "content_free", "perplexity", "embeddings", "search"]
+RunKind = Literal[
+    "subsets", "zero_shot", "content_free", "perplexity", "embeddings", "search", "prompts"
+]
 
 
 class RunHeader(BaseModel, frozen=True):
@@ -53,6 +55,8 @@ class Measurement(BaseModel, frozen=True):
     round: int | None = None
     """Only in a search. A round is measured in one call, and its first measurement has its cost.
     Round 0 was copied from a log of subsets. A check on the held-aside rows has no round."""
+    prompt: str | None = None
+    """Only in a log of prompts, which has no pool: a hash of the examples as they were shown."""
 
     @property
     def shown_shots(self) -> list[int]:
@@ -77,7 +81,13 @@ class RunLog:
             for place, (number, body) in enumerate(self._connection.execute(query, (count,))):
                 if number != place:
                     raise ValueError(f"measurement {place} is missing")
-                yield Measurement.model_validate_json(zlib.decompress(body))
+                yield _decoded(body)
+
+    def at(self, number: int) -> Measurement:
+        query = "SELECT body FROM measurements WHERE number = ?"
+        with _reading(self.path):
+            (body,) = self._connection.execute(query, (number,)).fetchone()
+            return _decoded(body)
 
     def append(self, number: int, *measurements: Measurement) -> None:
         """Store all of them or none, numbered from `number`."""
@@ -141,6 +151,10 @@ def _lock(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _decoded(body: bytes) -> Measurement:
+    return Measurement.model_validate_json(zlib.decompress(body))
 
 
 def _create(path: Path, connection: sqlite3.Connection, header: RunHeader) -> None:

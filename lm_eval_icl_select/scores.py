@@ -93,6 +93,10 @@ class ScoreFile(BaseModel, frozen=True):
     """The whole pool, in the order that the selector picks it."""
     dev_rows: dict[RowKey, str | None]
     """The answer of each dev row that the scores depend on."""
+    prompt: str | None = None
+    """All that comes before the question, at lm-eval's default seed. Only the report reads it."""
+    subset_metrics: list[FiniteFloat] | None = None
+    """What each subset scored, for a `+` task, whose metric only its own code can compute."""
 
     @model_validator(mode="after")
     def _holds_the_pool(self) -> ScoreFile:
@@ -112,6 +116,25 @@ class ScoreFile(BaseModel, frozen=True):
         return digest(
             [examples, self.ordered_set, self.made.runs, self.made.tokens, self.made.complete]
         )
+
+    @property
+    def is_usable(self) -> bool:
+        return self.score_name is None or self.made.scored >= self.num_fewshot
+
+    @property
+    def by_id(self) -> dict[str, float]:
+        """The scores of the examples that have one."""
+        return {one.id: one.score for one in self.examples if one.score is not None}
+
+    @property
+    def method(self) -> str:
+        """The selector, or the one that it is the negative of."""
+        return self.selector.removesuffix("_neg")
+
+    @property
+    def template_name(self) -> str:
+        """`trec` for `trec_search`, and `piqa+` for `piqa+search`."""
+        return self.task.removesuffix(self.selector).removesuffix("_")
 
     @property
     def identity(self) -> ModelIdentity:

@@ -24,16 +24,19 @@ class ModelSpec:
     device: str | None = None
     batch_size: int | str | None = None
 
+    @classmethod
+    def named(cls, name: str) -> ModelSpec:
+        return cls("hf", {"pretrained": name})
 
-def command(program: str, model: ModelSpec, flags: Mapping[str, object]) -> str:
+
+SMALL_MODEL = ModelSpec.named("HuggingFaceTB/SmolLM2-135M")
+
+
+def command(program: str, model: ModelSpec | None, flags: Mapping[str, object]) -> str:
     """One indented line. Flags that are None or False, and secrets, are left out."""
-    shown = public_arguments(model.model_args)
-    model_flags = {
-        "model": model.model,
-        "model_args": as_argument(shown),
-        "device": model.device,
-        "batch_size": model.batch_size,
-    }
+    arguments = model.model_args if model else {}
+    shown = public_arguments(arguments)
+    model_flags = {**vars(model), "model_args": as_argument(shown)} if model else {}
     words = program.split()
     for name, value in {**model_flags, **flags}.items():
         if value is True:
@@ -43,9 +46,7 @@ def command(program: str, model: ModelSpec, flags: Mapping[str, object]) -> str:
             words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
     line = "    " + shlex.join(words)
     hidden = [
-        name
-        for name, value in model.model_args.items()
-        if name not in shown or shown[name] != value
+        name for name, value in arguments.items() if name not in shown or shown[name] != value
     ]
     if hidden:
         line += f"\n  Add your own {', '.join(hidden)} to --model_args: secrets are never shown."

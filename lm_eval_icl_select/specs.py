@@ -17,9 +17,22 @@ PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
 DEFAULT_FEWSHOT_SEED = 1234
 """As in lm-eval."""
 EXPORT_FORMATS = ("yaml", "text", "jsonl", "messages")
+FIGURE_FORMATS = ("svg", "pdf")
+STUDIES = {
+    "quintiles": "Do better-scored examples make better prompts?",
+    "shots": "Does the gain hold for other numbers of examples?",
+    "budget": "What does more scoring buy?",
+    "position": "Do later examples count for more?",
+    "transfer": "Do other models' examples help this one?",
+    "patterns": "How much does the pattern of labels matter?",
+    "labels": "Do the examples' labels need to be right?",
+    "top": "How good is each top example alone?",
+    "addons": "Do calibration and order probing help?",
+}
 _LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1}
-_MOST_SUBSETS = 1_000_000
-_MOST_SEEDS = 1_000
+MOST_SUBSETS = 1_000_000
+_MOST_SEEDS = _MOST_COUNTED = 1_000
+_COUNTED_STUDIES = ("position", "patterns", "top")
 
 
 @dataclass(frozen=True)
@@ -50,8 +63,8 @@ class ScoreSpec:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise UsageError(f"--{name} must be a whole number from {least} up, not {value!r}.")
-        if (self.subsets or 0) > _MOST_SUBSETS:
-            raise UsageError(f"--subsets must be at most {_MOST_SUBSETS:,}.")
+        if (self.subsets or 0) > MOST_SUBSETS:
+            raise UsageError(f"--subsets must be at most {MOST_SUBSETS:,}.")
         if self.include_path and not Path(self.include_path).is_dir():
             raise UsageError(f"--include_path {self.include_path} is not a folder. Correct it.")
 
@@ -83,15 +96,12 @@ class CompareSpec:
     limit: float | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
     output_path: str | Path | None = None
+    report: bool = True
 
     def __post_init__(self) -> None:
         for k in self.ks:
             replace(self.scoring, num_fewshot=k)
-        count = self.seeds if isinstance(self.seeds, int) else len(self.seeds)
-        if not 1 <= count <= _MOST_SEEDS:
-            raise UsageError(f"--seeds must be from 1 to {_MOST_SEEDS:,}, not {count}.")
-        if self.limit is not None and not 0 < self.limit < math.inf:
-            raise UsageError(f"--limit must be a number of rows or a fraction, not {self.limit}.")
+        _check_evaluation(self.seeds, self.limit)
         _check_metadata(self.metadata)
 
     @property
@@ -100,18 +110,54 @@ class CompareSpec:
 
     @property
     def seed_values(self) -> list[int]:
-        if not isinstance(self.seeds, int):
-            return list(dict.fromkeys(self.seeds))
-        further = range(100, 100 + self.seeds - len(PAPER_SEEDS))
-        return [*PAPER_SEEDS[: self.seeds], *further]
+        return _seed_values(self.seeds)
 
-    def test_rows(self, available: int) -> int:
-        """As in lm-eval, a limit below 1 is a fraction."""
-        if self.limit is None:
-            return available
-        return min(
-            math.ceil(available * self.limit) if self.limit < 1 else int(self.limit), available
-        )
+
+@dataclass(frozen=True)
+class StudySpec:
+    name: str
+    scoring: ScoreSpec
+    """What it leaves open is taken from the newest score file."""
+    num_fewshot: Sequence[int] = ()
+    """Only `shots` takes several."""
+    seeds: int | Sequence[int] = len(PAPER_SEEDS)
+    limit: float | None = None
+    count: int | None = None
+    """How many examples `top` and `position` try, and how many patterns `patterns` does."""
+    figures: str | None = None
+    output_path: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.name not in STUDIES:
+            raise UsageError(f"Unknown study {self.name!r}. Choose from {', '.join(STUDIES)}.")
+        for k in self.ks:
+            replace(self.scoring, num_fewshot=k)
+        if len(self.ks) > 1 and self.name != "shots":
+            raise UsageError(f"{self.name} takes one --num_fewshot. Only shots takes several.")
+        if self.count is not None and self.name not in _COUNTED_STUDIES:
+            raise UsageError(f"--count is for {', '.join(_COUNTED_STUDIES)}. Leave it out.")
+        if self.count is not None and not 1 <= self.count <= _MOST_COUNTED:
+            raise UsageError(f"--count must be from 1 to {_MOST_COUNTED:,}, not {self.count}.")
+        _check_evaluation(self.seeds, self.limit)
+        _check_figures(self.figures)
+
+    @property
+    def ks(self) -> list[int]:
+        return sorted({*self.num_fewshot} or {*filter(None, [self.scoring.num_fewshot])})
+
+    @property
+    def seed_values(self) -> list[int]:
+        return _seed_values(self.seeds)
+
+
+@dataclass(frozen=True)
+class ReportSpec:
+    dir: str | Path | None = None
+    output_path: str | Path = "report.html"
+    figures: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_figures(self.figures)
 
 
 @dataclass(frozen=True)
@@ -170,6 +216,32 @@ class InitSpec:
     @property
     def choice_names(self) -> list[str]:
         return _texts(self.choices)
+
+
+def rows_within(limit: float | None, available: int) -> int:
+    """As in lm-eval, a limit below 1 is a fraction."""
+    if limit is None:
+        return available
+    return min(math.ceil(available * limit) if limit < 1 else int(limit), available)
+
+
+def _seed_values(seeds: int | Sequence[int]) -> list[int]:
+    if not isinstance(seeds, int):
+        return list(dict.fromkeys(seeds))
+    return [*PAPER_SEEDS[:seeds], *range(100, 100 + seeds - len(PAPER_SEEDS))]
+
+
+def _check_evaluation(seeds: int | Sequence[int], limit: float | None) -> None:
+    count = seeds if isinstance(seeds, int) else len(seeds)
+    if not 1 <= count <= _MOST_SEEDS:
+        raise UsageError(f"--seeds must be from 1 to {_MOST_SEEDS:,}, not {count}.")
+    if limit is not None and not 0 < limit < math.inf:
+        raise UsageError(f"--limit must be a number of rows or a fraction, not {limit}.")
+
+
+def _check_figures(format: str | None) -> None:
+    if format not in (None, *FIGURE_FORMATS):
+        raise UsageError(f"--figures must be {' or '.join(FIGURE_FORMATS)}, not {format!r}.")
 
 
 def _check_metadata(metadata: Mapping[str, Any]) -> None:

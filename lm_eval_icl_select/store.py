@@ -1,19 +1,21 @@
-"""Where score files, run logs and results go under `--dir`."""
+"""Where score files, run logs, results and studies go under `--dir`."""
 
 from __future__ import annotations
 
 import os
 import re
-import tempfile
 from datetime import timedelta
 from pathlib import Path
+from typing import Literal
 
 from lm_eval_icl_select.digest import digest
-from lm_eval_icl_select.errors import IclSelectError, NewerFormatError, writing
+from lm_eval_icl_select.errors import IclSelectError, NewerFormatError
+from lm_eval_icl_select.files import check_writable
 from lm_eval_icl_select.identity import ModelIdentity
 from lm_eval_icl_select.results import Setting
 from lm_eval_icl_select.runlog import RunHeader
 from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores, write_scores
+from lm_eval_icl_select.study_file import StudyFile
 
 DEFAULT_DIR = "icl_runs"
 DIR_VARIABLE = "ICL_SELECT_DIR"
@@ -24,22 +26,30 @@ class Store:
         self.root = Path(root or os.environ.get(DIR_VARIABLE) or DEFAULT_DIR).expanduser()
 
     def check_writable(self) -> None:
-        """Fail before the model is loaded, rather than after it has worked."""
-        for folder in (self.root / "logs", self.root / "scores"):
-            with writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryFile(dir=folder) as probe:
-                    os.write(probe.fileno(), b"\0")
+        for folder in ("logs", "scores"):
+            check_writable(self.root / folder)
 
     def log_path(self, model: ModelIdentity, template: str, header: RunHeader) -> Path:
-        return self._path("logs", model, f"{_file_name(template)}-{header.kind}-{header.id}.sqlite")
+        return self._path("logs", model, f"{file_name(template)}-{header.kind}-{header.id}.sqlite")
 
     def result_path(self, model: ModelIdentity, task: str, setting: Setting) -> Path:
         name = f"k{setting.num_fewshot}-{digest(setting.model_dump())}.json"
-        return self._path("results", model, f"{_file_name(task)}/{name}")
+        return self._path("results", model, f"{file_name(task)}/{name}")
 
-    def result_paths(self) -> list[Path]:
-        return sorted(self.root.glob("results/*/*/[!.]*.json"))
+    def study_path(self, study: StudyFile) -> Path:
+        """A study replaces an earlier one of the same selectors, k and variant."""
+        variant = digest([study.selectors, study.num_fewshot, study.variant])[:8]
+        folder = self.root / "studies" / _model_folder(study.model) / file_name(study.template)
+        return folder / f"{study.name}-{variant}.json"
+
+    def flags_path(self, model: ModelIdentity, template: str) -> Path:
+        return self.root / "logs" / _model_folder(model) / f"{file_name(template)}-flags.json"
+
+    def paths_of(self, kind: Literal["scores", "results", "studies"]) -> list[Path]:
+        return sorted(self.root.glob(f"{kind}/*/*/[!.]*.json"))
+
+    def find_log(self, run_id: str) -> Path | None:
+        return min(self.root.glob(f"logs/*/*-{file_name(run_id)}.sqlite"), default=None)
 
     def save(self, scores: ScoreFile) -> StoredScores:
         """Write `scores` as the task's newest file, unless the newest says the same already."""
@@ -62,14 +72,14 @@ class Store:
         variant = digest([made.runs, made.score_seed, pool, format, *filter(None, [made.metric])])[
             :8
         ]
-        folder = self.root / "scores" / _model_folder(scores.identity) / _file_name(scores.task)
+        folder = self.root / "scores" / _model_folder(scores.identity) / file_name(scores.task)
         return write_scores(folder / f"k{scores.num_fewshot}-{variant}.json", scores)
 
     def newest_first(self, task: str, model: ModelIdentity | None) -> list[StoredScores]:
         """Every model's files for `task`. An unreadable one raises if it may be `model`'s."""
         own_name, _, own_key = (_model_folder(model) if model else "").rpartition("-")
         found = []
-        for path in self.root.glob(f"scores/*/{_file_name(task)}/[!.]*.json"):
+        for path in self.root.glob(f"scores/*/{file_name(task)}/[!.]*.json"):
             try:
                 found.append(read_scores(path))
             except IclSelectError:
@@ -86,8 +96,8 @@ class Store:
 
 
 def _model_folder(model: ModelIdentity) -> str:
-    return f"{_file_name(model.name)}-{model.key[:8]}"
+    return f"{file_name(model.name)}-{model.key[:8]}"
 
 
-def _file_name(text: str) -> str:
+def file_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.+-]+", "__", text)[-100:].strip("._") or "unnamed"

@@ -12,7 +12,9 @@ import pytest
 from lm_eval_icl_select import read_scores
 from lm_eval_icl_select.errors import StorageError
 from lm_eval_icl_select.runlog import read_log
+from lm_eval_icl_select.study_file import read_study
 from tests.support.models import ScriptedLM
+from tests.support.page import Page
 from tests.support.plain import GENERATING, WritingLM
 
 FORMAT_1 = Path(__file__).parent / "formats" / "1"
@@ -65,8 +67,18 @@ def test_format_1_of_a_search_and_of_a_generating_task_is_used_as_it_is(plain, t
 
 def test_format_1_results_are_reused(toy, stored):
     lm = ScriptedLM()
-    assert len(toy.compare(lm).leaderboard.rows) == 2
+    done = toy.compare(lm, report=True)
+    assert len(done.leaderboard.rows) == 2
+    assert Page(done.report).prompts[0].count("Note: train") == 4
     assert lm.calls == []
+
+
+def test_format_1_of_a_study_and_of_its_log_is_used_as_it_is(toy, tmp_path):
+    shutil.copytree(FORMAT_1.with_name("1-studies"), tmp_path / "icl_runs")
+    old, lm = read_study(next(tmp_path.glob("icl_runs/studies/*/*/*.json"))), ScriptedLM()
+    new = toy.study(lm, "top", count=2, seeds=2)
+    assert lm.calls == []
+    assert [one.by_seed for one in new.points] == [one.by_seed for one in old.points]
 
 
 @pytest.mark.parametrize(

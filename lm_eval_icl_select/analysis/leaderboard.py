@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
 from lm_eval_icl_select.analysis.ranking import Ranking, is_negative, rank_selectors
 from lm_eval_icl_select.analysis.uncertainty import ALPHA, Mean, Table, against_random, holm
+from lm_eval_icl_select.identity import model_names
 from lm_eval_icl_select.results import Result
 
 ONE_LABEL_SHARE = 0.9
@@ -64,9 +65,19 @@ class Leaderboard(BaseModel):
     """Stored results that are unfinished, or were made at settings since changed."""
 
 
+class Standing(NamedTuple):
+    row: LeaderboardRow
+    result: Result
+
+
 def build_leaderboard(results: Sequence[Result]) -> Leaderboard:
+    return leaderboard_and_tables(results)[0]
+
+
+def leaderboard_and_tables(results: Sequence[Result]) -> tuple[Leaderboard, list[list[Standing]]]:
+    """With each table's rows, best first, beside the results that they come from."""
     groups = _comparable_groups(results)
-    names = _model_names([result for group in groups for result in group])
+    names = model_names({one.setting.model_key: one.model for group in groups for one in group})
     tables = [
         [_row(result, group, names[result.setting.model_key]) for result in group]
         for group in groups
@@ -93,13 +104,17 @@ def build_leaderboard(results: Sequence[Result]) -> Leaderboard:
         for row, p in zip(tested, holm([getattr(row, field) for row in tested]), strict=True):
             setattr(row, field, p)
             setattr(row, verdict, p < ALPHA)
-    return Leaderboard(
+    board = Leaderboard(
         rows=rows,
         comparisons=len(tested),
         positive=positive,
         negative=negative,
         left_out=len(results) - len(rows),
     )
+    return board, [
+        sorted(map(Standing, table, group), key=lambda one: (-one.row.merit, one.row.task))
+        for table, group in zip(tables, groups, strict=True)
+    ]
 
 
 def _comparable_groups(results: Sequence[Result]) -> list[list[Result]]:
@@ -120,13 +135,6 @@ def _like_the_latest(group: Sequence[Result]) -> dict[str, Result]:
         for result in group
         if result.setting == latest.setting and set(result.seeds) >= set(latest.seeds)
     }
-
-
-def _model_names(results: Sequence[Result]) -> dict[str, str]:
-    """One name for each model, and one model for each name."""
-    names = {result.setting.model_key: result.model for result in results}
-    uses = Counter(names.values())
-    return {key: f"{name} ({key[:8]})" if uses[name] > 1 else name for key, name in names.items()}
 
 
 def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:

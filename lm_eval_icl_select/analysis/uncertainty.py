@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, special, stats
 
 ALPHA = 0.05
+SHUFFLES = 999
 _SMALLEST_P = 1e-12
 Table = NDArray[np.float64]
 
@@ -101,6 +102,11 @@ def holm(p_values: Sequence[float]) -> list[float]:
     adjusted = np.empty(len(order))
     adjusted[order] = np.minimum(np.maximum.accumulate(scaled), 1)
     return [float(value) for value in adjusted]
+
+
+def permutation_p_value(observed: float, shuffled: ArrayLike) -> float:
+    as_large = np.asarray(shuffled) >= observed - 1e-12
+    return float((as_large.sum() + 1) / (as_large.size + 1))
 
 
 def ranks(values: Sequence[float], highest_first: bool) -> list[float]:

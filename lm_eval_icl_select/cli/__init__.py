@@ -15,13 +15,15 @@ from lm_eval_icl_select.collect.crew import go_alone, is_leader, process_count
 from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.shell import SMALL_MODEL, ModelSpec, command
 from lm_eval_icl_select.specs import (
     PAPER_SEEDS,
     CompareSpec,
     ExportSpec,
     InitSpec,
+    ReportSpec,
     ScoreSpec,
+    StudySpec,
 )
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 def main(argv: Sequence[str] | None = None) -> int:
     flags = parse(argv)
     if process_count() > 1 and (
-        flags.command in ("init", "export") or getattr(flags, "dry_run", False)
+        flags.command in ("init", "export", "study", "report") or getattr(flags, "dry_run", False)
     ):
         if not is_leader():
             return 0
@@ -78,15 +80,15 @@ def _score(flags: argparse.Namespace) -> int:
 
 def _compare(flags: argparse.Namespace) -> int:
     model = _model_spec(flags)
-    count = len(PAPER_SEEDS) if flags.seeds is None else flags.seeds
     spec = CompareSpec(
         _score_spec(flags, None),
         num_fewshot=flags.num_fewshot,
-        seeds=count if flags.seed is None else [flags.seed],
+        seeds=_seeds(flags),
         vary_score_seed=flags.vary_score_seed,
         limit=flags.limit,
         metadata=flags.metadata or {},
         output_path=flags.output_path,
+        report=not flags.no_report,
     )
 
     from lm_eval_icl_select.cli import output
@@ -105,14 +107,54 @@ def _compare(flags: argparse.Namespace) -> int:
     return int(bool(failures))
 
 
+def _study(flags: argparse.Namespace) -> int:
+    model = _model_spec(flags)
+    spec = StudySpec(
+        flags.name,
+        _score_spec(flags, None),
+        num_fewshot=flags.num_fewshot,
+        seeds=_seeds(flags),
+        limit=flags.limit,
+        count=flags.count,
+        figures=flags.figures,
+        output_path=flags.output_path,
+    )
+
+    from lm_eval_icl_select.cli import output
+    from lm_eval_icl_select.commands.estimate import estimate
+    from lm_eval_icl_select.commands.study import study
+
+    if flags.dry_run:
+        output.show_costs(estimate(model, spec).costs, flags.budget)
+        return 0
+    for one in study(model, spec):
+        output.show_study(one)
+    print(
+        f"\nTo add it to the report, run:\n{command('icl-select report', None, {'dir': flags.dir})}"
+    )
+    return 0
+
+
+def _report(flags: argparse.Namespace) -> int:
+    from lm_eval_icl_select.commands.report import report
+
+    written = report(ReportSpec(flags.dir, flags.output_path, flags.figures))
+    print(f"Wrote {written.path}")
+    if written.figures:
+        print(f"Wrote {len(written.figures)} figures to {written.figures[0].parent}")
+    for problem in written.problems:
+        print(f"Error: {problem}", file=sys.stderr)
+    return int(bool(written.problems))
+
+
 def _demo(flags: argparse.Namespace) -> int:
     from lm_eval_icl_select.cli import next_steps, output, scores
-    from lm_eval_icl_select.commands.demo import DEFAULT_MODEL, demo, demo_spec
+    from lm_eval_icl_select.commands.demo import demo, demo_spec
     from lm_eval_icl_select.harness.models import with_defaults
 
     model = _model_spec(flags)
-    if model.model == DEFAULT_MODEL.model:
-        model = replace(model, model_args={**DEFAULT_MODEL.model_args, **model.model_args})
+    if model.model == SMALL_MODEL.model:
+        model = replace(model, model_args={**SMALL_MODEL.model_args, **model.model_args})
     model = with_defaults(model)
     comparison = demo(model, flags.dir)
     searches = [one for one in comparison.scores if one.scores.selector == "search"]
@@ -153,11 +195,25 @@ def _init(flags: argparse.Namespace) -> int:
     return 0
 
 
-_COMMANDS = {"score": _score, "compare": _compare, "demo": _demo, "export": _export, "init": _init}
+_COMMANDS = {
+    "score": _score,
+    "compare": _compare,
+    "study": _study,
+    "report": _report,
+    "demo": _demo,
+    "export": _export,
+    "init": _init,
+}
 
 
 def _model_spec(flags: argparse.Namespace) -> ModelSpec:
     return ModelSpec(flags.model, flags.model_args or {}, flags.device, flags.batch_size)
+
+
+def _seeds(flags: argparse.Namespace) -> int | list[int]:
+    if flags.seed is not None:
+        return [flags.seed]
+    return len(PAPER_SEEDS) if flags.seeds is None else int(flags.seeds)
 
 
 def _score_spec(flags: argparse.Namespace, k: int | None) -> ScoreSpec:

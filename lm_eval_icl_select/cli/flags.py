@@ -13,8 +13,11 @@ from lm_eval_icl_select.specs import (
     DEFAULT_ENCODER,
     DEFAULT_FEWSHOT_SEED,
     EXPORT_FORMATS,
+    FIGURE_FORMATS,
     PAPER_SEEDS,
+    STUDIES,
     InitSpec,
+    ReportSpec,
 )
 
 
@@ -40,6 +43,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_scoring(compare)
     _add_comparison(compare)
 
+    summary = "Write one HTML page from what is stored. It needs no model and no network."
+    _add_report(commands.add_parser("report", help=summary, description=summary))
+
+    summary = "Run one of the papers' experiments on the stored scores. Resumes."
+    study = commands.add_parser(
+        "study",
+        help=summary,
+        description="\n".join([summary, "", *(f"  {x:<10} {why}" for x, why in STUDIES.items())]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    study.add_argument("name", choices=STUDIES, metavar="NAME", help="one of those above")
+    _add_model(study)
+    _add_tasks(study, k={"type": _numbers, "metavar": "K", "default": []})
+    _add_scoring(study, "scoring (what is not given is as in the newest score file)")
+    _add_study(study)
+
     summary = "Write the picked examples in a form that needs nothing of this package."
     export = commands.add_parser("export", help=summary, description=summary)
     _add_export(export)
@@ -63,10 +82,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return flags
 
 
+def _add_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dir", help="of scores and logs (default: $ICL_SELECT_DIR or icl_runs)")
+
+
 def _add_model(parser: argparse.ArgumentParser, title: str = "model") -> None:
-    parser.add_argument(
-        "--dir", help="where scores and logs go (default: $ICL_SELECT_DIR or icl_runs)"
-    )
+    _add_dir(parser)
     add = parser.add_argument_group(title).add_argument
     add("--model", "-M", default="hf", help="an lm-eval backend (default: hf)")
     add(
@@ -115,8 +136,8 @@ def _add_tasks(parser: argparse.ArgumentParser, k: dict[str, Any], crosses: bool
     add("--system_instruction", metavar="TEXT", help="as in lm_eval")
 
 
-def _add_scoring(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("scoring").add_argument
+def _add_scoring(parser: argparse.ArgumentParser, title: str = "scoring") -> None:
+    add = parser.add_argument_group(title).add_argument
     add("--pool", type=int, metavar="N", help="candidate examples (default: the paper's, or 100)")
     add("--dev", type=int, metavar="N", help="rows to measure each subset on")
     add(
@@ -147,16 +168,39 @@ def _add_passed_on(parser: argparse.ArgumentParser) -> None:
     add("--output_path", "-o", metavar="PATH", help="where lm_eval saves its results")
 
 
-def _add_comparison(parser: argparse.ArgumentParser) -> None:
+def _add_evaluation(parser: argparse.ArgumentParser) -> Callable[..., object]:
     group = parser.add_argument_group("evaluation")
     seeds = group.add_mutually_exclusive_group().add_argument
     seeds("--seeds", type=int, metavar="N", help=f"how many seeds (default: {len(PAPER_SEEDS)})")
     seeds("--seed", type=_fewshot_seed, help="this seed alone")
-    add = group.add_argument
+    group.add_argument("--limit", "-L", type=float, metavar="N", help="test rows")
+    return group.add_argument
+
+
+def _add_comparison(parser: argparse.ArgumentParser) -> None:
+    add = _add_evaluation(parser)
     add("--vary_score_seed", action="store_true", help="draw a new pool and score for each seed")
-    add("--limit", "-L", type=float, metavar="N", help="test rows")
     _add_metadata(add, "icl_calibrate, icl_order, icl_balance or icl_labels, for every selector")
-    add("--output_path", "-o", metavar="PATH", help="where the leaderboard goes (default: --dir)")
+    add("--output_path", "-o", metavar="PATH", help="for leaderboard and report (default: --dir)")
+    add("--no_report", action="store_true", help="do not end by writing the report")
+
+
+def _add_study(parser: argparse.ArgumentParser) -> None:
+    add = _add_evaluation(parser)
+    add("--count", type=int, metavar="N", help="examples for top and position, or patterns")
+    add("--figures", choices=FIGURE_FORMATS, help="save the figure too")
+    add("--output_path", "-o", metavar="PATH", help="a folder or file for data and figure")
+
+
+def _add_report(parser: argparse.ArgumentParser) -> None:
+    _add_dir(parser)
+    add = parser.add_argument
+    add("--output_path", "-o", default=ReportSpec.output_path, help="default: %(default)s")
+    add(
+        "--figures",
+        choices=FIGURE_FORMATS,
+        help="save each figure too, in a folder beside the page",
+    )
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:

@@ -6,17 +6,14 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.cli.scores import is_usable
-from lm_eval_icl_select.cli.terminal import one_line
+from lm_eval_icl_select.analysis.text import one_line
 from lm_eval_icl_select.scores import StoredScores
-from lm_eval_icl_select.shell import ModelSpec, as_argument, chat_flags, command
+from lm_eval_icl_select.shell import SMALL_MODEL, ModelSpec, as_argument, chat_flags, command
 from lm_eval_icl_select.specs import InitSpec, ScoreSpec
 
 if TYPE_CHECKING:
     from lm_eval_icl_select.commands.export import Exported
     from lm_eval_icl_select.commands.init import NewTask
-
-_SMALL_MODEL = ModelSpec("hf", {"pretrained": "HuggingFaceTB/SmolLM2-135M"})
 
 
 def show_evaluation(
@@ -25,7 +22,7 @@ def show_evaluation(
     written: Sequence[StoredScores],
     passed_on: Mapping[str, object],
 ) -> None:
-    usable = [stored.scores for stored in written if is_usable(stored.scores)]
+    usable = [stored.scores for stored in written if stored.scores.is_usable]
     tasks = list(dict.fromkeys(scores.made.part_of or scores.task for scores in usable))
     if not tasks:
         return
@@ -58,7 +55,7 @@ def show_new_task(task: NewTask) -> None:
         "pool": task.train if task.is_unlabelled and task.train > InitSpec.pool else None,
     }
     print("\nRead its prompt and edit it as you like. Then, with a model of your choice, run:")
-    print(command("icl-select score", _SMALL_MODEL, flags))
+    print(command("icl-select score", SMALL_MODEL, flags))
 
 
 def show_exported(exported: Exported, model: ModelSpec | None) -> None:
@@ -74,8 +71,4 @@ def show_exported(exported: Exported, model: ModelSpec | None) -> None:
         ),
     }
     print("\nTo evaluate, with or without this package, run:")
-    print(
-        command(
-            "lm_eval", model or ModelSpec("hf", {"pretrained": exported.model or "MODEL"}), flags
-        )
-    )
+    print(command("lm_eval", model or ModelSpec.named(exported.model or "MODEL"), flags))

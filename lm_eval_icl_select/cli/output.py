@@ -1,16 +1,17 @@
-"""Print costs, leaderboards and failures."""
+"""Print costs, leaderboards, studies and failures."""
 
 from __future__ import annotations
 
 import sys
-import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lm_eval_icl_select.analysis.tables import legend, text_tables
-from lm_eval_icl_select.cli.terminal import new_table, one_line, show_table
+from lm_eval_icl_select.analysis.leaderboard_tables import legend, text_tables
+from lm_eval_icl_select.analysis.study_tables import STUDY_LEGEND, findings_table, points_table
+from lm_eval_icl_select.cli.terminal import new_table, show_notes, show_table, show_text_table
 from lm_eval_icl_select.collect.cost import Cost
 from lm_eval_icl_select.commands.compare import Comparison
+from lm_eval_icl_select.commands.study import Study
 from lm_eval_icl_select.jobs.contest import Failure
 
 
@@ -34,17 +35,20 @@ def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
 
 def show_comparison(comparison: Comparison) -> None:
     board = comparison.leaderboard
-    for title, headers, rows in text_tables(board):
-        print(f"\n{one_line(title)}")
-        table = new_table(*headers)
-        for column in table.columns[1:]:
-            column.justify = "right"
-        for row in rows:
-            table.add_row(*map(one_line, row))
-        show_table(table)
+    for table in text_tables(board):
+        show_text_table(table)
     if board.rows:
-        print("\n".join(textwrap.fill(note, 100, subsequent_indent="  ") for note in legend(board)))
+        show_notes(legend(board))
         print(f"\nSaved as {', '.join(map(str, comparison.files))}")
+    if comparison.report:
+        print(f"Report: {comparison.report}")
+
+
+def show_study(study: Study) -> None:
+    show_text_table(points_table(study.data))
+    show_text_table(findings_table(study.data))
+    show_notes([*study.data.notes, STUDY_LEGEND])
+    print("\nSaved as", *study.files, sep="\n  ")
 
 
 def show_failures(failures: Sequence[Failure]) -> None:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections.abc import Iterable
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from lm_eval_icl_select.analysis.text import TextTable, one_line
 
 
 def new_table(*headers: str) -> Table:
@@ -21,6 +26,19 @@ def show_table(table: Table) -> None:
     console.print(table)
 
 
-def one_line(text: str) -> str:
-    """One line, with nothing that a terminal would obey."""
-    return "".join(character if character.isprintable() else " " for character in text)
+def show_text_table(text: TextTable) -> None:
+    if text.title:
+        print(f"\n{one_line(text.title)}")
+    table = new_table(*map(one_line, text.headers))
+    for column in table.columns[text.text_columns :]:
+        column.justify = "right"
+    for column in table.columns[: text.text_columns]:
+        column.no_wrap, column.overflow = False, "fold"
+    for row in text.rows:
+        table.add_row(*map(one_line, row))
+    show_table(table)
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(textwrap.fill(one_line(note), 100, subsequent_indent="  "))

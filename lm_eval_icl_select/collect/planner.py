@@ -49,6 +49,8 @@ class Request:
     has_budget: bool
     search_seed: int
     encoder: str
+    borrows: bool = True
+    """Whether a search may start from the log of `influence`."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ class RunPlanner:
                 scorer = Scorer(self.prompter, (), blanks)
         return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
 
-    def log_path(self, run: Run) -> Path:
-        return self.store.log_path(self.model, self.prompter.task.template.name, run.header)
+    def log_path(self, header: RunHeader) -> Path:
+        return self.store.log_path(self.model, self.prompter.task.template.name, header)
 
     def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
         """All that decides the model's answers about `rows`, other than the rows."""
@@ -110,7 +112,7 @@ class RunPlanner:
         if request.subsets is not None or not is_leader():
             return run
         # The default is a floor, so that it never replaces scores made from a longer run.
-        with read_log(self.log_path(run)) as log:
+        with read_log(self.log_path(run.header)) as log:
             return replace(run, length=max(run.length, 0 if log is None else len(log)))
 
     def _search(self, request: Request) -> Run:
@@ -120,7 +122,7 @@ class RunPlanner:
         settings = {**subsets.header.settings, "policy": VERSION, "seed": request.search_seed}
         header = RunHeader(
             kind="search",
-            settings=settings | _if_set(metric=metric.identity),
+            settings=settings | _if_set(metric=metric.identity, alone=not request.borrows or None),
             pool=subsets.header.pool,
             queries=[row.example for row in queries],
         )
@@ -134,7 +136,7 @@ class RunPlanner:
             passes=request.subsets or default,
             keeps_longer_log=request.subsets is None,
             metric=metric,
-            subsets_log=self.log_path(subsets),
+            subsets_log=self.log_path(subsets.header) if request.borrows else None,
         )
 
     def _subsets(self, k: int, wanted: int | None) -> FixedRun:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.analysis.leaderboard import Leaderboard, build_leaderboard
-from lm_eval_icl_select.analysis.tables import as_csv, as_markdown
+from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.crew import Crew, is_leader
-from lm_eval_icl_select.errors import IclSelectError, writing
-from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.commands.report import report
+from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.files import check_writable, replace_file
 from lm_eval_icl_select.jobs.contest import Failure, plan_contest
 from lm_eval_icl_select.jobs.evaluations import evaluate_entries, evaluating_functions
 from lm_eval_icl_select.jobs.plan import Job, measuring_functions
@@ -20,11 +21,13 @@ from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.results import read_result
 from lm_eval_icl_select.scores import StoredScores
 from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import CompareSpec
+from lm_eval_icl_select.specs import CompareSpec, ReportSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
+
+_STEM = "leaderboard"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Comparison:
     files: list[Path]
     scores: list[StoredScores]
     failures: list[Failure]
+    report: Path | None = None
 
 
 def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
@@ -71,23 +75,30 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
             fail(Failure(entry.task.task_name, entry.setting.num_fewshot, str(error)))
 
     results = []
-    for path in store.result_paths():
+    for path in store.paths_of("results"):
         try:
             results.append(read_result(path))
         except IclSelectError as error:
             if all(failure.message != str(error) for failure in failures):
                 fail(Failure(path.parent.name, None, str(error)))
     board = build_leaderboard(results)
-    return Comparison(board, _save(board, stem), [*scored.values()], [*dict.fromkeys(failures)])
+    files, page = _save(board, stem), None
+    if spec.report and (scored or board.rows):
+        page = stem.with_name("report.html" if stem.name == _STEM else f"{stem.name}.html")
+        try:
+            report(ReportSpec(spec.scoring.dir, page))
+        except IclSelectError as error:
+            fail(Failure("report", None, str(error)))
+            page = None
+    return Comparison(board, files, [*scored.values()], [*dict.fromkeys(failures)], page)
 
 
 def _output_stem(spec: CompareSpec, store: Store) -> Path:
     """As in lm-eval, `--output_path` is a folder, or else a file if it ends like one."""
     path = Path(spec.output_path).expanduser() if spec.output_path else store.root
-    is_file = spec.output_path and path.suffix in (".json", ".md", ".csv")
-    stem = path.with_suffix("") if is_file else path / "leaderboard"
-    with writing(stem.parent):
-        stem.parent.mkdir(parents=True, exist_ok=True)
+    is_file = spec.output_path and path.suffix in (".json", ".md", ".csv", ".html")
+    stem = path.with_suffix("") if is_file else path / _STEM
+    check_writable(stem.parent)
     return stem
 
 

@@ -7,23 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.commands.compare import Comparison, compare
-from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.shell import SMALL_MODEL, ModelSpec
 from lm_eval_icl_select.specs import CompareSpec, ScoreSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
 
-DEFAULT_MODEL = ModelSpec("hf", {"pretrained": "HuggingFaceTB/SmolLM2-135M"})
 _SELECTORS = ("influence", "influence_neg", "best_set", "cbs_maxig")
 
 
-def demo(model: LM | ModelSpec = DEFAULT_MODEL, dir: str | Path | None = None) -> Comparison:
+def demo(model: LM | ModelSpec = SMALL_MODEL, dir: str | Path | None = None) -> Comparison:
     spec = demo_spec(dir)
     # First, and at its default cost, so that it takes nothing from the others' log.
-    search = compare(
-        model, replace(spec, scoring=replace(spec.scoring, selectors="search", subsets=None))
-    )
+    alone = replace(spec.scoring, selectors="search", subsets=None)
+    search = compare(model, replace(spec, scoring=alone, report=False))
     others = compare(model, spec)
     return replace(
         others, scores=search.scores + others.scores, failures=search.failures + others.failures

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,8 +20,9 @@ from lm_eval_icl_select.jobs.score_file import scores_from_logs
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selection import orders_to_probe, shuffled
 from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import CompareSpec, ScoreSpec
+from lm_eval_icl_select.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.store import Store
+from lm_eval_icl_select.studies.running import rehearse
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
@@ -35,16 +37,17 @@ class Forecast:
     """The tasks and runs of a comparison that cannot work as given."""
 
 
-def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec) -> Forecast:
-    """The cost of each run, and for a comparison of its evaluations too, with no budget."""
-    scoring = spec.scoring if isinstance(spec, CompareSpec) else spec
+def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec | StudySpec) -> Forecast:
+    """The cost of each run, with the evaluations of a comparison or study, and with no budget."""
+    scoring = spec if isinstance(spec, ScoreSpec) else spec.scoring
     Budget.starting_now(scoring.budget)  # A dry run should refuse what the real one would.
     store = Store(scoring.dir)
     unlimited = replace(scoring, budget=None)
     if isinstance(spec, ScoreSpec):
         jobs = plan_jobs(model, unlimited)
-        runs = distinct_runs(jobs)
-        return Forecast([_run_cost(path, run, jobs[0].subject) for path, run in runs.items()], [])
+        return Forecast(_scoring_costs(jobs), [])
+    if isinstance(spec, StudySpec):
+        return Forecast(_study_costs(model, replace(spec, scoring=unlimited)), [])
     plan = plan_contest(model, replace(spec, scoring=unlimited))
     costs, failures = [], list(plan.failures)
     for path, run in distinct_runs(plan.jobs).items():
@@ -53,6 +56,19 @@ def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec) -> Forecast:
         except IclSelectError as error:
             failures.append(Failure(run.name, None, str(error)))
     return Forecast([*costs, *_evaluation_costs(plan, store)], failures)
+
+
+def _scoring_costs(jobs: Sequence[Job]) -> list[Cost]:
+    return [_run_cost(path, run, jobs[0].subject) for path, run in distinct_runs(jobs).items()]
+
+
+def _study_costs(model: LM | ModelSpec, spec: StudySpec) -> list[Cost]:
+    costs = []
+    for lab, design in rehearse(model, spec).items():
+        costs += _scoring_costs(list(lab.jobs.values()))
+        with lab.subject.errors():
+            costs += [cost for bench, asks in design.work() for cost in bench.remaining_costs(asks)]
+    return costs
 
 
 def _run_cost(path: Path, run: Run, subject: Subject) -> Cost:
@@ -69,7 +85,7 @@ def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
         total = left = 0
         for entry in entries:
             jobs = set(entry.jobs.values())
-            known = {job: scores_from_logs(job) for job in jobs if _is_logged(job)}
+            known = {job: scores_from_logs(job) for job in jobs if job.is_logged}
             stored = entry.reusable(entry.stored(store), known)
             total += len(entry.distinct_seeds(entry.jobs))
             left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
@@ -90,11 +106,3 @@ def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
                 tokens, seconds = cost_of(Scorer(prompter, rows.pool, asked), sample, left * each)
             costs.append(replace(cost, tokens=tokens, seconds=seconds))
     return costs
-
-
-def _is_logged(job: Job) -> bool:
-    for path, run in job.logs.items():
-        with read_log(path) as log:
-            if log is None or not run.read(log).complete:
-                return False
-    return True

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.files import replace_file
 from lm_eval_icl_select.harness.choice import Choice, check_add_ons, choose
-from lm_eval_icl_select.harness.contexts import opening_messages, opening_text
+from lm_eval_icl_select.harness.contexts import has_one_opening, opening_messages, opening_text
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.models import backend_errors
@@ -112,7 +112,7 @@ def _lookup(task: SelectingTask, subject: Subject | None, spec: ExportSpec) -> L
 
 def _as_text(format: str, prompter: Prompter, choice: Choice) -> str:
     task = prompter.task
-    if format != "jsonl" and task.columns_in(task.config.description, task.features):
+    if format != "jsonl" and not has_one_opening(task):
         raise UsageError(
             f"The description of {task.task_name} changes with the question, so no one opening "
             "serves them all. Use --format yaml or jsonl."

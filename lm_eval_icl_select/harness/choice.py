@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,26 +83,42 @@ def choose(lookup: Lookup, seed: int, needs_labels: bool = True) -> Choice:
     k = settle_k(lookup.prompter, lookup.explicit_k, (scores or task.template).num_fewshot)
     if scores:
         _report(lookup, scores, k)
-    picked = _pick(lookup, _ranking(lookup, scores, rows, k, seed), k, seed)
-    shots = [rows[example.id] for example in picked]
-    if needs_labels:
-        _require_labels(task, shots)
-    if lookup.options.icl_labels == "random":
-        shots = [row.relabelled(selection.random_label(row.example, seed)) for row in shots]
+    shots = pick_shots(lookup, scores, rows, k, seed, needs_labels)
     if lookup.options.icl_order == "probe":
-        made = scores and scores.made
-        size = made.dev if made else task.splits.sizes.dev
-        score_seed = made.score_seed if made else DEFAULT_SCORE_SEED
-        probes = task.splits.draw_dev(size, score_seed, list(rows.values()))
-        if not probes:
-            raise UsageError(
-                f"{task.task_name} has no dev rows to probe on. Score a smaller --pool."
-            )
-        shots = most_even_order(lookup.prompter, selection.orders_to_probe(shots, seed), probes)
+        orders = selection.orders_to_probe(shots, seed)
+        shots = most_even_order(lookup.prompter, orders, probe_rows(task, scores, rows))
     return Choice(shots, stored, repeats)
 
 
-def _require_labels(task: TemplateTask, shots: Sequence[Row]) -> None:
+def pick_shots(
+    lookup: Lookup,
+    scores: ScoreFile | None,
+    rows: Mapping[str, Row],
+    k: int,
+    seed: int,
+    needs_labels: bool = True,
+) -> list[Row]:
+    """All of the choice that needs no model. `rows` is the pool, by id."""
+    picked = _pick(lookup, _ranking(lookup, scores, rows, k, seed), k, seed)
+    shots = [rows[example.id] for example in picked]
+    if needs_labels:
+        require_labels(lookup.prompter.task, shots)
+    return with_random_labels(shots, seed) if lookup.options.icl_labels == "random" else shots
+
+
+def with_random_labels(shots: Sequence[Row], seed: int) -> list[Row]:
+    return [row.relabelled(selection.random_label(row.example, seed)) for row in shots]
+
+
+def probe_rows(task: TemplateTask, scores: ScoreFile | None, rows: Mapping[str, Row]) -> list[Row]:
+    size = scores.made.dev if scores else task.splits.sizes.dev
+    score_seed = scores.made.score_seed if scores else DEFAULT_SCORE_SEED
+    if probes := task.splits.draw_dev(size, score_seed, list(rows.values())):
+        return probes
+    raise UsageError(f"{task.task_name} has no dev rows to probe on. Score a smaller --pool.")
+
+
+def require_labels(task: TemplateTask, shots: Sequence[Row]) -> None:
     if bare := [row for row in shots if row.example.label is None]:
         rows = "".join(f"\n  {describe(row)}" for row in bare)
         raise UsageError(
@@ -118,7 +134,7 @@ def describe(row: Row) -> str:
 
 
 def _ranking(
-    lookup: Lookup, scores: ScoreFile | None, rows: dict[str, Row], k: int, seed: int
+    lookup: Lookup, scores: ScoreFile | None, rows: Mapping[str, Row], k: int, seed: int
 ) -> list[Example]:
     selector = SELECTORS[lookup.prompter.task.template.selector]
     if not (scores and selector.score):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,6 +68,20 @@ def opening_messages(
 def opening_text(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str:
     """The same with no chat template."""
     return PlainContexts(task, format).opening(shots, _any_question(task, shots))
+
+
+def has_one_opening(task: TemplateTask) -> bool:
+    """False if the instruction changes with the question."""
+    return not task.columns_in(task.config.description, task.features)
+
+
+def opening_to_copy(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str | None:
+    """Text, or with a chat template a JSON list of messages."""
+    if not has_one_opening(task) or any(row.example.label is None for row in shots):
+        return None
+    if format.chat_template is None:
+        return opening_text(task, shots, format)
+    return json.dumps(opening_messages(task, shots, format), ensure_ascii=False, indent=1)
 
 
 def _any_question(task: TemplateTask, shots: Sequence[Row]) -> Row:

@@ -78,12 +78,17 @@ def most_even_order(
 ) -> list[Row]:
     """GlobalE (Lu et al. 2022): the order whose predicted labels have the highest entropy."""
 
-    def evenness(order: list[Row]) -> float:
+    def measured(order: list[Row]) -> float:
         with remembering_tokens(prompter.lm):
-            answers = ask(prompter.lm, [prompter.build(order, row).choices for row in probes])
-        counts = Counter(values.index(max(values)) for values in answers)
-        return float(entropy(sorted(counts.values())))
+            return evenness(
+                ask(prompter.lm, [prompter.build(order, row).choices for row in probes])
+            )
 
     if len(orders) == 1:
         return orders[0]
-    return max(tqdm(orders, desc="Probing orders", unit="order"), key=evenness)
+    return max(tqdm(orders, desc="Probing orders", unit="order"), key=measured)
+
+
+def evenness(answers: Sequence[Sequence[float]]) -> float:
+    counts = Counter(values.index(max(values)) for values in answers)
+    return float(entropy(sorted(counts.values())))

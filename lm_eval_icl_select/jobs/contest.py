@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -22,7 +22,7 @@ from lm_eval_icl_select.results import Evaluation, Setting, read_result
 from lm_eval_icl_select.scores import ScoreFile
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import CompareSpec
+from lm_eval_icl_select.specs import CompareSpec, rows_within
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
@@ -132,15 +132,18 @@ def _entry(
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template
-    test, sizes = task.splits.test[: spec.test_rows(len(task.eval_docs))], task.splits.sizes
-    metric = _test_metric(task, options, scoring.metric)
+    test, sizes = (
+        task.splits.test[: rows_within(spec.limit, len(task.eval_docs))],
+        task.splits.sizes,
+    )
+    metric = Metric([]) if options.icl_calibrate else metric_on_test(task, scoring.metric, [])
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.score_seed
     rows = task.splits.draw(scoring.pool or sizes.pool, scoring.dev or sizes.dev, score_seed, True)
     setting = Setting(
         model_key=subject.identity.key,
         template=template.name,
         num_fewshot=job.k,
-        variant=_variant(job, options),
+        variant=variant_of(job, options),
         metric=CALIBRATED if options.icl_calibrate else metric.name,
         test_rows=len(test),
         varies_score_seed=spec.vary_score_seed,
@@ -168,13 +171,11 @@ def _whole_content(rows: Iterable[Row]) -> str:
     return digest([{**row, PLACE_COLUMN: None} for row in rows])
 
 
-def _test_metric(task: SelectingTask, options: Options, name: str | None) -> Metric:
-    if options.icl_calibrate:
-        return Metric([])
-    return task.metric(None if name == Probability.name else name, [])
+def metric_on_test(task: SelectingTask, scored_by: str | None, rows: Sequence[Row]) -> Metric:
+    return task.metric(None if scored_by == Probability.name else scored_by, rows)
 
 
-def _variant(job: Job, options: Options) -> str:
+def variant_of(job: Job, options: Options) -> str:
     format, task, words = job.subject.format, job.task, []
     if job.spec.metric and task.metric(job.spec.metric, []).name != task.metric(None, []).name:
         words.append(f"scored by {job.spec.metric}")

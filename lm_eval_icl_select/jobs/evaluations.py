@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from lm_eval_icl_select.collect.crew import Crew, Piece, is_leader
 from lm_eval_icl_select.errors import CrewError, IclSelectError
+from lm_eval_icl_select.harness.choice import with_random_labels
 from lm_eval_icl_select.harness.evaluation import evaluate
 from lm_eval_icl_select.jobs.contest import Entry
 from lm_eval_icl_select.jobs.plan import Job
@@ -39,6 +40,10 @@ class _Sheet:
     def save(self, evaluations: Mapping[int, Evaluation]) -> None:
         entry = self.entry
         self._evaluations |= evaluations
+        for seed in entry.jobs.keys() & self._evaluations.keys():
+            if (one := self._evaluations[seed]).prompt is None:
+                prompt = _prompt(entry, seed, one.example_ids)
+                self._evaluations[seed] = one.model_copy(update={"prompt": prompt})
         result = Result(
             format=FORMAT,
             task=entry.task.task_name,
@@ -92,6 +97,14 @@ def evaluate_entries(
                 except IclSelectError as error:
                     failed.add(sheet)
                     yield sheet.entry, error
+
+
+def _prompt(entry: Entry, seed: int, example_ids: Sequence[str]) -> str | None:
+    job = entry.jobs[seed]
+    shots = list(map(job.pool.__getitem__, example_ids))
+    if entry.options.icl_labels == "random":
+        shots = with_random_labels(shots, seed)
+    return job.opening(shots)
 
 
 def _key(entry: Entry) -> Hashable:

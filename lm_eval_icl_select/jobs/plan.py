@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,8 +13,10 @@ from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.planner import Request, RunPlanner
 from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.contexts import opening_to_copy
 from lm_eval_icl_select.harness.fingerprint import identify
 from lm_eval_icl_select.harness.loading import load_tasks
+from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.models import (
     alone,
     backend_errors,
@@ -22,13 +24,16 @@ from lm_eval_icl_select.harness.models import (
     load_model,
     with_defaults,
 )
+from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
+from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Draw
 from lm_eval_icl_select.harness.window import draw_rows, settle_k
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.metrics import Metric
+from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.shell import ModelSpec
@@ -46,7 +51,8 @@ class Subject:
     lm: LM
     identity: ModelIdentity
     format: PromptFormat
-    model_args: Mapping[str, Any] = field(repr=False)
+    spec: ModelSpec
+    """As given. For a model that came loaded, only its name."""
 
     @classmethod
     def load(cls, model: LM | ModelSpec, spec: ScoreSpec) -> Subject:
@@ -54,15 +60,16 @@ class Subject:
             check_one_each(model)
         lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
         lm = alone(lm)
-        model_args = model.model_args if isinstance(model, ModelSpec) else {}
+        given = model if isinstance(model, ModelSpec) else None
+        identity = identify(lm, given.model_args if given else {})
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
-        return cls(lm, identify(lm, model_args), format, model_args)
+        return cls(lm, identity, format, given or ModelSpec.named(identity.name))
 
     def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
         resume = "What was measured is kept: the same command resumes."
-        return backend_errors(what, resume, self.model_args)
+        return backend_errors(what, resume, self.spec.model_args)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +93,30 @@ class Job:
 
     @property
     def logs(self) -> dict[Path, Run]:
-        return {self.planner.log_path(run): run for run in self.runs.values()}
+        return {self.planner.log_path(run.header): run for run in self.runs.values()}
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether its scores need nothing more from the model."""
+        for path, run in self.logs.items():
+            with read_log(path) as log:
+                if log is None or not run.read(log).complete:
+                    return False
+        return True
+
+    @property
+    def pool(self) -> dict[str, Row]:
+        return {row.example.id: row for row in self.planner.rows.pool}
+
+    @property
+    def lookup(self) -> Lookup:
+        """With no add-ons."""
+        options = Options.from_metadata({"icl_dir": self.spec.dir, **self.spec.task_metadata})
+        return Lookup(self.planner.prompter, self.subject.identity, options, None)
+
+    def opening(self, shots: Sequence[Row]) -> str | None:
+        with self.subject.errors("Cannot build the prompts"):
+            return opening_to_copy(self.task, shots, self.subject.format)
 
 
 def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec) -> list[Job]:
@@ -95,7 +125,7 @@ def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec) -> list[Job]:
     return [plan_job(task, subject, spec) for task in tasks]
 
 
-def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec) -> Job:
+def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec, borrows: bool = True) -> Job:
     with subject.errors("Cannot build the prompts"):
         _check_task(task, spec)
         prompter = Prompter(task, subject.lm, subject.format)
@@ -106,7 +136,7 @@ def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec) -> Job:
             prompter, subject.identity, rows, spec.score_seed, spec.metric, Store(spec.dir)
         )
         request = Request(
-            k, spec.subsets, spec.budget is not None, spec.seed_of_search, spec.encoder
+            k, spec.subsets, spec.budget is not None, spec.seed_of_search, spec.encoder, borrows
         )
         runs = {
             need: planner.plan(need, request) for need in SELECTORS[task.template.selector].needs

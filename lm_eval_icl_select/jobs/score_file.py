@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import datetime, timezone
 from importlib.metadata import version
+from random import Random
 
 from lm_eval_icl_select.collect.runs import Reading
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
+from lm_eval_icl_select.harness.choice import pick_shots
 from lm_eval_icl_select.harness.fingerprint import dtype_of, public_name
 from lm_eval_icl_select.harness.prompts import template_hash
 from lm_eval_icl_select.jobs.plan import Job
@@ -18,6 +21,7 @@ from lm_eval_icl_select.scores import FORMAT, Provenance, ScoredExample, ScoreFi
 from lm_eval_icl_select.selection import ranked
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Need, Recorded, Scoring
+from lm_eval_icl_select.specs import DEFAULT_FEWSHOT_SEED
 
 
 def scores_from_logs(job: Job) -> ScoreFile:
@@ -26,7 +30,7 @@ def scores_from_logs(job: Job) -> ScoreFile:
     readings, recorded = {}, {}
     with ExitStack() as stack:
         for need, run in job.runs.items():
-            path = job.planner.log_path(run)
+            path = job.planner.log_path(run.header)
             if (log := stack.enter_context(read_log(path))) is None:
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
             with job.subject.errors():
@@ -36,7 +40,7 @@ def scores_from_logs(job: Job) -> ScoreFile:
             scoring = (
                 score(Evidence(pool, recorded)) if score else Scoring([Estimate()] * len(pool))
             )
-            return _score_file(job, scoring, readings)
+            scores = _score_file(job, scoring, readings)
         except IclSelectError:
             raise
         except Exception as error:  # It may be someone else's code.
@@ -44,6 +48,28 @@ def scores_from_logs(job: Job) -> ScoreFile:
                 f"The selector {name} failed: {type(error).__name__}: {error}\nIts runs are kept. "
                 "Report this to its authors, or choose another selector."
             ) from error
+        extras = {"prompt": _prompt(job, scores), "subset_metrics": _subset_metrics(job, recorded)}
+    return scores.model_copy(update=extras)
+
+
+def stand_in_scores(job: Job, seed: object) -> ScoreFile:
+    """Made-up scores, to check and price a study before the real ones exist."""
+    random = Random(repr(seed))
+    return _score_file(job, Scoring([Estimate(random.random()) for _ in job.planner.rows.pool]), {})
+
+
+def _prompt(job: Job, scores: ScoreFile) -> str | None:
+    if scores.made.scored < job.k or len(scores.ordered_set or range(job.k)) != job.k:
+        return None
+    return job.opening(pick_shots(job.lookup, scores, job.pool, job.k, DEFAULT_FEWSHOT_SEED, False))
+
+
+def _subset_metrics(job: Job, recorded: Mapping[Need, Recorded]) -> list[float] | None:
+    run = recorded.get("subsets")
+    if run is None or not job.task.has_own_metrics:
+        return None
+    values = [run.metric.overall(measurement) for measurement in run.measurements()]
+    return values if all(map(math.isfinite, values)) else None
 
 
 def _score_file(job: Job, scoring: Scoring, readings: Mapping[Need, Reading]) -> ScoreFile:

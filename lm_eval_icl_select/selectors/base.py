@@ -36,9 +36,6 @@ class Recorded:
             for index, values in zip(measurement.queries, measurement.values, strict=True):
                 yield self.queries[index], values
 
-    def right_answers(self, measurement: Measurement) -> list[bool]:
-        return [bool(value) for value in Metric(self.queries).by_query(measurement)]
-
 
 @dataclass(frozen=True)
 class Evidence:
@@ -74,6 +71,8 @@ class Selector:
     picks_worst: bool = False
     keeps_order: bool = False
     """Its ordered set is evaluated as it stands, and not shuffled by the seed."""
+    picks_set: bool = False
+    """It picks one whole prompt, so its scores do not rank examples, and hold for one k."""
 
     @property
     def highest_first(self) -> bool:

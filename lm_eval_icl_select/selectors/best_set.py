@@ -36,7 +36,13 @@ def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
     return Scoring(estimates, winner[1], {name: -sign * winner[0][1] + 0.0})
 
 
-BEST_SET = Selector(partial(extreme_subset, sign=1), "best accuracy", needs=("subsets",))
+BEST_SET = Selector(
+    partial(extreme_subset, sign=1), "best accuracy", needs=("subsets",), picks_set=True
+)
 BEST_SET_NEG = Selector(
-    partial(extreme_subset, sign=-1), "worst accuracy", needs=("subsets",), picks_worst=True
+    partial(extreme_subset, sign=-1),
+    "worst accuracy",
+    needs=("subsets",),
+    picks_worst=True,
+    picks_set=True,
 )

@@ -71,4 +71,4 @@ def _gain(
     }
 
 
-SEARCH = Selector(best_prompt, "best estimate", needs=("search",), keeps_order=True)
+SEARCH = Selector(best_prompt, "best estimate", needs=("search",), keeps_order=True, picks_set=True)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lm_eval_icl_select.analysis.leaderboard import build_leaderboard
-from lm_eval_icl_select.analysis.tables import as_csv, as_markdown
+from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown
 from tests.support.results import result_of, with_accuracy
 
 

@@ -119,6 +119,7 @@ def test_the_demo_compares_best_random_and_worst_examples(tiny_path, capsys, tmp
     for row in rows:
         assert re.search(rf"^ {row['selector']} +{100 * row['mean']:.1f} ", printed, re.M)
     assert "model-written and model-labelled" in printed
+    assert "against random (95% interval" in (tmp_path / "icl_runs/demo/report.html").read_text()
 
 
 def test_compare_prints_a_table_of_100_columns_and_fails_only_for_what_failed(toy, command, capsys):
@@ -135,5 +136,12 @@ def test_compare_prints_a_table_of_100_columns_and_fails_only_for_what_failed(to
     assert printed.count(" cbs_max_entropy ") == 3
     assert "…" not in printed
     assert max(map(len, printed.splitlines())) <= 100
-    assert {path.name for path in toy.root.glob("out/*")} == {"board.json", "board.md", "board.csv"}
-    assert main([*command, "--encoder", toy.encoder]) == 0
+    assert {path.suffix for path in toy.root.glob("out/board.*")} == {
+        ".json",
+        ".md",
+        ".csv",
+        ".html",
+    }
+    assert printed.endswith("Report: out/board.html\n")
+    assert main([*command, "--encoder", toy.encoder, "--no_report"]) == 0
+    assert "Report:" not in capsys.readouterr().out

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from lm_eval_icl_select.analysis.tables import as_markdown
+from lm_eval_icl_select.analysis.leaderboard_tables import as_markdown
 from lm_eval_icl_select.errors import ModelError, ScoresError, UsageError
 from lm_eval_icl_select.runlog import read_log
 from tests.support.models import BiasedLM, in_memory, tiny_model

@@ -6,7 +6,7 @@ import random
 import lm_eval
 import yaml
 
-from lm_eval_icl_select import CompareSpec, ScoreSpec, compare, score
+from lm_eval_icl_select import CompareSpec, ScoreSpec, StudySpec, compare, score, study
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
 
 LABELS = ["calm", "rough"]
@@ -72,7 +72,17 @@ class Toy:
         return compare(lm, self.contest(tasks, scoring, **flags))
 
     def contest(self, tasks="toy_influence", scoring=(), **flags):
-        return CompareSpec(self.spec(tasks, **dict(scoring)), **{"seeds": 2, **flags})
+        return CompareSpec(
+            self.spec(tasks, **dict(scoring)), **{"seeds": 2, "report": False, **flags}
+        )
+
+    def study(self, lm, name, tasks="toy_influence", scoring=(), **flags):
+        (done,) = study(lm, self.experiment(name, tasks, scoring, **flags))
+        return done.data
+
+    def experiment(self, name, tasks="toy_influence", scoring=(), **flags):
+        spec = ScoreSpec(tasks, include_path=self.tasks, **dict(scoring))
+        return StudySpec(name, spec, **{"seeds": 3, **flags})
 
     def score(self, lm, task="toy_influence", **flags):
         return score(lm, self.spec(task, **flags))[0]

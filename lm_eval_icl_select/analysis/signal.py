@@ -1,0 +1,81 @@
+"""Whether the influences of a run are more than noise, and how many subsets would make them so.
+
+If it did not matter which examples a subset held, the subsets' scores could be shuffled. So the
+influences' spread is compared with its spread under shuffling, as a ratio:
+
+    reliability = 1 - 1 / ratio
+
+That is the correlation to expect with a second run of this length on the same dev rows. The ratio
+less one grows in proportion to the number of subsets.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from lm_eval_icl_select.analysis.subsets import SubsetTable, Values
+from lm_eval_icl_select.analysis.uncertainty import ALPHA, SHUFFLES, permutation_p_value
+
+WANTED_RELIABILITY = 0.8
+_FEWEST_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Signal:
+    subsets: int
+    halves: tuple[Values, Values]
+    """The influences from the even and from the odd subsets, of the examples that are in both."""
+    noise: float
+    """The standard deviation that influences would have by chance."""
+    p_value: float
+    ratio: float
+    ratio_interval: tuple[float, float]
+
+    @property
+    def is_signal(self) -> bool:
+        return self.p_value < ALPHA and self.ratio > 1
+
+    @property
+    def reliability(self) -> float:
+        return max(1 - 1 / self.ratio, 0) if self.ratio else 0
+
+    def subsets_needed(self, ratio: float) -> float:
+        """In all, for the wanted reliability, if `ratio` is the true one."""
+        wanted = WANTED_RELIABILITY / (1 - WANTED_RELIABILITY)
+        return math.ceil(self.subsets * wanted / (ratio - 1)) if ratio > 1 else math.inf
+
+
+def signal_in(table: SubsetTable) -> Signal | None:
+    """None if too few examples were shown twice for the run to check itself."""
+    if len(table) < 4:
+        return None
+    halves = np.array([table[0::2].influences(), table[1::2].influences()])
+    halves = halves[:, np.isfinite(halves).all(axis=0)]
+    if halves.shape[1] < _FEWEST_EXAMPLES:
+        return None
+    centred = (table.metric - table.metric.mean()).round(12)
+    shown = np.asarray(table.membership.sum(axis=0)).ravel()
+    squares = np.asarray(table.membership.power(2).sum(axis=0)).ravel()
+    # An example's sum of centred scores has this variance under shuffling, in units of theirs.
+    spread = squares - shown**2 / len(table)
+    usable = spread > 1e-9
+    by_example, variance = table.membership.T.tocsr()[usable], centred.var(ddof=1)
+
+    def ratio_of(scores: Values) -> float:
+        return float(np.mean((by_example @ scores) ** 2 / spread[usable]) / (variance or 1))
+
+    random, ratio, freedom = np.random.default_rng(0), ratio_of(centred), usable.sum() - 1
+    shuffled = [ratio_of(random.permutation(centred)) for _ in range(SHUFFLES)]
+    high, low = ratio * freedom / stats.chi2.ppf([ALPHA / 2, 1 - ALPHA / 2], freedom)
+    return Signal(
+        subsets=len(table),
+        halves=(halves[0], halves[1]),
+        noise=math.sqrt(np.mean(variance / spread[usable])),
+        p_value=permutation_p_value(ratio, shuffled),
+        ratio=ratio,
+        ratio_interval=(float(low), float(high)),
+    )

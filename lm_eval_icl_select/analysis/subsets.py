@@ -1,0 +1,78 @@
+"""A run of subsets as a table: which examples each one showed, and what it scored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import csr_matrix
+
+from lm_eval_icl_select.runlog import Measurement
+
+Values = NDArray[np.float64]
+_ALPHA = 1e-4
+_FEWEST_POINTS = 3
+
+
+@dataclass(frozen=True)
+class SubsetTable:
+    membership: Any
+    """Sparse, [subsets, pool]. Below 1 where an example was dropped from some prompts."""
+    metric: Values
+
+    @classmethod
+    def of(
+        cls, measurements: Iterable[Measurement], worth: Callable[[Measurement], float], pool: int
+    ) -> SubsetTable:
+        rows, columns, shares, values = [], [], [], []
+        for number, measurement in enumerate(measurements):
+            values.append(worth(measurement))
+            shots = measurement.shown_shots
+            rows += [number] * len(shots)
+            columns += shots
+            shares += (np.arange(len(shots))[:, None] < measurement.shown).mean(axis=1).tolist()
+        return cls(csr_matrix((shares, (rows, columns)), (len(values), pool)), np.array(values))
+
+    def __len__(self) -> int:
+        return len(self.metric)
+
+    def __getitem__(self, which: slice | NDArray[np.bool_]) -> SubsetTable:
+        return SubsetTable(self.membership[which], self.metric[which])
+
+    @cached_property
+    def counts(self) -> NDArray[np.intp]:
+        return np.bincount(self.membership.indices, minlength=self.membership.shape[1])
+
+    def influences(self) -> Values:
+        """NaN for an example that was in no subset, or in all."""
+        shown = np.asarray(self.membership.sum(axis=0)).ravel()
+        weight = shown * (1 - shown / len(self))
+        excess = self.membership.T @ (self.metric - self.metric.mean())
+        influences = np.full(len(weight), np.nan)
+        np.divide(excess, weight, out=influences, where=weight > 0)
+        return influences
+
+    def datamodel(self) -> Any:
+        # Here, so that evaluating with its scores does not load scikit-learn.
+        from sklearn.linear_model import Lasso
+
+        return Lasso(alpha=_ALPHA, tol=1e-10, max_iter=100_000).fit(self.membership, self.metric)
+
+    def held_out_predictions(self) -> tuple[Values, Values]:
+        """For each fifth subset: what a datamodel of the others predicts, and what it scored."""
+        held = np.arange(len(self)) % 5 == 4
+        if held.sum() < _FEWEST_POINTS:
+            return np.empty(0), np.empty(0)
+        return self[~held].datamodel().predict(self.membership[held]), self.metric[held]
+
+
+def correlation(first: ArrayLike, second: ArrayLike) -> float | None:
+    """Pearson's r, or None if there are too few points or one side does not vary."""
+    pairs = np.array([first, second], dtype=float)
+    if pairs.shape[1] < _FEWEST_POINTS or np.ptp(pairs, axis=1).min() < 1e-12:
+        return None
+    return float(np.corrcoef(pairs)[0, 1])

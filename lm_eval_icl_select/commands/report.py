@@ -1,0 +1,72 @@
+"""`icl-select report`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.reporting.cases import Archive
+from lm_eval_icl_select.reporting.charts import render
+from lm_eval_icl_select.reporting.page import Chapter, as_html, chapter_of
+from lm_eval_icl_select.specs import ReportSpec
+from lm_eval_icl_select.store import Store, file_name
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    figures: list[Path]
+    problems: list[str]
+    """Files that could not be read. The page names them too, and shows the rest."""
+
+
+def report(spec: ReportSpec | None = None) -> Report:
+    """One page for all that the folder holds. It needs no model, no data set and no network."""
+    spec = spec or ReportSpec()
+    path, store = _page_path(spec), Store(spec.dir)
+    archive = Archive(spec.dir, store)
+    if not archive.cases:
+        raise UsageError(archive.problems[0] if archive.problems else _nothing_in(store))
+    chapters = [*map(chapter_of, archive.cases)]
+    replace_file(path, as_html(archive, chapters).encode())
+    folder = path.with_name(f"{path.stem}_figures")
+    figures = list(_save_figures(chapters, folder, spec.figures)) if spec.figures else []
+    return Report(path, figures, archive.problems)
+
+
+def _page_path(spec: ReportSpec) -> Path:
+    """As in lm-eval, `--output_path` is a folder, or else a file if it ends like one."""
+    path = Path(spec.output_path).expanduser()
+    if path.suffix.lower() in (".html", ".htm"):
+        return path
+    if path.is_file() or path.suffix.lower() in (".pdf", ".svg", ".json", ".md", ".csv"):
+        raise UsageError(
+            f"The report is an HTML page, so --output_path must end in .html or be a folder, and "
+            f"{path} is neither. For the figures alone, add --figures svg or --figures pdf."
+        )
+    return path / ReportSpec.output_path
+
+
+def _nothing_in(store: Store) -> str:
+    inner = min(store.root.glob("*/scores"), default=None)
+    fix = (
+        f"Did you mean --dir {inner.parent}?"
+        if inner
+        else "Run icl-select score first, or name its --dir."
+    )
+    return f"There are no scores, results or studies in {store.root}. {fix}"
+
+
+def _save_figures(chapters: Sequence[Chapter], folder: Path, format: str) -> Iterator[Path]:
+    uses = Counter[str]()
+    for chapter in chapters:
+        for chart in chapter.charts:
+            name = f"{file_name(chapter.title.replace(' on ', '-'))}-{chart.name}"
+            uses[name] += 1
+            path = folder / f"{name}{f'-{uses[name]}' * (uses[name] > 1)}.{format}"
+            replace_file(path, render(chart, format))
+            yield path

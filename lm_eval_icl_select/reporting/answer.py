@@ -1,0 +1,122 @@
+"""The answer that the page opens with, and the leaderboard behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, Standing
+from lm_eval_icl_select.analysis.leaderboard_tables import legend, table_of
+from lm_eval_icl_select.analysis.ranking import is_negative
+from lm_eval_icl_select.analysis.score_notes import stated_gain, warnings_about
+from lm_eval_icl_select.analysis.text import Scale, counted, verdict
+from lm_eval_icl_select.metrics import heading
+from lm_eval_icl_select.reporting.cases import Case
+from lm_eval_icl_select.reporting.charts import Mark, intervals
+from lm_eval_icl_select.reporting.panels import Panel, Section
+from lm_eval_icl_select.scores import ScoreFile
+
+_VERDICTS = {
+    "yes": "The difference stands after correcting for all comparisons.",
+    "prompt only": "This prompt differs from the average random one, but so might a lucky draw.",
+    "no": "After correcting for all comparisons, that could be chance.",
+    "untested": "With one seed, the difference cannot be tested.",
+}
+
+
+def answer(case: Case) -> Panel:
+    for table in case.tables:
+        if panel := _best_of(case, table):
+            return panel
+    files = [one for one in case.current if one.is_usable and not is_negative(one.selector)]
+    if scores := max(files, key=lambda one: one.selector == "search", default=None):
+        return _unevaluated(case, scores)
+    text = ["This finds a prompt, and tests it against random examples:"]
+    return Panel("No prompt has been picked yet", text, command=case.command("compare", "search"))
+
+
+def leaderboard(case: Case) -> Section | None:
+    if not case.tables:
+        return None
+    panels: list[Panel] = []
+    is_first = True
+    for table in case.tables:
+        panels.append(_board(table, [] if panels else legend(case.archive.board)))
+        if best := _best_of(case, table):
+            panels += [] if is_first else [replace(best, is_wide=True)]
+            is_first = False
+    return Section("Leaderboard", panels=panels)
+
+
+def _board(table: Sequence[Standing], notes: Sequence[str]) -> Panel:
+    rows = [one.row for one in table]
+    first, text = rows[0], table_of(rows)
+    factor, name = Scale(first.is_share_right).factor, heading(first.metric, first.higher_is_better)
+    marks = [
+        Mark("selector", row.selector, factor * row.mean, [factor * end for end in row.interval])
+        for row in rows
+    ]
+    marks += [mark._replace(series="random", level="") for mark in marks if mark.level == "random"]
+    value_name = f"Test {name.lower()} (%)" if first.is_share_right else name
+    chart = intervals(f"leaderboard-k{first.num_fewshot}", marks, value_name, "Selector")
+    title = text.title.removeprefix(f"{first.model}, {first.template}, ")
+    return Panel(title, notes, chart, below=text._replace(title=""), is_wide=True)
+
+
+def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
+    rivals = [one for one in table if one.row.difference is not None]
+    if not rivals:
+        return None
+    row, result = rivals[0]
+    evaluations = [result.evaluations[seed] for seed in result.seeds]
+    text = [f"{_figures(row)} {_VERDICTS[verdict(row.p_value, row.prompt_p_value)]}"]
+    if len(rivals) > 1:
+        text[0] += f" As the best of {len(rivals)} on these rows, its figure may be a little high."
+    if row.one_label:
+        text.append("It answers nearly every row with one label, so it may not do the task at all.")
+    if case.scores and not all(case.is_current(one.scores) for one in evaluations):
+        text.append(f"{row.task} has been scored again since. Run compare again to test that.")
+    first, command = evaluations[0], None
+    if first.prompt is None:
+        text.append("Its prompt was not stored. This writes it as a task:")
+        changes = {"num_fewshot": row.num_fewshot, "seed": result.seeds[0]}
+        command = case.command("export", row.selector, None, **changes)
+    elif len({one.prompt for one in evaluations}) > 1:
+        text.append(
+            f"The prompt differs by seed. This is that of seed {result.seeds[0]}, which scored "
+            f"{Scale(row.is_share_right).number(row.by_seed[result.seeds[0]])}."
+        )
+    if row.metric == "acc_calibrated":
+        text.append("The figures are calibrated, which the prompt alone does not reproduce.")
+    return Panel(_headline(row), text, prompt=first.prompt, command=command)
+
+
+def _headline(row: LeaderboardRow) -> str:
+    assert row.difference is not None and row.difference_interval
+    scale = Scale(row.is_share_right)
+    unit = " points" if row.is_share_right else ""
+    figures = (
+        f"{scale.number(row.difference, '+')}{unit} against random "
+        f"(95% interval {scale.interval(row.difference_interval, '+')})"
+    )
+    if (row.difference if row.higher_is_better else -row.difference) > 0:
+        return f"Best: {row.selector}, {figures}"
+    return f"No selector beat random. Closest: {row.selector}, {figures}"
+
+
+def _figures(row: LeaderboardRow) -> str:
+    scale, unit = Scale(row.is_share_right), "%" * row.is_share_right
+    own, random = (scale.number(row.mean - one) + unit for one in (0, row.difference or 0))
+    setting = ", ".join(filter(None, [f"k={row.num_fewshot}", row.variant]))
+    return (
+        f"{heading(row.metric, row.higher_is_better)} {own} against {random}, at {setting}, on "
+        f"{counted(row.test_rows, 'test row')} and {counted(len(row.by_seed), 'seed')}."
+    )
+
+
+def _unevaluated(case: Case, scores: ScoreFile) -> Panel:
+    text = [stated_gain(scores)] if scores.selector == "search" else []
+    text += [*warnings_about(scores), "To test it against random examples on the test rows, run:"]
+    title = f"{scores.selector} has picked {counted(scores.num_fewshot, 'example')}"
+    command = case.command("compare", scores.selector, scores)
+    return Panel(title, text, prompt=scores.prompt, command=command)

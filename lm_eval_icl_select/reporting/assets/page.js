@@ -1,0 +1,132 @@
+"use strict";
+
+// Only one page of rows is ever in the document, so that the size of the pool does not matter.
+const ROWS_A_PAGE = 15;
+const MOST_LABELS_LISTED = 200;
+const COLUMNS = ["rank", "score", "error", "count", "label", "text", "place", "marked"];
+
+// Users' text reaches the page only through `append`, which never parses it.
+function element(tag, className, ...content) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...content);
+  return made;
+}
+
+function figure(value) {
+  if (value === null) return "";
+  return Math.abs(value) < 10 ? value.toFixed(4) : value.toFixed(1);
+}
+
+function tableRow(row) {
+  const figures = [row.rank, figure(row.score), figure(row.error), row.count ?? ""];
+  const badge = row.marked ? [element("span", "badge", "review")] : [];
+  const place = row.place ? [element("span", "note", row.place)] : [];
+  return element(
+    "tr",
+    row.marked ? "marked" : "",
+    ...figures.map((value) => element("td", "figure", value)),
+    element("td", "", row.label),
+    element("td", "", ...badge, ...place, element("div", "", row.text)),
+  );
+}
+
+function csvCell(value) {
+  if (typeof value !== "string") return value ?? "";
+  const text = /^(\s*[=+\-@]|[\t\r])/.test(value) ? `'${value}` : value;
+  return `"${text.replaceAll('"', '""')}"`;
+}
+
+function saveAsCsv(rows) {
+  const lines = [COLUMNS, ...rows.map((row) => COLUMNS.map((name) => csvCell(row[name])))];
+  // Without the mark, Excel takes UTF-8 for a local encoding.
+  const file = new Blob(["\ufeff", lines.join("\r\n"), "\r\n"], { type: "text/csv" });
+  Object.assign(element("a", ""), { href: URL.createObjectURL(file), download: "examples.csv" }).click();
+}
+
+function setUpExamples(root) {
+  const { examples, views } = JSON.parse(root.querySelector("script").textContent);
+  const control = (name) => root.querySelector(`[name="${name}"]`);
+  const labels = [...new Set(examples.map(([, label]) => label))].sort();
+  const collator = new Intl.Collator(undefined, { numeric: true });
+  let rows = [];
+  let page = 0;
+  let sort = { column: "rank", sign: 1 };
+
+  function compare(first, second) {
+    const [a, b] = [first[sort.column], second[sort.column]];
+    if (a === null || b === null) return (a === null) - (b === null);
+    return sort.sign * (typeof a === "string" ? collator.compare(a, b) : a - b);
+  }
+
+  function select() {
+    const view = views[control("view").selectedIndex];
+    const label = labels[control("label").selectedIndex - 1];
+    const words = control("search").value.toLowerCase();
+    const onlyMarked = control("marked").checked;
+    rows = view.rows
+      .map(([number, score, error, count], at) => {
+        const [text, label, place, marked] = examples[number];
+        return { rank: at + 1, score, error, count, label, text, place, marked };
+      })
+      .filter((row) => (label === undefined || row.label === label) && (row.marked || !onlyMarked))
+      .filter((row) => `${row.text} ${row.label}`.toLowerCase().includes(words))
+      .sort(compare);
+    root.querySelector(".about").textContent = view.note;
+    for (const button of root.querySelectorAll("[data-sort]")) {
+      const direction = sort.sign > 0 ? "ascending" : "descending";
+      button.parentElement.ariaSort = button.dataset.sort === sort.column ? direction : null;
+    }
+    show(0);
+  }
+
+  function show(number) {
+    page = number;
+    const start = page * ROWS_A_PAGE;
+    const end = Math.min(start + ROWS_A_PAGE, rows.length);
+    const [from, to, all] = [start + 1, end, rows.length].map((one) => one.toLocaleString("en"));
+    root.querySelector("tbody").replaceChildren(...rows.slice(start, end).map(tableRow));
+    root.querySelector("output").value = end ? `${from} to ${to} of ${all}` : "No example matches";
+    control("previous").disabled = page === 0;
+    control("next").disabled = end === rows.length;
+  }
+
+  control("view").append(...views.map((view) => new Option(view.name)));
+  const listed = labels.length > MOST_LABELS_LISTED ? [] : labels;
+  control("label").append(new Option("all"), ...listed.map((one) => new Option(one || "none")));
+  control("marked").disabled = !examples.some(([, , , marked]) => marked);
+  control("marked").addEventListener("change", ({ target }) => {
+    sort = { column: target.checked ? "score" : "rank", sign: 1 };
+  });
+  root.addEventListener("change", ({ target }) => target !== control("search") && select());
+  control("search").addEventListener("input", select);
+  control("previous").addEventListener("click", () => show(page - 1));
+  control("next").addEventListener("click", () => show(page + 1));
+  control("save").addEventListener("click", () => saveAsCsv(rows));
+  root.querySelector("thead").addEventListener("click", ({ target }) => {
+    const column = target.dataset.sort;
+    if (!column) return;
+    sort = { column, sign: column === sort.column ? -sort.sign : 1 };
+    select();
+  });
+  select();
+}
+
+// `navigator.clipboard` is missing from a page that is served over plain HTTP.
+function copy(button) {
+  function fill(event) {
+    event.clipboardData.setData("text/plain", JSON.parse(button.dataset.copy));
+    event.preventDefault();
+  }
+  document.addEventListener("copy", fill);
+  const isCopied = document.execCommand("copy");
+  document.removeEventListener("copy", fill);
+  const name = (button.dataset.name ??= button.textContent);
+  button.textContent = isCopied ? "Copied" : "Select the text to copy it";
+  setTimeout(() => (button.textContent = name), 2000);
+}
+
+document.querySelectorAll(".examples").forEach(setUpExamples);
+for (const button of document.querySelectorAll("[data-copy]")) {
+  button.addEventListener("click", () => copy(button));
+}

@@ -1,0 +1,76 @@
+"""Put the sections in order, and fill in the page."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.resources import files
+
+import jinja2
+
+from lm_eval_icl_select.analysis.leaderboard_tables import rank_tables
+from lm_eval_icl_select.reporting.answer import answer, leaderboard
+from lm_eval_icl_select.reporting.bias import template_bias
+from lm_eval_icl_select.reporting.cases import Archive, Case
+from lm_eval_icl_select.reporting.charts import Chart, render
+from lm_eval_icl_select.reporting.examples import MEASURES_OF_HARM, examples
+from lm_eval_icl_select.reporting.overlap import overlap
+from lm_eval_icl_select.reporting.panels import Panel, Section
+from lm_eval_icl_select.reporting.signal import checks, signal_sections
+from lm_eval_icl_select.reporting.studies import studies
+from lm_eval_icl_select.reporting.traits import traits
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    answer: Panel
+    sections: list[Section]
+
+    @property
+    def charts(self) -> Iterator[Chart]:
+        return (panel.chart for one in self.sections for panel in one.panels if panel.chart)
+
+
+def chapter_of(case: Case) -> Chapter:
+    found, judge = checks(case), case.newest(*MEASURES_OF_HARM)
+    is_noise = any(x.is_noise for x in found if judge and x.scores.made.runs == judge.made.runs)
+    sections = [
+        leaderboard(case),
+        examples(case, is_noise),
+        *signal_sections(case, found),
+        traits(case),
+        Section("The template, and other models", panels=[template_bias(case), overlap(case)]),
+        studies(case),
+    ]
+    return Chapter(case.title, answer(case), [*filter(None, sections)])
+
+
+def as_html(archive: Archive, chapters: list[Chapter]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    # As an image, an SVG can run no script and clash with no other's ids.
+    environment.filters["svg"] = lambda chart: _base64(render(chart, "svg"))
+    script = _asset("page.js")
+    return environment.from_string(_asset("page.html")).render(
+        chapters=chapters,
+        ranks=rank_tables(archive.board),
+        problems=archive.problems,
+        version=version("lm_eval_icl_select"),
+        style=_asset("page.css"),
+        script=script,
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

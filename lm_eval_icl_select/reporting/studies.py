@@ -1,0 +1,88 @@
+"""The studies that have been run, and the command for each of the others."""
+
+from __future__ import annotations
+
+from lm_eval_icl_select.analysis.study_tables import (
+    STUDY_LEGEND,
+    findings_table,
+    points_table,
+    study_setting,
+)
+from lm_eval_icl_select.analysis.text import Scale
+from lm_eval_icl_select.reporting.cases import Case
+from lm_eval_icl_select.reporting.charts import Chart, Mark, curves, intervals
+from lm_eval_icl_select.reporting.panels import Panel, Section
+from lm_eval_icl_select.specs import STUDIES
+from lm_eval_icl_select.study_file import StudyFile
+
+_NEED_A_RANKING = ("quintiles", "patterns", "top")
+_OF_THE_MAXIG_PAPER = ("patterns", "labels", "top", "addons")
+_CONDITIONS = {
+    "transfer": "It needs a second model's scores in this folder.",
+    "patterns": "It needs one list of labels for all questions.",
+    "labels": "It needs a task with choices.",
+    "addons": "It needs a task with choices.",
+}
+
+
+def studies(case: Case) -> Section:
+    done = [_found(case, one) for name in STUDIES for one in case.studies if one.name == name]
+    offers = [_offer(case, name) for name in STUDIES if all(x.name != name for x in case.studies)]
+    text = ["A study runs the model again. Add --dry_run to a command to see its cost first."]
+    return Section("Studies", text * bool(offers), [*done, *offers], [STUDY_LEGEND] * bool(done))
+
+
+def study_chart(study: StudyFile) -> Chart:
+    factor = Scale(study.is_share_right).factor
+    marks = [
+        Mark(
+            one.series,
+            one.level.replace("/", " ") if study.name == "patterns" else one.level,
+            factor * one.mean,
+            [factor * end for end in one.interval],
+            one.x,
+        )
+        for one in study.points
+    ]
+    unit = " (%)" if study.selectors else " (points)"
+    value_name = study.value_name + unit * study.is_share_right
+    if study.x_name and any(mark.x for mark in marks):
+        return curves(study.name, marks, value_name, study.x_name)
+    return intervals(study.name, marks, value_name, study.level_name)
+
+
+def _found(case: Case, study: StudyFile) -> Panel:
+    text = [f"{study_setting(study)}.", *study.notes]
+    rivals = [one for one in case.archive.cases if one.template == case.template]
+    if not all(any(one.is_current(used) for one in rivals) for used in study.scores):
+        text.append("Its scores have been replaced since. Run it again to study the new ones.")
+    return Panel(
+        f"{study.name}: {STUDIES.get(study.name, '')}",
+        text,
+        study_chart(study),
+        [findings_table(study)] * bool(study.findings),
+        details=points_table(study)._replace(title=""),
+        is_wide=True,
+    )
+
+
+def _offer(case: Case, name: str) -> Panel:
+    methods = [
+        "influence",
+        "datamodel",
+        "one_shot",
+        "cbs_maxig",
+        "maxig",
+        "similarity",
+        "perplexity",
+    ]
+    methods = ["cbs_maxig"] * (name in _OF_THE_MAXIG_PAPER) + methods
+    scores = case.newest(*methods, *["search", "best_set"] * (name not in _NEED_A_RANKING))
+    like, changes = scores or next(iter(case.current), None), {}
+    if name == "quintiles" and like and 5 <= like.made.pool < 5 * like.num_fewshot:
+        changes["num_fewshot"] = like.made.pool // 5
+    command = case.command(
+        f"study {name}", scores.method if scores else "influence", like, **changes
+    )
+    text = [f"{STUDIES[name]} {_CONDITIONS.get(name, '')}"]
+    return Panel(name, text, command=command)

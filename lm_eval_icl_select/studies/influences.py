@@ -1,0 +1,117 @@
+"""The trials of Nguyen and Wong 2023: quintiles, shots, budget and transfer."""
+
+from __future__ import annotations
+
+import math
+from random import Random
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.identity import model_names
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.studies.lab import Lab, Source
+from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial
+
+_QUINTILES = ("bottom", "second", "middle", "fourth", "top")
+_BUDGET_DIVISORS = (16, 8, 4, 2, 1)
+
+
+def quintiles(lab: Lab) -> Trial:
+    """Fig. 1 and Table 4: k examples drawn from each fifth of the ranking."""
+    k, arms, contrasts = lab.k, [], []
+    for source in lab.ranking_sources():
+        ranking = source.ranking()[::-1]
+        if len(ranking) < 5 * k:
+            raise UsageError(
+                f"{source.scores.task} has {len(ranking)} scored examples, so a quintile cannot "
+                f"fill a prompt of {k}. Score a --pool of {5 * k} or more"
+                + (f", or pass --num_fewshot {len(ranking) // 5}." if len(ranking) >= 5 else ".")
+            )
+        for place, name in enumerate(_QUINTILES):
+            fifth = ranking[len(ranking) * place // 5 : len(ranking) * (place + 1) // 5]
+            prompts = [
+                source.labelled(Random(f"{name} {seed}").sample(fifth, k)) for seed in lab.seeds
+            ]
+            arms.append(Arm(source.name, name, prompts))
+        contrasts.append(Contrast(f"{source.name}: top vs bottom", [arms[-1]], [arms[-5]]))
+    return Trial(lab, "Quintile", [*arms, _random(lab)], contrasts)
+
+
+def shots(lab: Lab) -> Trial:
+    """Section 4.4: one ranking at each k. A selector of whole prompts is scored at each."""
+    ks = lab.spec.ks if len(lab.spec.ks) > 1 else [*_powers_of_two_below(lab.k), lab.k]
+    tasks = lab.selecting_tasks()
+    arms, contrasts = [], []
+    for k in ks:
+        random = Arm("random", str(k), lab.random().prompts(k, lab.seeds), x=k)
+        for task in tasks:
+            source = lab.source(task, k if SELECTORS[task.template.selector].picks_set else None)
+            arms.append(Arm(source.name, str(k), source.prompts(k, lab.seeds), x=k))
+            contrasts.append(Contrast(f"{source.name} vs random at k={k}", [arms[-1]], [random]))
+        arms.append(random)
+    name = "Examples in the prompt"
+    return Trial(lab, "k", arms, contrasts, x_name=name)
+
+
+def budget(lab: Lab) -> Trial:
+    """Section 4.1: the picks after a sixteenth of the scoring, an eighth, and so on."""
+    random, arms = _random(lab), []
+    for task in lab.selecting_tasks():
+        for level, source in _by_budget(lab, task).items():
+            prompts, tokens = source.prompts(lab.k, lab.seeds), source.scores.made.tokens
+            arms.append(Arm(source.name, level, prompts, x=tokens or None))
+    contrasts = [
+        Contrast(f"{arm.series} at {arm.level} vs random", [arm], [random]) for arm in arms
+    ]
+    notes = ["A search starts from an empty log here, and takes nothing from other runs."]
+    notes *= any(arm.series == "search" for arm in arms)
+    return Trial(lab, "Budget", [*arms, random], contrasts, "Scoring tokens", notes)
+
+
+def transfer(lab: Lab) -> Trial:
+    """Each model's picks, on this model."""
+    random, found = _random(lab), []
+    for task in lab.selecting_tasks():
+        if not (others := lab.shelf.of_other_models(task, lab.k)):
+            raise UsageError(
+                f"transfer needs another model's scores for {task.task_name} at k={lab.k}, and "
+                "there are none in --dir with these flags. Run icl-select score with another model."
+            )
+        own = lab.shelf.own(task, lab.k)
+        found += [(lab.stored(task, one), one is own) for one in filter(None, [own, *others])]
+    names = model_names({one.scores.identity.key: str(one.scores.identity) for one, _ in found})
+    arms = []
+    for source, is_own in found:
+        name = "this model" if is_own else names[source.scores.identity.key]
+        arms.append(Arm(source.name, name, source.prompts(lab.k, lab.seeds)))
+    contrasts = [
+        Contrast(f"{arm.series} of {arm.level} vs random", [arm], [random]) for arm in arms
+    ]
+    return Trial(lab, "Picked for", [*arms, random], contrasts)
+
+
+def _random(lab: Lab) -> Arm:
+    return Arm("random", "", lab.random().prompts(lab.k, lab.seeds))
+
+
+def _powers_of_two_below(k: int) -> list[int]:
+    return [2**power for power in range((k - 1).bit_length())]
+
+
+def _by_budget(lab: Lab, task: SelectingTask) -> dict[str, Source]:
+    if not {"subsets", "search"}.intersection(SELECTORS[task.template.selector].needs):
+        return {"1": lab.source(task)}
+    job = lab.job(task, num_fewshot=lab.k, budget=None)
+    passes = max(run.prompts for run in job.runs.values()) / len(job.planner.rows.dev)
+    levels = {max(math.ceil(passes / divisor), 2): divisor for divisor in _BUDGET_DIVISORS}
+    sources = {
+        f"1/{divisor}".removesuffix("/1"): lab.scored_anew(
+            task, num_fewshot=lab.k, subsets=subsets, borrows=False
+        )
+        for subsets, divisor in levels.items()
+    }
+    return {
+        level: source
+        for level, source in sources.items()
+        if source.scores.made.scored >= lab.k or level == "1"
+    }

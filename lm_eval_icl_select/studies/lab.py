@@ -1,0 +1,149 @@
+"""What a study of one model and template draws on: scores, rows and the model's answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from lm_eval_icl_select.collect.bench import Bench
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.choice import check_add_ons, pick_shots, require_labels
+from lm_eval_icl_select.harness.lookup import Lookup
+from lm_eval_icl_select.harness.names import task_name
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.harness.window import settle_k
+from lm_eval_icl_select.jobs.plan import Job, Subject, plan_job
+from lm_eval_icl_select.jobs.score_file import scores_from_logs, stand_in_scores
+from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.scores import ScoreFile, StoredScores
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.specs import StudySpec, rows_within
+from lm_eval_icl_select.studies.shelf import Shelf
+
+
+@dataclass(frozen=True)
+class Source:
+    """One selector's scores, ready to pick from."""
+
+    lookup: Lookup
+    scores: ScoreFile
+    rows: Mapping[str, Row]
+
+    @property
+    def name(self) -> str:
+        return self.scores.selector
+
+    def ranking(self) -> list[Row]:
+        """The examples that have a score, in the order that the selector picks them."""
+        return [self.rows[one.id] for one in self.scores.examples if one.score is not None]
+
+    def prompts(self, k: int, seeds: Sequence[int], **add_ons: Any) -> list[list[Row]]:
+        """What `lm_eval` would show at each seed."""
+        lookup = replace(self.lookup, options=self.lookup.options.model_copy(update=add_ons))
+        check_add_ons(lookup.prompter.task, lookup.options, k)
+        return [pick_shots(lookup, self.scores, self.rows, k, seed) for seed in seeds]
+
+    def labelled(self, shots: list[Row]) -> list[Row]:
+        require_labels(self.lookup.prompter.task, shots)
+        return shots
+
+
+class Lab:
+    """A study is designed twice. The rehearsal gets made-up scores where real ones would need the
+    model, and so finds both its mistakes and the jobs to score before any time is spent.
+    """
+
+    def __init__(self, subject: Subject, spec: StudySpec, tasks: Sequence[SelectingTask]) -> None:
+        self.subject, self.spec, self.seeds = subject, spec, spec.seed_values
+        self._random = next(task for task in tasks if task.template.selector == "random")
+        self.tasks = [task for task in tasks if task is not self._random]
+        self.shelf = Shelf(subject, spec, [*self.tasks, self._random])
+        self.jobs: dict[object, Job] = {}
+        self.files_used: dict[str, None] = {}
+        self._scored: Mapping[Job, ScoreFile] | None = None
+        self.base = self.job(self._random)
+
+    def end_rehearsal(self, scored: Mapping[Job, ScoreFile]) -> None:
+        self._scored = scored
+
+    @property
+    def template(self) -> str:
+        return self._random.template.name
+
+    @property
+    def title(self) -> str:
+        return self._random.template.title
+
+    @property
+    def k(self) -> int:
+        return self.k_or(self.base.k)
+
+    def k_or(self, default: int) -> int:
+        return settle_k(self.base.planner.prompter, max(self.spec.ks, default=None), default)
+
+    def random(self) -> Source:
+        return self.scored_anew(self._random)
+
+    def selecting_tasks(self) -> list[SelectingTask]:
+        if not self.tasks:
+            raise UsageError(
+                f"{self.spec.name} compares a selector with random. Name one, as in --tasks "
+                f"{task_name(self.template, 'influence')}."
+            )
+        return self.tasks
+
+    def ranking_sources(self, k: int | None = None) -> list[Source]:
+        """Of the selectors that score each example, and not a whole prompt."""
+        whole = [
+            one for one in self.selecting_tasks() if SELECTORS[one.template.selector].picks_set
+        ]
+        names = ", ".join(task.task_name for task in whole)
+        if whole == self.tasks:
+            raise UsageError(
+                f"{self.spec.name} needs a ranking of the examples, and {names} picks a whole "
+                f"prompt. Use a selector that ranks, as in {task_name(self.template, 'influence')}."
+            )
+        if whole:
+            logger.info("Passing over %s: %s needs a ranking of examples.", names, self.spec.name)
+        return [self.source(task, k) for task in self.tasks if task not in whole]
+
+    def source(self, task: SelectingTask, k: int | None = None) -> Source:
+        """The scores that `lm_eval` would use for prompts of `k`, or else new ones."""
+        selector, k = SELECTORS[task.template.selector], k or self.k
+        if stored := self.shelf.own(task, k):
+            logger.info("%s: using %s", task.task_name, stored.path)
+            return self.stored(task, stored)
+        return self.scored_anew(task, **({"num_fewshot": k} if selector.picks_set else {}))
+
+    def stored(self, task: SelectingTask, stored: StoredScores) -> Source:
+        prompter = replace(self.base.planner.prompter, task=task)
+        lookup = replace(self.base.lookup, prompter=prompter)
+        self.files_used[stored.scores.picks_hash] = None
+        return Source(lookup, stored.scores, lookup.rows(stored))
+
+    def scored_anew(self, task: SelectingTask, **changes: Any) -> Source:
+        """From the logs, and never saved: a study must not change what `lm_eval` then uses."""
+        key = (task.task_name, *sorted(changes.items()))
+        if key not in self.jobs:
+            self.jobs[key] = self.job(task, **changes)
+        job = self.jobs[key]
+        if self._scored is not None:
+            scores = self._scored[job]
+        else:
+            scores = scores_from_logs(job) if job.is_logged else stand_in_scores(job, key)
+        return Source(job.lookup, scores, job.pool)
+
+    def job(self, task: SelectingTask, borrows: bool = True, **changes: Any) -> Job:
+        return plan_job(task, self.subject, replace(self.shelf.settings(task), **changes), borrows)
+
+    @cached_property
+    def test(self) -> Bench:
+        count = rows_within(self.spec.limit, len(self._random.eval_docs))
+        return self.bench("test", self._random.splits.test[:count])
+
+    def bench(self, split: str, rows: Iterable[Row]) -> Bench:
+        name = f"{self.title} {self.spec.name} on {split}"
+        return Bench(name, self.base.planner, list(rows))

@@ -1,0 +1,130 @@
+"""The trials of Liu and Wang 2023: patterns, labels, top and addons."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice, product
+from random import Random
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.choice import probe_rows
+from lm_eval_icl_select.harness.probing import content_free_rows
+from lm_eval_icl_select.studies.lab import Lab
+from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial
+
+_PATTERN_LENGTH = 4
+_PATTERNS = 16
+_TOP_EXAMPLES = 10
+_DRAWS_PER_PATTERN = 50
+
+
+def patterns(lab: Lab) -> Trial:
+    """Figs. 1 and 4: each place takes the best example left with its label."""
+    names = lab.base.task.splits.labels
+    if names is None or not lab.base.task.shows_choices:
+        raise UsageError(
+            f"The questions of {lab.title} share no list of labels, so it has no patterns. "
+            "Choose another task or study."
+        )
+    k = lab.k_or(_PATTERN_LENGTH)
+    sources, random = lab.ranking_sources(k), lab.random()
+    available = Counter(row.example.answer for row in random.rows.values())
+    for source in sources:
+        available &= Counter(row.example.answer for row in source.ranking())
+    chosen = _patterns(names, k, available, lab.spec.count or _PATTERNS, lab.base.spec.score_seed)
+    if not chosen:
+        raise UsageError(
+            f"{lab.title} has too few labelled examples for {k}. Score a larger --pool."
+        )
+    arms = {
+        source.name: [
+            Arm(source.name, "/".join(one), source.prompts(k, lab.seeds, icl_labels=one))
+            for one in chosen
+        ]
+        for source in (*sources, random)
+    }
+    contrasts = [
+        Contrast(f"{one.name} vs random, over the patterns", arms[one.name], arms["random"])
+        for one in sources
+    ]
+    notes = [
+        f"These are {len(chosen)} of the {len(names) ** k:,} patterns, drawn from those that the "
+        "pool can fill. --count asks for more."
+    ] * (len(chosen) < len(names) ** k)
+    return Trial(
+        lab, "Pattern", [arm for own in arms.values() for arm in own], contrasts, notes=notes
+    )
+
+
+def labels(lab: Lab) -> Trial:
+    """Section 6.1: the same examples in the same order, with gold and with random labels."""
+    if not lab.base.task.shows_choices:
+        raise UsageError(
+            f"The examples of {lab.title} do not end in one of several choices, so they cannot be "
+            "given random labels. Choose another task or study."
+        )
+    arms, contrasts = [], []
+    for source in (*map(lab.source, lab.tasks), lab.random()):
+        gold, random = (
+            Arm(source.name, kind, source.prompts(lab.k, lab.seeds, icl_labels=kind))
+            for kind in ("gold", "random")
+        )
+        arms += [gold, random]
+        contrasts.append(Contrast(f"{source.name}: random vs gold labels", [random], [gold]))
+    return Trial(lab, "Labels", arms, contrasts)
+
+
+def top(lab: Lab) -> Trial:
+    """Section 6.2: each of the first examples of the ranking, as a prompt of one."""
+    random, arms, contrasts = Arm("random", "", lab.random().prompts(1, lab.seeds)), [], []
+    for source in lab.ranking_sources():
+        best = source.labelled(source.ranking()[: lab.spec.count or _TOP_EXAMPLES])
+        if not best:
+            raise UsageError(f"{source.scores.task} has no scored example. Score it for longer.")
+        own = [
+            Arm(source.name, str(rank), [[row]] * len(lab.seeds), text=lab.base.task.as_shown(row))
+            for rank, row in enumerate(best, 1)
+        ]
+        arms += own
+        contrasts.append(Contrast(f"{source.name}: its top {len(own)} vs random", own, [random]))
+    return Trial(lab, "Rank", [*arms, random], contrasts)
+
+
+def addons(lab: Lab) -> Trial:
+    """Section 5.2: order probing, calibration, and both."""
+    task = lab.base.task
+    if not task.has_choices:
+        raise UsageError(
+            f"{lab.title} is not multiple-choice, so it has no probabilities to calibrate or "
+            "probe. Choose another task or study."
+        )
+    content_free_rows(task, lab.test.rows[:1])  # It raises if the task cannot be calibrated.
+    can_probe = task.has_labels and lab.k > 1
+    arms, contrasts = [], []
+    for source in (*map(lab.source, lab.tasks), lab.random()):
+        prompts = source.prompts(lab.k, lab.seeds)
+        plain = Arm(source.name, "neither", prompts)
+        others = [Arm(source.name, "calibration", prompts, calibrated=True)]
+        if can_probe:
+            dev = lab.bench("dev", probe_rows(task, source.scores, source.rows))
+            others += [
+                Arm(source.name, "order probing", prompts, probes=dev),
+                Arm(source.name, "both", prompts, calibrated=True, probes=dev),
+            ]
+        arms += [plain, *others]
+        contrasts += [
+            Contrast(f"{one.series}: {one.level} vs neither", [one], [plain]) for one in others
+        ]
+    notes = ["Order probing needs two examples or more, and one list of labels."] * (not can_probe)
+    return Trial(lab, "Add-on", arms, contrasts, notes=notes)
+
+
+def _patterns(
+    names: Sequence[str], k: int, available: Counter[str | None], count: int, seed: int
+) -> list[tuple[str, ...]]:
+    random = Random(f"patterns {seed}")
+    drawn = (tuple(random.choices(names, k=k)) for _ in range(_DRAWS_PER_PATTERN * count))
+    candidates = product(names, repeat=k) if len(names) ** k <= count else dict.fromkeys(drawn)
+    possible = (one for one in candidates if Counter[str | None](one) <= available)
+    return sorted(islice(possible, count), key=lambda one: [*map(names.index, one)])

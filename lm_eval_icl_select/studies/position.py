@@ -1,0 +1,118 @@
+"""The order study of Nguyen and Wong 2023, section 4.5. It needs no scores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm_eval_icl_select.analysis.position import Layout, Trend
+from lm_eval_icl_select.collect.bench import Ask, Bench
+from lm_eval_icl_select.errors import UsageError, WindowError
+from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.selection import shuffled
+from lm_eval_icl_select.studies.lab import Lab
+from lm_eval_icl_select.study_file import Conclusions, Finding, PlacedExample, Point
+
+_POSITIONS = 4
+_EXAMPLES = 100
+
+
+@dataclass(frozen=True)
+class PositionStudy:
+    lab: Lab
+    examples: Sequence[Row]
+    layout: Layout
+    dev: Bench
+
+    def work(self) -> Iterator[tuple[Bench, list[Ask]]]:
+        yield self.dev, self._asks()
+
+    def conclude(self) -> Conclusions:
+        task, k = self.lab.base.task, self.layout.places.shape[1]
+        metric = task.metric(self.lab.base.spec.metric, self.dev.rows)
+        items, guesses, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
+        for answer in self.dev.answers(self._asks()):
+            items.append(metric.items(answer))
+            guesses.append(np.array([np.argmax(one) if one else 0 for one in answer.values]))
+            fits &= np.array(answer.shown) == k
+        # A prompt that lost its last example would credit a position that it did not have.
+        if not len(kept := np.flatnonzero(fits)):
+            raise WindowError(
+                f"No dev row of {self.lab.title} had room for every prompt of {k} examples. "
+                "Pass a smaller --num_fewshot."
+            )
+        worth = [metric.sign * metric.aggregate([own[row] for row in kept]) for own in items]
+        influence = self.layout.influence(np.array(worth))
+        trends = {"size of influence": influence}
+        if task.has_choices and task.shows_choices and (labels := task.splits.labels):
+            counts = [np.bincount(own[kept], minlength=len(labels)) for own in guesses]
+            own_labels = np.array([row.example.label for row in self.examples])
+            trends["pull to its label"] = self.layout.pull(np.divide(counts, len(kept)), own_labels)
+        is_share_right = metric.is_mean and all(one in (0, 1) for own in items for one in own)
+        return Conclusions(
+            level_name="Position",
+            value_name="Effect" if is_share_right else f"Effect on {metric.name}",
+            is_share_right=is_share_right,
+            num_fewshot=[k],
+            rows=len(kept),
+            split="dev",
+            seeds=[],
+            points=[point for name, trend in trends.items() for point in _points(name, trend)],
+            findings=[_finding(name, trend) for name, trend in trends.items()],
+            examples=[
+                PlacedExample(id=one.id, text=one.text, answer=one.answer, influences=own.tolist())
+                for one, own in zip(
+                    (row.example for row in self.examples), influence.by_example, strict=True
+                )
+            ],
+            notes=self._notes(len(items), len(kept)),
+        )
+
+    def _asks(self) -> list[Ask]:
+        return [Ask([self.examples[number] for number in one]) for one in self.layout.prompts()]
+
+    def _notes(self, prompts: int, rows: int) -> list[str]:
+        lost = len(self.dev.rows) - rows
+        return [
+            f"{len(self.examples)} examples in {prompts:,} prompts. The sizes include noise, which "
+            "is the same at every position.",
+            *[f"{lost} dev rows are left out, since some of their prompts did not fit."]
+            * bool(lost),
+        ]
+
+
+def position(lab: Lab) -> PositionStudy:
+    k = lab.k_or(_POSITIONS)
+    rows, seed = lab.base.planner.rows, lab.base.spec.score_seed
+    labelled = [row for row in rows.pool if row.example.label is not None]
+    examples = shuffled(labelled, seed)[: lab.spec.count or _EXAMPLES]
+    if k < 2 or len(examples) < 2 * k or not rows.dev:
+        raise UsageError(
+            f"position needs a --num_fewshot of 2 or more, twice as many labelled examples, and "
+            f"dev rows. It has {k}, {len(examples)} and {len(rows.dev)}. Change --num_fewshot, "
+            "--pool or --count."
+        )
+    if lab.spec.limit is not None:
+        logger.info("position measures on dev, so --dev sets its rows, and --limit does not.")
+    layout = Layout.draw(len(examples), k, seed)
+    return PositionStudy(
+        lab, examples[: len(examples) // k * k], layout, lab.bench("dev", rows.dev)
+    )
+
+
+def _points(name: str, trend: Trend) -> Iterator[Point]:
+    for place, (mean, width) in enumerate(zip(trend.means, trend.half_widths, strict=True), 1):
+        yield Point(series=name, level=str(place), mean=mean, interval=(mean - width, mean + width))
+
+
+def _finding(name: str, trend: Trend) -> Finding:
+    return Finding(
+        name=f"{name}: last vs first",
+        difference=trend.difference,
+        interval=(trend.difference - trend.half_width, trend.difference + trend.half_width),
+        p_value=trend.p_value,
+        prompt_p_value=trend.p_value,
+    )

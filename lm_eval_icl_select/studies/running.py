@@ -1,0 +1,88 @@
+"""From a study's name to its findings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Protocol
+
+from lm_eval_icl_select.analysis.uncertainty import holm
+from lm_eval_icl_select.collect.bench import Ask, Bench
+from lm_eval_icl_select.collect.crew import process_count
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.loading import TaskLoader
+from lm_eval_icl_select.harness.options import Options
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.jobs.contest import variant_of
+from lm_eval_icl_select.jobs.plan import Subject
+from lm_eval_icl_select.shell import ModelSpec
+from lm_eval_icl_select.specs import StudySpec
+from lm_eval_icl_select.studies import influences, maxig, position
+from lm_eval_icl_select.studies.lab import Lab
+from lm_eval_icl_select.study_file import FORMAT, Conclusions, Finding, StudyFile
+
+if TYPE_CHECKING:
+    from lm_eval.api.model import LM
+
+
+class Design(Protocol):
+    def work(self) -> Iterator[tuple[Bench, list[Ask]]]: ...
+
+    def conclude(self) -> Conclusions: ...
+
+
+_DESIGNS: dict[str, Callable[[Lab], Design]] = {
+    "quintiles": influences.quintiles,
+    "shots": influences.shots,
+    "budget": influences.budget,
+    "position": position.position,
+    "transfer": influences.transfer,
+    "patterns": maxig.patterns,
+    "labels": maxig.labels,
+    "top": maxig.top,
+    "addons": maxig.addons,
+}
+
+
+def rehearse(model: LM | ModelSpec, spec: StudySpec) -> dict[Lab, Design]:
+    """A lab for each template, with its design on whatever scores there are so far."""
+    if process_count() > 1:
+        raise UsageError("A study runs in one process. Start it with no launcher.")
+    scoring = spec.scoring
+    loader = TaskLoader(
+        scoring.task_names, scoring.selector_names, scoring.include_path, scoring.task_metadata
+    )
+    templates: dict[str, dict[str, SelectingTask]] = {}
+    for name in loader.names_with("random"):
+        for task in loader.load(name).tasks:
+            templates.setdefault(task.template.name, {})[task.task_name] = task
+    subject = Subject.load(model, scoring)
+    with subject.errors("Cannot build the prompts"):
+        labs = [Lab(subject, spec, list(tasks.values())) for tasks in templates.values()]
+        return {lab: _DESIGNS[spec.name](lab) for lab in labs}
+
+
+def carry_out(lab: Lab) -> StudyFile:
+    """For a lab whose rehearsal has ended."""
+    with lab.subject.errors():
+        conclusions = _DESIGNS[lab.spec.name](lab).conclude()
+    return StudyFile(
+        **{**dict(conclusions), "findings": _corrected(conclusions.findings)},
+        format=FORMAT,
+        name=lab.spec.name,
+        model=lab.subject.identity,
+        template=lab.template,
+        selectors=sorted({point.series for point in conclusions.points if point.example_ids}),
+        variant=variant_of(lab.base, Options()),
+        scores=list(lab.files_used),
+        created=datetime.now(timezone.utc),
+    )
+
+
+def _corrected(findings: list[Finding]) -> list[Finding]:
+    for field in ("p_value", "prompt_p_value"):
+        raw = [getattr(finding, field) for finding in findings]
+        if None not in raw:
+            pairs = zip(findings, holm(raw), strict=True)
+            findings = [finding.model_copy(update={field: p}) for finding, p in pairs]
+    return findings

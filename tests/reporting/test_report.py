@@ -1,0 +1,199 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lm_eval_icl_select import ExportSpec, ModelSpec, ReportSpec, export, report
+from lm_eval_icl_select.cli import main
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.last_flags import Flags, read_flags, write_flags
+from lm_eval_icl_select.specs import STUDIES
+from tests.support.models import BiasedLM, ScriptedLM, in_memory, tiny_model
+from tests.support.page import Page
+from tests.support.plain import GENERATING, WritingLM
+from tests.support.toy import LABELS
+
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+def page(**flags):
+    written = report(ReportSpec(**flags))
+    assert written.problems == []
+    return Page(written.path)
+
+
+def planted(toy, name="scripted"):
+    texts = [row["text"] for row in toy.load().splits.draw(20, 0, 42, True).pool]
+    effects = {**dict.fromkeys(texts[:4], 0.1), **dict.fromkeys(texts[4:8], -0.15)}
+    return ScriptedLM(effects, name), texts[4:8]
+
+
+def test_it_opens_with_the_best_selector_its_gain_and_the_prompt_that_was_evaluated(toy):
+    lm, harmful = planted(toy)
+    sizes = {"pool": 20, "dev": 20, "subsets": 150}
+    done = toy.compare(lm, "toy_influence,toy_influence_neg", sizes, report=True)
+    shown, best = Page(done.report), done.leaderboard.rows[0]
+    low, high = (f"{100 * end:+.0f}" for end in best.difference_interval)
+    opening = " ".join(shown.text.split())[:260]
+    assert f"Best: influence, {100 * best.difference:+.1f} points against random" in opening
+    assert f"(95% interval {low} to {high})" in opening
+    context = toy.evaluate(lm, fewshot_random_seed=42).contexts[0]
+    assert context == shown.prompts[0] + context[context.rindex("Note: ") :]
+    assert {"influence", "influence_neg", "random", "Test accuracy (%)"} <= {*shown.figures[0]}
+    assert {text.split("\n")[0].removeprefix("Note: ") for text in shown.marked} == {*harmful}
+    assert "The scores are signal" in shown.text
+    assert [view["name"] for view in shown.tables[0]["views"]] == ["influence, k=4"]
+    assert "scored again since" not in shown.text
+
+    toy.score(lm, **{**sizes, "subsets": 40})
+    assert "toy_influence has been scored again since" in page().text
+
+
+def test_pure_noise_is_called_noise_and_no_gain_is_claimed(toy):
+    toy.compare(ScriptedLM(), "toy_influence_neg", {"pool": 20, "dev": 20, "subsets": 150})
+    text = page().text
+    assert "The scores cannot be told from noise" in text
+    assert "the marks mean little yet" in text
+    assert "could be chance" in text
+
+
+def test_a_stored_prompt_has_the_random_labels_or_the_messages_that_were_evaluated(toy):
+    lm, options = in_memory(tiny_model()), {"icl_labels": "random"}
+    toy.compare(lm, scoring={"apply_chat_template": True}, metadata=options, limit=2)
+    spec = ExportSpec(toy.spec(), "messages", seed=42, metadata=options)
+    assert json.loads(page().prompts[0]) == json.loads(export(spec).text)
+
+
+def test_after_scoring_alone_it_opens_with_the_searchs_own_gain_and_prompt(toy):
+    gain = toy.score(BiasedLM(), "toy_search").scores.diagnostics["gain"]
+    shown = page()
+    assert f"Expected gain over random examples: {100 * gain:+.1f} points" in shown.text
+    assert shown.prompts == [export(ExportSpec(toy.spec("toy_search"), "text")).text]
+    assert shown.marked == []
+
+
+def test_r_squared_bias_and_overlap_are_those_of_the_stored_figures(toy):
+    class Leaning(ScriptedLM):
+        def answer(self, context, choice, doc):
+            is_right = "train" in context and choice.strip() == LABELS[doc["label"]]
+            return -9.0 + is_right + np.log(9) * (choice == " rough")
+
+    toy.score(Leaning(), "toy_cbs_maxig", pool=20)
+    lm, _ = planted(toy)
+    influence = toy.score(lm, pool=20, dev=20, subsets=100).scores
+    perplexity = toy.score(lm, "toy_perplexity", pool=20).scores.by_id
+    toy.score(planted(toy, "twin")[0], pool=20, dev=20, subsets=100)
+    text = page().text
+    pairs = [(np.log(perplexity[id]), score) for id, score in influence.by_id.items()]
+    assert f"Perplexity: R² = {np.corrcoef(np.transpose(pairs))[0, 1] ** 2:.2f}" in text
+    assert "best by influence4 of 40.8" in text
+    assert "gives “rough” 90% of the probability" in text
+    assert "for 100% of the pool, and after calibration for 50%" in text
+
+
+def test_every_command_on_the_page_works_and_adds_what_it_offers(plain, tiny_path, capsys):
+    flags = ["-a", f"pretrained={tiny_path}", "--include_path", "tasks", "--dir", "it's here"]
+    sizes = ["-f", "3", "--pool", "10", "--dev", "4", "--score_seed", "7", "--subsets", "10"]
+    assert main(["score", *flags, *sizes, "-t", "mine+influence", "--encoder", plain.encoder]) == 0
+    for command in page(dir="it's here").commands:
+        arguments = shlex.split(command)[1:]
+        quick = ["--seeds", "2", "--limit", "2"] * (arguments[0] != "score")
+        assert main([*arguments, *quick]) == int("transfer" in arguments), command
+    assert "influence: top vs bottom" in capsys.readouterr().out
+    shown = page(dir="it's here")
+    assert [one.split()[2] for one in shown.commands if " study " in one] == ["transfer"]
+    assert all(
+        f"{name}: {why}" in shown.text for name, why in STUDIES.items() if name != "transfer"
+    )
+    assert all(part in shown.text for part in ("Similarity: R²", "Perplexity: R²", "Asked nothing"))
+    assert "replaced since" not in shown.text
+    assert main(["score", *flags, *sizes, "-t", "mine+influence", "--subsets", "9"]) == 0
+    assert "Its scores have been replaced since" in page(dir="it's here").text
+
+
+def test_a_tasks_own_metric_is_checked_with_no_task_at_hand(plain):
+    plain.save(**GENERATING)
+    r = plain.score(WritingLM(), "mine+datamodel", subsets=60).scores.diagnostics
+    shutil.rmtree(plain.tasks)
+    assert f"Held-out datamodel: r = {r['held_out_correlation']:.2f}" in page().text
+
+
+@pytest.mark.parametrize(
+    ("folder", "part"),
+    [
+        ("1", "Its prompt was not stored"),
+        ("1-generating", "Not checked"),
+        ("1-studies", "top: How"),
+    ],
+)
+def test_files_of_earlier_releases_give_a_report(folder, part):
+    shutil.copytree(FORMATS / folder, "icl_runs")
+    shown = page()
+    assert part in shown.text
+    assert len(shown.tables[0]["examples"]) >= 12
+
+
+def test_it_needs_no_log_and_names_a_damaged_file_beside_the_rest(toy, capsys):
+    toy.score(ScriptedLM(), "toy_influence,toy_cbs_maxig")
+    shutil.rmtree("icl_runs/logs")
+    assert "This needs the run log" in page().text
+    next(toy.root.glob("icl_runs/scores/*/toy_cbs_maxig/*")).write_text("{")
+    assert main(["report", "-o", "out"]) == 1
+    shown = Page(Path("out/report.html"))
+    assert "is damaged" in capsys.readouterr().err
+    assert "Left out: The score file" in shown.text
+    assert len(shown.tables[0]["examples"]) == 12
+
+
+@pytest.mark.parametrize("format", ["svg", "pdf"])
+def test_each_figure_is_saved_with_no_model_library_loaded_and_no_connection_made(toy, format):
+    toy.score(ScriptedLM(), subsets=30)
+    program = (
+        "import sys; from lm_eval_icl_select.cli import main\n"
+        "sys.addaudithook(lambda event, _: event == 'socket.connect' and sys.exit('connected'))\n"
+        f"assert main(['report', '--figures', '{format}']) == 0\n"
+        "assert not {'torch', 'transformers', 'datasets'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+    shown, saved = Page(Path("report.html")), list(Path("report_figures").iterdir())
+    assert len(saved) == len(shown.figures) == 4
+    assert all(
+        one.read_bytes().startswith(b"%PDF" if format == "pdf" else b"<?xml") for one in saved
+    )
+    links = [one[key] for _, one in shown.tags for key in ("src", "href") if key in one]
+    assert all(link.startswith(("data:", "#")) for link in links)
+
+
+def test_no_secret_reaches_the_stored_flags_or_the_page(toy):
+    toy.score(ScriptedLM())
+    path = next(toy.root.glob("icl_runs/logs/*/*flags.json"))
+    secrets = {"base_url": "http://me:hunter2@127.0.0.1/v1?key=hunter2", "api_key": "hunter2"}
+    write_flags(path, Flags.of(ModelSpec("local-completions", secrets), toy.spec()))
+    assert read_flags(path).model == "local-completions"
+    shown = page()
+    assert "hunter2" not in path.read_text() + Path("report.html").read_text()
+    assert "Add your own api_key" in shown.text
+    assert all("\n" not in command for command in shown.commands)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"dir": "nothing"}, "no scores, results or studies in nothing"),
+        ({"dir": "."}, "Did you mean --dir icl_runs"),
+        ({"output_path": "data/train.jsonl"}, "must end in .html"),
+        ({"output_path": "paper.pdf"}, "add --figures"),
+        ({"figures": "png"}, "--figures must be"),
+    ],
+)
+def test_bad_flags_are_refused_and_nothing_is_written(toy, flags, message):
+    toy.score(ScriptedLM(), "toy_maxig")
+    before = set(toy.root.rglob("*"))
+    with pytest.raises(UsageError, match=message):
+        page(**flags)
+    assert set(toy.root.rglob("*")) == before
