@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+
 from lm_eval_icl_select.analysis.text import (
     Scale,
     TextTable,
@@ -97,5 +99,5 @@ def _context(study: StudyFile) -> dict[str, object]:
 
 def _middle_cut(text: str) -> str:
     """The end of an example is its answer."""
-    text = " ".join(text.split())
-    return text if len(text) <= 50 else f"{text[:33]} … {text[-14:]}"
+    *start, last = text.split() or [""]
+    return f"{textwrap.shorten(' '.join(start), 40, placeholder=' …')} {last[-20:]}".strip()

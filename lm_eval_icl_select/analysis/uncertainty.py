@@ -36,12 +36,12 @@ class Mean:
     def of(cls, table: Table, binary: bool = True) -> Mean:
         seeds, rows = table.shape
         # The spread between seeds holds the noise of single outcomes, so the rows' part omits it.
-        by_row = table.mean(axis=0).var(ddof=1) - _noise(table) / seeds if rows > 1 else 1.0
-        # A few rows that happen to agree do not show that all rows would.
-        row_part = max(by_row, 2 / rows if binary else 0) / rows
-        return cls(
-            float(table.mean()), _between_seeds(table) / seeds, float(row_part), seeds, rows, binary
-        )
+        noise, seed_part = _noise(table) / seeds if rows > 1 else 0, _between_seeds(table) / seeds
+        by_row = table.mean(axis=0).var(ddof=1) - noise if rows > 1 else 1.0
+        # A few rows that happen to agree do not show that all rows would, and nor do a few seeds.
+        least = 2 / rows if binary else max(noise - rows * seed_part, 0)
+        row_part = max(by_row, least) / rows
+        return cls(float(table.mean()), seed_part, float(row_part), seeds, rows, binary)
 
     def half_width(self, alpha: float = ALPHA) -> float:
         def part(variance: float, count: int) -> float:
@@ -82,13 +82,15 @@ def is_binary(table: Table) -> bool:
     return bool(np.isin(table, (0, 1)).all())
 
 
-def against_random(table: Table, random: Table, picks_vary: bool) -> Difference:
-    """Paired by seed and row.
+def against_random(
+    table: Table, random: Table, picks_vary: bool, binary: bool = False
+) -> Difference:
+    """Paired by seed and row. `binary` is for tables that are means of right and wrong answers.
 
     A useless selector's one pick is as good or bad as one seed of `random`, however many orders of
     it are evaluated. So unless its picks vary, the variance between those seeds is added whole.
     """
-    mean = Mean.of(table - random, is_binary(table) and is_binary(random))
+    mean = Mean.of(table - random, binary or (is_binary(table) and is_binary(random)))
     luck = 0 if picks_vary else _between_seeds(random)
     return Difference(
         mean, replace(mean, seed_part=mean.seed_part + luck).p_value(), mean.p_value()

@@ -82,7 +82,7 @@ class Trial:
             split="test",
             seeds=lab.seeds,
             points=[self._point(arm, prompts[arm], tables[arm], is_share_right) for arm in tables],
-            findings=[_finding(contrast, tables) for contrast in self.contrasts],
+            findings=[_finding(contrast, tables, is_share_right) for contrast in self.contrasts],
             notes=[
                 *self.notes,
                 *[f"{shortened:,} prompts lost examples to fit the window."] * bool(shortened),
@@ -132,9 +132,9 @@ class Trial:
         )
 
 
-def _finding(contrast: Contrast, tables: dict[Arm, Table]) -> Finding:
+def _finding(contrast: Contrast, tables: dict[Arm, Table], is_share_right: bool) -> Finding:
     own, baseline = (np.mean([tables[arm] for arm in arms], axis=0) for arms in contrast[1:])
-    difference = against_random(own, baseline, picks_vary=not contrast.is_against_random)
+    difference = against_random(own, baseline, not contrast.is_against_random, is_share_right)
     return Finding(
         name=contrast.name,
         difference=difference.mean.value,

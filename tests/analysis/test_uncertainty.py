@@ -53,3 +53,13 @@ def test_one_seed_supports_no_claim_and_a_few_agreeing_rows_no_certainty():
 
 def test_holm_by_hand():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_prompts_that_each_answer_with_one_label_show_no_certain_difference(binary):
+    one_label = np.tile(np.eye(4), 20)
+    mixed = np.tile(one_label.mean(axis=0), (3, 1))
+    mixed[:, 0] += 0.1
+    difference = against_random(mixed, one_label[:3], picks_vary=False, binary=binary)
+    assert difference.mean.value > 0
+    assert difference.prompt_p_value > 0.5

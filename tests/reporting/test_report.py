@@ -83,7 +83,8 @@ def test_r_squared_bias_and_overlap_are_those_of_the_stored_figures(toy):
             is_right = "train" in context and choice.strip() == LABELS[doc["label"]]
             return -9.0 + is_right + np.log(9) * (choice == " rough")
 
-    toy.score(Leaning(), "toy_cbs_maxig", pool=20)
+    pool = toy.score(Leaning(), "toy_cbs_maxig", pool=20).scores.examples
+    rough = sum(one.answer == "rough" for one in pool) / 20
     lm, _ = planted(toy)
     influence = toy.score(lm, pool=20, dev=20, subsets=100).scores
     perplexity = toy.score(lm, "toy_perplexity", pool=20).scores.by_id
@@ -93,7 +94,7 @@ def test_r_squared_bias_and_overlap_are_those_of_the_stored_figures(toy):
     assert f"Perplexity: R² = {np.corrcoef(np.transpose(pairs))[0, 1] ** 2:.2f}" in text
     assert "best by influence4 of 40.8" in text
     assert "gives “rough” 90% of the probability" in text
-    assert "for 100% of the pool, and after calibration for 50%" in text
+    assert f"for 100% of the pool, and after calibration for {rough:.0%}" in text
 
 
 def test_every_command_on_the_page_works_and_adds_what_it_offers(plain, tiny_path, capsys):

@@ -64,8 +64,8 @@ def in_memory(model, backend=HFLM, **arguments):
     return backend(model, tokenizer=tiny_tokenizer(), **arguments)
 
 
-def save_tiny(folder, seed=0):
-    tiny_model(seed=seed).save_pretrained(folder)
+def save_tiny(folder, seed=0, **settings):
+    tiny_model(seed=seed, **settings).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
 
