@@ -20,6 +20,7 @@ from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import ScoresError
 from lm_eval_icl_select.files import parse, replace_file
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat, Weights
+from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 FORMAT: Literal[1] = 1
 RowKey = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
@@ -71,6 +72,18 @@ class Provenance(BaseModel, frozen=True):
     """Rows taken out of the test set, for a task that has no other split."""
     repeats_of_test: int | None = None
     """Rows passed over because the test set has them too."""
+    asked_pool: int | None = None
+    """The draw's size, which `pool` may fall short of. So for the next two."""
+    asked_dev: int | None = None
+    asked_subsets: int | None = None
+
+    @property
+    def pool_flag(self) -> int:
+        return self.asked_pool or self.pool
+
+    @property
+    def dev_flag(self) -> int | None:
+        return self.asked_dev or self.dev or None
 
 
 class ScoreFile(BaseModel, frozen=True):
@@ -120,6 +133,32 @@ class ScoreFile(BaseModel, frozen=True):
     @property
     def is_usable(self) -> bool:
         return self.score_name is None or self.made.scored >= self.num_fewshot
+
+    @property
+    def flags(self) -> dict[str, object]:
+        """Those of `icl-select score` that give these scores again."""
+        made = self.made
+        return {
+            "num_fewshot": self.num_fewshot,
+            "pool": made.pool_flag,
+            "dev": made.dev_flag,
+            "encoder": made.encoder,
+            "subsets": made.subsets or (None if made.search_seed is None else made.asked_subsets),
+            "metric": made.metric,
+            "search_seed": made.search_seed if made.search_seed != made.score_seed else None,
+            "score_seed": made.score_seed if made.score_seed != DEFAULT_SCORE_SEED else None,
+        }
+
+    @property
+    def evidence(self) -> object:
+        """Equal for selectors that read the same measurements by the same metric."""
+        return *self.made.runs, self.made.metric, self.made.subsets
+
+    @property
+    def setting(self) -> str:
+        format = self.prompt_format
+        words = "chat" * bool(format.chat_template), "instruction" * bool(format.system_instruction)
+        return ", ".join(filter(None, [f"k={self.num_fewshot}", self.made.metric, *words]))
 
     @property
     def by_id(self) -> dict[str, float]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lm_eval_icl_select.credentials import public_arguments
+from lm_eval_icl_select.identity import PromptFormat
 
 # lm-eval splits `a=1,b=2` on commas and guesses each value's type.
 _SAFE_UNQUOTED = re.compile(r"[^\s,'\"\[\]{}()]+")
@@ -66,3 +67,8 @@ def chat_flags(chat: bool, multiturn: bool, system_instruction: str | None) -> d
         "fewshot_as_multiturn": "false" if chat and not multiturn else None,
         "system_instruction": system_instruction,
     }
+
+
+def format_flags(format: PromptFormat) -> dict[str, object]:
+    chat = format.chat_template is not None
+    return chat_flags(chat, format.fewshot_as_multiturn, format.system_instruction)

@@ -29,6 +29,7 @@ STUDIES = {
     "top": "How good is each top example alone?",
     "addons": "Do calibration and order probing help?",
 }
+REPORT_NAME = "report.html"
 _LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1}
 MOST_SUBSETS = 1_000_000
 _MOST_SEEDS = _MOST_COUNTED = 1_000
@@ -44,7 +45,7 @@ class ScoreSpec:
     dev: int | None = None
     subsets: int | None = None
     budget: str | int | None = None
-    score_seed: int = DEFAULT_SCORE_SEED
+    score_seed: int | None = None
     encoder: str = DEFAULT_ENCODER
     dir: str | Path | None = None
     include_path: str | Path | None = None
@@ -73,8 +74,16 @@ class ScoreSpec:
         return {"icl_set_aside": self.set_aside} if self.set_aside else {}
 
     @property
+    def sets_length(self) -> bool:
+        return bool(self.subsets or self.budget)
+
+    @property
+    def seed_of_scoring(self) -> int:
+        return DEFAULT_SCORE_SEED if self.score_seed is None else self.score_seed
+
+    @property
     def seed_of_search(self) -> int:
-        return self.score_seed if self.search_seed is None else self.search_seed
+        return self.seed_of_scoring if self.search_seed is None else self.search_seed
 
     @property
     def task_names(self) -> list[str]:
@@ -138,6 +147,12 @@ class StudySpec:
             raise UsageError(f"--count is for {', '.join(_COUNTED_STUDIES)}. Leave it out.")
         if self.count is not None and not 1 <= self.count <= _MOST_COUNTED:
             raise UsageError(f"--count must be from 1 to {_MOST_COUNTED:,}, not {self.count}.")
+        if self.name == "budget" and self.scoring.budget:
+            raise UsageError(
+                "The study budget sets its own budgets. Give the largest as --subsets."
+            )
+        if self.name == "transfer" and self.scoring.sets_length:
+            raise UsageError("transfer uses stored scores alone. Leave out --subsets and --budget.")
         _check_evaluation(self.seeds, self.limit)
         _check_figures(self.figures)
 
@@ -153,7 +168,7 @@ class StudySpec:
 @dataclass(frozen=True)
 class ReportSpec:
     dir: str | Path | None = None
-    output_path: str | Path = "report.html"
+    output_path: str | Path | None = None
     figures: str | None = None
 
     def __post_init__(self) -> None:

@@ -37,8 +37,7 @@ class Store:
         return self._path("results", model, f"{file_name(task)}/{name}")
 
     def study_path(self, study: StudyFile) -> Path:
-        """A study replaces an earlier one of the same selectors, k and variant."""
-        variant = digest([study.selectors, study.num_fewshot, study.variant])[:8]
+        variant = digest([study.subject, study.rows, study.seeds])[:8]
         folder = self.root / "studies" / _model_folder(study.model) / file_name(study.template)
         return folder / f"{study.name}-{variant}.json"
 

@@ -35,7 +35,7 @@ class Finding(BaseModel, frozen=True):
     p_value: float | None
     """Corrected for the study's findings, as is the next."""
     prompt_p_value: float | None
-    """Lower only against `random`, where it leaves out the luck of one pick."""
+    """It leaves out the luck of the picks, so it speaks of these examples alone."""
 
 
 class PlacedExample(BaseModel, frozen=True):
@@ -72,6 +72,11 @@ class StudyFile(Conclusions, frozen=True):
     scores: list[str]
     """A hash of each score file that picked examples."""
     created: AwareDatetime
+
+    @property
+    def subject(self) -> list[object]:
+        """What was studied, of one model and template."""
+        return [self.name, self.selectors, self.num_fewshot, self.variant]
 
 
 def read_study(path: Path) -> StudyFile:

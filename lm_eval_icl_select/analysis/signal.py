@@ -1,12 +1,13 @@
 """Whether the influences of a run are more than noise, and how many subsets would make them so.
 
 If it did not matter which examples a subset held, the subsets' scores could be shuffled. So the
-influences' spread is compared with its spread under shuffling, as a ratio:
+influences' spread is compared with its spread under shuffling, as a ratio. If an example is in c
+subsets, and its own effect has a share s of the variance of their scores,
 
-    reliability = 1 - 1 / ratio
+    ratio       = 1 + (c - 1) s
+    reliability = c s / ratio
 
-That is the correlation to expect with a second run of this length on the same dev rows. The ratio
-less one grows in proportion to the number of subsets.
+The reliability is the correlation to expect with a second run of this length on the same dev rows.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ _FEWEST_EXAMPLES = 3
 @dataclass(frozen=True)
 class Signal:
     subsets: int
+    coverage: float
+    """The mean number of subsets of the examples that were shown."""
     halves: tuple[Values, Values]
     """The influences from the even and from the odd subsets, of the examples that are in both."""
     noise: float
@@ -41,12 +44,18 @@ class Signal:
 
     @property
     def reliability(self) -> float:
-        return max(1 - 1 / self.ratio, 0) if self.ratio else 0
+        share = self._share(self.ratio)
+        return self.coverage * share / (1 + (self.coverage - 1) * share)
 
     def subsets_needed(self, ratio: float) -> float:
         """In all, for the wanted reliability, if `ratio` is the true one."""
-        wanted = WANTED_RELIABILITY / (1 - WANTED_RELIABILITY)
-        return math.ceil(self.subsets * wanted / (ratio - 1)) if ratio > 1 else math.inf
+        if not (share := self._share(ratio)):
+            return math.inf
+        coverage = WANTED_RELIABILITY / (1 - WANTED_RELIABILITY) * (1 - share) / share
+        return math.ceil(self.subsets * coverage / self.coverage)
+
+    def _share(self, ratio: float) -> float:
+        return min(max(ratio - 1, 0) / (self.coverage - 1), 1) if self.coverage > 1 else 0
 
 
 def signal_in(table: SubsetTable) -> Signal | None:
@@ -73,6 +82,7 @@ def signal_in(table: SubsetTable) -> Signal | None:
     high, low = ratio * freedom / stats.chi2.ppf([ALPHA / 2, 1 - ALPHA / 2], freedom)
     return Signal(
         subsets=len(table),
+        coverage=float(shown[usable].mean()),
         halves=(halves[0], halves[1]),
         noise=math.sqrt(np.mean(variance / spread[usable])),
         p_value=permutation_p_value(ratio, shuffled),

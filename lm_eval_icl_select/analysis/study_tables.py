@@ -16,8 +16,8 @@ from lm_eval_icl_select.study_file import Point, StudyFile
 
 STUDY_LEGEND = (
     "Intervals are 95%. Stands: whether the difference holds after correcting for the study's "
-    'comparisons (Holm, 5%). "prompt only": these examples differ from random ones, but so might a '
-    "lucky or unlucky draw."
+    'comparisons (Holm, 5%). "prompt only": these examples differ, but so might a lucky or '
+    "unlucky draw."
 )
 
 

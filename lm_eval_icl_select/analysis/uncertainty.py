@@ -36,7 +36,7 @@ class Mean:
     def of(cls, table: Table, binary: bool = True) -> Mean:
         seeds, rows = table.shape
         # The spread between seeds holds the noise of single outcomes, so the rows' part omits it.
-        noise, seed_part = _noise(table) / seeds if rows > 1 else 0, _between_seeds(table) / seeds
+        noise, seed_part = _noise(table) / seeds if rows > 1 else 0, between_seeds(table) / seeds
         by_row = table.mean(axis=0).var(ddof=1) - noise if rows > 1 else 1.0
         # A few rows that happen to agree do not show that all rows would, and nor do a few seeds.
         least = 2 / rows if binary else max(noise - rows * seed_part, 0)
@@ -82,19 +82,19 @@ def is_binary(table: Table) -> bool:
     return bool(np.isin(table, (0, 1)).all())
 
 
-def against_random(
-    table: Table, random: Table, picks_vary: bool, binary: bool = False
-) -> Difference:
-    """Paired by seed and row. `binary` is for tables that are means of right and wrong answers.
-
-    A useless selector's one pick is as good or bad as one seed of `random`, however many orders of
-    it are evaluated. So unless its picks vary, the variance between those seeds is added whole.
+def against_random(table: Table, random: Table, picks_vary: bool) -> Difference:
+    """A useless selector's one pick is as good or bad as one seed of `random`, however many orders
+    of it are evaluated. So unless its picks vary, the variance between those seeds is added whole.
     """
-    mean = Mean.of(table - random, binary or (is_binary(table) and is_binary(random)))
-    luck = 0 if picks_vary else _between_seeds(random)
-    return Difference(
-        mean, replace(mean, seed_part=mean.seed_part + luck).p_value(), mean.p_value()
-    )
+    luck = 0 if picks_vary else between_seeds(random)
+    return paired(table, random, luck, is_binary(table) and is_binary(random))
+
+
+def paired(table: Table, baseline: Table, luck: float, binary: bool) -> Difference:
+    """By seed and row. `luck` is the variance from a draw that all the seeds share."""
+    mean = Mean.of(table - baseline, binary)
+    with_luck = replace(mean, seed_part=mean.seed_part + luck)
+    return Difference(mean, with_luck.p_value(), mean.p_value())
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -117,7 +117,7 @@ def ranks(values: Sequence[float], highest_first: bool) -> list[float]:
     return [float(rank) for rank in stats.rankdata(signed)]
 
 
-def _between_seeds(table: Table) -> float:
+def between_seeds(table: Table) -> float:
     return float(table.mean(axis=1).var(ddof=1)) if len(table) > 1 else 0.0
 
 

@@ -15,9 +15,9 @@ from lm_eval_icl_select.specs import (
     EXPORT_FORMATS,
     FIGURE_FORMATS,
     PAPER_SEEDS,
+    REPORT_NAME,
     STUDIES,
     InitSpec,
-    ReportSpec,
 )
 
 
@@ -150,8 +150,7 @@ def _add_scoring(parser: argparse.ArgumentParser, title: str = "scoring") -> Non
     add(
         "--score_seed",
         type=int,
-        default=DEFAULT_SCORE_SEED,
-        help="draws pool, dev and subsets (default: %(default)s)",
+        help=f"draws pool, dev and subsets (default: {DEFAULT_SCORE_SEED})",
     )
     add("--search_seed", type=int, help="varies search on the same rows (default: --score_seed)")
     add("--metric", help="one of the task's, or probability (default: the task's first)")
@@ -195,7 +194,7 @@ def _add_study(parser: argparse.ArgumentParser) -> None:
 def _add_report(parser: argparse.ArgumentParser) -> None:
     _add_dir(parser)
     add = parser.add_argument
-    add("--output_path", "-o", default=ReportSpec.output_path, help="default: %(default)s")
+    add("--output_path", "-o", metavar="PATH", help=f"default: {REPORT_NAME}")
     add(
         "--figures",
         choices=FIGURE_FORMATS,

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.analysis.text import one_line
 from lm_eval_icl_select.scores import StoredScores
-from lm_eval_icl_select.shell import SMALL_MODEL, ModelSpec, as_argument, chat_flags, command
+from lm_eval_icl_select.shell import (
+    SMALL_MODEL,
+    ModelSpec,
+    as_argument,
+    chat_flags,
+    command,
+    format_flags,
+)
 from lm_eval_icl_select.specs import InitSpec, ScoreSpec
 
 if TYPE_CHECKING:
@@ -62,13 +69,10 @@ def show_exported(exported: Exported, model: ModelSpec | None) -> None:
     print(f"Wrote {', '.join(map(str, exported.files))}")
     if not exported.tasks:
         return
-    format = exported.prompt_format
     flags = {
         "include_path": exported.files[0].parent,
         "tasks": ",".join(exported.tasks),
-        **chat_flags(
-            bool(format.chat_template), format.fewshot_as_multiturn, format.system_instruction
-        ),
+        **format_flags(exported.prompt_format),
     }
     print("\nTo evaluate, with or without this package, run:")
     print(command("lm_eval", model or ModelSpec.named(exported.model or "MODEL"), flags))

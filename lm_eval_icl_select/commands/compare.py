@@ -10,7 +10,7 @@ from lm_eval_icl_select.analysis.leaderboard import Leaderboard, build_leaderboa
 from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.crew import Crew, is_leader
-from lm_eval_icl_select.commands.report import report
+from lm_eval_icl_select.commands.report import check_replaceable, report
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.files import check_writable, replace_file
 from lm_eval_icl_select.jobs.contest import Failure, plan_contest
@@ -21,7 +21,7 @@ from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.results import read_result
 from lm_eval_icl_select.scores import StoredScores
 from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import CompareSpec, ReportSpec
+from lm_eval_icl_select.specs import REPORT_NAME, CompareSpec, ReportSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
@@ -82,15 +82,20 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
             if all(failure.message != str(error) for failure in failures):
                 fail(Failure(path.parent.name, None, str(error)))
     board = build_leaderboard(results)
-    files, page = _save(board, stem), None
-    if spec.report and (scored or board.rows):
-        page = stem.with_name("report.html" if stem.name == _STEM else f"{stem.name}.html")
-        try:
-            report(ReportSpec(spec.scoring.dir, page))
-        except IclSelectError as error:
-            fail(Failure("report", None, str(error)))
-            page = None
+    files = _save(board, stem)
+    page = _report(spec, stem) if spec.report and (scored or board.rows) else None
     return Comparison(board, files, [*scored.values()], [*dict.fromkeys(failures)], page)
+
+
+def _report(spec: CompareSpec, stem: Path) -> Path | None:
+    path = stem.with_name(REPORT_NAME if stem.name == _STEM else f"{stem.name}.html")
+    try:
+        if Path(spec.output_path or "").suffix != ".html":
+            check_replaceable(path)
+        return report(ReportSpec(spec.scoring.dir, path)).path
+    except Exception as error:  # Whatever it is, the leaderboard must still reach the user.
+        logger.warning("The report was not written. %s", error)
+        return None
 
 
 def _output_stem(spec: CompareSpec, store: Store) -> Path:

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.errors import UsageError, writing
 from lm_eval_icl_select.files import replace_file
-from lm_eval_icl_select.reporting.cases import Archive
+from lm_eval_icl_select.reporting.archive import Archive
 from lm_eval_icl_select.reporting.charts import render
-from lm_eval_icl_select.reporting.page import Chapter, as_html, chapter_of
-from lm_eval_icl_select.specs import ReportSpec
+from lm_eval_icl_select.reporting.page import GENERATOR, Chapter, as_html, chapter_of
+from lm_eval_icl_select.specs import REPORT_NAME, ReportSpec
 from lm_eval_icl_select.store import Store, file_name
 
 
@@ -38,9 +38,19 @@ def report(spec: ReportSpec | None = None) -> Report:
     return Report(path, figures, archive.problems)
 
 
+def check_replaceable(path: Path) -> None:
+    """For a name that the user did not choose."""
+    with writing(path):
+        if path.is_file() and f'content="{GENERATOR}"'.encode() not in path.read_bytes():
+            raise UsageError(
+                f"{path} is not a report of icl-select, and is left as it is. Move it, or run "
+                "icl-select report with an .html file as --output_path."
+            )
+
+
 def _page_path(spec: ReportSpec) -> Path:
     """As in lm-eval, `--output_path` is a folder, or else a file if it ends like one."""
-    path = Path(spec.output_path).expanduser()
+    path = Path(spec.output_path or "").expanduser()
     if path.suffix.lower() in (".html", ".htm"):
         return path
     if path.is_file() or path.suffix.lower() in (".pdf", ".svg", ".json", ".md", ".csv"):
@@ -48,7 +58,8 @@ def _page_path(spec: ReportSpec) -> Path:
             f"The report is an HTML page, so --output_path must end in .html or be a folder, and "
             f"{path} is neither. For the figures alone, add --figures svg or --figures pdf."
         )
-    return path / ReportSpec.output_path
+    check_replaceable(path / REPORT_NAME)
+    return path / REPORT_NAME
 
 
 def _nothing_in(store: Store) -> str:

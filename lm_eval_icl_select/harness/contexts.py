@@ -24,10 +24,10 @@ class PlainContexts:
 
     def __call__(self, shots: Sequence[Row], query: Row) -> str:
         instruction, question = self._parts(query)
-        return instruction + self._examples_in(shots, query) + question
+        return instruction + self.examples_in(shots, query) + question
 
     def opening(self, shots: Sequence[Row], query: Row) -> str:
-        return self._parts(query)[0] + self._examples_in(shots, query)
+        return self._parts(query)[0] + self.examples_in(shots, query)
 
     def _parts(self, query: Row) -> tuple[str, str]:
         task, key = self._task, ("parts", self._format.system_instruction)
@@ -38,7 +38,7 @@ class PlainContexts:
         parts: tuple[str, str] = query.rendered[key]
         return parts
 
-    def _examples_in(self, shots: Sequence[Row], query: Row) -> str:
+    def examples_in(self, shots: Sequence[Row], query: Row) -> str:
         # By identity: a row with a false label is equal to the true one.
         if [*map(id, shots)] != [*map(id, self._shots)]:
             instruction, question = self._parts(query)
@@ -81,7 +81,12 @@ def opening_to_copy(task: TemplateTask, shots: Sequence[Row], format: PromptForm
         return None
     if format.chat_template is None:
         return opening_text(task, shots, format)
-    return json.dumps(opening_messages(task, shots, format), ensure_ascii=False, indent=1)
+    messages = opening_messages(task, shots, format)
+    if not format.fewshot_as_multiturn:  # The question then ends this one message.
+        examples = PlainContexts(task, format).examples_in(shots, _any_question(task, shots))
+        system = [one for one in messages if one["role"] == "system"]
+        messages = [*system, {"role": "user", "content": examples}]
+    return json.dumps(messages, ensure_ascii=False, indent=1)
 
 
 def _any_question(task: TemplateTask, shots: Sequence[Row]) -> Row:

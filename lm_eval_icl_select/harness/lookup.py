@@ -17,10 +17,9 @@ from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter, template_hash
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.identity import ModelIdentity
-from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores
 from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.shell import ModelSpec, chat_flags, command
+from lm_eval_icl_select.shell import ModelSpec, command, format_flags
 from lm_eval_icl_select.store import Store
 
 _NOT_MODEL_ARGUMENTS = ("icl_", "version", "config_source")
@@ -98,7 +97,7 @@ class Lookup:
 
     def refuse(self, cause: str, like: ScoreFile | None, **changes: object) -> NoReturn:
         """Raise with the command that scores for this evaluation, at the settings of `like`."""
-        task, format = self.prompter.task, self.prompter.format
+        task = self.prompter.task
         metadata = task.config.metadata or {}
         source = Path(metadata.get("config_source", "inline"))
         is_users = source.is_file() and not is_installed(source)
@@ -110,11 +109,7 @@ class Lookup:
             "set_aside": self.options.icl_set_aside or None,
             "confirm_run_unsafe_code": bool(getattr(task, "UNSAFE_CODE", False)),
             "dir": self.options.icl_dir,
-            **chat_flags(
-                format.chat_template is not None,
-                format.fewshot_as_multiturn,
-                format.system_instruction,
-            ),
+            **format_flags(self.prompter.format),
             **changes,
         }
         line = command("icl-select score", self._model_spec(metadata), flags)
@@ -167,15 +162,11 @@ class Lookup:
     def _flags_of(self, scores: ScoreFile) -> dict[str, object]:
         task, made = self.prompter.task, scores.made
         default_k = scores.num_fewshot == task.template.num_fewshot or made.reduced_from
-        return {
+        return scores.flags | {
             "num_fewshot": self.explicit_k or (None if default_k else scores.num_fewshot),
-            "pool": made.pool if made.pool != task.splits.sizes.pool else None,
-            "dev": made.dev if made.dev not in (0, task.splits.sizes.dev) else None,
-            "encoder": made.encoder,
-            "subsets": made.subsets if made.complete else None,
-            "metric": made.metric,
-            "search_seed": made.search_seed if made.search_seed != made.score_seed else None,
-            "score_seed": made.score_seed if made.score_seed != DEFAULT_SCORE_SEED else None,
+            "pool": made.pool_flag if made.pool_flag != task.splits.sizes.pool else None,
+            "dev": made.dev_flag if made.dev_flag != task.splits.sizes.dev else None,
+            **({} if made.complete else {"subsets": None}),
         }
 
     def _model_spec(self, metadata: Mapping[str, Any]) -> ModelSpec:

@@ -125,7 +125,7 @@ def _entry(
 ) -> Entry:
     scoring = replace(spec.scoring, num_fewshot=check_add_ons(task, options, k))
     score_seeds = {
-        seed: seed if spec.vary_score_seed else scoring.score_seed for seed in spec.seed_values
+        seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
     }
     jobs = {
         score_seed: plan_job(task, subject, replace(scoring, score_seed=score_seed))
@@ -137,7 +137,7 @@ def _entry(
         task.splits.sizes,
     )
     metric = Metric([]) if options.icl_calibrate else metric_on_test(task, scoring.metric, [])
-    score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.score_seed
+    score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(scoring.pool or sizes.pool, scoring.dev or sizes.dev, score_seed, True)
     setting = Setting(
         model_key=subject.identity.key,

@@ -133,7 +133,7 @@ def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec, borrows: bo
         k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
         _check_pool(task, rows, k)
         planner = RunPlanner(
-            prompter, subject.identity, rows, spec.score_seed, spec.metric, Store(spec.dir)
+            prompter, subject.identity, rows, spec.seed_of_scoring, spec.metric, Store(spec.dir)
         )
         request = Request(
             k, spec.subsets, spec.budget is not None, spec.seed_of_search, spec.encoder, borrows
@@ -178,7 +178,7 @@ def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
     task = prompter.task
     template, selector = task.template, SELECTORS[task.template.selector]
     pool, dev = spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev
-    rows = draw_rows(prompter, pool, dev, spec.score_seed, task.draws_by_label)
+    rows = draw_rows(prompter, pool, dev, spec.seed_of_scoring, task.draws_by_label)
     if not rows.pool:
         raise UsageError(
             f"{task.task_name} needs labelled examples, and has none. cbs_maxig needs no labels, "

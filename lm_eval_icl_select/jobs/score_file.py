@@ -119,7 +119,7 @@ def _provenance(
         version=version("lm_eval_icl_select"),
         dtype=dtype_of(job.subject.lm),
         encoder=public_name(job.spec.encoder, True) if "embeddings" in progress else None,
-        score_seed=job.spec.score_seed,
+        score_seed=job.spec.seed_of_scoring,
         pool=len(rows.pool),
         dev=len(rows.dev),
         scored=sum(example.score is not None for example in examples),
@@ -135,6 +135,9 @@ def _provenance(
         part_of=job.task.requested_as if job.task.requested_as != job.task.task_name else None,
         set_aside=job.task.set_aside or None,
         repeats_of_test=rows.repeats_of_test,
+        asked_pool=job.spec.pool or job.task.splits.sizes.pool,
+        asked_dev=job.spec.dev or job.task.splits.sizes.dev,
+        asked_subsets=job.spec.subsets if {"subsets", "search"} & readings.keys() else None,
         search_seed=job.spec.seed_of_search if "search" in readings else None,
     )
 

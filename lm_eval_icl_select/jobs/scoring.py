@@ -13,9 +13,10 @@ from lm_eval_icl_select.errors import CrewError, IclSelectError, UsageError
 from lm_eval_icl_select.harness.tokens import tokeniser
 from lm_eval_icl_select.jobs.plan import Job, distinct_runs
 from lm_eval_icl_select.jobs.score_file import scores_from_logs
-from lm_eval_icl_select.last_flags import Flags, write_flags
+from lm_eval_icl_select.last_flags import Flags, last_encoder, write_flags
 from lm_eval_icl_select.runlog import extend_log, read_log
 from lm_eval_icl_select.scores import ScoreFile
+from lm_eval_icl_select.specs import DEFAULT_ENCODER
 
 Kept = TypeVar("Kept")
 
@@ -34,8 +35,7 @@ def score_jobs(
     """Each job as soon as its runs are done, or one of them has failed."""
     if jobs and budget.tokens < math.inf and tokeniser(jobs[0].subject.lm) is None:
         raise UsageError("This backend cannot count tokens. Give --budget as a time, like 10min.")
-    for job in {job.task.template.name: job for job in jobs}.values():
-        _note_flags(job)
+    _note_flags(jobs)
     runs = distinct_runs(jobs)
     waiting = {job: set(job.logs) for job in jobs}
 
@@ -68,9 +68,12 @@ def score_jobs(
         yield from finished()
 
 
-def _note_flags(job: Job) -> None:
-    path = job.planner.store.flags_path(job.subject.identity, job.task.template.name)
-    write_flags(path, Flags.of(job.subject.spec, job.spec))
+def _note_flags(jobs: Sequence[Job]) -> None:
+    for job in {job.task.template.name: job for job in jobs}.values():
+        path = job.planner.store.flags_path(job.subject.identity, job.task.template.name)
+        named = (x for x in jobs if "embeddings" in x.runs or x.spec.encoder != DEFAULT_ENCODER)
+        encoder = next((one.spec.encoder for one in named), None) or last_encoder(path)
+        write_flags(path, Flags.of(job.subject.spec, job.spec, encoder))
 
 
 def _best_so_far(jobs: Sequence[Job], path: Path, keep: Callable[[ScoreFile], Kept]) -> list[Kept]:

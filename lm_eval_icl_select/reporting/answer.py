@@ -11,7 +11,7 @@ from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import stated_gain, warnings_about
 from lm_eval_icl_select.analysis.text import Scale, counted, verdict
 from lm_eval_icl_select.metrics import heading
-from lm_eval_icl_select.reporting.cases import Case
+from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.scores import ScoreFile
@@ -24,12 +24,16 @@ _VERDICTS = {
 }
 
 
+_NO_PROMPT = "No prompt is stored for it. icl-select export writes it as a task."
+_PREFERRED = ("search", "best_set", "datamodel", "influence", "cbs_maxig", "maxig", "one_shot")
+
+
 def answer(case: Case) -> Panel:
     for table in case.tables:
         if panel := _best_of(case, table):
             return panel
     files = [one for one in case.current if one.is_usable and not is_negative(one.selector)]
-    if scores := max(files, key=lambda one: one.selector == "search", default=None):
+    if scores := min(files, key=_place_in_preference, default=None):
         return _unevaluated(case, scores)
     text = ["This finds a prompt, and tests it against random examples:"]
     return Panel("No prompt has been picked yet", text, command=case.command("compare", "search"))
@@ -65,6 +69,7 @@ def _board(table: Sequence[Standing], notes: Sequence[str]) -> Panel:
 
 def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
     rivals = [one for one in table if one.row.difference is not None]
+    rivals = [one for one in rivals if not is_negative(one.row.selector)]
     if not rivals:
         return None
     row, result = rivals[0]
@@ -72,15 +77,15 @@ def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
     text = [f"{_figures(row)} {_VERDICTS[verdict(row.p_value, row.prompt_p_value)]}"]
     if len(rivals) > 1:
         text[0] += f" As the best of {len(rivals)} on these rows, its figure may be a little high."
+    if is_negative((highest := table[0].row).selector) and highest.merit > row.merit:
+        text.append(f"{highest.selector}, which is meant to pick badly, scored higher still.")
     if row.one_label:
         text.append("It answers nearly every row with one label, so it may not do the task at all.")
     if case.scores and not all(case.is_current(one.scores) for one in evaluations):
         text.append(f"{row.task} has been scored again since. Run compare again to test that.")
-    first, command = evaluations[0], None
+    first = evaluations[0]
     if first.prompt is None:
-        text.append("Its prompt was not stored. This writes it as a task:")
-        changes = {"num_fewshot": row.num_fewshot, "seed": result.seeds[0]}
-        command = case.command("export", row.selector, None, **changes)
+        text.append(_NO_PROMPT)
     elif len({one.prompt for one in evaluations}) > 1:
         text.append(
             f"The prompt differs by seed. This is that of seed {result.seeds[0]}, which scored "
@@ -88,7 +93,7 @@ def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
         )
     if row.metric == "acc_calibrated":
         text.append("The figures are calibrated, which the prompt alone does not reproduce.")
-    return Panel(_headline(row), text, prompt=first.prompt, command=command)
+    return Panel(_headline(row), text, prompt=first.prompt)
 
 
 def _headline(row: LeaderboardRow) -> str:
@@ -114,9 +119,22 @@ def _figures(row: LeaderboardRow) -> str:
     )
 
 
+def _place_in_preference(scores: ScoreFile) -> int:
+    """Fixed, so that scoring one more selector for the report does not change its answer."""
+    return _PREFERRED.index(scores.selector) if scores.selector in _PREFERRED else len(_PREFERRED)
+
+
 def _unevaluated(case: Case, scores: ScoreFile) -> Panel:
-    text = [stated_gain(scores)] if scores.selector == "search" else []
-    text += [*warnings_about(scores), "To test it against random examples on the test rows, run:"]
-    title = f"{scores.selector} has picked {counted(scores.num_fewshot, 'example')}"
+    is_search, picks = scores.selector == "search", scores.examples[: scores.num_fewshot]
+    text = [*([stated_gain(scores)] if is_search else []), *warnings_about(scores)]
+    if bare := [one.place or repr(one.text[:60]) for one in picks if one.answer is None]:
+        text.append(f"These need a label, as do some others for a test set: {'; '.join(bare)}.")
+    elif scores.prompt is None:
+        text.append(_NO_PROMPT)
+    if is_search and not scores.made.complete:
+        text.append("To finish the search, and then test it against random examples, run:")
+    else:
+        text.append("To test it against random examples on the test rows, run:")
+    title = f"{scores.selector} has picked {counted(len(picks), 'example')}"
     command = case.command("compare", scores.selector, scores)
     return Panel(title, text, prompt=scores.prompt, command=command)

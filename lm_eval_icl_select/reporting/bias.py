@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import softmax
 
-from lm_eval_icl_select.reporting.cases import Case
+from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel
 from lm_eval_icl_select.runlog import RunLog

@@ -157,7 +157,8 @@ def histogram(name: str, values: ArrayLike, x_name: str, noise: float | None) ->
     scores = np.asarray(values)
 
     def draw(axes: Axes) -> None:
-        counts, edges = np.histogram(scores, min(max(round(len(scores) ** 0.5), 8), 50))
+        bins = min(max(round(len(scores) ** 0.5), 8), 50)
+        counts, edges = np.histogram(scores.round(9), bins)
         axes.stairs(counts, edges, fill=True, color=_COLOURS[5], label="measured")
         if noise:
             x = np.linspace(min(edges[0], -3 * noise), max(edges[-1], 3 * noise), 200)

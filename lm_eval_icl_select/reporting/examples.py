@@ -8,18 +8,17 @@ from typing import Any
 from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import coverage, warnings_about
 from lm_eval_icl_select.analysis.text import counted
-from lm_eval_icl_select.reporting.cases import Case
+from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.scores import ScoredExample, ScoreFile
 
-MEASURES_OF_HARM = ("influence", "datamodel", "one_shot")
+_MEASURES_OF_HARM = ("influence", "datamodel", "one_shot")
 
 
-def examples(case: Case, is_noise: bool) -> Section | None:
-    """`is_noise` is the verdict on the run that the marks come from."""
+def examples(case: Case) -> Section | None:
     if not case.current:
         return None
-    judge = case.newest(*MEASURES_OF_HARM)
+    judge = case.newest(*_MEASURES_OF_HARM)
     marked = {(one.id, one.answer) for one in _most_harmful(judge)} if judge else set()
     numbers: dict[tuple[str, str | None], int] = {}
     shown: list[list[object]] = []
@@ -39,11 +38,14 @@ def examples(case: Case, is_noise: bool) -> Section | None:
         return Section("Examples", panels=[offer], examples=data)
     marks = (
         f"Marked for review: the {counted(len(marked), 'example')} in the bottom fifth by "
-        f"{judge.method} at k={judge.num_fewshot}. A wrong label is one cause of harm, and not "
-        "the only one."
+        f"{judge.method} at k={judge.num_fewshot}. They lowered this model's score. That may be "
+        "for a wrong label, but often is not."
     )
-    doubt = " These scores cannot be told from noise, so the marks mean little yet." * is_noise
-    return Section("Examples", [marks + doubt], examples=data)
+    if (signal := case.check_of(judge).signal) is None:
+        marks += " These scores have not been checked against noise."
+    elif not signal.is_signal:
+        marks += " These scores cannot be told from noise, so the marks mean little yet."
+    return Section("Examples", [marks], examples=data)
 
 
 def _most_harmful(scores: ScoreFile) -> list[ScoredExample]:
@@ -63,17 +65,12 @@ def _without_twins(case: Case) -> list[ScoreFile]:
 
 
 def _run(scores: ScoreFile) -> object:
-    made = scores.made
-    return scores.method, scores.num_fewshot, *made.runs, made.metric, made.subsets
+    return scores.method, scores.num_fewshot, scores.evidence
 
 
 def _view(scores: ScoreFile, numbers: dict[tuple[str, str | None], int]) -> dict[str, Any]:
-    format, metric = scores.prompt_format, scores.made.metric
-    words = ("chat" * bool(format.chat_template), "instruction" * bool(format.system_instruction))
     return {
-        "name": ", ".join(
-            filter(None, [scores.selector, f"k={scores.num_fewshot}", metric, *words])
-        ),
+        "name": f"{scores.selector}, {scores.setting}",
         "note": " ".join(
             [f"Score: {scores.score_name}.", _capital(coverage(scores)), *warnings_about(scores)]
         ),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from lm_eval_icl_select.analysis.overlap import top_overlap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lm_eval_icl_select.analysis.overlap import Overlap, top_overlap
 from lm_eval_icl_select.analysis.text import TextTable
-from lm_eval_icl_select.reporting.cases import Case
+from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel
-from lm_eval_icl_select.scores import ScoreFile
 
 _TITLE = "Overlap with other models"
 # With each, 1 if a high score is good. Similarity is left out, since no model changes it.
@@ -19,37 +21,20 @@ _METHODS = {
     "maxig": -1,
     "perplexity": -1,
 }
+_HALVES = "influence, by halves"
+
+
+class _Found(NamedTuple):
+    model: str
+    end: str
+    measure: str
+    overlap: Overlap
 
 
 def overlap(case: Case) -> Panel:
-    marks: list[Mark] = []
-    rows: list[tuple[str, ...]] = []
-    for other in case.archive.cases:
-        if other is case or other.template != case.template:
-            continue
-        for method, direction in _METHODS.items():
-            own, theirs = case.newest(method), other.newest(method)
-            if not (own and theirs):
-                continue
-            for end, sign in (("best", direction), ("worst", -direction)):
-                if found := top_overlap(_signed(own, sign), _signed(theirs, sign)):
-                    level, percent = f"{other.model}, {end}", 100 / found.size
-                    shared, span = (
-                        found.shared * percent,
-                        [x * percent for x in found.chance_interval],
-                    )
-                    marks.append(Mark("shared", level, shared, [shared, shared]))
-                    marks.append(
-                        Mark("by chance, with 95% range", level, found.chance * percent, span)
-                    )
-                    cells = (
-                        f"{found.shared} of {found.size}",
-                        f"{found.chance:.1f}",
-                        f"{found.p_value:.2g}",
-                    )
-                    rows.append((other.model, f"{end} by {method}", *cells))
-            break
-    if not rows:
+    rivals = (x for x in case.archive.cases if x is not case and x.template == case.template)
+    found = [one for other in rivals for one in _between(case, other)]
+    if not found:
         like = case.newest(*_METHODS)
         command = case.command("score", like.method if like else "influence", like)
         text = ["This needs two models' scores for one pool. Run it with another --model_args too:"]
@@ -58,11 +43,52 @@ def overlap(case: Case) -> Panel:
         "How many of this model's best and worst fifth are in the other's too. p is the chance of "
         "so many or more if the two were unrelated."
     ]
-    table = TextTable("", ("Model", "Fifth", "Shared", "Chance", "p"), rows, 2)
+    if any(one.measure == _HALVES for one in found):
+        text.append(
+            "By halves: the models met the same subsets, and so the same luck. Each is judged on "
+            "another half of them, which understates how far they agree."
+        )
+    marks = [mark for one in found for mark in _marks(one)]
+    chart = intervals("overlap", marks, "Examples in common (%)", "Fifth and model")
+    headers = "Model", "Fifth", "By", "Shared", "Chance", "p"
     return Panel(
-        _TITLE, text, intervals("overlap", marks, "Examples in common (%)", "Model"), [table]
+        _TITLE, text, chart, [TextTable("", headers, [*map(_cells, found)], 3)], is_wide=True
     )
 
 
-def _signed(scores: ScoreFile, sign: int) -> dict[str, float]:
-    return {id: sign * score for id, score in scores.by_id.items()}
+def _between(case: Case, other: Case) -> Iterator[_Found]:
+    """By the first method that both have for one pool."""
+    for method, direction in _METHODS.items():
+        own = case.newest(method)
+        files = [one for one in other.current if one.method == method]
+        if not (own and files):
+            continue
+        theirs = max(files, key=lambda one: one.setting == own.setting)
+        first, second = own.by_id, theirs.by_id
+        measure = method if own.setting == theirs.setting else f"{method} at {theirs.setting}"
+        draws = [(one.num_fewshot, one.made.score_seed) for one in (own, theirs)]
+        if own.made.subsets and own.num_fewshot > 1 and draws[0] == draws[1]:
+            first, second = case.check_of(own).half(0), other.check_of(theirs).half(1)
+            measure = _HALVES
+        for end, sign in (("best", direction), ("worst", -direction)):
+            signed = ({id: sign * score for id, score in one.items()} for one in (first, second))
+            if (result := top_overlap(*signed)) is None:
+                break
+            yield _Found(other.model, end, measure, result)
+        else:
+            return
+
+
+def _marks(found: _Found) -> list[Mark]:
+    result, level = found.overlap, f"{found.end}, {found.model}"
+    shared, chance, *span = (
+        100 * count / result.size
+        for count in (result.shared, result.chance, *result.chance_interval)
+    )
+    return [Mark("shared", level, shared, [shared] * 2), Mark("by chance", level, chance, span)]
+
+
+def _cells(found: _Found) -> tuple[str, ...]:
+    result = found.overlap
+    figures = f"{result.shared} of {result.size}", f"{result.chance:.1f}", f"{result.p_value:.2g}"
+    return found.model, found.end, found.measure, *figures

@@ -13,15 +13,18 @@ import jinja2
 
 from lm_eval_icl_select.analysis.leaderboard_tables import rank_tables
 from lm_eval_icl_select.reporting.answer import answer, leaderboard
+from lm_eval_icl_select.reporting.archive import Archive
 from lm_eval_icl_select.reporting.bias import template_bias
-from lm_eval_icl_select.reporting.cases import Archive, Case
+from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Chart, render
-from lm_eval_icl_select.reporting.examples import MEASURES_OF_HARM, examples
+from lm_eval_icl_select.reporting.examples import examples
 from lm_eval_icl_select.reporting.overlap import overlap
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.reporting.signal import checks, signal_sections
+from lm_eval_icl_select.reporting.signal import signal_sections
 from lm_eval_icl_select.reporting.studies import studies
 from lm_eval_icl_select.reporting.traits import traits
+
+GENERATOR = "icl-select report"
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,10 @@ class Chapter:
 
 
 def chapter_of(case: Case) -> Chapter:
-    found, judge = checks(case), case.newest(*MEASURES_OF_HARM)
-    is_noise = any(x.is_noise for x in found if judge and x.scores.made.runs == judge.made.runs)
     sections = [
         leaderboard(case),
-        examples(case, is_noise),
-        *signal_sections(case, found),
+        examples(case),
+        *signal_sections(case),
         traits(case),
         Section("The template, and other models", panels=[template_bias(case), overlap(case)]),
         studies(case),
@@ -58,6 +59,7 @@ def as_html(archive: Archive, chapters: list[Chapter]) -> str:
     environment.filters["svg"] = lambda chart: _base64(render(chart, "svg"))
     script = _asset("page.js")
     return environment.from_string(_asset("page.html")).render(
+        generator=GENERATOR,
         chapters=chapters,
         ranks=rank_tables(archive.board),
         problems=archive.problems,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from lm_eval_icl_select.analysis.study_tables import (
     STUDY_LEGEND,
     findings_table,
@@ -9,7 +11,7 @@ from lm_eval_icl_select.analysis.study_tables import (
     study_setting,
 )
 from lm_eval_icl_select.analysis.text import Scale
-from lm_eval_icl_select.reporting.cases import Case
+from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Chart, Mark, curves, intervals
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.specs import STUDIES
@@ -26,7 +28,8 @@ _CONDITIONS = {
 
 
 def studies(case: Case) -> Section:
-    done = [_found(case, one) for name in STUDIES for one in case.studies if one.name == name]
+    shown = [one for at, one in enumerate(case.studies) if not _is_outdone(one, case.studies[:at])]
+    done = [_found(case, one) for name in STUDIES for one in shown if one.name == name]
     offers = [_offer(case, name) for name in STUDIES if all(x.name != name for x in case.studies)]
     text = ["A study runs the model again. Add --dry_run to a command to see its cost first."]
     return Section("Studies", text * bool(offers), [*done, *offers], [STUDY_LEGEND] * bool(done))
@@ -49,6 +52,16 @@ def study_chart(study: StudyFile) -> Chart:
     if study.x_name and any(mark.x for mark in marks):
         return curves(study.name, marks, value_name, study.x_name)
     return intervals(study.name, marks, value_name, study.level_name)
+
+
+def _is_outdone(study: StudyFile, newer: Sequence[StudyFile]) -> bool:
+    """A quick trial gives way to the full study, and not the other way round."""
+    return any(
+        one.subject == study.subject
+        and one.rows >= study.rows
+        and len(one.seeds) >= len(study.seeds)
+        for one in newer
+    )
 
 
 def _found(case: Case, study: StudyFile) -> Panel:

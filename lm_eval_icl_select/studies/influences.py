@@ -10,7 +10,7 @@ from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.identity import model_names
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.studies.lab import Lab, Source
-from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial
+from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial, versus_random
 
 _QUINTILES = ("bottom", "second", "middle", "fourth", "top")
 _BUDGET_DIVISORS = (16, 8, 4, 2, 1)
@@ -18,23 +18,34 @@ _BUDGET_DIVISORS = (16, 8, 4, 2, 1)
 
 def quintiles(lab: Lab) -> Trial:
     """Fig. 1 and Table 4: k examples drawn from each fifth of the ranking."""
-    k, arms, contrasts = lab.k, [], []
+    arms: list[Arm] = []
+    k, contrasts = lab.k, []
     for source in lab.ranking_sources():
-        ranking = source.ranking()[::-1]
+        ranking = source.ranking(best_first=True)[::-1]
         if len(ranking) < 5 * k:
             raise UsageError(
                 f"{source.scores.task} has {len(ranking)} scored examples, so a quintile cannot "
                 f"fill a prompt of {k}. Score a --pool of {5 * k} or more"
                 + (f", or pass --num_fewshot {len(ranking) // 5}." if len(ranking) >= 5 else ".")
             )
-        for place, name in enumerate(_QUINTILES):
-            fifth = ranking[len(ranking) * place // 5 : len(ranking) * (place + 1) // 5]
-            prompts = [
-                source.labelled(Random(f"{name} {seed}").sample(fifth, k)) for seed in lab.seeds
-            ]
-            arms.append(Arm(source.name, name, prompts))
-        contrasts.append(Contrast(f"{source.name}: top vs bottom", [arms[-1]], [arms[-5]]))
-    return Trial(lab, "Quintile", [*arms, _random(lab)], contrasts)
+        parts = {
+            name: ranking[len(ranking) * place // 5 : len(ranking) * (place + 1) // 5]
+            for place, name in enumerate(_QUINTILES)
+        }
+        parts["any"] = sorted(ranking, key=lambda row: row.example.id)
+        own = {
+            name: Arm(
+                source.name,
+                name,
+                [source.labelled(Random(f"{name} {seed}").sample(rows, k)) for seed in lab.seeds],
+            )
+            for name, rows in parts.items()
+        }
+        arms += own.values()
+        # Every seed draws from the same two fifths, and so shares the luck of what fell in them.
+        luck, name = 2 * k / len(parts["top"]), f"{source.name}: top vs bottom"
+        contrasts.append(Contrast(name, [own["top"]], [own["bottom"]], luck, [own["any"]]))
+    return Trial(lab, "Quintile", arms, contrasts)
 
 
 def shots(lab: Lab) -> Trial:
@@ -43,11 +54,13 @@ def shots(lab: Lab) -> Trial:
     tasks = lab.selecting_tasks()
     arms, contrasts = [], []
     for k in ks:
-        random = Arm("random", str(k), lab.random().prompts(k, lab.seeds), x=k)
+        random = Arm("random", str(k), lab.random.prompts(k, lab.seeds), x=k)
         for task in tasks:
             source = lab.source(task, k if SELECTORS[task.template.selector].picks_set else None)
             arms.append(Arm(source.name, str(k), source.prompts(k, lab.seeds), x=k))
-            contrasts.append(Contrast(f"{source.name} vs random at k={k}", [arms[-1]], [random]))
+            contrasts.append(
+                versus_random(f"{source.name} vs random at k={k}", [arms[-1]], [random])
+            )
         arms.append(random)
     name = "Examples in the prompt"
     return Trial(lab, "k", arms, contrasts, x_name=name)
@@ -61,7 +74,7 @@ def budget(lab: Lab) -> Trial:
             prompts, tokens = source.prompts(lab.k, lab.seeds), source.scores.made.tokens
             arms.append(Arm(source.name, level, prompts, x=tokens or None))
     contrasts = [
-        Contrast(f"{arm.series} at {arm.level} vs random", [arm], [random]) for arm in arms
+        versus_random(f"{arm.series} at {arm.level} vs random", [arm], [random]) for arm in arms
     ]
     notes = ["A search starts from an empty log here, and takes nothing from other runs."]
     notes *= any(arm.series == "search" for arm in arms)
@@ -85,13 +98,13 @@ def transfer(lab: Lab) -> Trial:
         name = "this model" if is_own else names[source.scores.identity.key]
         arms.append(Arm(source.name, name, source.prompts(lab.k, lab.seeds)))
     contrasts = [
-        Contrast(f"{arm.series} of {arm.level} vs random", [arm], [random]) for arm in arms
+        versus_random(f"{arm.series} of {arm.level} vs random", [arm], [random]) for arm in arms
     ]
     return Trial(lab, "Picked for", [*arms, random], contrasts)
 
 
 def _random(lab: Lab) -> Arm:
-    return Arm("random", "", lab.random().prompts(lab.k, lab.seeds))
+    return Arm("random", "", lab.random.prompts(lab.k, lab.seeds))
 
 
 def _powers_of_two_below(k: int) -> list[int]:
@@ -101,7 +114,7 @@ def _powers_of_two_below(k: int) -> list[int]:
 def _by_budget(lab: Lab, task: SelectingTask) -> dict[str, Source]:
     if not {"subsets", "search"}.intersection(SELECTORS[task.template.selector].needs):
         return {"1": lab.source(task)}
-    job = lab.job(task, num_fewshot=lab.k, budget=None)
+    job = lab.job(task, num_fewshot=lab.k)
     passes = max(run.prompts for run in job.runs.values()) / len(job.planner.rows.dev)
     levels = {max(math.ceil(passes / divisor), 2): divisor for divisor in _BUDGET_DIVISORS}
     sources = {

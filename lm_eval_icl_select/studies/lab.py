@@ -19,6 +19,7 @@ from lm_eval_icl_select.jobs.plan import Job, Subject, plan_job
 from lm_eval_icl_select.jobs.score_file import scores_from_logs, stand_in_scores
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.scores import ScoreFile, StoredScores
+from lm_eval_icl_select.selection import ranked
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.specs import StudySpec, rows_within
 from lm_eval_icl_select.studies.shelf import Shelf
@@ -36,9 +37,12 @@ class Source:
     def name(self) -> str:
         return self.scores.selector
 
-    def ranking(self) -> list[Row]:
+    def ranking(self, best_first: bool = False) -> list[Row]:
         """The examples that have a score, in the order that the selector picks them."""
-        return [self.rows[one.id] for one in self.scores.examples if one.score is not None]
+        selector = SELECTORS[self.name]
+        highest_first = selector.higher_is_better if best_first else selector.highest_first
+        order = ranked(self.scores.examples, highest_first)
+        return [self.rows[one.id] for one in order if one.score is not None]
 
     def prompts(self, k: int, seeds: Sequence[int], **add_ons: Any) -> list[list[Row]]:
         """What `lm_eval` would show at each seed."""
@@ -64,7 +68,9 @@ class Lab:
         self.jobs: dict[object, Job] = {}
         self.files_used: dict[str, None] = {}
         self._scored: Mapping[Job, ScoreFile] | None = None
-        self.base = self.job(self._random)
+        self._pools = set[object]()
+        self.random = self.scored_anew(self._random, num_fewshot=1)  # Its pool serves any k.
+        (self.base,) = self.jobs.values()
 
     def end_rehearsal(self, scored: Mapping[Job, ScoreFile]) -> None:
         self._scored = scored
@@ -77,15 +83,21 @@ class Lab:
     def title(self) -> str:
         return self._random.template.title
 
-    @property
+    @cached_property
     def k(self) -> int:
-        return self.k_or(self.base.k)
+        stored_k = self.shelf.settings(self._random).num_fewshot
+        return self.k_or(stored_k or self._random.template.num_fewshot)
+
+    @property
+    def notes(self) -> list[str]:
+        if len(self._pools) < 2:
+            return []
+        return [
+            "The selectors were not all scored on one pool and dev set. --pool and --dev set those."
+        ]
 
     def k_or(self, default: int) -> int:
         return settle_k(self.base.planner.prompter, max(self.spec.ks, default=None), default)
-
-    def random(self) -> Source:
-        return self.scored_anew(self._random)
 
     def selecting_tasks(self) -> list[SelectingTask]:
         if not self.tasks:
@@ -113,28 +125,37 @@ class Lab:
     def source(self, task: SelectingTask, k: int | None = None) -> Source:
         """The scores that `lm_eval` would use for prompts of `k`, or else new ones."""
         selector, k = SELECTORS[task.template.selector], k or self.k
-        if stored := self.shelf.own(task, k):
-            logger.info("%s: using %s", task.task_name, stored.path)
-            return self.stored(task, stored)
+        if not self.spec.scoring.sets_length:
+            if stored := self.shelf.own(task, k):
+                logger.info("%s: using %s", task.task_name, stored.path)
+                return self.stored(task, stored)
+            if self.shelf.has_only_another_format(task):
+                self._lookup(task).find()  # It raises, and names both formats.
         return self.scored_anew(task, **({"num_fewshot": k} if selector.picks_set else {}))
 
     def stored(self, task: SelectingTask, stored: StoredScores) -> Source:
-        prompter = replace(self.base.planner.prompter, task=task)
-        lookup = replace(self.base.lookup, prompter=prompter)
+        lookup = self._lookup(task)
         self.files_used[stored.scores.picks_hash] = None
-        return Source(lookup, stored.scores, lookup.rows(stored))
+        return self._noted(Source(lookup, stored.scores, lookup.rows(stored)))
 
     def scored_anew(self, task: SelectingTask, **changes: Any) -> Source:
-        """From the logs, and never saved: a study must not change what `lm_eval` then uses."""
+        """From the logs, and never saved, since the newest file decides what `lm_eval` uses."""
         key = (task.task_name, *sorted(changes.items()))
         if key not in self.jobs:
             self.jobs[key] = self.job(task, **changes)
         job = self.jobs[key]
         if self._scored is not None:
             scores = self._scored[job]
+        elif job.is_logged:
+            scores = scores_from_logs(job)
         else:
-            scores = scores_from_logs(job) if job.is_logged else stand_in_scores(job, key)
-        return Source(job.lookup, scores, job.pool)
+            scores = stand_in_scores(job, key)
+            if any(example.answer is None for example in scores.examples):
+                cause = (
+                    f"{task.task_name} has unlabelled rows, so its picks must be labelled first."
+                )
+                job.lookup.refuse(cause, like=scores)
+        return self._noted(Source(job.lookup, scores, job.pool))
 
     def job(self, task: SelectingTask, borrows: bool = True, **changes: Any) -> Job:
         return plan_job(task, self.subject, replace(self.shelf.settings(task), **changes), borrows)
@@ -143,6 +164,14 @@ class Lab:
     def test(self) -> Bench:
         count = rows_within(self.spec.limit, len(self._random.eval_docs))
         return self.bench("test", self._random.splits.test[:count])
+
+    def _lookup(self, task: SelectingTask) -> Lookup:
+        return replace(self.base.lookup, prompter=replace(self.base.planner.prompter, task=task))
+
+    def _noted(self, source: Source) -> Source:
+        made = source.scores.made
+        self._pools.add((made.pool_flag, made.dev_flag, made.score_seed))
+        return source
 
     def bench(self, split: str, rows: Iterable[Row]) -> Bench:
         name = f"{self.title} {self.spec.name} on {split}"

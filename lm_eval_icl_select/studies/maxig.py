@@ -10,8 +10,10 @@ from random import Random
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.choice import probe_rows
 from lm_eval_icl_select.harness.probing import content_free_rows
+from lm_eval_icl_select.jobs.contest import metric_on_test
+from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.studies.lab import Lab
-from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial
+from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial, versus_random
 
 _PATTERN_LENGTH = 4
 _PATTERNS = 16
@@ -28,11 +30,13 @@ def patterns(lab: Lab) -> Trial:
             "Choose another task or study."
         )
     k = lab.k_or(_PATTERN_LENGTH)
-    sources, random = lab.ranking_sources(k), lab.random()
+    sources, random = lab.ranking_sources(k), lab.random
     available = Counter(row.example.answer for row in random.rows.values())
     for source in sources:
         available &= Counter(row.example.answer for row in source.ranking())
-    chosen = _patterns(names, k, available, lab.spec.count or _PATTERNS, lab.base.spec.score_seed)
+    chosen = _patterns(
+        names, k, available, lab.spec.count or _PATTERNS, lab.base.spec.seed_of_scoring
+    )
     if not chosen:
         raise UsageError(
             f"{lab.title} has too few labelled examples for {k}. Score a larger --pool."
@@ -45,7 +49,7 @@ def patterns(lab: Lab) -> Trial:
         for source in (*sources, random)
     }
     contrasts = [
-        Contrast(f"{one.name} vs random, over the patterns", arms[one.name], arms["random"])
+        versus_random(f"{one.name} vs random, over the patterns", arms[one.name], arms["random"])
         for one in sources
     ]
     notes = [
@@ -65,7 +69,7 @@ def labels(lab: Lab) -> Trial:
             "given random labels. Choose another task or study."
         )
     arms, contrasts = [], []
-    for source in (*map(lab.source, lab.tasks), lab.random()):
+    for source in (*map(lab.source, lab.tasks), lab.random):
         gold, random = (
             Arm(source.name, kind, source.prompts(lab.k, lab.seeds, icl_labels=kind))
             for kind in ("gold", "random")
@@ -77,7 +81,7 @@ def labels(lab: Lab) -> Trial:
 
 def top(lab: Lab) -> Trial:
     """Section 6.2: each of the first examples of the ranking, as a prompt of one."""
-    random, arms, contrasts = Arm("random", "", lab.random().prompts(1, lab.seeds)), [], []
+    random, arms, contrasts = Arm("random", "", lab.random.prompts(1, lab.seeds)), [], []
     for source in lab.ranking_sources():
         best = source.labelled(source.ranking()[: lab.spec.count or _TOP_EXAMPLES])
         if not best:
@@ -87,7 +91,8 @@ def top(lab: Lab) -> Trial:
             for rank, row in enumerate(best, 1)
         ]
         arms += own
-        contrasts.append(Contrast(f"{source.name}: its top {len(own)} vs random", own, [random]))
+        name = f"{source.name}: its top {len(own)} vs random"
+        contrasts.append(versus_random(name, own, [random], len(own)))
     return Trial(lab, "Rank", [*arms, random], contrasts)
 
 
@@ -102,7 +107,7 @@ def addons(lab: Lab) -> Trial:
     content_free_rows(task, lab.test.rows[:1])  # It raises if the task cannot be calibrated.
     can_probe = task.has_labels and lab.k > 1
     arms, contrasts = [], []
-    for source in (*map(lab.source, lab.tasks), lab.random()):
+    for source in (*map(lab.source, lab.tasks), lab.random):
         prompts = source.prompts(lab.k, lab.seeds)
         plain = Arm(source.name, "neither", prompts)
         others = [Arm(source.name, "calibration", prompts, calibrated=True)]
@@ -117,6 +122,10 @@ def addons(lab: Lab) -> Trial:
             Contrast(f"{one.series}: {one.level} vs neither", [one], [plain]) for one in others
         ]
     notes = ["Order probing needs two examples or more, and one list of labels."] * (not can_probe)
+    if metric_on_test(task, lab.base.spec.metric, []).name != Metric.name:
+        notes.append(
+            "Calibration gives a choice and no more, so this is not the task's own metric."
+        )
     return Trial(lab, "Add-on", arms, contrasts, notes=notes)
 
 

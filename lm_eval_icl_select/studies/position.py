@@ -13,6 +13,7 @@ from lm_eval_icl_select.errors import UsageError, WindowError
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.selection import shuffled
+from lm_eval_icl_select.specs import StudySpec
 from lm_eval_icl_select.studies.lab import Lab
 from lm_eval_icl_select.study_file import Conclusions, Finding, PlacedExample, Point
 
@@ -86,7 +87,7 @@ class PositionStudy:
 
 def position(lab: Lab) -> PositionStudy:
     k = lab.k_or(_POSITIONS)
-    rows, seed = lab.base.planner.rows, lab.base.spec.score_seed
+    rows, seed = lab.base.planner.rows, lab.base.spec.seed_of_scoring
     labelled = [row for row in rows.pool if row.example.label is not None]
     examples = shuffled(labelled, seed)[: lab.spec.count or _EXAMPLES]
     if k < 2 or len(examples) < 2 * k or not rows.dev:
@@ -95,8 +96,8 @@ def position(lab: Lab) -> PositionStudy:
             f"dev rows. It has {k}, {len(examples)} and {len(rows.dev)}. Change --num_fewshot, "
             "--pool or --count."
         )
-    if lab.spec.limit is not None:
-        logger.info("position measures on dev, so --dev sets its rows, and --limit does not.")
+    if lab.spec.limit is not None or lab.spec.seeds != StudySpec.seeds:
+        logger.info("position takes no --limit or seeds. --dev and --count set its size.")
     layout = Layout.draw(len(examples), k, seed)
     return PositionStudy(
         lab, examples[: len(examples) // k * k], layout, lab.bench("dev", rows.dev)

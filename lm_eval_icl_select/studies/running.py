@@ -66,8 +66,9 @@ def carry_out(lab: Lab) -> StudyFile:
     """For a lab whose rehearsal has ended."""
     with lab.subject.errors():
         conclusions = _DESIGNS[lab.spec.name](lab).conclude()
+    changes = {"findings": _corrected(conclusions.findings), "notes": conclusions.notes + lab.notes}
     return StudyFile(
-        **{**dict(conclusions), "findings": _corrected(conclusions.findings)},
+        **dict(conclusions.model_copy(update=changes)),
         format=FORMAT,
         name=lab.spec.name,
         model=lab.subject.identity,

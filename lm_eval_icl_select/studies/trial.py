@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_icl_select.analysis.uncertainty import Mean, Table, against_random, is_binary
+from lm_eval_icl_select.analysis.uncertainty import Mean, Table, between_seeds, is_binary, paired
 from lm_eval_icl_select.collect.bench import Ask, Bench
 from lm_eval_icl_select.harness.probing import evenness
 from lm_eval_icl_select.harness.rows import Row
@@ -38,10 +38,16 @@ class Contrast(NamedTuple):
     name: str
     arms: Sequence[Arm]
     baseline: Sequence[Arm]
+    luck: float = 0.0
+    """How much the picks may owe to chance, in variances between the seeds of `chance`."""
+    chance: Sequence[Arm] = ()
 
-    @property
-    def is_against_random(self) -> bool:
-        return self.baseline[0].series == "random" != self.arms[0].series
+
+def versus_random(
+    name: str, arms: Sequence[Arm], random: Sequence[Arm], picks: int = 1
+) -> Contrast:
+    """A useless selector's mean over `picks` prompts varies as that of so many random ones."""
+    return Contrast(name, arms, random, 1 / picks, random)
 
 
 @dataclass(frozen=True)
@@ -133,8 +139,11 @@ class Trial:
 
 
 def _finding(contrast: Contrast, tables: dict[Arm, Table], is_share_right: bool) -> Finding:
-    own, baseline = (np.mean([tables[arm] for arm in arms], axis=0) for arms in contrast[1:])
-    difference = against_random(own, baseline, not contrast.is_against_random, is_share_right)
+    def mean_of(arms: Sequence[Arm]) -> Table:
+        return np.asarray(np.mean([tables[arm] for arm in arms], axis=0))
+
+    luck = contrast.luck and contrast.luck * between_seeds(mean_of(contrast.chance))
+    difference = paired(mean_of(contrast.arms), mean_of(contrast.baseline), luck, is_share_right)
     return Finding(
         name=contrast.name,
         difference=difference.mean.value,

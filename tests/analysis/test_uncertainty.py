@@ -4,7 +4,7 @@ from scipy import stats
 from scipy.special import expit
 
 from benchmarks.false_claims import USEFUL, USELESS, World, claim_rates
-from lm_eval_icl_select.analysis.uncertainty import Mean, against_random, holm
+from lm_eval_icl_select.analysis.uncertainty import Mean, against_random, holm, paired
 
 
 @pytest.mark.parametrize("case", USELESS)
@@ -60,6 +60,6 @@ def test_prompts_that_each_answer_with_one_label_show_no_certain_difference(bina
     one_label = np.tile(np.eye(4), 20)
     mixed = np.tile(one_label.mean(axis=0), (3, 1))
     mixed[:, 0] += 0.1
-    difference = against_random(mixed, one_label[:3], picks_vary=False, binary=binary)
+    difference = paired(mixed, one_label[:3], luck=0, binary=binary)
     assert difference.mean.value > 0
     assert difference.prompt_p_value > 0.5

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from lm_eval_icl_select import ExportSpec, ModelSpec, ReportSpec, export, report
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.last_flags import Flags, read_flags, write_flags
+from lm_eval_icl_select.reporting.charts import histogram, render
 from lm_eval_icl_select.specs import STUDIES
 from tests.support.models import BiasedLM, ScriptedLM, in_memory, tiny_model
 from tests.support.page import Page
@@ -55,7 +57,7 @@ def test_it_opens_with_the_best_selector_its_gain_and_the_prompt_that_was_evalua
 
 
 def test_pure_noise_is_called_noise_and_no_gain_is_claimed(toy):
-    toy.compare(ScriptedLM(), "toy_influence_neg", {"pool": 20, "dev": 20, "subsets": 150})
+    toy.compare(ScriptedLM(), "toy_influence", {"pool": 20, "dev": 20, "subsets": 150})
     text = page().text
     assert "The scores cannot be told from noise" in text
     assert "the marks mean little yet" in text
@@ -67,6 +69,17 @@ def test_a_stored_prompt_has_the_random_labels_or_the_messages_that_were_evaluat
     toy.compare(lm, scoring={"apply_chat_template": True}, metadata=options, limit=2)
     spec = ExportSpec(toy.spec(), "messages", seed=42, metadata=options)
     assert json.loads(page().prompts[0]) == json.loads(export(spec).text)
+
+
+def test_a_single_turn_prompt_is_the_start_of_the_one_message_that_was_evaluated(toy):
+    lm, chat = in_memory(tiny_model()), {"apply_chat_template": True, "fewshot_as_multiturn": False}
+    toy.score(lm, **chat)
+    (message,) = json.loads(page().prompts[0])
+    assert (
+        toy.evaluate(lm, limit=1, **chat)
+        .contexts[0]
+        .startswith(f"<user>\n{message['content']}Note: test")
+    )
 
 
 def test_after_scoring_alone_it_opens_with_the_searchs_own_gain_and_prompt(toy):
@@ -92,9 +105,55 @@ def test_r_squared_bias_and_overlap_are_those_of_the_stored_figures(toy):
     text = page().text
     pairs = [(np.log(perplexity[id]), score) for id, score in influence.by_id.items()]
     assert f"Perplexity: R² = {np.corrcoef(np.transpose(pairs))[0, 1] ** 2:.2f}" in text
-    assert "best by influence4 of 40.8" in text
+    assert re.search("worstinfluence, by halves[34] of 40.8", text)
     assert "gives “rough” 90% of the probability" in text
     assert f"for 100% of the pool, and after calibration for {rough:.0%}" in text
+
+
+def test_models_that_share_only_a_bias_of_order_are_not_said_to_agree(toy):
+    class LastLabel(ScriptedLM):
+        def answer(self, context, choice, doc):
+            knows = context.split("\n###\n")[-2].endswith(LABELS[0])
+            return -1.0 - ((choice.strip() == LABELS[doc["label"]]) != knows)
+
+    for name in ("one", "other"):
+        toy.score(LastLabel(pretrained=name), pool=50, dev=2, subsets=400)
+    shared = re.findall(r"by halves(\d+) of 10", page().text)
+    assert len(shared) == 4
+    assert max(map(int, shared)) < 6
+
+
+def test_the_marks_carry_the_verdict_on_their_own_scores_and_the_answer_stays(toy):
+    toy.score(planted(toy)[0], pool=20, dev=20, subsets=2)
+    assert "have not been checked against noise" in page().text
+    toy.score(planted(toy)[0], pool=20, dev=20, subsets=150, metric="probability")
+    toy.score(ScriptedLM(), "toy_perplexity", pool=20)
+    text = page().text
+    assert "influence has picked 4 examples" in text
+    assert "checked against noise" not in text
+
+
+def test_a_command_names_the_pool_that_was_drawn_though_rows_were_too_long(plain):
+    plain.rows["train"] += [{"text": f"long{at} " * 5000, "label": 0} for at in range(5)]
+    plain.save()
+    made = plain.score(ScriptedLM(), "mine+influence", pool=50, num_fewshot=1).scores.made
+    assert made.pool < 50
+    assert all("--pool 50 " in one for one in page().commands if " study " not in one)
+
+
+def test_scores_that_differ_by_rounding_alone_are_drawn():
+    chart = histogram("flat", [0.5, 0.5 + 1e-16] * 9, "Entropy", None)
+    assert b"Entropy" in render(chart, "svg")
+
+
+def test_compare_leaves_a_page_that_is_not_ours_and_a_trial_leaves_a_full_study(toy, caplog):
+    Path("paper.html").write_text("Mine")
+    done = toy.compare(ScriptedLM(), output_path="paper.csv", report=True)
+    assert (done.report, done.failures, Path("paper.html").read_text()) == (None, [], "Mine")
+    assert "paper.html is not a report of icl-select" in caplog.text
+    for limit in (2, 20, 3):
+        toy.study(ScriptedLM(), "labels", limit=limit)
+    assert re.findall(r"(\d+) test rows, 3 seeds", page().text) == ["3", "20"]
 
 
 def test_every_command_on_the_page_works_and_adds_what_it_offers(plain, tiny_path, capsys):
@@ -127,7 +186,7 @@ def test_a_tasks_own_metric_is_checked_with_no_task_at_hand(plain):
 @pytest.mark.parametrize(
     ("folder", "part"),
     [
-        ("1", "Its prompt was not stored"),
+        ("1", "No prompt is stored"),
         ("1-generating", "Not checked"),
         ("1-studies", "top: How"),
     ],
@@ -189,12 +248,14 @@ def test_no_secret_reaches_the_stored_flags_or_the_page(toy):
         ({"dir": "."}, "Did you mean --dir icl_runs"),
         ({"output_path": "data/train.jsonl"}, "must end in .html"),
         ({"output_path": "paper.pdf"}, "add --figures"),
+        ({}, "report.html is not a report of icl-select"),
         ({"figures": "png"}, "--figures must be"),
     ],
 )
 def test_bad_flags_are_refused_and_nothing_is_written(toy, flags, message):
     toy.score(ScriptedLM(), "toy_maxig")
+    Path("report.html").write_text("Someone's own")
     before = set(toy.root.rglob("*"))
     with pytest.raises(UsageError, match=message):
-        page(**flags)
+        page(**{"output_path": flags and "new.html", **flags})
     assert set(toy.root.rglob("*")) == before

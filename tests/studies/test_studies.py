@@ -1,10 +1,13 @@
 import csv
 import json
 from collections import Counter
+from pathlib import Path
+from random import Random
 
+import numpy as np
 import pytest
 
-from lm_eval_icl_select import estimate, study
+from lm_eval_icl_select import InitSpec, estimate, init, study
 from lm_eval_icl_select.errors import IclSelectError, ScoresError, UsageError
 from lm_eval_icl_select.specs import STUDIES
 from tests.support.models import BiasedLM, ScriptedLM, in_memory, tiny_model
@@ -41,7 +44,7 @@ def test_quintiles_rise_with_planted_effects_and_stay_level_without(toy):
     for lm in (ScriptedLM(effects, "planted"), ScriptedLM(pretrained="noise")):
         toy.score(lm, pool=30, dev=20, subsets=150, num_fewshot=3)
         found[lm.pretrained] = toy.study(lm, "quintiles", seeds=5)
-    means = [point.mean for point in by_level(found["planted"]).values()]
+    means = [point.mean for point in by_level(found["planted"]).values()][:5]
     assert means == sorted(means)
     assert found["planted"].findings[0].difference == pytest.approx(means[4] - means[0])
     assert standing(found["planted"]) == {"influence: top vs bottom"}
@@ -220,6 +223,50 @@ def test_flags_that_are_left_out_are_those_of_the_stored_scores(toy):
     assert shown <= {example.id for example in scores.examples}
 
 
+def test_each_selector_keeps_its_stored_seed_sizes_length_and_metric(toy):
+    flags = {"score_seed": 7, "dev": 100, "metric": "probability"}
+    influence = toy.score(BiasedLM(), subsets=20, **flags).scores
+    search = toy.score(BiasedLM(), "toy_search", subsets=4, dir="alone", **flags).scores
+    toy.score(BiasedLM(), "toy_search", subsets=4, **flags)
+    toy.score(BiasedLM(), "toy_maxig", pool=20)
+    lm = BiasedLM()
+    data = toy.study(lm, "labels", "toy_influence,toy_maxig")
+    assert all("Note: test" in context for context in lm.contexts)
+    assert data.variant == "scored by probability"
+    assert "not all scored on one pool" in data.notes[0]
+    data = toy.study(lm, "budget", "toy_influence,toy_search,toy_maxig", {"dev": 100})
+    assert by_level(data)["1"].x == influence.made.tokens
+    assert by_level(data, "search")["1"].example_ids[42] == search.ordered_set
+
+
+def test_scores_of_another_prompt_format_are_refused_and_not_made_anew(toy):
+    toy.score(ScriptedLM(), system_instruction="Be brief.")
+    with pytest.raises(ScoresError, match="Be brief"):
+        toy.study(ScriptedLM(), "labels")
+
+
+def test_unlabelled_rows_are_scored_before_any_is_named_for_labelling(plain):
+    rows = (f"{row['text']},{LABELS[0] * (at < 9)}" for at, row in enumerate(toy_rows("own", 60)))
+    Path("own.csv").write_text("\n".join(["text,label", *rows]))
+    init(InitSpec("own.csv", "text", choices=LABELS, output_path=plain.tasks))
+    with pytest.raises(ScoresError, match=r"labelled first[\s\S]*icl-select score"):
+        plain.study(ScriptedLM(), "labels", "own+cbs_maxig")
+
+
+def test_a_ranking_that_knows_nothing_of_real_effects_is_seldom_said_to_stand(toy):
+    with_test_rows(toy, 60)
+    texts, p_values = pool_texts(toy, 30), []
+    for seed in range(8):
+        effects = {text: Random(f"{seed} {text}").gauss(0, 0.08) for text in texts}
+        lm, sizes = ScriptedLM(effects, f"model {seed}"), {"pool": 30}
+        (found,) = toy.study(
+            lm, "quintiles", "toy_perplexity", sizes, num_fewshot=[5], seeds=6
+        ).findings
+        p_values.append((found.p_value, found.prompt_p_value))
+    of_ranking, of_examples = (np.array(p_values) < 0.05).sum(axis=0)
+    assert of_ranking <= 1 < of_examples
+
+
 def test_scores_of_changed_data_are_refused(toy):
     toy.score(ScriptedLM())
     for row in toy.rows["train"]:
@@ -256,12 +303,14 @@ def test_it_saves_its_data_and_figure_and_text_in_them_stays_text(toy):
         ("quintiles", "toy_influence", {}, "--pool of 20 or more, or pass --num_fewshot 2"),
         ("top", "toy_search", {}, "picks a whole prompt"),
         ("shots", "toy_random", {}, "compares a selector with random"),
-        ("shots", "toy_influence", {"num_fewshot": [2, 13]}, "pool of at least 13"),
+        ("shots", "toy_influence", {"num_fewshot": [2, 13]}, "pool of at least 14"),
         ("position", "toy_influence", {"count": 5}, "twice as many"),
         ("labels", "toy_influence", {"num_fewshot": [1, 2]}, "takes one --num_fewshot"),
         ("labels", "toy_influence", {"count": 2}, "--count is for"),
         ("top", "toy_influence", {"count": 10**9}, "--count must be"),
         ("top", "toy_influence", {"output_path": "tasks/toy.yaml/out"}, "Cannot write"),
+        ("budget", "toy_influence", {"scoring": {"budget": "2k"}}, "sets its own budgets"),
+        ("transfer", "toy_influence", {"scoring": {"subsets": 9}}, "stored scores alone"),
         ("order", "toy_influence", {}, "Unknown study 'order'"),
     ],
 )
