@@ -15,7 +15,7 @@ from lm_eval_icl_select.analysis.text import (
 from lm_eval_icl_select.study_file import Point, StudyFile
 
 STUDY_LEGEND = (
-    "Intervals are 95%. Stands: whether the difference holds after correcting for the study's "
+    "Intervals are 95%, uncorrected. Stands: whether a difference holds once corrected for all "
     'comparisons (Holm, 5%). "prompt only": these examples differ, but so might a lucky or '
     "unlucky draw."
 )
@@ -66,6 +66,22 @@ def findings_table(study: StudyFile) -> TextTable:
         for one in study.findings
     ]
     return TextTable("", ("Comparison", "Difference", "Interval", "Stands"), rows)
+
+
+def examples_table(study: StudyFile, most: int | None = None) -> TextTable:
+    scale, places = Scale(study.is_share_right), range(1, study.num_fewshot[0] + 1)
+    examples = sorted(study.examples, key=lambda one: -max(map(abs, one.influences)))[:most]
+    rows: list[tuple[str, ...]] = [
+        (
+            _middle_cut(f"{one.text} {one.answer}"),
+            *(scale.number(influence, "+") for influence in one.influences),
+        )
+        for one in examples
+    ]
+    title = (
+        f"Influence at each position: {len(rows)} of {len(study.examples)} examples, largest first"
+    )
+    return TextTable(title, ("Example", *map(str, places)), rows)
 
 
 def points_as_csv(study: StudyFile) -> str:

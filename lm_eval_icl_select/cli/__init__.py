@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.cli.flags import parse
+from lm_eval_icl_select.cli.logs import showing_logs
 from lm_eval_icl_select.collect.crew import go_alone, is_leader, process_count
-from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.shell import SMALL_MODEL, ModelSpec, command
 from lm_eval_icl_select.specs import (
     PAPER_SEEDS,
@@ -39,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         go_alone()
     try:
-        with _logging(getattr(flags, "model_args", None) or {}):
+        with showing_logs(getattr(flags, "model_args", None) or {}):
             return _COMMANDS[flags.command](flags)
     except IclSelectError as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -219,38 +216,3 @@ def _seeds(flags: argparse.Namespace) -> int | list[int]:
 def _score_spec(flags: argparse.Namespace, k: int | None) -> ScoreSpec:
     given = {one.name: getattr(flags, one.name) for one in fields(ScoreSpec) if one.name in flags}
     return ScoreSpec(**{**given, "num_fewshot": k})
-
-
-def _is_not_about_a_request(record: logging.LogRecord) -> bool:
-    return "Task exception was never retrieved" not in str(record.msg)
-
-
-@contextmanager
-def _logging(model_args: Mapping[str, Any]) -> Iterator[None]:
-    """Show our lines and lm-eval's warnings, each once, and with no secret in them."""
-    shown: set[str] = set()
-    stream = sys.stderr
-
-    class Handler(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            from tqdm import tqdm
-
-            line = redact(record.getMessage(), model_args)
-            # A comparison would say "using FILE" for each of its hundreds of evaluations.
-            if line not in shown and not getattr(record, "for_lm_eval", False):
-                shown.add(line)
-                tqdm.write(line, file=stream)
-
-    handler, harness = Handler(), logging.getLogger("lm_eval")
-    level, propagate = logger.level, harness.propagate
-    logger.setLevel(logging.INFO if is_leader() else logging.ERROR)
-    harness.addHandler(handler)
-    # When one request fails for good, asyncio prints a traceback for each of those beside it.
-    logging.getLogger("asyncio").addFilter(_is_not_about_a_request)
-    harness.propagate = False
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        harness.removeHandler(handler)
-        harness.propagate = propagate

@@ -7,12 +7,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from lm_eval_icl_select.analysis.leaderboard_tables import legend, text_tables
-from lm_eval_icl_select.analysis.study_tables import STUDY_LEGEND, findings_table, points_table
+from lm_eval_icl_select.analysis.study_tables import (
+    STUDY_LEGEND,
+    examples_table,
+    findings_table,
+    points_table,
+)
 from lm_eval_icl_select.cli.terminal import new_table, show_notes, show_table, show_text_table
 from lm_eval_icl_select.collect.cost import Cost
 from lm_eval_icl_select.commands.compare import Comparison
 from lm_eval_icl_select.commands.study import Study
 from lm_eval_icl_select.jobs.contest import Failure
+
+_EXAMPLES_SHOWN = 10
+_MOST_POSITIONS_SHOWN = 8
 
 
 def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
@@ -46,7 +54,10 @@ def show_comparison(comparison: Comparison) -> None:
 
 def show_study(study: Study) -> None:
     show_text_table(points_table(study.data))
-    show_text_table(findings_table(study.data))
+    if study.data.findings:
+        show_text_table(findings_table(study.data))
+    if study.data.examples and study.data.num_fewshot[0] <= _MOST_POSITIONS_SHOWN:
+        show_text_table(examples_table(study.data, _EXAMPLES_SHOWN))
     show_notes([*study.data.notes, STUDY_LEGEND])
     print("\nSaved as", *study.files, sep="\n  ")
 

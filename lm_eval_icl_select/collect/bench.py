@@ -90,7 +90,7 @@ class Bench:
 
     def _scorer(self, shots: Sequence[Row]) -> Scorer:
         prompter = self.planner.prompter
-        return Scorer(prompter, shots, self.rows, prompter.task.has_own_metrics)
+        return Scorer(prompter, shots, self.rows, prompter.task.is_plus)
 
     def _bias(self, shots: Sequence[Row], answer: Measurement) -> Measurement:
         started, queries = time.monotonic(), list(zip(self.rows, answer.shown, strict=True))

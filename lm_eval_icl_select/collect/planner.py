@@ -89,7 +89,7 @@ class RunPlanner:
         """All that decides the model's answers about `rows`, other than the rows."""
         config = self.prompter.task.config
         # Only the pool is sure to suit the few-shot templates.
-        shots = self.rows.pool if self.prompter.task.has_own_metrics else None
+        shots = self.rows.pool if self.prompter.task.is_plus else None
         return {
             **self._model_settings,
             "tokenizer": self.prompter.tokeniser_hash(rows),
@@ -98,7 +98,7 @@ class RunPlanner:
             **_if_set(
                 generation=config.generation_kwargs,
                 repeats=config.repeats if config.repeats != 1 else None,
-                responses=self.prompter.task.has_own_metrics or None,
+                responses=self.prompter.task.is_plus or None,
             ),
         }
 
@@ -159,7 +159,7 @@ class RunPlanner:
         return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset", metric=metric)
 
     def _scorer(self, queries: Sequence[Row]) -> Scorer:
-        return Scorer(self.prompter, self.rows.pool, queries, self.prompter.task.has_own_metrics)
+        return Scorer(self.prompter, self.rows.pool, queries, self.prompter.task.is_plus)
 
     def _embeddings(self, encoder: str) -> Run:
         # Dev first, because no example has a score until all of dev is embedded.

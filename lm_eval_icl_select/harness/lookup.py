@@ -17,6 +17,7 @@ from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter, template_hash
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.identity import ModelIdentity
+from lm_eval_icl_select.last_flags import last_encoder
 from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.shell import ModelSpec, command, format_flags
@@ -162,10 +163,12 @@ class Lookup:
     def _flags_of(self, scores: ScoreFile) -> dict[str, object]:
         task, made = self.prompter.task, scores.made
         default_k = scores.num_fewshot == task.template.num_fewshot or made.reduced_from
+        flags_path = Store(self.options.icl_dir).flags_path(scores.identity, task.template.name)
         return scores.flags | {
             "num_fewshot": self.explicit_k or (None if default_k else scores.num_fewshot),
             "pool": made.pool_flag if made.pool_flag != task.splits.sizes.pool else None,
             "dev": made.dev_flag if made.dev_flag != task.splits.sizes.dev else None,
+            "encoder": made.encoder and (last_encoder(flags_path) or made.encoder),
             **({} if made.complete else {"subsets": None}),
         }
 

@@ -26,7 +26,7 @@ _TEMPLATES = ("doc_to_text", "doc_to_choice", "doc_to_target", "gen_prefix")
 
 
 class PlusTask(SelectingTask):
-    has_own_metrics = True
+    is_plus = True
     _is_built = False
 
     def __init__(self, config: dict[str, Any], selector: str, requested_as: str) -> None:

@@ -70,7 +70,7 @@ def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
     requests = _prompt(task, query, context, 1, PromptFormat()).requests
     # How the answer is generated is no part of the prompt.
     texts = [[one for one in request.args if isinstance(one, str)] for request in requests]
-    if task.has_own_metrics:  # Its few-shot templates may treat each row in its own way.
+    if task.is_plus:  # Its few-shot templates may treat each row in its own way.
         texts.append(sorted(task.as_shown(masked(row)) for row in rows))
     return digest(texts)
 

@@ -54,7 +54,8 @@ class FixedSampler(ContextSampler):
 
 class TemplateTask(ConfigurableTask):
     multiple_input = 0
-    has_own_metrics = False
+    is_plus = False
+    """True for `TASK+selector`, whose splits, few-shot templates and metrics are the task's own."""
     generation_hash: str | None = None
 
     def __init__(self, config: dict[str, Any], template: Template, requested_as: str) -> None:
@@ -103,7 +104,7 @@ class TemplateTask(ConfigurableTask):
     def objective_hash(self, metric: str | None) -> str | None:
         """Changes with how answers are generated and judged."""
         identity = self.metric(metric or Metric.name, []).identity
-        return digest([identity, self.generation_hash]) if self.has_own_metrics else None
+        return digest([identity, self.generation_hash]) if self.is_plus else None
 
     @property
     def draws_by_label(self) -> bool:

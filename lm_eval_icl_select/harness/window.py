@@ -51,7 +51,7 @@ def draw_rows(prompter: Prompter, pool: int, dev: int, seed: int, stratified: bo
     """A task's own splits may hold a row that is too long by itself. It is left out."""
     task = prompter.task
     rows = task.splits.draw(pool, dev, seed, stratified)
-    if not (task.has_own_metrics and prompter.limit):
+    if not (task.is_plus and prompter.limit):
         return rows
 
     def fits(row: Row) -> bool:

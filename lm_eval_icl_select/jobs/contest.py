@@ -150,7 +150,7 @@ def _entry(
         details={
             **job.planner.settings(test),
             "token_limit": job.planner.prompter.limit,
-            "test": _whole_content(test) if task.has_own_metrics else _content(test),
+            "test": _whole_content(test) if task.is_plus else _content(test),
             "pool": _content(rows.pool),
             "dev": _content(rows.dev),
             "score_seed": score_seed,

@@ -66,7 +66,7 @@ def _prompt(job: Job, scores: ScoreFile) -> str | None:
 
 def _subset_metrics(job: Job, recorded: Mapping[Need, Recorded]) -> list[float] | None:
     run = recorded.get("subsets")
-    if run is None or not job.task.has_own_metrics:
+    if run is None or not job.task.is_plus:
         return None
     values = [run.metric.overall(measurement) for measurement in run.measurements()]
     return values if all(map(math.isfinite, values)) else None

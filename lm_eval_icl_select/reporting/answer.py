@@ -64,7 +64,7 @@ def _board(table: Sequence[Standing], notes: Sequence[str]) -> Panel:
     value_name = f"Test {name.lower()} (%)" if first.is_share_right else name
     chart = intervals(f"leaderboard-k{first.num_fewshot}", marks, value_name, "Selector")
     title = text.title.removeprefix(f"{first.model}, {first.template}, ")
-    return Panel(title, notes, chart, below=text._replace(title=""), is_wide=True)
+    return Panel(title, notes, chart, below=text, is_wide=True)
 
 
 def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:

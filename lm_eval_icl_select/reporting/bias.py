@@ -57,7 +57,9 @@ def template_bias(case: Case) -> Panel:
         f"no examples it predicts that for {before:.0%} of the pool, and after calibration for "
         f"{after:.0%}. Dots are means, and bars span the middle 80% of the pool."
     ]
-    return Panel(_TITLE, text, intervals("template-bias", marks, "Probability (%)", "Label"))
+    return Panel(
+        _TITLE, text, intervals("template-bias", marks, "Probability (%)", "Label"), is_wide=True
+    )
 
 
 def _whole(log: RunLog) -> Recorded:

@@ -16,8 +16,8 @@ class Panel:
     text: Sequence[str] = ()
     chart: Chart | None = None
     tables: Sequence[TextTable] = ()
-    details: TextTable | None = None
-    """Folded away."""
+    details: Sequence[TextTable] = ()
+    """Each folded away under its title."""
     below: TextTable | None = None
     """Too wide to stand beside the chart."""
     prompt: str | None = None

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from scipy import stats
+
 from lm_eval_icl_select.analysis.signal import WANTED_RELIABILITY, Signal
 from lm_eval_icl_select.analysis.subsets import Values, correlation
 from lm_eval_icl_select.analysis.text import counted
+from lm_eval_icl_select.analysis.uncertainty import ALPHA
 from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import histogram, scatter
 from lm_eval_icl_select.reporting.checks import Check
@@ -100,14 +103,17 @@ def _figures(check: Check) -> Iterator[Panel]:
         names = "Influence, from the even subsets", "From the odd subsets"
         yield Panel(
             f"Two halves of the run: {_r(*signal.halves)}",
-            ["Each dot is an example. Noise gives a level line."],
+            ["Each dot is an example.", _chance(signal.halves[0])],
             scatter(f"halves-k{k}", *signal.halves, *names),
         )
     if check.table and k > 1 and len((pairs := check.table.held_out_predictions())[0]):
         name = "Measured score on dev" if scores.made.metric else "Measured dev accuracy"
         yield Panel(
             f"Held-out datamodel: {_r(*pairs)}",
-            [f"A linear model predicts {len(pairs[0]):,} subsets that it was not fitted to."],
+            [
+                f"A linear model predicts {len(pairs[0]):,} subsets that it was not fitted to.",
+                _chance(pairs[0]),
+            ],
             scatter(f"datamodel-k{k}", *pairs, "Predicted", name),
         )
 
@@ -118,6 +124,11 @@ def _distribution(scores: ScoreFile, noise: float | None) -> Panel:
     chart = histogram(f"distribution-k{scores.num_fewshot}", values, name, noise)
     text = f"The {len(values):,} scores of {scores.method}."
     return Panel("Distribution", [text + " Signal shows as wider tails." * bool(noise)], chart)
+
+
+def _chance(points: Values) -> str:
+    t = stats.t.isf(ALPHA / 2, freedom := len(points) - 2)
+    return f"By chance, r is within ±{t / math.sqrt(freedom + t**2):.2f}, 19 times in 20."
 
 
 def _r(first: Values, second: Values) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lm_eval_icl_select.analysis.study_tables import (
     STUDY_LEGEND,
+    examples_table,
     findings_table,
     points_table,
     study_setting,
@@ -74,7 +75,10 @@ def _found(case: Case, study: StudyFile) -> Panel:
         text,
         study_chart(study),
         [findings_table(study)] * bool(study.findings),
-        details=points_table(study)._replace(title=""),
+        details=[
+            points_table(study)._replace(title="All values"),
+            *[examples_table(study)] * bool(study.examples),
+        ],
         is_wide=True,
     )
 

@@ -78,8 +78,7 @@ class PositionStudy:
     def _notes(self, prompts: int, rows: int) -> list[str]:
         lost = len(self.dev.rows) - rows
         return [
-            f"{len(self.examples)} examples in {prompts:,} prompts. The sizes include noise, which "
-            "is the same at every position.",
+            f"{len(self.examples)} examples in {prompts:,} prompts. The sizes include noise.",
             *[f"{lost} dev rows are left out, since some of their prompts did not fit."]
             * bool(lost),
         ]
