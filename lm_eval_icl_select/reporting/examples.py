@@ -38,8 +38,8 @@ def examples(case: Case) -> Section | None:
         return Section("Examples", panels=[offer], examples=data)
     marks = (
         f"Marked for review: the {counted(len(marked), 'example')} in the bottom fifth by "
-        f"{judge.method} at k={judge.num_fewshot}. They lowered this model's score. That may be "
-        "for a wrong label, but often is not."
+        f"{judge.method} at k={judge.num_fewshot}. The model did worse with them. A wrong label "
+        "may be the cause, but often is not."
     )
     if (signal := case.check_of(judge).signal) is None:
         marks += " These scores have not been checked against noise."
