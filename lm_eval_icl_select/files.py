@@ -50,6 +50,12 @@ def replace_file(path: Path, content: bytes) -> None:
             draft.unlink(missing_ok=True)
 
 
+def output_target(given: str | Path, *endings: str) -> tuple[Path, Path | None]:
+    """The folder, and the file if it is one: as in lm-eval, if `--output_path` ends like one."""
+    path = Path(given).expanduser()
+    return (path.parent, path) if path.suffix[1:].lower() in endings else (path, None)
+
+
 def check_writable(folder: Path) -> None:
     """Fail before the model is loaded, rather than after it has worked."""
     with writing(folder):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -108,6 +108,10 @@ class Metric:
             for group in range(groups)
         ]
         return [whole + (groups - 1) * (fmean(without) - one) for one in without]
+
+    def is_share_right(self, items: Iterable[Any]) -> bool:
+        """Whether each row is simply right or wrong."""
+        return self.is_mean and all(item in (0, 1) for item in items)
 
     def _item(self, values: list[float], label: int | None) -> float:
         return float(values.index(max(values)) == label)

@@ -73,9 +73,10 @@ class Provenance(BaseModel, frozen=True):
     repeats_of_test: int | None = None
     """Rows passed over because the test set has them too."""
     asked_pool: int | None = None
-    """The draw's size, which `pool` may fall short of. So for the next two."""
+    """The draw's size, which `pool` may fall short of. So for the next."""
     asked_dev: int | None = None
     asked_subsets: int | None = None
+    """`--subsets`, for a search or where the run fell short of it."""
 
     @property
     def pool_flag(self) -> int:

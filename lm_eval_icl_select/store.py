@@ -37,7 +37,7 @@ class Store:
         return self._path("results", model, f"{file_name(task)}/{name}")
 
     def study_path(self, study: StudyFile) -> Path:
-        variant = digest([study.subject, study.rows, study.seeds])[:8]
+        variant = digest([study.subject, study.size, study.seeds])[:8]
         folder = self.root / "studies" / _model_folder(study.model) / file_name(study.template)
         return folder / f"{study.name}-{variant}.json"
 

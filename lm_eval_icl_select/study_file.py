@@ -78,6 +78,10 @@ class StudyFile(Conclusions, frozen=True):
         """What was studied, of one model and template."""
         return [self.name, self.selectors, self.num_fewshot, self.variant]
 
+    @property
+    def size(self) -> list[int]:
+        return [self.rows, len(self.seeds), len(self.points), len(self.examples)]
+
 
 def read_study(path: Path) -> StudyFile:
     fix = "Delete it and run `icl-select study` again, which reads the answers from the run log."

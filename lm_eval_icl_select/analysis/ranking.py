@@ -22,7 +22,7 @@ def is_negative(selector: str) -> bool:
 
 
 def rank_selectors(groups: Sequence[Mapping[str, float]], negative: bool) -> Ranking:
-    """Each group maps selectors to accuracies. Negative selectors rank lowest first.
+    """Each group maps selectors to figures of merit. Negative selectors rank lowest first.
 
     Ranks among different rivals cannot be averaged. So of the sets of selectors that occur, the
     one that covers the most results is ranked, in the groups that hold all of it.

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.harness.asking import loglikelihoods, respond
-from lm_eval_icl_select.harness.models import backend_errors, seed_sampling
+from lm_eval_icl_select.harness.faults import foreign_errors
+from lm_eval_icl_select.harness.models import seed_sampling
 from lm_eval_icl_select.harness.prompts import Prompt, Prompter
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.tokens import answer_length, count_tokens, remembering_tokens
@@ -112,7 +113,7 @@ class Embedder:
 @functools.lru_cache(maxsize=1)
 def _load_encoder(name: str, device: str | None) -> Any:
     fix = "Name another sentence-transformers model with --encoder."
-    with backend_errors(f"Cannot load the encoder {name}", fix, {}):
+    with foreign_errors(f"Cannot load the encoder {name}", fix, {}):
         from sentence_transformers import SentenceTransformer
 
         return SentenceTransformer(name, device=device)

@@ -12,7 +12,7 @@ from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.crew import Crew, is_leader
 from lm_eval_icl_select.commands.report import check_replaceable, report
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.files import check_writable, replace_file
+from lm_eval_icl_select.files import check_writable, output_target, replace_file
 from lm_eval_icl_select.jobs.contest import Failure, plan_contest
 from lm_eval_icl_select.jobs.evaluations import evaluate_entries, evaluating_functions
 from lm_eval_icl_select.jobs.plan import Job, measuring_functions
@@ -27,7 +27,7 @@ from lm_eval_icl_select.store import Store
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
 
-_STEM = "leaderboard"
+_ENDINGS = ("json", "md", "csv", "html")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
     budget, store = Budget.starting_now(spec.scoring.budget), Store(spec.scoring.dir)
     if is_leader():
         store.check_writable()
-        stem = _output_stem(spec, store)
+        stem, page_path = _outputs(spec, store)
     plan = plan_contest(model, spec)
     functions = measuring_functions(plan.jobs) | evaluating_functions(plan.entries)
     crew = Crew(functions, plan.subject.errors)
@@ -83,28 +83,29 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
                 fail(Failure(path.parent.name, None, str(error)))
     board = build_leaderboard(results)
     files = _save(board, stem)
-    page = _report(spec, stem) if spec.report and (scored or board.rows) else None
+    page = _report(spec, page_path) if spec.report and (scored or board.rows) else None
     return Comparison(board, files, [*scored.values()], [*dict.fromkeys(failures)], page)
 
 
-def _report(spec: CompareSpec, stem: Path) -> Path | None:
-    path = stem.with_name(REPORT_NAME if stem.name == _STEM else f"{stem.name}.html")
+def _outputs(spec: CompareSpec, store: Store) -> tuple[Path, Path]:
+    """The leaderboard's files without their endings, and the report."""
+    folder, file = (
+        output_target(spec.output_path, *_ENDINGS) if spec.output_path else (store.root, None)
+    )
+    check_writable(folder)
+    if file is None:
+        return folder / "leaderboard", folder / REPORT_NAME
+    return file.with_suffix(""), file.with_suffix(".html")
+
+
+def _report(spec: CompareSpec, path: Path) -> Path | None:
     try:
-        if Path(spec.output_path or "").suffix != ".html":
+        if path != Path(spec.output_path or "").expanduser():
             check_replaceable(path)
         return report(ReportSpec(spec.scoring.dir, path)).path
     except Exception as error:  # Whatever it is, the leaderboard must still reach the user.
         logger.warning("The report was not written. %s", error)
         return None
-
-
-def _output_stem(spec: CompareSpec, store: Store) -> Path:
-    """As in lm-eval, `--output_path` is a folder, or else a file if it ends like one."""
-    path = Path(spec.output_path).expanduser() if spec.output_path else store.root
-    is_file = spec.output_path and path.suffix in (".json", ".md", ".csv", ".html")
-    stem = path.with_suffix("") if is_file else path / _STEM
-    check_writable(stem.parent)
-    return stem
 
 
 def _save(board: Leaderboard, stem: Path) -> list[Path]:

@@ -14,9 +14,10 @@ from lm_eval_icl_select.collect.instruments import Scorer, Step
 from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.harness.probing import content_free_rows
-from lm_eval_icl_select.jobs.contest import Failure, Plan, plan_contest
-from lm_eval_icl_select.jobs.plan import Job, Subject, distinct_runs, plan_jobs
+from lm_eval_icl_select.jobs.contest import Contest, Failure, plan_contest
+from lm_eval_icl_select.jobs.plan import Job, distinct_runs, plan_jobs
 from lm_eval_icl_select.jobs.score_file import scores_from_logs
+from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selection import orders_to_probe, shuffled
 from lm_eval_icl_select.shell import ModelSpec
@@ -47,7 +48,7 @@ def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec | StudySpec) -
         jobs = plan_jobs(model, unlimited)
         return Forecast(_scoring_costs(jobs), [])
     if isinstance(spec, StudySpec):
-        return Forecast(_study_costs(model, replace(spec, scoring=unlimited)), [])
+        return Forecast(_study_costs(model, spec), [])
     plan = plan_contest(model, replace(spec, scoring=unlimited))
     costs, failures = [], list(plan.failures)
     for path, run in distinct_runs(plan.jobs).items():
@@ -64,7 +65,7 @@ def _scoring_costs(jobs: Sequence[Job]) -> list[Cost]:
 
 def _study_costs(model: LM | ModelSpec, spec: StudySpec) -> list[Cost]:
     costs = []
-    for lab, design in rehearse(model, spec).items():
+    for lab, design in rehearse(model, spec, unlimited=True).items():
         costs += _scoring_costs(list(lab.jobs.values()))
         with lab.subject.errors():
             costs += [cost for bench, asks in design.work() for cost in bench.remaining_costs(asks)]
@@ -76,7 +77,7 @@ def _run_cost(path: Path, run: Run, subject: Subject) -> Cost:
         return run.remaining_cost(log)
 
 
-def _evaluation_costs(plan: Plan, store: Store) -> list[Cost]:
+def _evaluation_costs(plan: Contest, store: Store) -> list[Cost]:
     groups = defaultdict(list)
     for entry in plan.entries:
         groups[entry.setting.template, entry.setting.num_fewshot].append(entry)

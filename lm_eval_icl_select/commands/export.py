@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select.errors import ScoresError, UsageError
-from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.files import output_target, replace_file
 from lm_eval_icl_select.harness.choice import Choice, check_add_ons, choose
 from lm_eval_icl_select.harness.contexts import has_one_opening, opening_messages, opening_text
+from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.models import backend_errors
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.standalone import exported_name, group_file, task_files
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
-from lm_eval_icl_select.jobs.plan import Subject
+from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.scores import read_scores
 from lm_eval_icl_select.shell import ModelSpec
@@ -59,7 +59,7 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
         )
     subject = None if model is None else Subject.load(model, scoring)
     lookups = [_lookup(task, subject, spec) for task in tasks]
-    with backend_errors("Cannot pick the examples", "Check the task and the model.", {}):
+    with foreign_errors("Cannot pick the examples", "Check the task and the model.", {}):
         choices = [choose(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
     first, source = lookups[0], choices[0].source
     result = Exported(None, [], [], source.scores.model if source else None, first.prompter.format)
@@ -162,12 +162,10 @@ def _comment(lookup: Lookup, choice: Choice) -> str:
 
 
 def _write(files: dict[str, str], path: Path) -> list[Path]:
-    """As in lm-eval, `--output_path` is a folder, or else a file if it ends like one."""
-    tasks: Sequence[str] = [name for name in files if name.endswith(".yaml")]
-    folder = path.parent if path.suffix == ".yaml" else path
+    folder, file = output_target(path, "yaml")
     paths = {name: folder / name for name in files}
-    if path.suffix == ".yaml":
-        paths[tasks[-1]] = path
+    if file:
+        paths[[name for name in files if name.endswith(".yaml")][-1]] = file
     for name, text in files.items():
         replace_file(paths[name], text.encode())
     return list(paths.values())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.files import output_target, replace_file
 from lm_eval_icl_select.own_data import load
 from lm_eval_icl_select.own_data.dataset import LABEL_COLUMN
 from lm_eval_icl_select.own_data.source import Source, entries
@@ -43,8 +43,8 @@ class NewTask:
 def init(spec: InitSpec) -> NewTask:
     """Write a task YAML for the user's file, which is left as it is."""
     file, name = Path(spec.file).expanduser(), spec.task_name
-    path = Path(spec.output_path or ".").expanduser()
-    path = path if path.suffix == ".yaml" else path / f"{name}.yaml"
+    folder, named = output_target(spec.output_path or ".", "yaml")
+    path = named or folder / f"{name}.yaml"
     if path.exists():
         raise UsageError(
             f"{path} exists, and may hold your edits. It picks up new rows by itself. To start "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lm_eval_icl_select.errors import UsageError, writing
-from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.files import output_target, replace_file
 from lm_eval_icl_select.reporting.archive import Archive
 from lm_eval_icl_select.reporting.charts import render
 from lm_eval_icl_select.reporting.page import GENERATOR, Chapter, as_html, chapter_of
@@ -49,10 +49,9 @@ def check_replaceable(path: Path) -> None:
 
 
 def _page_path(spec: ReportSpec) -> Path:
-    """As in lm-eval, `--output_path` is a folder, or else a file if it ends like one."""
-    path = Path(spec.output_path or "").expanduser()
-    if path.suffix.lower() in (".html", ".htm"):
-        return path
+    path, file = output_target(spec.output_path or "", "html", "htm")
+    if file:
+        return file
     if path.is_file() or path.suffix.lower() in (".pdf", ".svg", ".json", ".md", ".csv"):
         raise UsageError(
             f"The report is an HTML page, so --output_path must end in .html or be a folder, and "

@@ -11,7 +11,7 @@ from lm_eval.tasks import TaskManager
 
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.catalog import selection_entries
-from lm_eval_icl_select.harness.models import backend_errors
+from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.names import explain_unknown, explain_unknown_selector, task_name
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.harness.selecting import SelectingTask
@@ -74,7 +74,7 @@ class TaskLoader:
 
     def load(self, name: str) -> Loaded:
         """A group or a tag gives several tasks."""
-        with backend_errors(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
+        with foreign_errors(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
             loaded = self._manager.load([name])
         return Loaded([*loaded["tasks"].values()], [*loaded["groups"].values()])
 

@@ -5,25 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
-
-from lm_eval.api.registry import model_registry
+from typing import NoReturn
 
 from lm_eval_icl_select.errors import ScoresError
-from lm_eval_icl_select.harness.folders import is_installed
-from lm_eval_icl_select.harness.models import is_hugging_face
 from lm_eval_icl_select.harness.names import task_name
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter, template_hash
+from lm_eval_icl_select.harness.rescoring import score_command
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.identity import ModelIdentity
-from lm_eval_icl_select.last_flags import last_encoder
 from lm_eval_icl_select.scores import ScoreFile, StoredScores, read_scores
 from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.shell import ModelSpec, command, format_flags
 from lm_eval_icl_select.store import Store
-
-_NOT_MODEL_ARGUMENTS = ("icl_", "version", "config_source")
 
 
 @dataclass(frozen=True)
@@ -98,25 +91,9 @@ class Lookup:
 
     def refuse(self, cause: str, like: ScoreFile | None, **changes: object) -> NoReturn:
         """Raise with the command that scores for this evaluation, at the settings of `like`."""
-        task = self.prompter.task
-        metadata = task.config.metadata or {}
-        source = Path(metadata.get("config_source", "inline"))
-        is_users = source.is_file() and not is_installed(source)
-        flags: dict[str, object] = {
-            "tasks": task.requested_as,
-            "include_path": source.parent if is_users else None,
-            "num_fewshot": self.explicit_k,
-            **(self._flags_of(like) if like else {}),
-            "set_aside": self.options.icl_set_aside or None,
-            "confirm_run_unsafe_code": bool(getattr(task, "UNSAFE_CODE", False)),
-            "dir": self.options.icl_dir,
-            **format_flags(self.prompter.format),
-            **changes,
-        }
-        line = command("icl-select score", self._model_spec(metadata), flags)
-        lm = self.prompter.lm
-        if is_hugging_face(lm) and not isinstance(lm.pretrained, str):
-            line += "\n  For a model held in memory, pass the LM to lm_eval_icl_select.score."
+        line = score_command(
+            self.prompter, self.model, self.options, self.explicit_k, like, changes
+        )
         raise ScoresError(f"{cause}\nTo score for this evaluation, run:\n{line}")
 
     def _named(self, stored: StoredScores) -> StoredScores:
@@ -159,32 +136,3 @@ class Lookup:
             for stored in store.newest_first(task_name(template.name, name), self.model)
         )
         return next((scores for scores in files if scores.identity.same_as(self.model)), None)
-
-    def _flags_of(self, scores: ScoreFile) -> dict[str, object]:
-        task, made = self.prompter.task, scores.made
-        default_k = scores.num_fewshot == task.template.num_fewshot or made.reduced_from
-        flags_path = Store(self.options.icl_dir).flags_path(scores.identity, task.template.name)
-        return scores.flags | {
-            "num_fewshot": self.explicit_k or (None if default_k else scores.num_fewshot),
-            "pool": made.pool_flag if made.pool_flag != task.splits.sizes.pool else None,
-            "dev": made.dev_flag if made.dev_flag != task.splits.sizes.dev else None,
-            "encoder": made.encoder and (last_encoder(flags_path) or made.encoder),
-            **({} if made.complete else {"subsets": None}),
-        }
-
-    def _model_spec(self, metadata: Mapping[str, Any]) -> ModelSpec:
-        """lm-eval merges `model_args` into the metadata, unless it was given a loaded model."""
-        lm = self.prompter.lm
-        arguments = {
-            key: value
-            for key, value in metadata.items()
-            if not str(key).startswith(_NOT_MODEL_ARGUMENTS)
-        }
-        if not arguments.keys() & {"pretrained", "model", "base_url"}:
-            source = getattr(lm, "pretrained", None)
-            name = source if isinstance(source, str) else self.model.name
-            arguments = {"pretrained": name, **arguments}
-        names = [name for name, backend in model_registry.items() if backend is type(lm)]
-        return ModelSpec(
-            "hf" if lm is None or is_hugging_face(lm) else next(iter(names), "BACKEND"), arguments
-        )

@@ -1,4 +1,4 @@
-"""Load any of the harness's backends, and report its failures with no secret in them.
+"""Load any of the harness's backends.
 
 This file sets `_rank` and `_world_size`, private names of lm-eval.
 """
@@ -6,19 +6,15 @@ This file sets `_rank` and `_world_size`, private names of lm-eval.
 from __future__ import annotations
 
 import copy
-import logging
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 from urllib.parse import urlsplit
 
 from lm_eval.api.model import LM, CachingLM
 from lm_eval.api.registry import model_registry
 
-from lm_eval_icl_select.credentials import redact
-from lm_eval_icl_select.errors import IclSelectError, ModelError, UsageError
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.shell import ModelSpec
@@ -77,7 +73,7 @@ def load_model(model: LM | ModelSpec) -> LM:
     device = model.device or ("cuda:0" if model.model in _HUGGING_FACE else None)
     flags = {"device": device, "batch_size": model.batch_size}
     arguments = {name: value for name, value in flags.items() if value is not None}
-    with backend_errors("Cannot load the model", "Check --model_args.", model.model_args):
+    with foreign_errors("Cannot load the model", "Check --model_args.", model.model_args):
         backend = model_registry.get(model.model)
         return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
 
@@ -115,28 +111,6 @@ def is_hugging_face(lm: LM) -> bool:
     # Importing the backend only to ask this would load torch.
     module = sys.modules.get("lm_eval.models.huggingface")
     return module is not None and isinstance(lm, module.HFLM)
-
-
-@contextmanager
-def backend_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
-    """Backends raise anything, and their messages may quote a URL or a key."""
-
-    def without_secrets(record: logging.LogRecord) -> bool:
-        record.msg, record.args = redact(record.getMessage(), model_args), ()
-        return True
-
-    # It logs each failed request, headers and all.
-    api_logger = logging.getLogger("lm_eval.models.api_models")
-    api_logger.addFilter(without_secrets)
-    try:
-        yield
-    except IclSelectError:
-        raise
-    except Exception as error:
-        cause = redact(f"{type(error).__name__}: {error}", model_args)
-        raise ModelError(f"{what}. {cause}\n{next_step}") from None
-    finally:
-        api_logger.removeFilter(without_secrets)
 
 
 def _with_shared_prefixes(lm: LM) -> LM:

@@ -35,7 +35,7 @@ def _add_tasks(module: ModuleType) -> None:
 
 
 def _watch_evaluate(module: ModuleType) -> None:
-    from lm_eval_icl_select.harness.evaluated import watching
+    from lm_eval_icl_select.harness.current_model import watching
 
     module.evaluate = watching(module.evaluate)  # type: ignore[attr-defined]
 

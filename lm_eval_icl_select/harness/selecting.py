@@ -15,7 +15,7 @@ from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.asking import check_answers
 from lm_eval_icl_select.harness.choice import check_add_ons, choose
-from lm_eval_icl_select.harness.evaluated import evaluated_model, shorten_tracebacks
+from lm_eval_icl_select.harness.current_model import evaluated_model, shorten_tracebacks
 from lm_eval_icl_select.harness.fingerprint import dtype_of, identify
 from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.models import load_model

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -15,8 +15,10 @@ from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
-from lm_eval_icl_select.jobs.plan import Job, Subject, plan_job
-from lm_eval_icl_select.metrics import Metric, Probability
+from lm_eval_icl_select.jobs.plan import Job, asked_sizes, plan_job
+from lm_eval_icl_select.jobs.setting import metric_on_test, variant_of
+from lm_eval_icl_select.jobs.subject import Subject
+from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
 from lm_eval_icl_select.results import Evaluation, Setting, read_result
 from lm_eval_icl_select.scores import ScoreFile
@@ -82,7 +84,7 @@ class Entry:
         return [seeds] if is_fixed and seeds else [[seed] for seed in seeds]
 
 
-class Plan(NamedTuple):
+class Contest(NamedTuple):
     entries: list[Entry]
     failures: list[Failure]
     subject: Subject
@@ -92,7 +94,7 @@ class Plan(NamedTuple):
         return list(dict.fromkeys(job for entry in self.entries for job in entry.jobs.values()))
 
 
-def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Plan:
+def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Contest:
     scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
     if options.icl_dir or options.icl_scores:
         raise UsageError("compare makes its own scores. Use --dir, not icl_dir or icl_scores.")
@@ -105,7 +107,7 @@ def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Plan:
     }
     loader = TaskLoader(scoring.task_names, scoring.selector_names, scoring.include_path, metadata)
     subject = Subject.load(model, scoring)
-    plan = Plan([], [], subject)
+    plan = Contest([], [], subject)
     for name in loader.names_with("random"):
         try:
             tasks = loader.load(name).tasks
@@ -132,13 +134,10 @@ def _entry(
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template
-    test, sizes = (
-        task.splits.test[: rows_within(spec.limit, len(task.eval_docs))],
-        task.splits.sizes,
-    )
+    test = task.splits.test[: rows_within(spec.limit, len(task.eval_docs))]
     metric = Metric([]) if options.icl_calibrate else metric_on_test(task, scoring.metric, [])
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
-    rows = task.splits.draw(scoring.pool or sizes.pool, scoring.dev or sizes.dev, score_seed, True)
+    rows = task.splits.draw(*asked_sizes(task, scoring), score_seed, True)
     setting = Setting(
         model_key=subject.identity.key,
         template=template.name,
@@ -169,23 +168,3 @@ def _content(rows: Iterable[Row]) -> str:
 def _whole_content(rows: Iterable[Row]) -> str:
     """A task's own metrics may read any column."""
     return digest([{**row, PLACE_COLUMN: None} for row in rows])
-
-
-def metric_on_test(task: SelectingTask, scored_by: str | None, rows: Sequence[Row]) -> Metric:
-    return task.metric(None if scored_by == Probability.name else scored_by, rows)
-
-
-def variant_of(job: Job, options: Options) -> str:
-    format, task, words = job.subject.format, job.task, []
-    if job.spec.metric and task.metric(job.spec.metric, []).name != task.metric(None, []).name:
-        words.append(f"scored by {job.spec.metric}")
-    if task.set_aside:
-        words.append(f"{task.set_aside} test rows set aside")
-    if format.chat_template:
-        words.append("chat" if format.fewshot_as_multiturn else "single-turn chat")
-    if format.system_instruction:
-        words.append(f"instruction {digest(format.system_instruction)[:6]}")
-    for key, value in options.add_ons().items():
-        name, text = key.removeprefix("icl_"), "/".join(value) if isinstance(value, list) else value
-        words.append(name if value is True else f"{name}={text}")
-    return ", ".join(words)

@@ -121,7 +121,7 @@ def _evaluate_seed(entry: Entry, seed: int, stored: StoredScores) -> Evaluation:
         )
         options = entry.options.model_copy(update={**own, "icl_scores": str(file.path)})
         outcome = evaluate(job.planner.prompter, job.k, seed, options, rows, entry.metric)
-    is_binary = entry.metric.is_mean and set(outcome.shares) <= {0, 1}
+    is_binary = entry.metric.is_share_right(outcome.shares)
     return Evaluation(
         scores=stored.scores.picks_hash,
         scoring_tokens=stored.scores.made.tokens,

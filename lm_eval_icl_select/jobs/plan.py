@@ -3,34 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from lm_eval_icl_select.collect.crew import process_count
 from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.planner import Request, RunPlanner
 from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.contexts import opening_to_copy
-from lm_eval_icl_select.harness.fingerprint import identify
 from lm_eval_icl_select.harness.loading import load_tasks
 from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.models import (
-    alone,
-    backend_errors,
-    check_one_each,
-    load_model,
-    with_defaults,
-)
 from lm_eval_icl_select.harness.options import Options
-from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
+from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.harness.splits import Draw
+from lm_eval_icl_select.harness.splits import Draw, Sizes
+from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.harness.window import draw_rows, settle_k
-from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
+from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.runlog import read_log
@@ -42,34 +33,6 @@ from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The loaded model, and how it is prompted."""
-
-    lm: LM
-    identity: ModelIdentity
-    format: PromptFormat
-    spec: ModelSpec
-    """As given. For a model that came loaded, only its name."""
-
-    @classmethod
-    def load(cls, model: LM | ModelSpec, spec: ScoreSpec) -> Subject:
-        if process_count() > 1 and isinstance(model, ModelSpec):
-            check_one_each(model)
-        lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
-        lm = alone(lm)
-        given = model if isinstance(model, ModelSpec) else None
-        identity = identify(lm, given.model_args if given else {})
-        format = prompt_format(
-            lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
-        )
-        return cls(lm, identity, format, given or ModelSpec.named(identity.name))
-
-    def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
-        resume = "What was measured is kept: the same command resumes."
-        return backend_errors(what, resume, self.spec.model_args)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +107,10 @@ def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec, borrows: bo
     return Job(subject, spec, planner, k, runs)
 
 
+def asked_sizes(task: TemplateTask, spec: ScoreSpec) -> Sizes:
+    return Sizes(spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev)
+
+
 def measuring_functions(jobs: Sequence[Job]) -> dict[Hashable, Callable[..., Any]]:
     runs = (run for job in jobs for run in job.runs.values())
     return {run.header.id: run.instrument.measure for run in runs if isinstance(run, FixedRun)}
@@ -177,7 +144,7 @@ def _check_task(task: SelectingTask, spec: ScoreSpec) -> None:
 def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
     task = prompter.task
     template, selector = task.template, SELECTORS[task.template.selector]
-    pool, dev = spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev
+    pool, dev = asked_sizes(task, spec)
     rows = draw_rows(prompter, pool, dev, spec.seed_of_scoring, task.draws_by_label)
     if not rows.pool:
         raise UsageError(

@@ -14,7 +14,7 @@ from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.harness.choice import pick_shots
 from lm_eval_icl_select.harness.fingerprint import dtype_of, public_name
 from lm_eval_icl_select.harness.prompts import template_hash
-from lm_eval_icl_select.jobs.plan import Job
+from lm_eval_icl_select.jobs.plan import Job, asked_sizes
 from lm_eval_icl_select.pool import PLACE_COLUMN
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.scores import FORMAT, Provenance, ScoredExample, ScoreFile
@@ -115,6 +115,10 @@ def _provenance(
     default_k, rows = job.task.template.num_fewshot, job.planner.rows
     progress = {need: reading.progress for need, reading in readings.items()}
     subsets = progress["subsets"].steps if "subsets" in progress else None
+    asked, has_length = (
+        asked_sizes(job.task, job.spec),
+        SELECTORS[job.task.template.selector].has_length,
+    )
     return Provenance(
         version=version("lm_eval_icl_select"),
         dtype=dtype_of(job.subject.lm),
@@ -135,9 +139,9 @@ def _provenance(
         part_of=job.task.requested_as if job.task.requested_as != job.task.task_name else None,
         set_aside=job.task.set_aside or None,
         repeats_of_test=rows.repeats_of_test,
-        asked_pool=job.spec.pool or job.task.splits.sizes.pool,
-        asked_dev=job.spec.dev or job.task.splits.sizes.dev,
-        asked_subsets=job.spec.subsets if {"subsets", "search"} & readings.keys() else None,
+        asked_pool=asked.pool,
+        asked_dev=asked.dev,
+        asked_subsets=job.spec.subsets if has_length and job.spec.subsets != subsets else None,
         search_seed=job.spec.seed_of_search if "search" in readings else None,
     )
 

@@ -10,17 +10,11 @@ from lm_eval_icl_select.analysis.text import TextTable
 from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel
+from lm_eval_icl_select.selectors import SELECTORS
 
 _TITLE = "Overlap with other models"
-# With each, 1 if a high score is good. Similarity is left out, since no model changes it.
-_METHODS = {
-    "influence": 1,
-    "datamodel": 1,
-    "one_shot": 1,
-    "cbs_maxig": -1,
-    "maxig": -1,
-    "perplexity": -1,
-}
+# Similarity is left out, since no model changes it.
+_METHODS = ("influence", "datamodel", "one_shot", "cbs_maxig", "maxig", "perplexity")
 _HALVES = "influence, by halves"
 
 
@@ -37,7 +31,7 @@ def overlap(case: Case) -> Panel:
     if not found:
         like = case.newest(*_METHODS)
         command = case.command("score", like.method if like else "influence", like)
-        text = ["This needs two models' scores for one pool. Run it with another --model_args too:"]
+        text = ["This needs two models' scores for one pool, and their run logs. Run it for each:"]
         return Panel(_TITLE, text, command=command)
     text = [
         "How many of this model's best and worst fifth are in the other's too. p is the chance of "
@@ -58,8 +52,8 @@ def overlap(case: Case) -> Panel:
 
 def _between(case: Case, other: Case) -> Iterator[_Found]:
     """By the first method that both have for one pool."""
-    for method, direction in _METHODS.items():
-        own = case.newest(method)
+    for method in _METHODS:
+        own, direction = case.newest(method), 1 if SELECTORS[method].higher_is_better else -1
         files = [one for one in other.current if one.method == method]
         if not (own and files):
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import ge
 
 from lm_eval_icl_select.analysis.study_tables import (
     STUDY_LEGEND,
@@ -57,21 +58,16 @@ def study_chart(study: StudyFile) -> Chart:
 
 def _is_outdone(study: StudyFile, newer: Sequence[StudyFile]) -> bool:
     """A quick trial gives way to the full study, and not the other way round."""
-    return any(
-        one.subject == study.subject
-        and one.rows >= study.rows
-        and len(one.seeds) >= len(study.seeds)
-        for one in newer
-    )
+    return any(one.subject == study.subject and all(map(ge, one.size, study.size)) for one in newer)
 
 
 def _found(case: Case, study: StudyFile) -> Panel:
     text = [f"{study_setting(study)}.", *study.notes]
-    rivals = [one for one in case.archive.cases if one.template == case.template]
-    if not all(any(one.is_current(used) for one in rivals) for used in study.scores):
+    rivals = (one for one in case.archive.cases if one.template == case.template)
+    if not {scores.picks_hash for one in rivals for scores in one.scores}.issuperset(study.scores):
         text.append("Its scores have been replaced since. Run it again to study the new ones.")
     return Panel(
-        f"{study.name}: {STUDIES.get(study.name, '')}",
+        f"{study.name}: {STUDIES[study.name]}",
         text,
         study_chart(study),
         [findings_table(study)] * bool(study.findings),
@@ -84,17 +80,9 @@ def _found(case: Case, study: StudyFile) -> Panel:
 
 
 def _offer(case: Case, name: str) -> Panel:
-    methods = [
-        "influence",
-        "datamodel",
-        "one_shot",
-        "cbs_maxig",
-        "maxig",
-        "similarity",
-        "perplexity",
-    ]
-    methods = ["cbs_maxig"] * (name in _OF_THE_MAXIG_PAPER) + methods
-    scores = case.newest(*methods, *["search", "best_set"] * (name not in _NEED_A_RANKING))
+    methods = ["cbs_maxig"] * (name in _OF_THE_MAXIG_PAPER) + ["influence"]
+    usable = (one for one in case.current if not (one.ordered_set and name in _NEED_A_RANKING))
+    scores = case.newest(*methods) or next(usable, None)
     like, changes = scores or next(iter(case.current), None), {}
     if name == "quintiles" and like and 5 <= like.made.pool < 5 * like.num_fewshot:
         changes["num_fewshot"] = like.made.pool // 5

@@ -79,8 +79,17 @@ class Selector:
         return self.higher_is_better != self.picks_worst
 
     @property
+    def has_length(self) -> bool:
+        """Whether `--subsets` sets how long it is scored for."""
+        return "subsets" in self.needs or "search" in self.needs
+
+    @property
+    def has_metric(self) -> bool:
+        return self.has_length or "one_shot" in self.needs
+
+    @property
     def uses_dev(self) -> bool:
-        return not {"subsets", "one_shot", "embeddings", "search"}.isdisjoint(self.needs)
+        return self.has_metric or "embeddings" in self.needs
 
     def negative(self) -> Selector:
         return replace(self, picks_worst=True)

@@ -112,7 +112,7 @@ def _powers_of_two_below(k: int) -> list[int]:
 
 
 def _by_budget(lab: Lab, task: SelectingTask) -> dict[str, Source]:
-    if not {"subsets", "search"}.intersection(SELECTORS[task.template.selector].needs):
+    if not SELECTORS[task.template.selector].has_length:
         return {"1": lab.source(task)}
     job = lab.job(task, num_fewshot=lab.k)
     passes = max(run.prompts for run in job.runs.values()) / len(job.planner.rows.dev)

@@ -15,8 +15,9 @@ from lm_eval_icl_select.harness.names import task_name
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.window import settle_k
-from lm_eval_icl_select.jobs.plan import Job, Subject, plan_job
+from lm_eval_icl_select.jobs.plan import Job, plan_job
 from lm_eval_icl_select.jobs.score_file import scores_from_logs, stand_in_scores
+from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.scores import ScoreFile, StoredScores
 from lm_eval_icl_select.selection import ranked
@@ -38,7 +39,7 @@ class Source:
         return self.scores.selector
 
     def ranking(self, best_first: bool = False) -> list[Row]:
-        """The examples that have a score, in the order that the selector picks them."""
+        """The examples that have a score, as the selector picks them, or else the best first."""
         selector = SELECTORS[self.name]
         highest_first = selector.higher_is_better if best_first else selector.highest_first
         order = ranked(self.scores.examples, highest_first)
@@ -60,17 +61,21 @@ class Lab:
     model, and so finds both its mistakes and the jobs to score before any time is spent.
     """
 
-    def __init__(self, subject: Subject, spec: StudySpec, tasks: Sequence[SelectingTask]) -> None:
+    def __init__(
+        self, subject: Subject, spec: StudySpec, tasks: Sequence[SelectingTask], unlimited: bool
+    ) -> None:
+        """`unlimited` plans the jobs with no budget, as a dry run prices them."""
+        self._overrides: dict[str, Any] = {"budget": None} if unlimited else {}
         self.subject, self.spec, self.seeds = subject, spec, spec.seed_values
         self._random = next(task for task in tasks if task.template.selector == "random")
         self.tasks = [task for task in tasks if task is not self._random]
         self.shelf = Shelf(subject, spec, [*self.tasks, self._random])
         self.jobs: dict[object, Job] = {}
-        self.files_used: dict[str, None] = {}
+        self.picks_hashes: dict[str, None] = {}
         self._scored: Mapping[Job, ScoreFile] | None = None
-        self._pools = set[object]()
+        self._pools, self._metrics = set[object](), set[str]()
         self.random = self.scored_anew(self._random, num_fewshot=1)  # Its pool serves any k.
-        (self.base,) = self.jobs.values()
+        (self.random_job,) = self.jobs.values()
 
     def end_rehearsal(self, scored: Mapping[Job, ScoreFile]) -> None:
         self._scored = scored
@@ -90,14 +95,16 @@ class Lab:
 
     @property
     def notes(self) -> list[str]:
-        if len(self._pools) < 2:
-            return []
-        return [
+        pools = (
             "The selectors were not all scored on one pool and dev set. --pool and --dev set those."
-        ]
+        )
+        metrics = (
+            f"Selectors were scored by {' and '.join(sorted(self._metrics))}. --metric sets one."
+        )
+        return [pools] * (len(self._pools) > 1) + [metrics] * (len(self._metrics) > 1)
 
     def k_or(self, default: int) -> int:
-        return settle_k(self.base.planner.prompter, max(self.spec.ks, default=None), default)
+        return settle_k(self.random_job.planner.prompter, max(self.spec.ks, default=None), default)
 
     def selecting_tasks(self) -> list[SelectingTask]:
         if not self.tasks:
@@ -123,7 +130,7 @@ class Lab:
         return [self.source(task, k) for task in self.tasks if task not in whole]
 
     def source(self, task: SelectingTask, k: int | None = None) -> Source:
-        """The scores that `lm_eval` would use for prompts of `k`, or else new ones."""
+        """The newest stored scores that agree with the flags, or else new ones."""
         selector, k = SELECTORS[task.template.selector], k or self.k
         if not self.spec.scoring.sets_length:
             if stored := self.shelf.own(task, k):
@@ -135,7 +142,7 @@ class Lab:
 
     def stored(self, task: SelectingTask, stored: StoredScores) -> Source:
         lookup = self._lookup(task)
-        self.files_used[stored.scores.picks_hash] = None
+        self.picks_hashes[stored.scores.picks_hash] = None
         return self._noted(Source(lookup, stored.scores, lookup.rows(stored)))
 
     def scored_anew(self, task: SelectingTask, **changes: Any) -> Source:
@@ -158,7 +165,12 @@ class Lab:
         return self._noted(Source(job.lookup, scores, job.pool))
 
     def job(self, task: SelectingTask, borrows: bool = True, **changes: Any) -> Job:
-        return plan_job(task, self.subject, replace(self.shelf.settings(task), **changes), borrows)
+        return plan_job(
+            task,
+            self.subject,
+            replace(self.shelf.settings(task), **changes, **self._overrides),
+            borrows,
+        )
 
     @cached_property
     def test(self) -> Bench:
@@ -166,13 +178,17 @@ class Lab:
         return self.bench("test", self._random.splits.test[:count])
 
     def _lookup(self, task: SelectingTask) -> Lookup:
-        return replace(self.base.lookup, prompter=replace(self.base.planner.prompter, task=task))
+        return replace(
+            self.random_job.lookup, prompter=replace(self.random_job.planner.prompter, task=task)
+        )
 
     def _noted(self, source: Source) -> Source:
         made = source.scores.made
         self._pools.add((made.pool_flag, made.dev_flag, made.score_seed))
+        if SELECTORS[source.name].has_metric:
+            self._metrics.add(made.metric or "acc")
         return source
 
     def bench(self, split: str, rows: Iterable[Row]) -> Bench:
         name = f"{self.title} {self.spec.name} on {split}"
-        return Bench(name, self.base.planner, list(rows))
+        return Bench(name, self.random_job.planner, list(rows))

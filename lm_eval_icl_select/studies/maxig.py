@@ -10,7 +10,7 @@ from random import Random
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.choice import probe_rows
 from lm_eval_icl_select.harness.probing import content_free_rows
-from lm_eval_icl_select.jobs.contest import metric_on_test
+from lm_eval_icl_select.jobs.setting import metric_on_test
 from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.studies.lab import Lab
 from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial, versus_random
@@ -23,8 +23,8 @@ _DRAWS_PER_PATTERN = 50
 
 def patterns(lab: Lab) -> Trial:
     """Figs. 1 and 4: each place takes the best example left with its label."""
-    names = lab.base.task.splits.labels
-    if names is None or not lab.base.task.shows_choices:
+    names = lab.random_job.task.splits.labels
+    if names is None or not lab.random_job.task.shows_choices:
         raise UsageError(
             f"The questions of {lab.title} share no list of labels, so it has no patterns. "
             "Choose another task or study."
@@ -35,7 +35,7 @@ def patterns(lab: Lab) -> Trial:
     for source in sources:
         available &= Counter(row.example.answer for row in source.ranking())
     chosen = _patterns(
-        names, k, available, lab.spec.count or _PATTERNS, lab.base.spec.seed_of_scoring
+        names, k, available, lab.spec.count or _PATTERNS, lab.random_job.spec.seed_of_scoring
     )
     if not chosen:
         raise UsageError(
@@ -63,7 +63,7 @@ def patterns(lab: Lab) -> Trial:
 
 def labels(lab: Lab) -> Trial:
     """Section 6.1: the same examples in the same order, with gold and with random labels."""
-    if not lab.base.task.shows_choices:
+    if not lab.random_job.task.shows_choices:
         raise UsageError(
             f"The examples of {lab.title} do not end in one of several choices, so they cannot be "
             "given random labels. Choose another task or study."
@@ -87,7 +87,12 @@ def top(lab: Lab) -> Trial:
         if not best:
             raise UsageError(f"{source.scores.task} has no scored example. Score it for longer.")
         own = [
-            Arm(source.name, str(rank), [[row]] * len(lab.seeds), text=lab.base.task.as_shown(row))
+            Arm(
+                source.name,
+                str(rank),
+                [[row]] * len(lab.seeds),
+                text=lab.random_job.task.as_shown(row),
+            )
             for rank, row in enumerate(best, 1)
         ]
         arms += own
@@ -98,7 +103,7 @@ def top(lab: Lab) -> Trial:
 
 def addons(lab: Lab) -> Trial:
     """Section 5.2: order probing, calibration, and both."""
-    task = lab.base.task
+    task = lab.random_job.task
     if not task.has_choices:
         raise UsageError(
             f"{lab.title} is not multiple-choice, so it has no probabilities to calibrate or "
@@ -122,7 +127,7 @@ def addons(lab: Lab) -> Trial:
             Contrast(f"{one.series}: {one.level} vs neither", [one], [plain]) for one in others
         ]
     notes = ["Order probing needs two examples or more, and one list of labels."] * (not can_probe)
-    if metric_on_test(task, lab.base.spec.metric, []).name != Metric.name:
+    if metric_on_test(task, lab.random_job.spec.metric, []).name != Metric.name:
         notes.append(
             "Calibration gives a choice and no more, so this is not the task's own metric."
         )

@@ -32,8 +32,8 @@ class PositionStudy:
         yield self.dev, self._asks()
 
     def conclude(self) -> Conclusions:
-        task, k = self.lab.base.task, self.layout.places.shape[1]
-        metric = task.metric(self.lab.base.spec.metric, self.dev.rows)
+        task, k = self.lab.random_job.task, self.layout.places.shape[1]
+        metric = task.metric(self.lab.random_job.spec.metric, self.dev.rows)
         items, guesses, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
         for answer in self.dev.answers(self._asks()):
             items.append(metric.items(answer))
@@ -52,7 +52,7 @@ class PositionStudy:
             counts = [np.bincount(own[kept], minlength=len(labels)) for own in guesses]
             own_labels = np.array([row.example.label for row in self.examples])
             trends["pull to its label"] = self.layout.pull(np.divide(counts, len(kept)), own_labels)
-        is_share_right = metric.is_mean and all(one in (0, 1) for own in items for one in own)
+        is_share_right = metric.is_share_right(one for own in items for one in own)
         return Conclusions(
             level_name="Position",
             value_name="Effect" if is_share_right else f"Effect on {metric.name}",
@@ -86,7 +86,7 @@ class PositionStudy:
 
 def position(lab: Lab) -> PositionStudy:
     k = lab.k_or(_POSITIONS)
-    rows, seed = lab.base.planner.rows, lab.base.spec.seed_of_scoring
+    rows, seed = lab.random_job.planner.rows, lab.random_job.spec.seed_of_scoring
     labelled = [row for row in rows.pool if row.example.label is not None]
     examples = shuffled(labelled, seed)[: lab.spec.count or _EXAMPLES]
     if k < 2 or len(examples) < 2 * k or not rows.dev:

@@ -13,8 +13,8 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.jobs.contest import variant_of
-from lm_eval_icl_select.jobs.plan import Subject
+from lm_eval_icl_select.jobs.setting import variant_of
+from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.specs import StudySpec
 from lm_eval_icl_select.studies import influences, maxig, position
@@ -44,7 +44,7 @@ _DESIGNS: dict[str, Callable[[Lab], Design]] = {
 }
 
 
-def rehearse(model: LM | ModelSpec, spec: StudySpec) -> dict[Lab, Design]:
+def rehearse(model: LM | ModelSpec, spec: StudySpec, unlimited: bool = False) -> dict[Lab, Design]:
     """A lab for each template, with its design on whatever scores there are so far."""
     if process_count() > 1:
         raise UsageError("A study runs in one process. Start it with no launcher.")
@@ -58,7 +58,7 @@ def rehearse(model: LM | ModelSpec, spec: StudySpec) -> dict[Lab, Design]:
             templates.setdefault(task.template.name, {})[task.task_name] = task
     subject = Subject.load(model, scoring)
     with subject.errors("Cannot build the prompts"):
-        labs = [Lab(subject, spec, list(tasks.values())) for tasks in templates.values()]
+        labs = [Lab(subject, spec, list(tasks.values()), unlimited) for tasks in templates.values()]
         return {lab: _DESIGNS[spec.name](lab) for lab in labs}
 
 
@@ -74,8 +74,8 @@ def carry_out(lab: Lab) -> StudyFile:
         model=lab.subject.identity,
         template=lab.template,
         selectors=sorted({point.series for point in conclusions.points if point.example_ids}),
-        variant=variant_of(lab.base, Options()),
-        scores=list(lab.files_used),
+        variant=variant_of(lab.random_job, Options()),
+        scores=list(lab.picks_hashes),
         created=datetime.now(timezone.utc),
     )
 

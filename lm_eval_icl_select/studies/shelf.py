@@ -9,7 +9,7 @@ from functools import cached_property
 from lm_eval_icl_select.harness.fingerprint import public_name
 from lm_eval_icl_select.harness.names import task_name
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.jobs.plan import Subject
+from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.last_flags import last_encoder
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.scores import ScoreFile, StoredScores
@@ -75,7 +75,11 @@ class Shelf:
         """At the k asked for if there is one, and rather of a selector that has a metric."""
 
         def preference(one: StoredScores) -> tuple[bool, bool, object]:
-            return one.scores.num_fewshot == self._k, _has_metric(one.scores), one.scores.created
+            return (
+                one.scores.num_fewshot == self._k,
+                SELECTORS[one.scores.selector].has_metric,
+                one.scores.created,
+            )
 
         files = (one for task in tasks for one in self._files(task) if self._is_own(one) == is_own)
         return max(files, key=preference, default=None)
@@ -100,9 +104,11 @@ class Shelf:
             given.pool in (None, made.pool_flag)
             and given.dev in (None, made.dev_flag)
             and given.score_seed in (None, made.score_seed)
-            and given.set_aside == made.set_aside
+            and self._tasks[0].set_aside == (made.set_aside or 0)
             and (made.search_seed is None or given.search_seed in (None, made.search_seed))
-            and (not _has_metric(scores) or metric in (None, made.metric or "acc"))
+            and (
+                not SELECTORS[scores.selector].has_metric or metric in (None, made.metric or "acc")
+            )
             and (made.encoder is None or encoder in (DEFAULT_ENCODER, made.encoder))
         )
 
@@ -111,10 +117,6 @@ class Shelf:
 
     def _is_own(self, stored: StoredScores) -> bool:
         return self._is_of_model(stored) and stored.scores.prompt_format == self._subject.format
-
-
-def _has_metric(scores: ScoreFile) -> bool:
-    return not {"subsets", "one_shot", "search"}.isdisjoint(SELECTORS[scores.selector].needs)
 
 
 def _for_prompts_of(k: int, files: Sequence[StoredScores]) -> StoredScores | None:

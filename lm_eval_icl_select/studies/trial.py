@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_icl_select.analysis.uncertainty import Mean, Table, between_seeds, is_binary, paired
+from lm_eval_icl_select.analysis.uncertainty import Mean, Table, between_seeds, paired
 from lm_eval_icl_select.collect.bench import Ask, Bench
 from lm_eval_icl_select.harness.probing import evenness
 from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.jobs.contest import metric_on_test
+from lm_eval_icl_select.jobs.setting import metric_on_test
 from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.selection import orders_to_probe
 from lm_eval_icl_select.studies.lab import Lab
@@ -77,7 +77,7 @@ class Trial:
             shortened += sum(shown < len(answer.shots) for shown in answer.shown)
         whole = np.reshape(outcomes, (len(self.arms), len(lab.seeds), -1))
         tables = dict(zip(self.arms, whole, strict=True))
-        is_share_right = metric.is_mean and is_binary(whole)
+        is_share_right = metric.is_share_right(np.unique(whole))
         return Conclusions(
             level_name=self.level_name,
             x_name=self.x_name,
@@ -99,7 +99,7 @@ class Trial:
         rows = self.lab.test.rows
         if any(arm.calibrated for arm in self.arms):
             return Metric([row.example for row in rows])
-        return metric_on_test(self.lab.base.task, self.lab.base.spec.metric, rows)
+        return metric_on_test(self.lab.random_job.task, self.lab.random_job.spec.metric, rows)
 
     def _to_probe(self) -> dict[Bench, list[Arm]]:
         benches = dict.fromkeys(arm.probes for arm in self.arms if arm.probes)

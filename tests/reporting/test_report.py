@@ -151,6 +151,9 @@ def test_compare_leaves_a_page_that_is_not_ours_and_a_trial_leaves_a_full_study(
     done = toy.compare(ScriptedLM(), output_path="paper.csv", report=True)
     assert (done.report, done.failures, Path("paper.html").read_text()) == (None, [], "Mine")
     assert "paper.html is not a report of icl-select" in caplog.text
+    assert toy.compare(ScriptedLM(), output_path="leaderboard.html", report=True).report == Path(
+        "leaderboard.html"
+    )
     for limit in (2, 20, 3):
         toy.study(ScriptedLM(), "labels", limit=limit)
     assert re.findall(r"(\d+) test rows, 3 seeds", page().text) == ["3", "20"]

@@ -239,6 +239,27 @@ def test_each_selector_keeps_its_stored_seed_sizes_length_and_metric(toy):
     assert by_level(data, "search")["1"].example_ids[42] == search.ordered_set
 
 
+def test_a_dry_run_with_a_budget_prices_the_scoring_that_it_brings(toy):
+    toy.score(ScriptedLM())
+    costs = estimate(ScriptedLM(), toy.experiment("labels", scoring={"budget": "1M"})).costs
+    assert (costs[0].unit, costs[0].logged, costs[0].steps) == ("subset", 12, 90)
+
+
+def test_rows_that_a_task_sets_aside_itself_do_not_hide_its_scores(plain):
+    plain.save(metadata={"icl_set_aside": 6})
+    plain.score(ScriptedLM(), "mine+influence", num_fewshot=2)
+    assert plain.study(ScriptedLM(), "labels", "mine+influence").num_fewshot == [2]
+
+
+def test_mixed_metrics_are_named_and_a_file_that_was_not_asked_for_is_left(toy):
+    toy.score(ScriptedLM(), metric="probability")
+    toy.score(ScriptedLM(), "toy_datamodel")
+    Path("paper.pdf").write_text("Mine")
+    data = toy.study(ScriptedLM(), "labels", "toy_influence,toy_datamodel", output_path="paper.csv")
+    assert "scored by acc and probability" in data.notes[0]
+    assert Path("paper.pdf").read_text() == "Mine"
+
+
 def test_scores_of_another_prompt_format_are_refused_and_not_made_anew(toy):
     toy.score(ScriptedLM(), system_instruction="Be brief.")
     with pytest.raises(ScoresError, match="Be brief"):
