@@ -14,7 +14,7 @@ from scipy.sparse import csr_matrix
 from lm_eval_icl_select.runlog import Measurement
 
 Values = NDArray[np.float64]
-_ALPHA = 1e-4
+_PAPERS_ALPHA, _PAPERS_POOL = 1e-4, 400
 _FEWEST_POINTS = 3
 
 
@@ -60,7 +60,9 @@ class SubsetTable:
         # Here, so that evaluating with its scores does not load scikit-learn.
         from sklearn.linear_model import Lasso
 
-        return Lasso(alpha=_ALPHA, tol=1e-10, max_iter=100_000).fit(self.membership, self.metric)
+        # A weight shrinks by alpha * pool / k, so a fixed alpha would zero all of a large pool's.
+        alpha = _PAPERS_ALPHA * min(_PAPERS_POOL / self.membership.shape[1], 1)
+        return Lasso(alpha=alpha, tol=1e-10, max_iter=100_000).fit(self.membership, self.metric)
 
     def held_out_predictions(self) -> tuple[Values, Values]:
         """For each fifth subset: what a datamodel of the others predicts, and what it scored."""

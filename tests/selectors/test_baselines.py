@@ -26,6 +26,13 @@ def test_the_datamodel_recovers_planted_weights_and_predicts_held_out_runs():
     assert scoring.diagnostics["held_out_subsets"] == 60
 
 
+def test_the_datamodel_keeps_the_weights_of_a_pool_ten_times_the_papers():
+    effects = np.tile([-0.06, 0.06], 2000)
+    scoring = SELECTORS["datamodel"].score(evidence_of(4000, linear_runs(effects, 8000)))
+    weights = np.array([one.score or 0 for one in scoring.estimates])
+    assert np.mean(np.sign(weights) == np.sign(effects)) > 0.9
+
+
 def test_the_datamodels_check_is_not_fooled_by_a_fit_to_noise():
     # With about as many weights as runs, the fit to the runs that it has seen is nearly perfect.
     scoring = SELECTORS["datamodel"].score(evidence_of(280, linear_runs(np.zeros(280))))
