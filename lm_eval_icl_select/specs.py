@@ -32,7 +32,7 @@ STUDIES = {
 REPORT_NAME = "report.html"
 _LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1}
 MOST_SUBSETS = 1_000_000
-_MOST_SEEDS = _MOST_COUNTED = 1_000
+_MOST_SEEDS, _MOST_COUNTED = 1_000, 2_000
 _COUNTED_STUDIES = ("position", "patterns", "top")
 
 

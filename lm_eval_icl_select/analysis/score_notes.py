@@ -47,7 +47,7 @@ def stated_gain(scores: ScoreFile) -> str:
     if "gain" not in figures:
         remedy = "Pass a --dev of 4 or more." if rows < 2 else "The same command goes on to do so."
         return f"Its gain over random examples has not been measured. {remedy}"
-    is_share = metric is None or metric.startswith(("acc", "exact_match"))
+    is_share = figures.get("is_share_right", metric is None)
     scale, style, unit = (100, ".1f", "points") if is_share else (1, ".3g", f"in {metric}")
     found, random, gain, low, high = (
         scale * (figures[name] or 0)

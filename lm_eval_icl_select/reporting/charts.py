@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ _MARKERS = "os^DvP<X>*h"
 _GREY = "#666666"
 _WIDTH, _HEIGHT = 4.2, 3.0
 _MOST_VECTOR_POINTS = 1000
+_MOST_LEVELS = 64
 _STYLE = {
     "text.parse_math": False,  # A `$` in a label is a dollar sign.
     "font.size": 9,
@@ -71,7 +73,7 @@ def render(chart: Chart, format: str) -> bytes:
         handles, names = axes.get_legend_handles_labels()
         if len(names) > 1:
             columns = max(min(len(names), 50 // (7 + max(map(len, names)))), 1)
-            figure.set_figheight(chart.height + 0.2 * -(-len(names) // columns))
+            figure.set_figheight(chart.height + 0.2 * math.ceil(len(names) / columns))
             figure.legend(handles, names, loc="outside lower center", ncols=columns)
         file = io.BytesIO()
         undated = {"Date" if format == "svg" else "CreationDate": None}
@@ -80,10 +82,12 @@ def render(chart: Chart, format: str) -> bytes:
 
 
 def intervals(name: str, marks: Sequence[Mark], value_name: str, level_name: str) -> Chart:
-    """A line for each level, from the top."""
-    levels = list(dict.fromkeys(mark.level for mark in marks if mark.level))
+    """A line for each level, from the top, or for an even sample of very many."""
+    every = list(dict.fromkeys(mark.level for mark in marks if mark.level))
+    levels = every[:: max(math.ceil(len(every) / _MOST_LEVELS), 1)]
+    level_name += f" ({len(levels)} of {len(every):,})" * (levels != every)
     labels = [_wrapped(level, 24) for level in levels]
-    placed = _by_series([mark for mark in marks if mark.level])
+    placed = _by_series([mark for mark in marks if mark.level in levels])
 
     def draw(axes: Axes) -> None:
         for number, (own, look) in enumerate(zip(placed, _looks(placed), strict=True)):

@@ -68,6 +68,7 @@ def _gain(
         "gain": gain.value,
         "gain_low": low,
         "gain_high": high,
+        "is_share_right": int(gain.binary),
     }
 
 

@@ -13,7 +13,7 @@ from lm_eval_icl_select import ExportSpec, ModelSpec, ReportSpec, export, report
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.last_flags import Flags, read_flags, write_flags
-from lm_eval_icl_select.reporting.charts import histogram, render
+from lm_eval_icl_select.reporting.charts import Mark, histogram, intervals, render
 from lm_eval_icl_select.specs import STUDIES
 from tests.support.models import BiasedLM, ScriptedLM, in_memory, tiny_model
 from tests.support.page import Page
@@ -90,6 +90,22 @@ def test_after_scoring_alone_it_opens_with_the_searchs_own_gain_and_prompt(toy):
     assert shown.marked == []
 
 
+@pytest.mark.parametrize(("worth", "unit"), [(1, "points"), (100, "in accuracy_percent")])
+def test_a_gain_is_in_points_only_if_rows_are_right_or_wrong_whatever_the_name(plain, worth, unit):
+    metric = {"metric": "accuracy_percent", "aggregation": "mean", "higher_is_better": True}
+    functions = (
+        "def judge(doc, answers):\n"
+        "    is_right = ['calm', 'rough'][doc['label']] in answers[0]\n"
+        f"    return {{'accuracy_percent': {worth} * is_right}}\n"
+    )
+    own = {"metric_list": [metric], "filter_list": None, "process_results": "!utils.judge"}
+    plain.save(functions, **{**GENERATING, **own})
+    gain = plain.score(WritingLM(), "mine+search").scores.diagnostics["gain"]
+    stated = re.search(rf"random examples: (\S+) {unit}", page().text)
+    assert float(stated[1]) == pytest.approx(gain * 100 / worth, abs=0.06)
+    assert gain > 0
+
+
 def test_r_squared_bias_and_overlap_are_those_of_the_stored_figures(toy):
     class Leaning(ScriptedLM):
         def answer(self, context, choice, doc):
@@ -144,6 +160,13 @@ def test_a_command_names_the_pool_that_was_drawn_though_rows_were_too_long(plain
 def test_scores_that_differ_by_rounding_alone_are_drawn():
     chart = histogram("flat", [0.5, 0.5 + 1e-16] * 9, "Entropy", None)
     assert b"Entropy" in render(chart, "svg")
+
+
+def test_a_plot_of_every_pattern_of_six_labels_shows_a_sample_and_says_so():
+    marks = [Mark("maxig", f"pattern {at}", at, [at - 1, at + 1]) for at in range(6**4)]
+    svg = render(intervals("patterns", marks, "Accuracy", "Pattern"), "svg").decode()
+    assert "Pattern (62 of 1,296)" in svg
+    assert re.findall(r">pattern (\d+)<", svg) == [str(at) for at in range(0, 6**4, 21)]
 
 
 def test_compare_leaves_a_page_that_is_not_ours_and_a_trial_leaves_a_full_study(toy, caplog):
