@@ -55,24 +55,28 @@ def study(model: LM | ModelSpec, spec: StudySpec) -> list[Study]:
 
 
 def _save(data: StudyFile, spec: StudySpec, store: Store, is_alone: bool) -> list[Path]:
-    stored, formats = store.study_path(data), {spec.figures}
-    stem, contents = stored.with_suffix(""), _data_files(data)
+    stored, contents = store.study_path(data), _data_files(data)
     if spec.output_path:
         replace_file(stored, contents[".json"])
         folder, file = output_target(spec.output_path, *_ENDINGS)
-        name, template = (
-            file.stem if file else data.name,
-            file_name(data.template.removesuffix("+")),
-        )
-        stem = folder / (name if file and is_alone else f"{name}-{template}")
-        formats.add(file.suffix[1:].lower() if file else None)
-    else:  # One of ours that is there already would otherwise show an earlier run.
-        formats |= {one for one in FIGURE_FORMATS if stored.with_suffix(f".{one}").exists()}
+        stem = folder / _output_name(data, file, is_alone)
+        formats = [spec.figures, file.suffix[1:].lower() if file else None]
+    else:
+        stem = stored.with_suffix("")
+        # One of ours that is there already would otherwise show an earlier run.
+        drawn = [one for one in FIGURE_FORMATS if stored.with_suffix(f".{one}").exists()]
+        formats = [spec.figures, *drawn]
     contents |= {f".{x}": render(study_chart(data), x) for x in FIGURE_FORMATS if x in formats}
     files = {stem.with_name(stem.name + ending): content for ending, content in contents.items()}
     for path, content in files.items():
         replace_file(path, content)
     return list(files)
+
+
+def _output_name(data: StudyFile, file: Path | None, is_alone: bool) -> str:
+    if file and is_alone:
+        return file.stem
+    return f"{file.stem if file else data.name}-{file_name(data.template.removesuffix('+'))}"
 
 
 def _data_files(data: StudyFile) -> dict[str, bytes]:

@@ -16,7 +16,7 @@ from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
 from lm_eval_icl_select.jobs.plan import Job, asked_sizes, plan_job
-from lm_eval_icl_select.jobs.setting import metric_on_test, variant_of
+from lm_eval_icl_select.jobs.setting import metric_on_test, rows_on_test, variant_of
 from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
@@ -24,7 +24,7 @@ from lm_eval_icl_select.results import Evaluation, Setting, read_result
 from lm_eval_icl_select.scores import ScoreFile
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import CompareSpec, rows_within
+from lm_eval_icl_select.specs import CompareSpec
 from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ def _entry(
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template
-    test = task.splits.test[: rows_within(spec.limit, len(task.eval_docs))]
+    test = rows_on_test(task, spec.limit)
     metric = Metric([]) if options.icl_calibrate else metric_on_test(task, scoring.metric, [])
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(*asked_sizes(task, scoring), score_seed, True)

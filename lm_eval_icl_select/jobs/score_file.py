@@ -115,10 +115,8 @@ def _provenance(
     default_k, rows = job.task.template.num_fewshot, job.planner.rows
     progress = {need: reading.progress for need, reading in readings.items()}
     subsets = progress["subsets"].steps if "subsets" in progress else None
-    asked, has_length = (
-        asked_sizes(job.task, job.spec),
-        SELECTORS[job.task.template.selector].has_length,
-    )
+    asked = asked_sizes(job.task, job.spec)
+    has_length = SELECTORS[job.task.template.selector].has_length
     return Provenance(
         version=version("lm_eval_icl_select"),
         dtype=dtype_of(job.subject.lm),

@@ -1,9 +1,8 @@
-"""What an evaluation is measured by, and its name among the others."""
+"""What an evaluation is measured on and by, and its name among the others."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.harness.options import Options
@@ -11,9 +10,11 @@ from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.jobs.plan import Job
 from lm_eval_icl_select.metrics import Metric, Probability
+from lm_eval_icl_select.specs import rows_within
 
-if TYPE_CHECKING:
-    pass
+
+def rows_on_test(task: SelectingTask, limit: float | None) -> Sequence[Row]:
+    return task.splits.test[: rows_within(limit, len(task.eval_docs))]
 
 
 def metric_on_test(task: SelectingTask, scored_by: str | None, rows: Sequence[Row]) -> Metric:

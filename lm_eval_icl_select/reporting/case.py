@@ -54,6 +54,11 @@ class Case:
         return picks_hash in self._hashes
 
     @cached_property
+    def stored_hashes(self) -> set[str]:
+        """Of every score file, current or not."""
+        return {one.picks_hash for one in self.scores}
+
+    @cached_property
     def checks(self) -> list[Check]:
         """One for each run of subsets in use. Those of one example come last."""
         runs: dict[object, ScoreFile] = {}

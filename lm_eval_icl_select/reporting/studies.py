@@ -63,8 +63,8 @@ def _is_outdone(study: StudyFile, newer: Sequence[StudyFile]) -> bool:
 
 def _found(case: Case, study: StudyFile) -> Panel:
     text = [f"{study_setting(study)}.", *study.notes]
-    rivals = (one for one in case.archive.cases if one.template == case.template)
-    if not {scores.picks_hash for one in rivals for scores in one.scores}.issuperset(study.scores):
+    rivals = [one for one in case.archive.cases if one.template == case.template]
+    if not all(any(used in one.stored_hashes for one in rivals) for used in study.scores):
         text.append("Its scores have been replaced since. Run it again to study the new ones.")
     return Panel(
         f"{study.name}: {STUDIES[study.name]}",

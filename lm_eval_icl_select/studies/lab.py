@@ -17,12 +17,13 @@ from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.window import settle_k
 from lm_eval_icl_select.jobs.plan import Job, plan_job
 from lm_eval_icl_select.jobs.score_file import scores_from_logs, stand_in_scores
+from lm_eval_icl_select.jobs.setting import rows_on_test
 from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.scores import ScoreFile, StoredScores
 from lm_eval_icl_select.selection import ranked
 from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.specs import StudySpec, rows_within
+from lm_eval_icl_select.specs import StudySpec
 from lm_eval_icl_select.studies.shelf import Shelf
 
 
@@ -65,7 +66,7 @@ class Lab:
         self, subject: Subject, spec: StudySpec, tasks: Sequence[SelectingTask], unlimited: bool
     ) -> None:
         """`unlimited` plans the jobs with no budget, as a dry run prices them."""
-        self._overrides: dict[str, Any] = {"budget": None} if unlimited else {}
+        self._budget = None if unlimited else spec.scoring.budget
         self.subject, self.spec, self.seeds = subject, spec, spec.seed_values
         self._random = next(task for task in tasks if task.template.selector == "random")
         self.tasks = [task for task in tasks if task is not self._random]
@@ -165,17 +166,12 @@ class Lab:
         return self._noted(Source(job.lookup, scores, job.pool))
 
     def job(self, task: SelectingTask, borrows: bool = True, **changes: Any) -> Job:
-        return plan_job(
-            task,
-            self.subject,
-            replace(self.shelf.settings(task), **changes, **self._overrides),
-            borrows,
-        )
+        spec = replace(self.shelf.settings(task), budget=self._budget, **changes)
+        return plan_job(task, self.subject, spec, borrows)
 
     @cached_property
     def test(self) -> Bench:
-        count = rows_within(self.spec.limit, len(self._random.eval_docs))
-        return self.bench("test", self._random.splits.test[:count])
+        return self.bench("test", rows_on_test(self._random, self.spec.limit))
 
     def _lookup(self, task: SelectingTask) -> Lookup:
         return replace(
