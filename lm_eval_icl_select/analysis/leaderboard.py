@@ -168,7 +168,7 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
     random = next((one for one in group if one.selector == "random"), result)
     if random is not result:
         difference, row.p_value, row.prompt_p_value = against_random(
-            table, _table(random), setting.varies_score_seed
+            table, _table(random), setting.varies_score_seed, is_share_right
         )
         row.difference, row.difference_interval = difference.value, difference.interval(lowest=-1)
     return row

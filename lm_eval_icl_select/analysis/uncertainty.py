@@ -39,7 +39,8 @@ class Mean:
         noise, seed_part = _noise(table) / seeds if rows > 1 else 0, between_seeds(table) / seeds
         by_row = table.mean(axis=0).var(ddof=1) - noise if rows > 1 else 1.0
         # A few rows that happen to agree do not show that all rows would, and nor do a few seeds.
-        least = 2 / rows if binary else max(noise - rows * seed_part, 0)
+        all_agree = np.allclose(table, table[0, 0], rtol=1e-12, atol=0)
+        least = 2 / rows if binary or all_agree else max(noise - rows * seed_part, 0)
         row_part = max(by_row, least) / rows
         return cls(float(table.mean()), seed_part, float(row_part), seeds, rows, binary)
 
@@ -78,16 +79,14 @@ class Difference(NamedTuple):
     """That the examples it picked this time are no different."""
 
 
-def is_binary(table: Table) -> bool:
-    return bool(np.isin(table, (0, 1)).all())
-
-
-def against_random(table: Table, random: Table, picks_vary: bool) -> Difference:
+def against_random(
+    table: Table, random: Table, picks_vary: bool, binary: bool = True
+) -> Difference:
     """A useless selector's one pick is as good or bad as one seed of `random`, however many orders
     of it are evaluated. So unless its picks vary, the variance between those seeds is added whole.
     """
     luck = 0 if picks_vary else between_seeds(random)
-    return paired(table, random, luck, is_binary(table) and is_binary(random))
+    return paired(table, random, luck, binary)
 
 
 def paired(table: Table, baseline: Table, luck: float, binary: bool) -> Difference:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lm_eval_icl_select.analysis.uncertainty import Mean, is_binary
+from lm_eval_icl_select.analysis.uncertainty import Mean
 from lm_eval_icl_select.runlog import Measurement
 from lm_eval_icl_select.search.belief import Belief, History
 from lm_eval_icl_select.search.policy import BASELINE_ROUNDS
@@ -60,7 +60,7 @@ def _gain(
         return run.metric.shares([items[query] for query in check.queries])
 
     found, *random = table = np.array([held_aside(one) for one in (check, *baselines)])
-    gain = Mean.of(run.metric.sign * (found - random), is_binary(table))
+    gain = Mean.of(run.metric.sign * (found - random), run.metric.is_share_right(table.flat))
     low, high = gain.interval(lowest=-1)
     return {
         "held_aside_found": float(found.mean()),

@@ -63,3 +63,12 @@ def test_prompts_that_each_answer_with_one_label_show_no_certain_difference(bina
     difference = paired(mixed, one_label[:3], luck=0, binary=binary)
     assert difference.mean.value > 0
     assert difference.prompt_p_value > 0.5
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_outcomes_that_all_agree_are_certain_only_on_many_rows(binary):
+    """As with F1, which is 0 at every seed and for every group of rows if no answer is positive."""
+    few, many = (Mean.of(np.zeros((3, rows)), binary).interval(0)[1] for rows in (4, 50))
+    assert few > 0.5
+    assert 0 < many < 0.1
+    assert paired(np.ones((3, 3)), np.zeros((3, 3)), 0, binary).p_value > 0.05
