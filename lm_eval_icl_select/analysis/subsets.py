@@ -58,8 +58,11 @@ class SubsetTable:
 
     def datamodel(self) -> Any:
         # Here, so that evaluating with its scores does not load scikit-learn.
-        from sklearn.linear_model import Lasso
+        from sklearn.linear_model import Lasso, LinearRegression
 
+        if np.ptp(self.metric) == 0:
+            # Lasso's tolerance is relative to the variance, so it would run to its last iteration.
+            return LinearRegression().fit(self.membership, self.metric)
         # A weight shrinks by alpha * pool / k, so a fixed alpha would zero all of a large pool's.
         alpha = _PAPERS_ALPHA * min(_PAPERS_POOL / self.membership.shape[1], 1)
         return Lasso(alpha=alpha, tol=1e-10, max_iter=100_000).fit(self.membership, self.metric)

@@ -45,6 +45,15 @@ def test_the_datamodel_gives_equal_weights_to_examples_with_equal_evidence():
     assert len({one.score for one in estimates}) == 5
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("right", [[1, 0], [1, 0, 0]])
+def test_the_datamodel_of_a_model_that_ignores_its_examples_is_flat(right):
+    runs = [(shots, right) for shots, _ in linear_runs(np.zeros(20))]
+    scoring = SELECTORS["datamodel"].score(evidence_of(20, runs))
+    assert {one.score for one in scoring.estimates} == {0}
+    assert scoring.diagnostics["held_out_correlation"] is None
+
+
 RUNS = [([0, 1], [1, 0, 0, 0]), ([2, 1], [1, 1, 1, 0]), ([3, 0], [1, 1, 0, 0])]
 
 
