@@ -73,7 +73,8 @@ def _finding(check: Check) -> tuple[str, str, float | None]:
     if (fewest := signal.subsets_needed(signal.ratio_interval[1])) > signal.subsets:
         least = f"at least {fewest:,}" if math.isfinite(fewest) else "far more"
         text += f" Reliable scores would take {least} subsets, if the examples differ at all."
-    return _NOISE, text + advice, 2 * signal.subsets
+    doubled = 2 * signal.subsets
+    return _NOISE, text + advice, fewest if doubled < fewest <= MOST_SUBSETS else doubled
 
 
 def _how_reliable(signal: Signal) -> tuple[str, str, float | None]:

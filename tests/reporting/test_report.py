@@ -62,6 +62,8 @@ def test_pure_noise_is_called_noise_and_no_gain_is_claimed(toy):
     assert "The scores cannot be told from noise" in text
     assert "the marks mean little yet" in text
     assert "could be chance" in text
+    least, offered = re.search(r"at least (\S+) subsets.*?To measure (\S+)", text, re.S).groups()
+    assert offered == least
 
 
 def test_a_stored_prompt_has_the_random_labels_or_the_messages_that_were_evaluated(toy):
