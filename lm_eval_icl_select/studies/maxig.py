@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 from random import Random
 
@@ -52,6 +52,7 @@ def patterns(lab: Lab) -> Trial:
         versus_random(f"{one.name} vs random, over the patterns", arms[one.name], arms["random"])
         for one in sources
     ]
+    contrasts += _by_variety(arms, [len(set(one)) for one in chosen])
     notes = [
         f"These are {len(chosen)} of the {len(names) ** k:,} patterns, drawn from those that the "
         "pool can fill. --count asks for more."
@@ -132,6 +133,17 @@ def addons(lab: Lab) -> Trial:
             "Calibration gives a choice and no more, so this is not the task's own metric."
         )
     return Trial(lab, "Add-on", arms, contrasts, notes=notes)
+
+
+def _by_variety(arms: Mapping[str, Sequence[Arm]], varieties: Sequence[int]) -> Iterator[Contrast]:
+    """Fixed before any answer is seen. The best pattern against the worst would flatter noise."""
+    most, fewest = max(varieties), min(varieties)
+    for name, own in arms.items() if most > fewest else ():
+        varied, plain = (
+            [arm for arm, variety in zip(own, varieties, strict=True) if variety == wanted]
+            for wanted in (most, fewest)
+        )
+        yield Contrast(f"{name}: {most} different labels vs {fewest}", varied, plain)
 
 
 def _patterns(

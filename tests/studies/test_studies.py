@@ -181,6 +181,18 @@ def test_patterns_are_all_tried_or_a_stated_sample_that_the_pool_can_fill(toy):
     assert all(max(Counter(one.split("/")).values()) <= 6 for one in by_level(some))
 
 
+def test_patterns_find_that_a_model_which_copies_labels_needs_both_and_call_noise_noise(toy):
+    with_test_rows(toy, 100)
+    found = {}
+    for lm in (BiasedLM(sharp=pool_texts(toy, 12)), ScriptedLM(pretrained="noise")):
+        toy.score(lm, subsets=30)
+        found[lm.pretrained] = toy.study(lm, "patterns", seeds=5)
+    findings = {one.name: one for one in found["scripted"].findings}
+    assert findings["random: 2 different labels vs 1"].interval[0] > 0
+    assert "random: 2 different labels vs 1" in standing(found["scripted"])
+    assert standing(found["noise"]) == set()
+
+
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_study_resumes_costs_what_it_said_and_changes_no_score_file(toy, name):
     tasks, flags = "toy_influence,toy_maxig", {"seeds": 2, "limit": 6}
