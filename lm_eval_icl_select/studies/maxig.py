@@ -138,11 +138,11 @@ def addons(lab: Lab) -> Trial:
 def _by_variety(arms: Mapping[str, Sequence[Arm]], varieties: Sequence[int]) -> Iterator[Contrast]:
     """Fixed before any answer is seen. The best pattern against the worst would flatter noise."""
     most, fewest = max(varieties), min(varieties)
-    for name, own in arms.items() if most > fewest else ():
-        varied, plain = (
-            [arm for arm, variety in zip(own, varieties, strict=True) if variety == wanted]
-            for wanted in (most, fewest)
-        )
+    if most == fewest:
+        return
+    for name, own in arms.items():
+        varied = [arm for arm, variety in zip(own, varieties, strict=True) if variety == most]
+        plain = [arm for arm, variety in zip(own, varieties, strict=True) if variety == fewest]
         yield Contrast(f"{name}: {most} different labels vs {fewest}", varied, plain)
 
 
