@@ -29,6 +29,7 @@ STUDIES = {
     "top": "How good is each top example alone?",
     "addons": "Do calibration and order probing help?",
 }
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 REPORT_NAME = "report.html"
 _LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1}
 MOST_SUBSETS = 1_000_000
@@ -56,6 +57,7 @@ class ScoreSpec:
     search_seed: int | None = None
     set_aside: int | None = None
     confirm_run_unsafe_code: bool = False
+    gen_kwargs: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not self.task_names:
@@ -200,6 +202,7 @@ class InitSpec:
     test: int | None = None
     pool: int = 100
     output_path: str | Path | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         columns = [
@@ -222,7 +225,9 @@ class InitSpec:
 
     @property
     def task_name(self) -> str:
-        return self.name or re.sub(r"\W+", "_", Path(self.file).stem).strip("_")
+        file = Path(self.file)
+        stem = Path(file.stem).stem if file.suffix.lower() in COMPRESSED else file.stem
+        return self.name or re.sub(r"\W+", "_", stem).strip("_")
 
     @property
     def input_names(self) -> list[str]:

@@ -185,10 +185,10 @@ def _export(flags: argparse.Namespace) -> int:
 def _init(flags: argparse.Namespace) -> int:
     spec = InitSpec(**{field.name: getattr(flags, field.name) for field in fields(InitSpec)})
 
-    from lm_eval_icl_select.cli import next_steps
+    from lm_eval_icl_select.cli.new_task import show_new_task
     from lm_eval_icl_select.commands.init import init
 
-    next_steps.show_new_task(init(spec))
+    show_new_task(init(spec))
     return 0
 
 

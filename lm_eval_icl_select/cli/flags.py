@@ -65,7 +65,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_tasks(export, k={"type": int, "metavar": "K"}, crosses=False)
     _add_model(export, "model (needed only if several were scored, or to check the window)")
 
-    summary = "Write an lm-eval task for your own CSV, TSV, JSON Lines, JSON or Parquet file."
+    summary = "Write an lm-eval task for your own CSV, Excel, JSON or Parquet file."
     _add_init(commands.add_parser("init", help=summary, description=summary))
 
     summary = "Compare a few selectors on a small built-in data set."
@@ -134,6 +134,7 @@ def _add_tasks(parser: argparse.ArgumentParser, k: dict[str, Any], crosses: bool
     )
     add("--confirm_run_unsafe_code", action="store_true", help="as in lm_eval")
     add("--system_instruction", metavar="TEXT", help="as in lm_eval")
+    add("--gen_kwargs", nargs="+", action=KeyValueAction, metavar="KEY=VALUE", help="as in lm_eval")
 
 
 def _add_scoring(parser: argparse.ArgumentParser, title: str = "scoring") -> None:
@@ -226,6 +227,7 @@ def _add_init(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="unlabelled rows to pick from (default: %(default)s)",
     )
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: detected)")
     add("--output_path", "-o", metavar="PATH", help="a folder or a .yaml file (default: here)")
 
 

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.analysis.text import one_line
 from lm_eval_icl_select.scores import StoredScores
 from lm_eval_icl_select.shell import (
-    SMALL_MODEL,
     ModelSpec,
     as_argument,
     chat_flags,
     command,
     format_flags,
 )
-from lm_eval_icl_select.specs import InitSpec, ScoreSpec
+from lm_eval_icl_select.specs import ScoreSpec
 
 if TYPE_CHECKING:
     from lm_eval_icl_select.commands.export import Exported
-    from lm_eval_icl_select.commands.init import NewTask
 
 
 def show_evaluation(
@@ -49,20 +45,6 @@ def show_evaluation(
     else:
         print("\nTo evaluate, run:")
     print(command("lm_eval", model, flags))
-
-
-def show_new_task(task: NewTask) -> None:
-    kind = "unlabelled rows to pick from" if task.is_unlabelled else "rows to pick and measure with"
-    print(f"Wrote {task.path}: {task.train:,} {kind}, and {task.test:,} test rows.")
-    labels = (f"{one_line(label)} ({count:,})" for label, count in task.labels.items())
-    print(textwrap.fill(f"Labels: {', '.join(labels)}", 100))
-    flags = {
-        "include_path": task.path.parent,
-        "tasks": f"{task.name}+{'cbs_maxig' if task.is_unlabelled else 'search'}",
-        "pool": task.train if task.is_unlabelled and task.train > InitSpec.pool else None,
-    }
-    print("\nRead its prompt and edit it as you like. Then, with a model of your choice, run:")
-    print(command("icl-select score", SMALL_MODEL, flags))
 
 
 def show_exported(exported: Exported, model: ModelSpec | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from lm_eval_icl_select.errors import IclSelectError, UsageError
 
 _model: ContextVar[Any] = ContextVar("evaluated model", default=None)
+_arguments: ContextVar[str | Mapping[str, Any] | None] = ContextVar("model_args", default=None)
 
 
 def watching(evaluate: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,6 +25,28 @@ def watching(evaluate: Callable[..., Any]) -> Callable[..., Any]:
             _model.reset(token)
 
     return wrapper
+
+
+def noting_arguments(simple_evaluate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(simple_evaluate)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(("model", "model_args"), args, strict=False)), **kwargs}
+        is_named = isinstance(given.get("model"), str)
+        token = _arguments.set((given.get("model_args") or {}) if is_named else None)
+        try:
+            return simple_evaluate(*args, **kwargs)
+        finally:
+            _arguments.reset(token)
+
+    return wrapper
+
+
+def evaluated_arguments() -> Mapping[str, Any] | None:
+    """The `model_args` of the evaluation under way. None if it was given a loaded model."""
+    from lm_eval.utils import simple_parse_args_string
+
+    given = _arguments.get()
+    return dict(simple_parse_args_string(given)) if isinstance(given, str) else given
 
 
 def evaluated_model(task: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,8 +38,9 @@ def load_tasks(
     selectors: Sequence[str] = (),
     include_path: str | Path | None = None,
     metadata: dict[str, Any] | None = None,
+    gen_kwargs: Mapping[str, Any] | None = None,
 ) -> list[SelectingTask]:
-    loader = TaskLoader(patterns, selectors, include_path, metadata)
+    loader = TaskLoader(patterns, selectors, include_path, metadata, gen_kwargs)
     return [task for name in loader.names for task in loader.load(name).tasks]
 
 
@@ -55,7 +56,9 @@ class TaskLoader:
         selectors: Sequence[str],
         include_path: str | Path | None,
         metadata: dict[str, Any] | None = None,
+        gen_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
+        self._gen_kwargs = gen_kwargs
         for selector in selectors:
             if selector not in SELECTORS:
                 raise UsageError(explain_unknown_selector(selector))
@@ -76,6 +79,8 @@ class TaskLoader:
         """A group or a tag gives several tasks."""
         with foreign_errors(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
             loaded = self._manager.load([name])
+        for task in loaded["tasks"].values():
+            task.apply_gen_kwargs(self._gen_kwargs)
         return Loaded([*loaded["tasks"].values()], [*loaded["groups"].values()])
 
     def _needs_no_built_in(self, pattern: str) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 
 import datasets
 
-from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.judging import task_metric
 from lm_eval_icl_select.harness.names import task_name
@@ -37,8 +36,6 @@ class PlusTask(SelectingTask):
         own = {"task": task_name(template.name, selector), "num_fewshot": None}
         super().__init__({**config, **own}, template, requested_as)
         self._is_built = True
-        # Now, because lm_eval's --gen_kwargs will change the config, and no prompt.
-        self.generation_hash = digest([self.config.generation_kwargs, self.config.repeats])
         alias = f"{config.get('task_alias') or config['task']}+{selector}"
         aside = self.set_aside
         self.config.task_alias = f"{alias} ({aside} test rows set aside)" if aside else alias

@@ -35,9 +35,10 @@ def _add_tasks(module: ModuleType) -> None:
 
 
 def _watch_evaluate(module: ModuleType) -> None:
-    from lm_eval_icl_select.harness.current_model import watching
+    from lm_eval_icl_select.harness.current_model import noting_arguments, watching
 
     module.evaluate = watching(module.evaluate)  # type: ignore[attr-defined]
+    module.simple_evaluate = noting_arguments(module.simple_evaluate)  # type: ignore[attr-defined]
 
 
 _EXTENSIONS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jinja2.meta
@@ -56,7 +56,6 @@ class TemplateTask(ConfigurableTask):
     multiple_input = 0
     is_plus = False
     """True for `TASK+selector`, whose splits, few-shot templates and metrics are the task's own."""
-    generation_hash: str | None = None
 
     def __init__(self, config: dict[str, Any], template: Template, requested_as: str) -> None:
         """`requested_as` is what `--tasks` must say to load it again: its own name or a group's."""
@@ -65,6 +64,7 @@ class TemplateTask(ConfigurableTask):
         self.requested_as = requested_as
         super().__init__(config=config)
         self.sampler = FixedSampler()
+        self._own_generation = dict(self.config.generation_kwargs or {})
 
     @property
     def splits(self) -> Splits:
@@ -104,7 +104,19 @@ class TemplateTask(ConfigurableTask):
     def objective_hash(self, metric: str | None) -> str | None:
         """Changes with how answers are generated and judged."""
         identity = self.metric(metric or Metric.name, []).identity
-        return digest([identity, self.generation_hash]) if self.is_plus else None
+        generation = digest([self.config.generation_kwargs, self.config.repeats])
+        return digest([identity, generation]) if self.is_plus else None
+
+    @property
+    def gen_kwargs(self) -> dict[str, Any]:
+        """The generation settings that `--gen_kwargs` has changed."""
+        own, current = self._own_generation, self.config.generation_kwargs or {}
+        return {name: value for name, value in current.items() if own.get(name) != value}
+
+    def apply_gen_kwargs(self, gen_kwargs: Mapping[str, Any] | None) -> None:
+        """Override the task's generation settings, as `lm_eval --gen_kwargs` does."""
+        if gen_kwargs and self.OUTPUT_TYPE == "generate_until":
+            self.set_config("generation_kwargs", {**self.config.generation_kwargs, **gen_kwargs})
 
     @property
     def draws_by_label(self) -> bool:

@@ -105,7 +105,13 @@ def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Contest:
         **scoring.task_metadata,
         **options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True),
     }
-    loader = TaskLoader(scoring.task_names, scoring.selector_names, scoring.include_path, metadata)
+    loader = TaskLoader(
+        scoring.task_names,
+        scoring.selector_names,
+        scoring.include_path,
+        metadata,
+        scoring.gen_kwargs,
+    )
     subject = Subject.load(model, scoring)
     plan = Contest([], [], subject)
     for name in loader.names_with("random"):

@@ -83,7 +83,9 @@ class Job:
 
 
 def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec) -> list[Job]:
-    tasks = load_tasks(spec.task_names, spec.selector_names, spec.include_path, spec.task_metadata)
+    tasks = load_tasks(
+        spec.task_names, spec.selector_names, spec.include_path, spec.task_metadata, spec.gen_kwargs
+    )
     subject = Subject.load(model, spec)
     return [plan_job(task, subject, spec) for task in tasks]
 

@@ -50,7 +50,11 @@ def rehearse(model: LM | ModelSpec, spec: StudySpec, unlimited: bool = False) ->
         raise UsageError("A study runs in one process. Start it with no launcher.")
     scoring = spec.scoring
     loader = TaskLoader(
-        scoring.task_names, scoring.selector_names, scoring.include_path, scoring.task_metadata
+        scoring.task_names,
+        scoring.selector_names,
+        scoring.include_path,
+        scoring.task_metadata,
+        scoring.gen_kwargs,
     )
     templates: dict[str, dict[str, SelectingTask]] = {}
     for name in loader.names_with("random"):

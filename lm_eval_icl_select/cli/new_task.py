@@ -1,0 +1,24 @@
+"""Print what `icl-select init` wrote."""
+
+from __future__ import annotations
+
+import textwrap
+
+from lm_eval_icl_select.analysis.text import one_line
+from lm_eval_icl_select.commands.init import NewTask
+from lm_eval_icl_select.shell import SMALL_MODEL, command
+from lm_eval_icl_select.specs import InitSpec
+
+
+def show_new_task(task: NewTask) -> None:
+    kind = "unlabelled rows to pick from" if task.is_unlabelled else "rows to pick and measure with"
+    print(f"Wrote {task.path}: {task.train:,} {kind}, and {task.test:,} test rows.")
+    labels = (f"{one_line(label)} ({count:,})" for label, count in task.labels.items())
+    print(textwrap.fill(f"Labels: {', '.join(labels)}", 100))
+    flags = {
+        "include_path": task.path.parent,
+        "tasks": f"{task.name}+{'cbs_maxig' if task.is_unlabelled else 'search'}",
+        "pool": task.train if task.is_unlabelled and task.train > InitSpec.pool else None,
+    }
+    print("\nRead its prompt and edit it as you like. Then, with a model of your choice, run:")
+    print(command("icl-select score", SMALL_MODEL, flags))
