@@ -39,6 +39,8 @@ class Evaluation(BaseModel, frozen=True):
     """In place of `right`, for a metric that is more than right or wrong. It is their mean."""
     prompt: str | None = None
     """All that came before the question."""
+    shortened_prompts: int | None = None
+    """Test prompts that lost examples to fit the context window."""
 
     @property
     def outcomes(self) -> list[float]:

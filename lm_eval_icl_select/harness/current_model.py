@@ -12,6 +12,7 @@ from typing import Any
 from lm_eval_icl_select.errors import IclSelectError, UsageError
 
 _model: ContextVar[Any] = ContextVar("evaluated model", default=None)
+_tasks: ContextVar[Any] = ContextVar("evaluated tasks", default=None)
 _arguments: ContextVar[str | Mapping[str, Any] | None] = ContextVar("model_args", default=None)
 
 
@@ -19,9 +20,11 @@ def watching(evaluate: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(evaluate)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         token = _model.set(args[0] if args else kwargs.get("lm"))
+        tasks_token = _tasks.set(args[1] if len(args) > 1 else kwargs.get("task_dict"))
         try:
             return evaluate(*args, **kwargs)
         finally:
+            _tasks.reset(tasks_token)
             _model.reset(token)
 
     return wrapper
@@ -47,6 +50,13 @@ def evaluated_arguments() -> Mapping[str, Any] | None:
 
     given = _arguments.get()
     return dict(simple_parse_args_string(given)) if isinstance(given, str) else given
+
+
+def evaluated_tasks() -> Mapping[str, Any]:
+    """The tasks of the evaluation under way, by name."""
+    given = _tasks.get() or {}
+    tasks: Mapping[str, Any] = given.get("tasks", given)
+    return tasks
 
 
 def evaluated_model(task: str) -> Any:
