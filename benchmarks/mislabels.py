@@ -20,8 +20,8 @@ from lm_eval_icl_select.collect.planner import Request
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.harness.models import load_model, with_defaults
 from lm_eval_icl_select.jobs.plan import Job, measuring_functions, plan_jobs
+from lm_eval_icl_select.jobs.saving import save_and_use
 from lm_eval_icl_select.jobs.scoring import score_jobs
-from lm_eval_icl_select.store import Store
 
 MODELS = {"GPT-2": "gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M"}
 CELLS = ("GPT-2,trec", "SmolLM2,sst2", "SmolLM2,trec", "GPT-2,sst2")
@@ -38,7 +38,7 @@ def with_flipped_labels(job: Job) -> tuple[Job, set[str]]:
         others = [label for label in range(len(example.choices)) if label != example.label]
         pool[place] = pool[place].relabelled(random.choice(others))
     planner = replace(job.planner, rows=replace(job.planner.rows, pool=pool))
-    run = planner.plan("subsets", Request(K, None, False, 0, ""))
+    run = planner.plan("subsets", Request(K, None, 0, ""))
     flipped = {pool[place].example.id for place in places}
     return replace(job, planner=planner, runs={"subsets": run}), flipped
 
@@ -51,7 +51,7 @@ def found_in(cell: str, folder: Path) -> list[int]:
         spec = ScoreSpec(f"{template}_{selector}", (), K, POOL, DEV, dir=folder, metric=metric)
         job, flipped = with_flipped_labels(plan_jobs(lm, spec)[0])
         crew = Crew(measuring_functions([job]), job.subject.errors)
-        ((_, stored),) = score_jobs([job], Store(folder).save, Budget(), crew)
+        ((_, stored),) = score_jobs([job], save_and_use, Budget(), crew)
         if isinstance(stored, IclSelectError):
             raise stored
         counts.append(sum(one.id in flipped for one in stored.scores.examples[-BOTTOM:]))

@@ -42,7 +42,7 @@ def write_run(store: Store, template: str, size: int) -> None:
 
     with extend_log(store.log_path(MODEL, template, header), header) as log:
         for start in range(0, subsets, 1000):
-            log.append(start, *(measured() for _ in range(1000)))
+            log.write(start, *(measured() for _ in range(1000)))
         scoring = influences(Evidence(pool, {"subsets": Recorded(dev, lambda: log.first(subsets))}))
     examples = [
         ScoredExample(

@@ -48,12 +48,35 @@ class NewerFormatError(StorageError):
         )
 
 
+class LockError(StorageError):
+    """The file system did not grant a lock. The file itself is sound."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"Cannot lock or read {path} ({cause}). The file is not damaged, but its file system "
+            "may not support locks, as some network mounts do not. Copy the folder to a local "
+            "disk, and pass that as --dir."
+        )
+
+
+class DamagedMeasurementError(StorageError):
+    """One measurement in a run log cannot be read. Scoring again repairs the log."""
+
+
+def is_lock_failure(error: Exception) -> bool:
+    """SQLite reports a lock that the file system refuses as a busy database or an I/O error."""
+    signs = ("locked", "locking protocol", "I/O error", "unable to open")
+    return isinstance(error, sqlite3.OperationalError) and any(sign in str(error) for sign in signs)
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Report a full or read-only disk as a `StorageError`."""
     try:
         yield
     except (OSError, sqlite3.OperationalError) as error:
+        if is_lock_failure(error) and "lock" in str(error):
+            raise LockError(path, error) from error
         cause = getattr(error, "strerror", None) or error
         raise StorageError(
             f"Cannot write to {path}: {cause}. What was measured so far is kept. Free some space "

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from lm_eval_icl_select.errors import NewerFormatError, StorageError, writing
+from lm_eval_icl_select.errors import LockError, NewerFormatError, StorageError, writing
 
 Model = TypeVar("Model", bound=BaseModel)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def parse(content: bytes, model: type[Model], newest_format: int, file: str, fix: str) -> Model:
@@ -48,6 +53,31 @@ def replace_file(path: Path, content: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, wait: bool) -> Iterator[None]:
+    """Keep other processes from writing to `path`. The lock ends with this process."""
+    lock = FileLock(path.with_suffix(".lock"))
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=-1 if wait else 0)
+        except Timeout:
+            raise StorageError(
+                f"Another run is writing to {path}. Wait for it to end, or stop it and run this "
+                "command again to carry on from where it was."
+            ) from None
+        except NotImplementedError as error:
+            raise LockError(path, error) from error
+        except OSError as error:
+            if error.errno in _NO_LOCKS:
+                raise LockError(path, error.strerror) from error
+            raise
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def output_target(given: str | Path, *endings: str) -> tuple[Path, Path | None]:

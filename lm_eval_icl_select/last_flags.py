@@ -29,16 +29,20 @@ class Flags(BaseModel, frozen=True):
     device: str | None = None
     batch_size: int | str | None = None
     encoder: str | None = None
+    earlier_encoders: list[str] = []
     others: dict[str, Any] = {}
 
     @classmethod
-    def of(cls, model: ModelSpec, spec: ScoreSpec, encoder: str | None = None) -> Flags:
+    def of(cls, model: ModelSpec, spec: ScoreSpec, earlier: Flags | None) -> Flags:
+        given = [spec.encoder, *([earlier.encoder, *earlier.earlier_encoders] if earlier else [])]
+        encoders = [name for name in dict.fromkeys(given) if name and name != DEFAULT_ENCODER]
         return cls(
             model=model.model,
             model_args=dict.fromkeys(model.model_args) | public_arguments(model.model_args),
             device=model.device,
             batch_size=model.batch_size,
-            encoder=encoder if encoder != DEFAULT_ENCODER else None,
+            encoder=next(iter(encoders), None),
+            earlier_encoders=encoders[1:],
             others={
                 "include_path": spec.include_path,
                 "confirm_run_unsafe_code": spec.confirm_run_unsafe_code,
@@ -54,11 +58,25 @@ def read_flags(path: Path) -> Flags:
     return read_model(path, Flags, FORMAT, "record of flags", "Delete it.")
 
 
-def last_encoder(path: Path) -> str | None:
-    """None if it was the default, or if there is no record that can be read."""
+def last_flags(path: Path) -> Flags | None:
+    """None if there is no record that can be read."""
     with suppress(IclSelectError):
-        return read_flags(path).encoder
+        return read_flags(path)
     return None
+
+
+def last_model(path: Path) -> ModelSpec | None:
+    return flags.model_spec if (flags := last_flags(path)) else None
+
+
+def encoder_path(path: Path, name: str | None) -> str | None:
+    """The `--encoder` that a score file calls `name`, or with no name the last one given.
+
+    A score file has only the name of a local folder, and not its path.
+    """
+    flags = last_flags(path)
+    given = [flags.encoder, *flags.earlier_encoders] if flags and flags.encoder else []
+    return next((found for found in given if name in (None, Path(found).resolve().name)), name)
 
 
 def write_flags(path: Path, flags: Flags) -> None:

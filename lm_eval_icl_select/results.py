@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, model_validator
 
+from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.files import read_model, replace_file
 
 FORMAT: Literal[1] = 1
@@ -24,6 +25,18 @@ class Setting(BaseModel, frozen=True):
     test_rows: int
     varies_score_seed: bool
     details: dict[str, Any]
+    helpers: str | None = None
+    """Hash of the code that the task's judging functions call."""
+
+    @property
+    def table(self) -> tuple[str, str, int, str]:
+        """The leaderboard has one table for each of these."""
+        return self.model_key, self.template, self.num_fewshot, self.variant
+
+    @property
+    def hash(self) -> str:
+        """Names the file. It leaves out `helpers`, because stored answers can be judged again."""
+        return digest(self.model_dump(exclude={"helpers"}))
 
 
 class Evaluation(BaseModel, frozen=True):
@@ -41,6 +54,8 @@ class Evaluation(BaseModel, frozen=True):
     """All that came before the question."""
     shortened_prompts: int | None = None
     """Test prompts that lost examples to fit the context window."""
+    responses: list[list[list[str | tuple[float, bool]]]] | None = None
+    """For a task that is judged by its own Python code: the answers, as in a run log."""
 
     @property
     def outcomes(self) -> list[float]:
@@ -58,6 +73,8 @@ class Result(BaseModel, frozen=True):
     seeds: list[int] = Field(min_length=1)
     """Those that the latest command asked for. `evaluations` may hold fewer, or others too."""
     evaluations: dict[int, Evaluation]
+    earlier: list[tuple[int, Evaluation]] = []
+    """Evaluations of other score files, with their seeds. Those files bring them back."""
 
     @model_validator(mode="after")
     def _covers_the_rows(self) -> Result:
@@ -66,6 +83,12 @@ class Result(BaseModel, frozen=True):
         if lengths - {self.setting.test_rows} or not all(one.outcomes for one in evaluations):
             raise ValueError("an evaluation does not cover the test rows")
         return self
+
+    def with_helpers(self, helpers: str | None) -> list[tuple[int, Evaluation]]:
+        """All the evaluations, less those that other code judged and that have no answers."""
+        every = [*self.earlier, *self.evaluations.items()]
+        is_same = helpers == self.setting.helpers
+        return [pair for pair in every if is_same or pair[1].responses is not None]
 
     @property
     def is_finished(self) -> bool:

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import shutil
 import sqlite3
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from lm_eval_icl_select.digest import digest
-from lm_eval_icl_select.errors import NewerFormatError, StorageError, writing
+from lm_eval_icl_select.errors import (
+    DamagedMeasurementError,
+    LockError,
+    NewerFormatError,
+    StorageError,
+    is_lock_failure,
+    writing,
+)
+from lm_eval_icl_select.files import locked
 from lm_eval_icl_select.pool import Example
 
 FORMAT = 1
-# A dry run that reads a long log must delay the writer, and not make it fail.
-_BUSY_SECONDS = 600
+# A reader locks the log for one measurement at a time, so only a fault takes this long.
+_BUSY_SECONDS = 60
+_LONGEST_GAP = 10_000
+_SELECT_BODY = "SELECT body FROM measurements WHERE number = ?"
 RunKind = Literal[
     "subsets", "zero_shot", "content_free", "perplexity", "embeddings", "search", "prompts"
 ]
@@ -71,50 +81,79 @@ class RunLog:
         self._connection = connection
 
     def __len__(self) -> int:
+        """The number of measurements, counting any that are damaged or missing."""
+        query = "SELECT coalesce(max(number) + 1, 0) FROM measurements"
         with _reading(self.path):
-            return int(self._connection.execute("SELECT count(*) FROM measurements").fetchone()[0])
+            return int(self._connection.execute(query).fetchone()[0])
 
     def first(self, count: int) -> Iterator[Measurement]:
         """Read one measurement at a time, so that memory does not grow with the run."""
-        query = "SELECT number, body FROM measurements ORDER BY number LIMIT ?"
-        with _reading(self.path):
-            for place, (number, body) in enumerate(self._connection.execute(query, (count,))):
-                if number != place:
-                    raise ValueError(f"measurement {place} is missing")
-                yield _decoded(body)
+        return map(self.at, range(min(count, len(self))))
 
     def at(self, number: int) -> Measurement:
-        query = "SELECT body FROM measurements WHERE number = ?"
+        if (text := self._text(number)) is None:
+            raise DamagedMeasurementError(
+                f"Measurement {number} in the run log {self.path} is damaged. Run its icl-select "
+                "score command again, which keeps the others and repeats only that one."
+            )
         with _reading(self.path):
-            (body,) = self._connection.execute(query, (number,)).fetchone()
-            return _decoded(body)
+            return Measurement.model_validate_json(text)
 
-    def append(self, number: int, *measurements: Measurement) -> None:
+    def damaged(self) -> list[int]:
+        """The numbers of the measurements that fail their checksum or are missing."""
+        return [number for number in range(len(self)) if self._text(number) is None]
+
+    def intact(self) -> Iterator[tuple[int, Measurement]]:
+        """The other measurements, with their numbers."""
+        damaged = set(self.damaged())
+        return ((number, self.at(number)) for number in range(len(self)) if number not in damaged)
+
+    def write(self, number: int, *measurements: Measurement) -> None:
         """Store all of them or none, numbered from `number`."""
-        # Compressing also adds a checksum, which SQLite lacks.
-        texts = (one.model_dump_json(exclude_none=True) for one in measurements)
-        rows = enumerate((zlib.compress(text.encode()) for text in texts), number)
         with writing(self.path), self._connection:
-            self._connection.executemany("INSERT INTO measurements VALUES (?, ?)", rows)
+            self._insert(number, measurements)
+
+    def rewrite(self, measurements: Iterable[Measurement]) -> None:
+        """Replace all that the log holds, in one transaction."""
+        with writing(self.path), self._connection:
+            self._connection.execute("DELETE FROM measurements")
+            self._insert(0, measurements)
+
+    def _insert(self, first_number: int, measurements: Iterable[Measurement]) -> None:
+        # Compressing also adds a checksum, which SQLite lacks.
+        texts = (measurement.model_dump_json(exclude_none=True) for measurement in measurements)
+        rows = enumerate((zlib.compress(text.encode()) for text in texts), first_number)
+        self._connection.executemany("INSERT OR REPLACE INTO measurements VALUES (?, ?)", rows)
+
+    def _text(self, number: int) -> bytes | None:
+        with _reading(self.path):
+            row = self._connection.execute(_SELECT_BODY, (number,)).fetchone()
+        try:
+            return zlib.decompress(row[0])
+        except (zlib.error, TypeError):
+            return None
 
 
 @contextmanager
-def extend_log(path: Path, header: RunHeader) -> Iterator[RunLog]:
-    """Create or reopen the log of `header`'s run, for this process alone."""
-    with ExitStack() as stack:
+def extend_log(path: Path, header: RunHeader, wait: bool = False) -> Iterator[RunLog]:
+    """Create or reopen the log of `header`'s run, for this process alone.
+
+    If another process has it open, `wait` decides between waiting and raising.
+    """
+    with locked(path, wait):
+        _salvage(path, header)
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_lock(path))
-            connection = stack.enter_context(closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)))
-        stored = _read_header(path, connection)
-        if stored is None:
-            _create(path, connection, header)
-        elif stored.id != header.id:
-            raise StorageError(
-                f"The run log {path} holds the run {stored.id}, not {header.id}: it was renamed "
-                "or changed. Move it away and run the same command again."
-            )
-        yield RunLog(path, connection, header)
+            connection = sqlite3.connect(path, timeout=_BUSY_SECONDS)
+        with closing(connection):
+            stored = _read_header(path, connection)
+            if stored is None:
+                _create(path, connection, header)
+            elif stored.id != header.id:
+                raise StorageError(
+                    f"The run log {path} holds the run {stored.id}, not {header.id}: it was "
+                    "renamed or changed. Move it away and run the same command again."
+                )
+            yield RunLog(path, connection, header)
 
 
 @contextmanager
@@ -133,28 +172,47 @@ def read_log(path: Path) -> Iterator[RunLog | None]:
 def check_free(path: Path) -> None:
     """Raise if another run is writing to this log."""
     if path.exists():
-        with writing(path), _lock(path):
+        with locked(path, wait=False):
             pass
 
 
-@contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    lock = FileLock(path.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise StorageError(
-            f"Another run is writing to the run log {path}. Wait for it to end, or stop it and "
-            "run this command again to carry on from where it was."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+def _salvage(path: Path, header: RunHeader) -> None:
+    """If pages of the database are damaged, move the measurements on the others to a new one."""
+    if not path.is_file():
+        return
+    with _reading(path), closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as old:
+        old.execute("PRAGMA writable_schema = ON")  # SQLite then opens a truncated file too.
+        stored = _read_header(path, old)
+        if stored is None or stored.id != header.id or _is_sound(old):
+            return
+        draft = path.with_suffix(".tmp")
+        draft.unlink(missing_ok=True)
+        with writing(draft), closing(sqlite3.connect(draft)) as new:
+            _create(draft, new, header)
+            with new:
+                new.executemany("INSERT INTO measurements VALUES (?, ?)", _readable_rows(old))
+    with writing(path):
+        shutil.copyfile(path, path.with_suffix(".damaged"))
+        draft.replace(path)
 
 
-def _decoded(body: bytes) -> Measurement:
-    return Measurement.model_validate_json(zlib.decompress(body))
+def _is_sound(connection: sqlite3.Connection) -> bool:
+    try:
+        return bool(connection.execute("PRAGMA quick_check(1)").fetchone() == ("ok",))
+    except sqlite3.DatabaseError as error:
+        if is_lock_failure(error):
+            raise
+        return False
+
+
+def _readable_rows(connection: sqlite3.Connection) -> Iterator[tuple[int, bytes]]:
+    number = last_read = 0
+    while number - last_read < _LONGEST_GAP:
+        with suppress(sqlite3.DatabaseError):
+            if row := connection.execute(_SELECT_BODY, (number,)).fetchone():
+                last_read = number
+                yield number, row[0] or b""
+        number += 1
 
 
 def _create(path: Path, connection: sqlite3.Connection, header: RunHeader) -> None:
@@ -183,7 +241,9 @@ def _read_header(path: Path, connection: sqlite3.Connection) -> RunHeader | None
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.DatabaseError, zlib.error, ValueError, TypeError) as error:
+    except (sqlite3.DatabaseError, ValueError, TypeError) as error:
+        if is_lock_failure(error):
+            raise LockError(path, error) from error
         raise StorageError(
             f"The run log {path} is damaged or unreadable ({str(error).splitlines()[0]}). Restore "
             "it, or move it away and run the same command to measure again. Score files made "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AwareDatetime,
@@ -19,8 +19,16 @@ from pydantic import (
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import ScoresError
 from lm_eval_icl_select.files import parse, replace_file
-from lm_eval_icl_select.identity import ModelIdentity, PromptFormat, Weights
+from lm_eval_icl_select.identity import (
+    ModelIdentity,
+    ModelSettings,
+    PromptFormat,
+    ReferenceAnswers,
+    Tokenisation,
+    Weights,
+)
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.shell import as_argument
 
 FORMAT: Literal[1] = 1
 RowKey = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
@@ -77,6 +85,19 @@ class Provenance(BaseModel, frozen=True):
     asked_dev: int | None = None
     asked_subsets: int | None = None
     """`--subsets`, for a search or where the run fell short of it."""
+    budget: int | None = None
+    """For a search, the `--budget` that stops it at the same place."""
+    warm_start: int | None = None
+    gen_kwargs: dict[str, Any] | None = None
+    """The generation settings that `--gen_kwargs` changed."""
+    model_settings: ModelSettings | None = None
+    tokenisation: Tokenisation | None = None
+    helpers: str | None = None
+    """Hash of the code that the task's judging functions call."""
+    task_config: str | None = None
+    """Hash of the task's settings, which a group may have overridden."""
+    has_spare_rows: bool = True
+    """Whether the task has rows left for a larger dev set."""
 
     @property
     def pool_flag(self) -> int:
@@ -111,6 +132,10 @@ class ScoreFile(BaseModel, frozen=True):
     """All that comes before the question, at lm-eval's default seed. Only the report reads it."""
     subset_metrics: list[FiniteFloat] | None = None
     """What each subset scored, for a `+` task, whose metric only its own code can compute."""
+    reference: ReferenceAnswers | None = None
+    """For a model with no weight hash, the stored requests by which it is recognised."""
+    is_chosen: bool = True
+    """False for a file that `compare` made, which never takes the place of another."""
 
     @model_validator(mode="after")
     def _holds_the_pool(self) -> ScoreFile:
@@ -132,6 +157,55 @@ class ScoreFile(BaseModel, frozen=True):
         )
 
     @property
+    def precedence(self) -> tuple[bool, float]:
+        """Of the files that suit an evaluation, the one with the highest is in use.
+
+        That is the newest that `score` made, or else the oldest that `compare` made. The time is
+        the one in the file, because copying or checking out a file changes its own.
+        """
+        time = self.created.timestamp()
+        return self.is_chosen, time if self.is_chosen else -time
+
+    @property
+    def experiment(self) -> list[object]:
+        """Equal for files that differ at most in how long their runs went on."""
+        made, pool = self.made, sorted(example.id for example in self.examples)
+        format = self.prompt_format.model_dump()
+        return [
+            self.task,
+            self.num_fewshot,
+            made.runs,
+            made.score_seed,
+            pool,
+            format,
+            made.metric,
+            made.objective,
+        ]
+
+    @property
+    def length(self) -> list[float]:
+        """How long its runs went on. A backend that counts no tokens needs the later figures."""
+        made, prompts_tried = self.made, self.diagnostics.get("prompts_tried")
+        return [made.tokens, made.subsets or 0, prompts_tried or 0, made.scored]
+
+    @property
+    def summary(self) -> str:
+        """Its k, sizes and cost."""
+        made = self.made
+        parts = [f"k={self.num_fewshot}", f"pool {made.pool}"]
+        if self.dev_rows:
+            parts.append(f"dev {made.dev}")
+        if made.subsets:
+            parts.append(f"{made.subsets:,} subsets")
+        if prompts_tried := self.diagnostics.get("prompts_tried"):
+            parts.append(f"{prompts_tried:,} prompts tried")
+        if made.score_seed != DEFAULT_SCORE_SEED:
+            parts.append(f"score seed {made.score_seed}")
+        if made.tokens:
+            parts.append(f"{made.tokens:,} tokens")
+        return ", ".join(parts)
+
+    @property
     def is_usable(self) -> bool:
         return self.score_name is None or self.made.scored >= self.num_fewshot
 
@@ -145,6 +219,9 @@ class ScoreFile(BaseModel, frozen=True):
             "dev": made.dev_flag,
             "encoder": made.encoder,
             "subsets": made.subsets or (None if made.search_seed is None else made.asked_subsets),
+            "budget": None if made.complete else made.budget,
+            "warm_start": made.warm_start,
+            "gen_kwargs": as_argument(made.gen_kwargs or {}),
             "metric": made.metric,
             "search_seed": made.search_seed if made.search_seed != made.score_seed else None,
             "score_seed": made.score_seed if made.score_seed != DEFAULT_SCORE_SEED else None,

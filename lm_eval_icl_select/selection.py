@@ -69,7 +69,7 @@ def take_pattern(ranking: Sequence[Example], pattern: Sequence[str]) -> list[Exa
         if example is None:
             raise UsageError(
                 f"icl_labels asks for more examples of {label} than can be picked. Change the "
-                "pattern, or score a larger --pool."
+                "pattern, or score more examples with that label."
             )
         left.remove(example)
         taken.append(example)

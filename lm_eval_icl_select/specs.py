@@ -31,7 +31,7 @@ STUDIES = {
 }
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 REPORT_NAME = "report.html"
-_LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1}
+_LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1, "warm_start": 2}
 MOST_SUBSETS = 1_000_000
 _MOST_SEEDS, _MOST_COUNTED = 1_000, 2_000
 _COUNTED_STUDIES = ("position", "patterns", "top")
@@ -58,6 +58,10 @@ class ScoreSpec:
     set_aside: int | None = None
     confirm_run_unsafe_code: bool = False
     gen_kwargs: Mapping[str, Any] | None = field(default=None, repr=False)
+    warm_start: int | None = None
+    """How many logged subsets of `influence` a search starts from."""
+    limit: float | None = None
+    """The test rows that will be evaluated, which must fit the model's window. Default: all."""
 
     def __post_init__(self) -> None:
         if not self.task_names:
@@ -68,6 +72,7 @@ class ScoreSpec:
                 raise UsageError(f"--{name} must be a whole number from {least} up, not {value!r}.")
         if (self.subsets or 0) > MOST_SUBSETS:
             raise UsageError(f"--subsets must be at most {MOST_SUBSETS:,}.")
+        _check_limit(self.limit)
         if self.include_path and not Path(self.include_path).is_dir():
             raise UsageError(f"--include_path {self.include_path} is not a folder. Correct it.")
 
@@ -255,6 +260,10 @@ def _check_evaluation(seeds: int | Sequence[int], limit: float | None) -> None:
     count = seeds if isinstance(seeds, int) else len(seeds)
     if not 1 <= count <= _MOST_SEEDS:
         raise UsageError(f"--seeds must be from 1 to {_MOST_SEEDS:,}, not {count}.")
+    _check_limit(limit)
+
+
+def _check_limit(limit: float | None) -> None:
     if limit is not None and not 0 < limit < math.inf:
         raise UsageError(f"--limit must be a number of rows or a fraction, not {limit}.")
 

@@ -60,7 +60,8 @@ def _score(flags: argparse.Namespace) -> int:
     if flags.dry_run:
         output.show_costs(estimate(model, spec).costs, spec.budget)
         return 0
-    passed_on = {name: getattr(flags, name) for name in ("limit", "seed", "output_path")}
+    passed_on = {name: getattr(flags, name) for name in ("seed", "output_path")}
+    passed_on["limit"] = flags.limit and f"{flags.limit:.15g}"
 
     def show(written: Sequence[StoredScores]) -> None:
         for stored in written:

@@ -36,11 +36,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_scoring(score)
     _add_passed_on(score)
 
-    summary = "Score what is missing, evaluate over several seeds, and print a leaderboard."
+    summary = "Test prompts against random examples over several seeds. Scores what is missing."
     compare = commands.add_parser("compare", help=summary, description=summary)
     _add_model(compare)
     _add_tasks(compare, k={"type": _numbers, "metavar": "K,K", "default": []})
-    _add_scoring(compare)
+    _add_scoring(compare, "scoring (with none of these, the stored prompt is tested)")
     _add_comparison(compare)
 
     summary = "Write one HTML page from what is stored. It needs no model and no network."
@@ -56,7 +56,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     study.add_argument("name", choices=STUDIES, metavar="NAME", help="one of those above")
     _add_model(study)
     _add_tasks(study, k={"type": _numbers, "metavar": "K", "default": []})
-    _add_scoring(study, "scoring (what is not given is as in the newest score file)")
+    _add_scoring(study, "scoring (what is not given is as in the score file in use)")
     _add_study(study)
 
     summary = "Write the picked examples in a form that needs nothing of this package."
@@ -147,13 +147,14 @@ def _add_scoring(parser: argparse.ArgumentParser, title: str = "scoring") -> Non
         metavar="M",
         help="default: 30 x pool / k, and a fifth of that cost for search; more extends a run",
     )
-    add("--budget", help="stop after so many tokens (2M) or so much time (10min)")
+    add("--budget", help="stop early, after so many tokens (2M) or so much time (10min)")
     add(
         "--score_seed",
         type=int,
         help=f"draws pool, dev and subsets (default: {DEFAULT_SCORE_SEED})",
     )
     add("--search_seed", type=int, help="varies search on the same rows (default: --score_seed)")
+    add("--warm_start", type=int, metavar="M", help="start search from M subsets of influence")
     add("--metric", help="one of the task's, or probability (default: the task's first)")
     add("--encoder", default=DEFAULT_ENCODER, help="for similarity (default: %(default)s)")
     add("--dry_run", action="store_true", help="print the cost and write nothing")
@@ -163,7 +164,7 @@ def _add_passed_on(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "evaluation", "These change no score. They go into the lm_eval command printed at the end."
     ).add_argument
-    add("--limit", "-L", metavar="N", help="test rows")
+    add("--limit", "-L", type=float, metavar="N", help="test rows")
     add("--seed", help="orders the examples, and makes the picks of random")
     add("--output_path", "-o", metavar="PATH", help="where lm_eval saves its results")
 

@@ -24,21 +24,28 @@ _MOST_POSITIONS_SHOWN = 8
 
 
 def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
-    table = new_table("Run", "To measure", "Done before", "Tokens", "Estimated time")
+    table = new_table("Run", "To measure", "Done before", "Requests", "Tokens", "Estimated time")
     for cost in costs:
         left = cost.steps - cost.logged
         plural = "" if left == 1 else "es" if cost.unit.endswith(("ch", "ss")) else "s"
-        steps = f"{left:,} {cost.unit}{plural}"
-        table.add_row(cost.run, steps, f"{cost.logged:,}", f"{cost.tokens:,}", _time(cost.seconds))
+        table.add_row(
+            cost.run, f"{left:,} {cost.unit}{plural}", f"{cost.logged:,}", *_usage([cost])
+        )
     if len(costs) != 1:
-        tokens, seconds = sum(one.tokens for one in costs), sum(one.seconds for one in costs)
-        table.add_row("Total", "", "", f"{tokens:,}", _time(seconds))
+        table.add_row("Total", "", "", *_usage(costs))
     show_table(table)
     if budget:
         print(f"That is the cost with no budget. Scoring stops when it reaches --budget {budget}.")
-        if any(cost.unit == "dev pass" for cost in costs):
-            print("With no --subsets, a search may go on past this cost, up to that budget.")
+    if any(cost.seconds is None for cost in costs):
+        print("The server was sent no request, so its time is unknown.")
     print("Estimated from a sample of the prompts. Nothing was written.")
+
+
+def _usage(costs: Sequence[Cost]) -> list[str]:
+    requests, tokens = sum(cost.requests for cost in costs), sum(cost.tokens for cost in costs)
+    times = [cost.seconds for cost in costs if cost.seconds is not None]
+    time = _time(sum(times)) if len(times) == len(costs) else "unknown"
+    return [f"{requests:,}", f"{tokens:,}", time]
 
 
 def show_comparison(comparison: Comparison) -> None:

@@ -17,6 +17,7 @@ from lm_eval_icl_select.collect.cost import STEPS_SAMPLED, Cost, cost_of
 from lm_eval_icl_select.collect.instruments import Scorer, Step
 from lm_eval_icl_select.collect.planner import RunPlanner
 from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.harness.objective import samples_answers
 from lm_eval_icl_select.harness.probing import log_biases
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.runlog import Measurement, RunHeader, RunLog, extend_log, read_log
@@ -25,6 +26,8 @@ from lm_eval_icl_select.runlog import Measurement, RunHeader, RunLog, extend_log
 class Ask(NamedTuple):
     shots: Sequence[Row]
     calibrated: bool = False
+    seed: int | None = None
+    """The evaluation seed. Only a task that samples its answers depends on it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,22 +38,22 @@ class Bench:
 
     def answers(self, asks: Sequence[Ask]) -> Iterator[Measurement]:
         """One for each ask. Those that the log lacks are measured, and stored at once."""
-        keys = [self._key(ask.shots) for ask in asks]
+        keys = [self._key(ask) for ask in asks]
         with extend_log(self._path, self._header) as log:
             numbers = _index(log)
             total, missing = len(set(keys)), set(keys) - numbers.keys()
 
             def store(key: str, measurement: Measurement) -> None:
                 numbers[key] = len(log)
-                log.append(numbers[key], measurement.model_copy(update={"prompt": key}))
+                log.write(numbers[key], measurement.model_copy(update={"prompt": key}))
 
             with tqdm(
                 desc=self.name, total=total, initial=total - len(missing), unit="prompt"
             ) as bar:
-                for key, (shots, calibrated) in zip(keys, asks, strict=True):
+                for key, (shots, calibrated, seed) in zip(keys, asks, strict=True):
                     if key not in numbers:
                         step = Step(range(len(shots)), range(len(self.rows)))
-                        store(key, self._scorer(shots).measure(step))
+                        store(key, self._scorer(shots, seed).measure(step))
                         bar.update()
                     answer, bias_key = log.at(numbers[key]), f"{key} bias"
                     if calibrated and bias_key not in numbers:
@@ -63,7 +66,7 @@ class Bench:
             known = {} if log is None else _index(log)
         by_k: dict[int, dict[str, Sequence[Row]]] = defaultdict(dict)
         for ask in asks:
-            by_k[len(ask.shots)][self._key(ask.shots)] = ask.shots
+            by_k[len(ask.shots)][self._key(ask)] = ask.shots
         for k, prompts in sorted(by_k.items()):
             left = [shots for key, shots in prompts.items() if key not in known]
             sample = left[:: max(len(left) // STEPS_SAMPLED, 1)]
@@ -71,9 +74,9 @@ class Bench:
             steps = [
                 Step(range(k * at, k * at + k), range(len(self.rows))) for at in range(len(sample))
             ]
-            tokens, seconds = cost_of(scorer, steps, len(left))
+            usage = cost_of(scorer, steps, len(left))
             name, logged = f"{self.name} at k={k}", len(prompts) - len(left)
-            yield Cost(name, "prompt", len(prompts), logged, tokens, seconds)
+            yield Cost(name, "prompt", len(prompts), logged, *usage)
 
     @cached_property
     def _header(self) -> RunHeader:
@@ -85,12 +88,14 @@ class Bench:
     def _path(self) -> Path:
         return self.planner.log_path(self._header)
 
-    def _key(self, shots: Sequence[Row]) -> str:
-        return digest([self.planner.prompter.task.as_shown(row) for row in shots])
+    def _key(self, ask: Ask) -> str:
+        task = self.planner.prompter.task
+        examples = [task.as_shown(row) for row in ask.shots]
+        return digest([examples, ask.seed] if samples_answers(task) else examples)
 
-    def _scorer(self, shots: Sequence[Row]) -> Scorer:
+    def _scorer(self, shots: Sequence[Row], seed: int | None = None) -> Scorer:
         prompter = self.planner.prompter
-        return Scorer(prompter, shots, self.rows, prompter.task.is_plus)
+        return Scorer(prompter, shots, self.rows, prompter.task.is_plus, seed)
 
     def _bias(self, shots: Sequence[Row], answer: Measurement) -> Measurement:
         started, queries = time.monotonic(), list(zip(self.rows, answer.shown, strict=True))
@@ -102,7 +107,7 @@ class Bench:
 
 
 def _index(log: RunLog) -> dict[str | None, int]:
-    return {one.prompt: number for number, one in enumerate(log.first(len(log)))}
+    return {one.prompt: number for number, one in log.intact()}
 
 
 def _less(answer: Measurement, bias: Measurement) -> Measurement:

@@ -6,11 +6,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from lm_eval_icl_select.collect.instruments import Instrument, Step
+from lm_eval_icl_select.harness.tokens import estimate_tokens
 
 STEPS_SAMPLED = 5
 _SECONDS_TIMED = 3.0
+
+
+class Usage(NamedTuple):
+    tokens: int = 0
+    seconds: float | None = 0.0
+    requests: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,17 +27,24 @@ class Cost:
     unit: str
     steps: int
     logged: int
-    """Steps that are measured already. The tokens and seconds are for the others."""
+    """Steps that are measured already. The figures below are for the others."""
     tokens: int
-    seconds: float
+    """Estimated from the length of the text, for a backend with no tokenizer."""
+    seconds: float | None
+    """None for a server, which a dry run does not call."""
+    requests: int
 
 
-def cost_of(instrument: Instrument, sample: Sequence[Step], steps: float) -> tuple[int, float]:
-    """The tokens and seconds of `steps` steps like those in `sample`."""
+def cost_of(instrument: Instrument, sample: Sequence[Step], steps: float) -> Usage:
+    """The cost of `steps` steps like those in `sample`."""
     if not steps:
-        return 0, 0.0
+        return Usage()
     tokens = fmean(map(instrument.tokens, sample))
-    return round(tokens * steps), _seconds_for(instrument, sample[0], tokens) * steps
+    requests = [instrument.requests(step) for step in sample]
+    seconds = _seconds_for(instrument, sample[0], tokens) * steps if instrument.is_free else None
+    tokens = tokens or fmean(map(estimate_tokens, requests))
+    count = fmean(sum(request.repeats for request in of_step) for of_step in requests)
+    return Usage(round(tokens * steps), seconds, round(count * steps))
 
 
 def _seconds_for(instrument: Instrument, step: Step, tokens: float) -> float:

@@ -7,14 +7,16 @@ whole by one of them, so the results do not depend on how many there are.
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from lm_eval_icl_select.errors import CrewError, IclSelectError, UsageError
 
+T = TypeVar("T")
 Piece = tuple[Hashable, tuple[Any, ...]]
 """The key of a function that every process has, and its arguments."""
 
@@ -34,6 +36,25 @@ def go_alone() -> None:
     """Forget the launcher, or loading a model would wait for processes that have left."""
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)
+
+
+def from_leader(compute: Callable[[], T]) -> T:
+    """Run `compute` in the first process alone, and give every process its result or error."""
+    if process_count() == 1:
+        return compute()
+    import torch.distributed as distributed
+
+    group, box = _join(), list[Any]([None])
+    if is_leader():
+        try:
+            box[0] = compute()
+        except IclSelectError as error:
+            box[0] = IclSelectError(str(error))
+    distributed.broadcast_object_list(box, 0, group)
+    if isinstance(box[0], IclSelectError):
+        raise box[0]
+    result: T = box[0]
+    return result
 
 
 class Crew:
@@ -115,6 +136,7 @@ class Crew:
             ) from None
 
 
+@functools.cache
 def _join() -> Any:
     """Only Python objects are sent, so Gloo serves on GPUs too."""
     import torch.distributed as distributed

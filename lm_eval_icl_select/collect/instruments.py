@@ -13,6 +13,7 @@ from lm_eval_icl_select.harness.asking import loglikelihoods, respond
 from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.models import seed_sampling
 from lm_eval_icl_select.harness.prompts import Prompt, Prompter
+from lm_eval_icl_select.harness.recognition import is_server
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.tokens import answer_length, count_tokens, remembering_tokens
 from lm_eval_icl_select.runlog import Measurement
@@ -30,6 +31,13 @@ class Instrument(Protocol):
 
     def tokens(self, step: Step, /) -> int: ...
 
+    def requests(self, step: Step) -> list[Any]:
+        """Those that the step sends to the scored model."""
+
+    @property
+    def is_free(self) -> bool:
+        """Whether measuring costs only time, so that a dry run may try it."""
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -39,6 +47,8 @@ class Scorer:
     pool: Sequence[Row]
     queries: Sequence[Row]
     keeps_responses: bool = False
+    seed: int | None = None
+    """For sampled answers. With None, the steps decide it."""
 
     def measure(self, step: Step) -> Measurement:
         return self.measure_all([step])[0]
@@ -47,7 +57,8 @@ class Scorer:
         """In one call, so that prompts share a common start. The first has the cost."""
         started = time.monotonic()
         if self.prompter.task.OUTPUT_TYPE == "generate_until":
-            seed_sampling(int(digest([[*step.shots, *step.queries] for step in steps]), 16))
+            of_steps = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
+            seed_sampling(of_steps if self.seed is None else self.seed)
         with remembering_tokens(self.prompter.lm):
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
             tokens = self._cost(prompts)
@@ -64,6 +75,14 @@ class Scorer:
     def tokens(self, *steps: Step) -> int:
         with remembering_tokens(self.prompter.lm):
             return self._cost([prompt for step in steps for prompt in self._prompts(step)])
+
+    def requests(self, step: Step) -> list[Any]:
+        with remembering_tokens(self.prompter.lm):
+            return [request for prompt in self._prompts(step) for request in prompt.requests]
+
+    @property
+    def is_free(self) -> bool:
+        return not is_server(self.prompter.lm)
 
     def _prompts(self, step: Step) -> list[Prompt]:
         shots = [self.pool[index] for index in step.shots]
@@ -108,6 +127,13 @@ class Embedder:
 
     def tokens(self, step: Step) -> int:
         return 0
+
+    def requests(self, step: Step) -> list[Any]:
+        return []
+
+    @property
+    def is_free(self) -> bool:
+        return True
 
 
 @functools.lru_cache(maxsize=1)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -22,7 +22,11 @@ from lm_eval_icl_select.collect.instruments import (
 from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.collect.searching import SearchRun
 from lm_eval_icl_select.collect.subsets import Subsets
+from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.errors import DamagedMeasurementError
 from lm_eval_icl_select.harness.fingerprint import arithmetic_of, hash_folder
+from lm_eval_icl_select.harness.model_settings import sampling_seed
+from lm_eval_icl_select.harness.objective import generates, helpers_hash
 from lm_eval_icl_select.harness.probing import content_free_rows
 from lm_eval_icl_select.harness.prompts import Prompter, template_hash
 from lm_eval_icl_select.harness.rows import Row
@@ -46,11 +50,9 @@ class Request:
 
     k: int
     subsets: int | None
-    has_budget: bool
     search_seed: int
     encoder: str
-    borrows: bool = True
-    """Whether a search may start from the log of `influence`."""
+    warm_start: int | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class RunPlanner:
         pool = self.rows.pool
         match need:
             case "subsets":
-                return self._subsets_so_far(request)
+                return replace(self._subsets(request.k, request.subsets), fewest_steps=2)
             case "search":
                 return self._search(request)
             case "one_shot":  # Each example once is what subsets of one are, so they share a log.
@@ -105,39 +107,57 @@ class RunPlanner:
     @cached_property
     def _model_settings(self) -> dict[str, Any]:
         weights = [self.model.key, self.model.weights.signs]
-        return {"model": weights, **arithmetic_of(self.prompter.lm)}
-
-    def _subsets_so_far(self, request: Request) -> Run:
-        run = replace(self._subsets(request.k, request.subsets), fewest_steps=2)
-        if request.subsets is not None or not is_leader():
-            return run
-        # The default is a floor, so that it never replaces scores made from a longer run.
-        with read_log(self.log_path(run.header)) as log:
-            return replace(run, length=max(run.length, 0 if log is None else len(log)))
+        lm, settings = self.prompter.lm, self.prompter.model_settings
+        seed = (
+            sampling_seed(lm, self.prompter.model_args) if generates(self.prompter.task) else None
+        )
+        arguments = {**(settings.unknown or {}), **settings.known}
+        return {
+            "model": weights,
+            **arithmetic_of(lm),
+            **_if_set(arguments=digest(arguments) if arguments else None, sampling_seed=seed),
+        }
 
     def _search(self, request: Request) -> Run:
         task, subsets = self.prompter.task, self._subsets(request.k, None)
         queries = search_queries(self.rows.pool if task.splits.can_ask_pool else (), self.rows.dev)
-        metric = task.metric(self.metric, queries)
+        metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
         settings = {**subsets.header.settings, "policy": VERSION, "seed": request.search_seed}
-        header = RunHeader(
-            kind="search",
-            settings=settings | _if_set(metric=metric.identity, alone=not request.borrows or None),
-            pool=subsets.header.pool,
-            queries=[row.example for row in queries],
-        )
-        default = math.inf if request.has_budget else _SEARCH_SHARE * subsets.length
+        settings |= _if_set(metric=metric.identity)
+        start = {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
+
+        def header_with(settings: dict[str, Any]) -> RunHeader:
+            examples = [row.example for row in queries]
+            return RunHeader(
+                kind="search", settings=settings, pool=subsets.header.pool, queries=examples
+            )
+
+        header = header_with(settings | start | _if_set(helpers=helpers))
+        # Format 1 also has search logs whose ids say nothing of their start or of the helpers.
+        if not request.warm_start and self._is_same_search(header_with(settings), helpers):
+            header = header_with(settings)
         return SearchRun(
             f"{self.prompter.task.template.title} search for {request.k}",
             header,
             self._scorer(queries),
             Policy(Problem(header.pool, metric), request.k, request.search_seed),
             full_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
-            passes=request.subsets or default,
-            keeps_longer_log=request.subsets is None,
+            passes=request.subsets or _SEARCH_SHARE * subsets.length,
             metric=metric,
-            subsets_log=self.log_path(subsets.header) if request.borrows else None,
+            subsets_log=self.log_path(subsets.header),
+            warm_start=request.warm_start or 0,
         )
+
+    def _is_same_search(self, header: RunHeader, helpers: str | None) -> bool:
+        """Whether that log exists, had no warm start, and was not guided by other code."""
+        if not is_leader():
+            return False
+        with read_log(self.log_path(header)) as log, suppress(DamagedMeasurementError):
+            if not log or log.at(0).round == 0:
+                return False
+        files = self.store.score_files(self.prompter.task.task_name, self.model, skip_damaged=True)
+        made = (file.scores.made for file in files if header.id in file.scores.made.runs)
+        return all(provenance.helpers in (None, helpers) for provenance in made)
 
     def _subsets(self, k: int, wanted: int | None) -> FixedRun:
         pool, dev = self.rows.pool, self.rows.dev

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost
 from lm_eval_icl_select.collect.crew import Crew
 from lm_eval_icl_select.errors import UsageError
@@ -42,6 +42,8 @@ class Reading:
     measurements: Callable[[], Iterable[Measurement]]
     progress: Progress
     complete: bool
+    budget: int | None = None
+    """For a search, the `--budget` that stops it at the same place."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,22 @@ class Run(ABC):
     header: RunHeader
     metric: Metric | None = field(default=None, kw_only=True)
     """What its answers are judged by, if they are."""
+    token_budget: float = field(default=math.inf, kw_only=True)
+    """Measurements past this are neither made nor read, even if the log holds them."""
 
     @property
     @abstractmethod
     def prompts(self) -> float:
         """About how many the whole run sends to the model."""
 
+    @property
+    def needs_other_run(self) -> bool:
+        """Whether it reads another run's log, and so must come after that run."""
+        return False
+
     @abstractmethod
-    def collect(self, log: RunLog, budget: Budget, crew: Crew) -> int:
-        """Add what `log` lacks, as far as the budget allows. Gives the tokens to charge to it."""
+    def collect(self, log: RunLog, deadline: float, crew: Crew) -> int:
+        """Add what `log` lacks, until the budget or the deadline. Gives the tokens to charge."""
 
     @abstractmethod
     def read(self, log: RunLog) -> Reading: ...

@@ -13,11 +13,11 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.cost import Cost, cost_of
 from lm_eval_icl_select.collect.crew import Crew
 from lm_eval_icl_select.collect.instruments import Scorer, Step
 from lm_eval_icl_select.collect.runs import Progress, Reading, Run
+from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.runlog import Measurement, RunLog, read_log
 from lm_eval_icl_select.search.belief import Belief, History
@@ -26,7 +26,6 @@ from lm_eval_icl_select.search.problem import Shots
 
 # An interval for the gain needs two random prompts.
 _FEWEST_ROUNDS = 2
-_MOST_BORROWED = 240
 
 
 @dataclass
@@ -51,19 +50,26 @@ class SearchRun(Run):
     full_passes: Sequence[Step]
     """A sample of random subsets on all of dev, whose cost is the unit of `passes`."""
     passes: float
-    keeps_longer_log: bool = False
-    subsets_log: Path | None = None
+    subsets_log: Path
+    warm_start: int = 0
+    """How many measurements it copies from the start of `subsets_log`."""
 
     @property
     def prompts(self) -> float:
         return self.passes * len(self.full_passes[0].queries)
 
-    def collect(self, log: RunLog, budget: Budget, crew: Crew) -> int:
+    @property
+    def needs_other_run(self) -> bool:
+        return bool(self.warm_start)
+
+    def collect(self, log: RunLog, deadline: float, crew: Crew) -> int:
         """In the first process alone, since each round waits for the one before."""
-        if not len(log) and self.subsets_log:
-            _borrow(self.subsets_log, log)
+        if log.damaged():
+            self._repair(log)
+        if not len(log):
+            log.write(0, *self._copied_subsets())
         try:
-            self._search(log, budget)
+            self._search(log, deadline)
         except KeyboardInterrupt:
             logger.info("Checking the best prompt so far. Press Ctrl-C again to skip that.")
             self._check(log)
@@ -78,40 +84,41 @@ class SearchRun(Run):
             yield from (one for one in log.first(state.entries) if one.round is not None)
             yield from [check] if check else []
 
-        return Reading(measurements, Progress.of(measurements()), not self._next_round(state)[0])
+        is_complete = not self._next_round(state)[0]
+        budget = state.spent + self._reserve if self.scorer.prompter.counts_tokens else None
+        return Reading(measurements, Progress.of(measurements()), is_complete, budget)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         """An upper bound, since the search may stop early."""
         state = _State(History(self.policy.problem)) if log is None else self._replay(log)
         done = state.spent / self._pass_cost
         left = max(self.passes - done, 0) if self._next_round(state)[0] else 0
-        tokens, seconds = cost_of(self.scorer, self.full_passes, left)
-        return Cost(
-            self.name, "dev pass", round(done) + math.ceil(left), round(done), tokens, seconds
-        )
+        usage = cost_of(self.scorer, self.full_passes, left)
+        return Cost(self.name, "dev pass", round(done) + math.ceil(left), round(done), *usage)
 
-    def _search(self, log: RunLog, budget: Budget) -> None:
+    def _search(self, log: RunLog, deadline: float) -> None:
         state, pace = self._replay(log), 0.0
-        most = min(self._limit, budget.tokens)
-        total = None if math.isinf(most) else round(most)
+        if state.spent and state.spent + self._reserve > self.token_budget:
+            raise self._too_small(state.spent + self._reserve)
+        total = round(min(self._limit, self.token_budget))
         with tqdm(desc=self.name, total=total, initial=state.spent, unit="token") as bar:
             while True:
                 started, can_stop = time.monotonic(), state.history.rounds >= _FEWEST_ROUNDS
                 # A round and the check must both end in time.
-                if can_stop and started + 2 * pace > budget.deadline:
+                if can_stop and started + 2 * pace > deadline:
                     return
                 steps, cost = self._next_round(state)
                 if not steps:
                     if not cost:
                         logger.info("%s: stopped early, as more is unlikely to help.", self.name)
                     return
-                if state.spent + cost + self._reserve > budget.tokens:
+                if state.spent + cost + self._reserve > self.token_budget:
                     if can_stop:
                         return
                     raise self._too_small(_FEWEST_ROUNDS * cost + self._reserve)
                 number = {"round": state.history.rounds + 1}
                 measured = [one.model_copy(update=number) for one in self.scorer.measure_all(steps)]
-                log.append(len(log), *measured)
+                log.write(len(log), *measured)
                 state.add(measured)
                 bar.update(cost)
                 pace = time.monotonic() - started
@@ -120,11 +127,11 @@ class SearchRun(Run):
         """No steps if the search is over: with the cost that did not fit, if that is why."""
         steps = [Step(*request) for request in self.policy.next_round(state.history)]
         cost = self._cost(*steps) if steps else 0
-        return (steps if self._fits(state, cost) else []), cost
+        return (steps if self._fits(state, cost, self._limit) else []), cost
 
-    def _fits(self, state: _State, cost: int) -> bool:
+    def _fits(self, state: _State, cost: int, limit: float) -> bool:
         must = state.history.rounds < _FEWEST_ROUNDS
-        return must or state.spent + cost + self._reserve <= self._limit
+        return must or state.spent + cost + self._reserve <= limit
 
     def _check(self, log: RunLog) -> int:
         """Measure the leader on the held-aside rows. Gives the tokens of all that was needed."""
@@ -134,21 +141,55 @@ class SearchRun(Run):
         leader = Belief(state.history).leader
         if leader not in state.checks:
             state.checks[leader] = self.scorer.measure(Step(leader, held_aside))
-            log.append(len(log), state.checks[leader])
+            log.write(len(log), state.checks[leader])
         return state.spent + state.checks[leader].tokens
 
     def _replay(self, log: RunLog) -> _State:
         state, is_within = _State(History(self.policy.problem)), True
+        limit = min(self._limit, self.token_budget)
         for number, group in groupby(log.first(len(log)), key=lambda one: one.round):
             measurements = list(group)
             if number is None:
                 state.checks |= {tuple(one.shots): one for one in measurements}
-            elif is_within and (self.keeps_longer_log or self._fits(state, _charge(measurements))):
+            elif is_within and self._fits(state, _charge(measurements), limit):
                 state.add(measurements)
             else:
                 is_within = False
             state.entries += is_within * len(measurements)
         return state
+
+    def _repair(self, log: RunLog) -> None:
+        """Replay the policy over the intact measurements, and repeat only the others."""
+        logger.warning("%s has damaged measurements. Repeating them.", log.path)
+        intact = [measurement for _, measurement in log.intact()]
+        known = {(found.round, tuple(found.shots), tuple(found.queries)): found for found in intact}
+        repaired, state = self._copied_subsets(), _State(History(self.policy.problem))
+        state.add(repaired)
+        for number in range(1, max((found.round or 0 for found in intact), default=0) + 1):
+            steps = [Step(*request) for request in self.policy.next_round(state.history)]
+            measured: list[Measurement] = []
+            for step in steps:
+                found = known.get((number, tuple(step.shots), tuple(step.queries)))
+                tokens = 0 if measured else self.scorer.tokens(*steps)
+                changes = {"round": number, "tokens": tokens}
+                measured.append((found or self.scorer.measure(step)).model_copy(update=changes))
+            state.add(measured)
+            repaired += measured
+        log.rewrite([*repaired, *(found for found in intact if found.round is None)])
+
+    def _copied_subsets(self) -> list[Measurement]:
+        """Copied, so that the search resumes without the other log."""
+        if not self.warm_start:
+            return []
+        with read_log(self.subsets_log) as subsets:
+            found = [] if subsets is None else list(subsets.first(self.warm_start))
+        if len(found) < self.warm_start:
+            raise UsageError(
+                f"--warm_start {self.warm_start} needs that many subsets on the same rows and k, "
+                f"and {len(found)} are logged. First run the same command with --selectors "
+                f"influence --subsets {self.warm_start}, or leave out --warm_start."
+            )
+        return [measurement.model_copy(update={"round": 0}) for measurement in found]
 
     def _cost(self, *steps: Step) -> int:
         return self.scorer.tokens(*steps) or sum(len(step.queries) for step in steps)
@@ -171,13 +212,6 @@ class SearchRun(Run):
 
 
 def _charge(measurements: Sequence[Measurement]) -> int:
-    """Tokens, or prompts if the backend cannot count tokens. What was borrowed is free."""
+    """Tokens, or prompts if the backend cannot count tokens. A warm start is free."""
     own = [one for one in measurements if one.round]
     return sum(one.tokens for one in own) or sum(len(one.queries) for one in own)
-
-
-def _borrow(path: Path, log: RunLog) -> None:
-    """Copy, so that the search resumes from the same start however the other log grows."""
-    with read_log(path) as subsets:
-        known = [] if subsets is None else list(subsets.first(_MOST_BORROWED))
-    log.append(0, *(one.model_copy(update={"round": 0}) for one in known))

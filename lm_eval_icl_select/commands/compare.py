@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,10 +17,11 @@ from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.files import check_writable, output_target, replace_file
 from lm_eval_icl_select.jobs.contest import Failure, plan_contest
 from lm_eval_icl_select.jobs.evaluations import evaluate_entries, evaluating_functions
-from lm_eval_icl_select.jobs.plan import Job, measuring_functions
-from lm_eval_icl_select.jobs.scoring import score_jobs
+from lm_eval_icl_select.jobs.plan import measuring_functions
+from lm_eval_icl_select.jobs.saving import save_beside
+from lm_eval_icl_select.jobs.scoring import record_model, score_jobs
 from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.results import read_result
+from lm_eval_icl_select.results import Result, read_result
 from lm_eval_icl_select.scores import StoredScores
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.specs import REPORT_NAME, CompareSpec, ReportSpec
@@ -41,9 +44,10 @@ class Comparison:
 
 
 def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
-    """Score and evaluate what is missing. A task that fails is listed, and the others go on.
+    """Test the prompts in use against random examples, and score what is missing.
 
-    Of several processes, all but the first give an empty comparison.
+    A task that fails is listed, and the others go on. Of several processes, all but the first
+    give an empty comparison.
     """
     budget, store = Budget.starting_now(spec.scoring.budget), Store(spec.scoring.dir)
     if is_leader():
@@ -63,21 +67,32 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
 
     for failure in plan.failures:
         fail(failure)
-    scored: dict[Job, StoredScores] = {}
+    scored = {entry.first_job: entry.stored for entry in plan.entries if entry.stored}
+    for stored in scored.values():
+        logger.info("%s: testing %s (%s)", stored.scores.task, stored.path, stored.scores.summary)
+    save = partial(save_beside, is_one_of_several=spec.vary_score_seed)
+    own: dict[Path, Result] = {}
     with crew.leading():
-        for job, outcome in score_jobs(plan.jobs, store.save, budget, crew):
+        record_model(list(scored))
+        for job, outcome in score_jobs(plan.jobs, save, budget, crew, is_comparison=True):
             if isinstance(outcome, IclSelectError):
                 fail(Failure(job.task.task_name, job.k, str(outcome)))
             else:
                 scored[job] = outcome
         ready = [entry for entry in plan.entries if scored.keys() >= set(entry.jobs.values())]
-        for entry, error in evaluate_entries(ready, scored, store, crew):
-            fail(Failure(entry.task.task_name, entry.setting.num_fewshot, str(error)))
+        for entry, result in evaluate_entries(ready, scored, store, crew):
+            if isinstance(result, IclSelectError):
+                fail(Failure(entry.task.task_name, entry.setting.num_fewshot, str(result)))
+            else:
+                own[entry.path(store)] = result
 
-    results = []
+    # Its own results count as the latest, even if another command has just written theirs.
+    now = datetime.now(timezone.utc)
+    results = [result.model_copy(update={"updated": now}) for result in own.values()]
     for path in store.paths_of("results"):
         try:
-            results.append(read_result(path))
+            if path not in own:
+                results.append(read_result(path))
         except IclSelectError as error:
             if all(failure.message != str(error) for failure in failures):
                 fail(Failure(path.parent.name, None, str(error)))

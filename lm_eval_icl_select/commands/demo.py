@@ -19,7 +19,7 @@ _SELECTORS = ("influence", "influence_neg", "best_set", "cbs_maxig")
 
 def demo(model: LM | ModelSpec = SMALL_MODEL, dir: str | Path | None = None) -> Comparison:
     spec = demo_spec(dir)
-    # First, and at its default cost, so that it takes nothing from the others' log.
+    # By itself, since it runs at its default cost and the others stop at fewer subsets.
     alone = replace(spec.scoring, selectors="search", subsets=None)
     search = compare(model, replace(spec, scoring=alone, report=False))
     others = compare(model, spec)

@@ -1,4 +1,4 @@
-"""`--dry_run`: what a command would still cost. Times the model, and writes nothing."""
+"""`--dry_run`: what a command would still cost. It writes nothing, and never calls a server."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec | StudySpec) -
     store = Store(scoring.dir)
     unlimited = replace(scoring, budget=None)
     if isinstance(spec, ScoreSpec):
-        jobs = plan_jobs(model, unlimited)
+        jobs = plan_jobs(model, unlimited, dry_run=True)
         return Forecast(_scoring_costs(jobs), [])
     if isinstance(spec, StudySpec):
         return Forecast(_study_costs(model, spec), [])
-    plan = plan_contest(model, replace(spec, scoring=unlimited))
+    plan = plan_contest(model, replace(spec, scoring=unlimited), dry_run=True)
     costs, failures = [], list(plan.failures)
     for path, run in distinct_runs(plan.jobs).items():
         try:
@@ -65,7 +65,7 @@ def _scoring_costs(jobs: Sequence[Job]) -> list[Cost]:
 
 def _study_costs(model: LM | ModelSpec, spec: StudySpec) -> list[Cost]:
     costs = []
-    for lab, design in rehearse(model, spec, unlimited=True).items():
+    for lab, design in rehearse(model, spec, dry_run=True).items():
         costs += _scoring_costs(list(lab.jobs.values()))
         with lab.subject.errors():
             costs += [cost for bench, asks in design.work() for cost in bench.remaining_costs(asks)]
@@ -86,8 +86,11 @@ def _evaluation_costs(plan: Contest, store: Store) -> list[Cost]:
         total = left = 0
         for entry in entries:
             jobs = set(entry.jobs.values())
-            known = {job: scores_from_logs(job) for job in jobs if job.is_logged}
-            stored = entry.reusable(entry.stored(store), known)
+            if entry.stored:
+                known = {entry.first_job: entry.stored.scores}
+            else:
+                known = {job: scores_from_logs(job) for job in jobs if job.is_logged}
+            stored = entry.reusable(entry.result(store), known)
             total += len(entry.distinct_seeds(entry.jobs))
             left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
 
@@ -102,8 +105,9 @@ def _evaluation_costs(plan: Contest, store: Store) -> list[Cost]:
         for unit, asked, each in parts:
             shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(_PROMPTS_SAMPLED))
             sample = [Step(one, range(len(asked))) for one in shots]
-            cost = Cost(f"{template} at k={k}", unit, total * each, (total - left) * each, 0, 0)
             with job.subject.errors():
-                tokens, seconds = cost_of(Scorer(prompter, rows.pool, asked), sample, left * each)
-            costs.append(replace(cost, tokens=tokens, seconds=seconds))
+                usage = cost_of(Scorer(prompter, rows.pool, asked), sample, left * each)
+            costs.append(
+                Cost(f"{template} at k={k}", unit, total * each, (total - left) * each, *usage)
+            )
     return costs

@@ -57,7 +57,7 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
             f"--format {spec.format} holds the prompt of one task. Name one, such as "
             f"{tasks[0].task_name}, or use --format yaml."
         )
-    subject = None if model is None else Subject.load(model, scoring)
+    subject = None if model is None else Subject.load(model, scoring, tasks)
     lookups = [_lookup(task, subject, spec) for task in tasks]
     with foreign_errors("Cannot pick the examples", "Check the task and the model.", {}):
         choices = [choose(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
@@ -90,13 +90,13 @@ def _lookup(task: SelectingTask, subject: Subject | None, spec: ExportSpec) -> L
     if options.icl_calibrate:
         raise UsageError("icl_calibrate changes no prompt, so it cannot be exported. Leave it out.")
     if subject:
-        return Lookup(Prompter(task, subject.lm, subject.format), subject.identity, options, k)
+        return Lookup(subject.prompter(task), subject.identity, options, k)
     if options.icl_order == "probe":
         raise UsageError("icl_order=probe asks the model. Name it with --model_args.")
     if options.icl_scores:
         known = [read_scores(Path(options.icl_scores).expanduser())]
     else:
-        known = Store(options.icl_dir).newest_first(task.task_name, None)
+        known = Store(options.icl_dir).score_files(task.task_name, None)
     at_k = [one for one in known if one.scores.num_fewshot == k] or known
     identity = at_k[0].scores.identity if known else ModelIdentity(name="MODEL")
     format = at_k[0].scores.prompt_format if known else PromptFormat()

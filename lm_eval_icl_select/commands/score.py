@@ -8,6 +8,7 @@ from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.crew import Crew, is_leader
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.jobs.plan import distinct_runs, measuring_functions, plan_jobs
+from lm_eval_icl_select.jobs.saving import save_and_use
 from lm_eval_icl_select.jobs.scoring import score_jobs
 from lm_eval_icl_select.runlog import check_free
 from lm_eval_icl_select.scores import StoredScores
@@ -36,7 +37,7 @@ def score(model: LM | ModelSpec, spec: ScoreSpec) -> list[StoredScores]:
     with crew.leading():
         for path in distinct_runs(jobs):
             check_free(path)  # A clash should not appear hours into the command.
-        for job, outcome in score_jobs(jobs, store.save, budget, crew):
+        for job, outcome in score_jobs(jobs, save_and_use, budget, crew):
             if isinstance(outcome, IclSelectError):
                 raise outcome
             written[job] = outcome

@@ -42,7 +42,7 @@ def study(model: LM | ModelSpec, spec: StudySpec) -> list[Study]:
     labs = list(rehearse(model, spec))
     jobs = [job for lab in labs for job in lab.jobs.values()]
     crew, scored = Crew(measuring_functions(jobs), labs[0].subject.errors), {}
-    for job, outcome in score_jobs(jobs, lambda scores: scores, budget, crew):
+    for job, outcome in score_jobs(jobs, lambda _, scores: scores, budget, crew):
         if isinstance(outcome, IclSelectError):
             raise outcome
         scored[job] = outcome

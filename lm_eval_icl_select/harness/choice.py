@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lm_eval_icl_select import selection
-from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.errors import ScoresError, UsageError
+from lm_eval_icl_select.harness.advice import (
+    how_to_fill_prompts,
+    how_to_get_dev_rows,
+    largest_pool,
+    smallest_pool,
+)
 from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.probing import most_even_order
@@ -37,6 +43,9 @@ class Choice:
             "scored_model": source and str(source.scores.identity),
             "repeats_of_test_left_out": self.repeats_of_test,
             "scored_num_fewshot": source and source.scores.num_fewshot,
+            "scored_pool": source and source.scores.made.pool,
+            "scored_dev": source and source.scores.made.dev,
+            "scored_tokens": source and source.scores.made.tokens,
         }
 
 
@@ -73,7 +82,13 @@ def choose(lookup: Lookup, seed: int, needs_labels: bool = True) -> Choice:
     scores = stored.scores if stored else None
     if stored:
         rows, repeats = lookup.rows(stored), stored.scores.made.repeats_of_test
-        logger.info("%s: using %s", task.task_name, stored.path, extra={"for_lm_eval": True})
+        logger.info(
+            "%s: using %s (%s)",
+            task.task_name,
+            stored.path,
+            stored.scores.summary,
+            extra={"for_lm_eval": True},
+        )
     else:
         drawn = draw_rows(
             lookup.prompter, task.splits.sizes.pool, 0, DEFAULT_SCORE_SEED, task.draws_by_label
@@ -115,7 +130,7 @@ def probe_rows(task: TemplateTask, scores: ScoreFile | None, rows: Mapping[str, 
     score_seed = scores.made.score_seed if scores else DEFAULT_SCORE_SEED
     if probes := task.splits.draw_dev(size, score_seed, list(rows.values())):
         return probes
-    raise UsageError(f"{task.task_name} has no dev rows to probe on. Score a smaller --pool.")
+    raise UsageError(f"{task.task_name} has no dev rows to probe on. {how_to_get_dev_rows(task)}")
 
 
 def require_labels(task: TemplateTask, shots: Sequence[Row]) -> None:
@@ -150,6 +165,7 @@ def _ranking(
             like=scores,
             num_fewshot=k,
             subsets=None,
+            **_larger_pool(lookup, scores.made.pool, k),
         )
     order = selection.ranked(scores.examples, selector.highest_first, scores.ordered_set)
     usable = [one for one in order if one.score is not None or one.id in (scores.ordered_set or ())]
@@ -191,13 +207,21 @@ def _report(lookup: Lookup, scores: ScoreFile, k: int) -> None:
 def _require(lookup: Lookup, scores: ScoreFile | None, k: int, available: int) -> None:
     if k <= available:
         return
+    task = lookup.prompter.task
     pool = scores.made.pool if scores else available
     what = "have a score" if scores and scores.score_name else "are in the pool"
+    cause = f"{task.task_name}: {k} examples were asked for, but only {available} {what}."
     smaller = f" Pass --num_fewshot {available} or less, or score more." if available else ""
-    lookup.refuse(
-        f"{lookup.prompter.task.task_name}: {k} examples were asked for, but only {available} "
-        f"{what}.{smaller}",
-        like=scores,
-        subsets=None,
-        **({"pool": 2 * k} if pool <= k else {}),
-    )
+    lookup.refuse(cause + smaller, like=scores, subsets=None, **_larger_pool(lookup, pool, k))
+
+
+def _larger_pool(lookup: Lookup, pool: int, k: int) -> dict[str, int]:
+    """The `--pool` that scoring at `k` needs, if `pool` will not do. Raises if none will."""
+    task = lookup.prompter.task
+    if pool >= smallest_pool(task, k):
+        return {}
+    if (larger := largest_pool(task, 2 * k)) < smallest_pool(task, k):
+        raise ScoresError(
+            f"{task.task_name}: {k} examples were asked for. {how_to_fill_prompts(task, k)}"
+        )
+    return {"pool": larger}

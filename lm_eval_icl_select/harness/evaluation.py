@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from contextlib import redirect_stderr
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import lm_eval
 
@@ -21,6 +21,9 @@ class Outcome(NamedTuple):
     """Empty if the task has no choices."""
     shares: list[float]
     """Their mean is the metric."""
+    shortened_prompts: int
+    responses: list[Any]
+    """What the backend gave, by row, request and repeat."""
 
 
 def evaluate(
@@ -51,8 +54,11 @@ def evaluate(
     ]
     results = [{name: sample[name] for name in sample["metrics"]} for sample in samples]
     items = [one[CALIBRATED] if options.icl_calibrate else metric.item_in(one) for one in results]
+    record = output["configs"][task.task_name]["icl_select"]
     return Outcome(
-        output["configs"][task.task_name]["icl_select"]["example_ids"],
+        record["example_ids"],
         [task.prediction(one["doc"], one["filtered_resps"]) for one in samples if task.has_choices],
         metric.shares(items),
+        record["shortened_prompts"],
+        [sample["resps"] for sample in samples],
     )

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from lm_eval_icl_select.errors import ScoresError
+from lm_eval_icl_select.harness.mismatch import mismatch, other_format, other_objective
 from lm_eval_icl_select.harness.names import task_name
+from lm_eval_icl_select.harness.objective import config_hash
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter, template_hash
 from lm_eval_icl_select.harness.rescoring import score_command
@@ -27,28 +29,55 @@ class Lookup:
     explicit_k: int | None
 
     def find(self) -> StoredScores | None:
-        """The newest file for the k asked for, or else at any k. Only `random` may have none."""
+        """The file in use. Only `random` may have none."""
         if self.options.icl_scores:
             return self._named(read_scores(Path(self.options.icl_scores).expanduser()))
         task, store = self.prompter.task, Store(self.options.icl_dir)
-        everyone = store.newest_first(task.task_name, self.model)
-        own = [one for one in everyone if one.scores.identity.same_as(self.model)]
-        if usable := [one for one in own if self._has_format(one.scores)]:
-            at_k = (one for one in usable if one.scores.num_fewshot == self.explicit_k)
-            return next(at_k, usable[0])
-        if SELECTORS[task.template.selector].score is None:
-            return None
-        if own:
-            self._refuse_format(own[0])
+        if (stored := self.in_use()) or SELECTORS[task.template.selector].score is None:
+            return stored
+        everyone = store.score_files(task.task_name, self.model)
+        # Another setting changes a server's answers too, so it is the likelier cause.
+        namesakes = [file for file in everyone if file.scores.identity.may_be(self.model)]
+        for file in self.own_files() or namesakes:
+            if cause := mismatch(self.prompter, file.scores):
+                self.rows(file)  # A changed template or row would be the cause behind it.
+                self.refuse(f"{file.path} was made {cause}.", like=file.scores)
         missing = f"There is no score file for {task.task_name} and {self.model} in {store.root}."
         if everyone:
-            other = everyone[0].scores.identity
-            changed = " with other weights" if str(other) == str(self.model) else ""
+            other = (namesakes or everyone)[0]
             missing += (
-                f" {everyone[0].path} was made for another model, {other}{changed}. To use it all "
-                "the same, name it with --metadata icl_scores=PATH."
+                f" {other.path} was made for another model, {other.scores.identity}"
+                f"{self._how_it_differs(other.scores.identity)}. To use it all the same, name it "
+                "with --metadata icl_scores=PATH."
             )
         self.refuse(missing, like=self._scores_of_sibling(store))
+
+    def own_files(self) -> list[StoredScores]:
+        """This model's files for the task, in the order in which they are considered."""
+        task = self.prompter.task
+        group = task.requested_as if task.requested_as != task.task_name else None
+
+        def has_other_overrides(file: StoredScores) -> bool:
+            made = file.scores.made
+            return made.part_of != group and made.task_config not in (None, config_hash(task))
+
+        files = Store(self.options.icl_dir).score_files(task.task_name, self.model)
+        own = [file for file in files if file.scores.identity.same_as(self.model)]
+        return sorted(own, key=has_other_overrides)
+
+    def in_use(self) -> StoredScores | None:
+        """The first file that suits the evaluation, at the k asked for if there is one."""
+        files = self.own_files()
+        files.sort(key=lambda file: file.scores.num_fewshot != self.explicit_k)
+        return next((file for file in files if not mismatch(self.prompter, file.scores)), None)
+
+    def is_current(self, stored: StoredScores) -> bool:
+        """Whether the task's template and data are still those that the file was made with."""
+        try:
+            self.rows(stored)
+        except ScoresError:
+            return False
+        return True
 
     def rows(self, stored: StoredScores) -> dict[str, Row]:
         """The row of each example in the file, by id, as long as none of them has changed."""
@@ -80,10 +109,8 @@ class Lookup:
             refuse(f"another template: the prompts of {task.task_name} now read differently")
         if edited := [one.id for one in scores.examples if one.text != rows[one.id].example.text]:
             refuse(f"other data: the text of {edited[0]} was edited there. Edit the data instead")
-        if not self._has_objective(scores):
-            refuse(
-                f"another objective: the metric, filter or generation of {task.task_name} changed"
-            )
+        if cause := other_objective(task, scores.made):
+            self.refuse(f"{stored.path} was made {cause}.", like=scores)
         found = task.splits.find_in_dev_split(list(scores.dev_rows))
         for key, answer in scores.dev_rows.items():
             still_there(found, key, answer)
@@ -104,26 +131,14 @@ class Lookup:
                 f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
             )
         # Another model's file was never going to describe this one, whatever its chat template.
-        if scores.identity.same_as(self.model) and not self._has_format(scores):
-            self._refuse_format(stored)
+        if scores.identity.may_be(self.model) and (cause := other_format(self.prompter, scores)):
+            self.refuse(f"{stored.path} was made {cause}.", like=scores)
         return stored
 
-    def _has_objective(self, scores: ScoreFile) -> bool:
-        task, made = self.prompter.task, scores.made
-        if made.objective is None or "bypass" in task.aggregation():  # As with --predict_only.
-            return True
-        return made.objective == task.objective_hash(made.metric)
-
-    def _has_format(self, scores: ScoreFile) -> bool:
-        """The file of `random` is only a pool, which suits any format."""
-        return not scores.made.runs or scores.prompt_format == self.prompter.format
-
-    def _refuse_format(self, stored: StoredScores) -> NoReturn:
-        self.refuse(
-            f"{stored.path} was made with {stored.scores.prompt_format}, and this evaluation has "
-            f"{self.prompter.format}.",
-            like=stored.scores,
-        )
+    def _how_it_differs(self, other: ModelIdentity) -> str:
+        if other.may_be(self.model):
+            return " with other answers or at another address"
+        return " with other weights" if str(other) == str(self.model) else ""
 
     def _scores_of_sibling(self, store: Store) -> ScoreFile | None:
         """A file of a selector that shares this one's runs: at its settings, scoring is free."""
@@ -133,6 +148,8 @@ class Lookup:
             stored.scores
             for name in SELECTORS
             if needs & set(SELECTORS[name].needs)
-            for stored in store.newest_first(task_name(template.name, name), self.model)
+            for stored in store.score_files(
+                task_name(template.name, name), self.model, skip_damaged=True
+            )
         )
-        return next((scores for scores in files if scores.identity.same_as(self.model)), None)
+        return next((scores for scores in files if scores.identity.may_be(self.model)), None)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from lm_eval.api.instance import Instance
@@ -14,6 +15,8 @@ from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError, WindowError
 from lm_eval_icl_select.harness.asking import NO_LOGLIKELIHOODS
 from lm_eval_icl_select.harness.contexts import PlainContexts, context_of
+from lm_eval_icl_select.harness.model_settings import model_settings
+from lm_eval_icl_select.harness.objective import generates
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.harness.tokens import (
@@ -22,7 +25,8 @@ from lm_eval_icl_select.harness.tokens import (
     token_limit,
     tokeniser,
 )
-from lm_eval_icl_select.identity import PromptFormat
+from lm_eval_icl_select.identity import ModelSettings, PromptFormat, Tokenisation
+from lm_eval_icl_select.pool import PLACE_COLUMN
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,20 @@ class Prompter:
     lm: LM
     """None for an export, which then knows of no window."""
     format: PromptFormat
+    model_args: Mapping[str, Any] | None = field(default=None, repr=False)
+    """None for a model that came loaded."""
+
+    @cached_property
+    def model_settings(self) -> ModelSettings:
+        return model_settings(self.lm, self.model_args, generates(self.task))
 
     @cached_property
     def limit(self) -> int | None:
         return token_limit(self.lm)
+
+    @property
+    def counts_tokens(self) -> bool:
+        return tokeniser(self.lm) is not None
 
     def build(self, shots: Sequence[Row], query: Row) -> Prompt:
         """The prompt with as many of the first `shots` as fit. Nothing is ever cut."""
@@ -102,11 +116,21 @@ class Prompter:
         metadata = (self.task.task_name, 0, 1)
         return Prompt([Instance("loglikelihood", row, ("", text), 0, metadata)], 0)
 
-    def _too_long(self, query: Row) -> WindowError:
+    def check_test_rows(self, rows: Sequence[Row]) -> None:
+        """Raise for the first test row that does not fit the window even with no examples."""
+        if self.limit is None:
+            return
+        for doc_id, row in enumerate(rows):
+            if not self.fits(self.render([], row)):
+                raise self._too_long(row, f"The test row with doc_id {doc_id}")
+
+    def _too_long(self, query: Row, name: str = "A row") -> WindowError:
+        place = f" ({query[PLACE_COLUMN]} of its file)" if PLACE_COLUMN in query else ""
         return WindowError(
-            f"A row of {self.task.task_name} does not fit the model's {self.lm.max_length} tokens "
-            f"even with no examples: {query.example.text[:80]!r}... Use a model with a longer "
-            "window, or raise max_length in --model_args if the model allows more."
+            f"{name} of {self.task.template.title}{place} does not fit the model's "
+            f"{self.lm.max_length} tokens even with no examples: {query.example.text[:80]!r}... "
+            "Shorten or remove the row, use a model with a longer window, or raise max_length in "
+            "--model_args if the model allows more."
         )
 
     def render(self, shots: Sequence[Row], query: Row) -> list[Instance]:
@@ -126,16 +150,30 @@ class Prompter:
 
     def fits(self, requests: Sequence[Instance]) -> bool:
         encode, limit = tokeniser(self.lm), self.limit
-        context, generates = requests[0].args[0], requests[0].request_type == "generate_until"
-        if generates and encode and limit and isinstance(context, str):
+        context, is_generation = requests[0].args[0], requests[0].request_type == "generate_until"
+        if is_generation and encode and limit and isinstance(context, str):
             return len(encode(context)) <= generation_limit(self.lm, requests[0].args[1])
-        if generates:
+        if is_generation:
             return True
         if not isinstance(context, str):
             raise UsageError(NO_LOGLIKELIHOODS)
         if encode is None or limit is None:
             return True
         return all(len(encode("".join(request.args))) <= limit for request in requests)
+
+    def tokenisation(self, texts: Iterable[str]) -> Tokenisation | None:
+        """How the backend tokenises `texts`, and starts a prompt. None with no tokenizer."""
+        if (encode := tokeniser(self.lm)) is None:
+            return None
+        bos = getattr(getattr(self.lm, "tokenizer", None), "bos_token_id", None)
+        prompt: Any = "Text"
+        if self.format.chat_template:
+            prompt = self.lm.apply_chat_template([{"role": "user", "content": prompt}])
+        bos_tokens = None
+        if isinstance(prompt, str) and getattr(self.lm, "tokenized_requests", True):
+            bos_tokens = len(list(takewhile(lambda token: token == bos, encode(prompt))))
+        ids = [[token for token in encode(text) if token != bos] for text in sorted(texts)[:50]]
+        return Tokenisation(texts=digest(ids), bos_tokens=bos_tokens)
 
     def tokeniser_hash(self, rows: Sequence[Row]) -> str | None:
         """Changes if the tokenizer, or how the backend calls it, treats these rows differently."""

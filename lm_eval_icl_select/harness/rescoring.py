@@ -9,17 +9,16 @@ from typing import Any
 from lm_eval.api.registry import model_registry
 
 from lm_eval_icl_select.harness.folders import is_installed
+from lm_eval_icl_select.harness.mismatch import has_metric
 from lm_eval_icl_select.harness.models import is_hugging_face
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.identity import ModelIdentity
-from lm_eval_icl_select.last_flags import last_encoder
+from lm_eval_icl_select.last_flags import encoder_path, last_model
 from lm_eval_icl_select.scores import ScoreFile
-from lm_eval_icl_select.shell import ModelSpec, command, format_flags
+from lm_eval_icl_select.shell import ModelSpec, as_argument, command, format_flags
 from lm_eval_icl_select.store import Store
-
-_NOT_MODEL_ARGUMENTS = ("icl_", "version", "config_source")
 
 
 def score_command(
@@ -29,25 +28,49 @@ def score_command(
     k: int | None,
     like: ScoreFile | None,
     changes: Mapping[str, object],
+    spec: ModelSpec | None = None,
 ) -> str:
-    task, lm = prompter.task, prompter.lm
-    metadata = task.config.metadata or {}
-    source = Path(metadata.get("config_source", "inline"))
+    """With the sizes of `like`, and then `changes`. `spec` names the model, if that is known."""
+    task, lm, store = prompter.task, prompter.lm, Store(options.icl_dir)
+    source = Path((task.config.metadata or {}).get("config_source", "inline"))
     flags: dict[str, object] = {
         "tasks": task.requested_as,
         "include_path": source.parent if source.is_file() and not is_installed(source) else None,
         "num_fewshot": k,
-        **(_flags_of(like, task, k, Store(options.icl_dir)) if like else {}),
+        **(_flags_of(like, task, k, store) if like else {}),
+        "gen_kwargs": as_argument(task.gen_kwargs),
         "set_aside": options.icl_set_aside or None,
         "confirm_run_unsafe_code": bool(getattr(task, "UNSAFE_CODE", False)),
         "dir": options.icl_dir,
         **format_flags(prompter.format),
         **changes,
     }
-    line = command("icl-select score", _model_spec(lm, model, metadata), flags)
+    if lm is None:
+        spec = last_model(store.flags_path(model, task.template.name))
+    line = command("icl-select score", spec or model_spec_of(lm, model, prompter.model_args), flags)
     if is_hugging_face(lm) and not isinstance(lm.pretrained, str):
         line += "\n  For a model held in memory, pass the LM to lm_eval_icl_select.score."
     return line
+
+
+def model_spec_of(lm: Any, model: ModelIdentity, arguments: Mapping[str, Any] | None) -> ModelSpec:
+    """The flags that load `lm` again. Without its `arguments`, they are read from `lm` itself."""
+    if arguments is None:
+        arguments = _arguments_of(lm, model)
+    names = [name for name, backend in model_registry.items() if backend is type(lm)]
+    backend = "hf" if lm is None or is_hugging_face(lm) else next(iter(names), "BACKEND")
+    return ModelSpec(backend, {k: v for k, v in arguments.items() if not k.startswith("icl_")})
+
+
+def _arguments_of(lm: Any, model: ModelIdentity) -> dict[str, Any]:
+    attributes = vars(lm) if lm else {}
+    names = ("pretrained", "model", "base_url", "peft", "delta", "think_end_token")
+    arguments = {name: attributes[name] for name in names if isinstance(attributes.get(name), str)}
+    if not arguments.keys() & {"pretrained", "model"}:
+        arguments = {"pretrained": model.name, **arguments}
+    if model.weights.revision:
+        arguments["revision"] = model.weights.revision
+    return arguments
 
 
 def _flags_of(
@@ -61,22 +84,10 @@ def _flags_of(
         "num_fewshot": k or (None if default_k else scores.num_fewshot),
         "pool": made.pool_flag if made.pool_flag != task.splits.sizes.pool else None,
         "dev": made.dev_flag if made.dev_flag != task.splits.sizes.dev else None,
-        "encoder": made.encoder and (last_encoder(flags_path) or made.encoder),
-        **({} if made.complete else {"subsets": None}),
+        "encoder": made.encoder and encoder_path(flags_path, made.encoder),
+        "metric": made.metric if has_metric(task, made.metric) else None,
+        # The subsets that it copied were measured for another evaluation.
+        "warm_start": None,
+        "budget": None,
+        **({} if made.complete else {"subsets": made.asked_subsets}),
     }
-
-
-def _model_spec(lm: Any, model: ModelIdentity, metadata: Mapping[str, Any]) -> ModelSpec:
-    """lm-eval merges `model_args` into the metadata, unless it was given a loaded model."""
-    arguments = {
-        key: value
-        for key, value in metadata.items()
-        if not str(key).startswith(_NOT_MODEL_ARGUMENTS)
-    }
-    if not arguments.keys() & {"pretrained", "model", "base_url"}:
-        source = getattr(lm, "pretrained", None)
-        arguments = {"pretrained": source if isinstance(source, str) else model.name, **arguments}
-    names = [name for name, backend in model_registry.items() if backend is type(lm)]
-    return ModelSpec(
-        "hf" if lm is None or is_hugging_face(lm) else next(iter(names), "BACKEND"), arguments
-    )

@@ -67,6 +67,16 @@ def remembering_tokens(lm: LM) -> AbstractContextManager[None]:
     return getattr(lm, "remembering_tokens", nullcontext)()
 
 
+def estimate_tokens(requests: Sequence[Instance]) -> int:
+    """A rough count for a backend with no tokenizer, at four characters to a token."""
+
+    def characters(request: Instance) -> int:
+        texts = (part for part in request.args if not isinstance(part, dict))
+        return sum(len(str(text)) for text in texts) * int(request.repeats)
+
+    return sum(map(characters, requests)) // 4
+
+
 def count_tokens(lm: LM, requests: Sequence[Instance]) -> int:
     """What the requests cost. With `hf-shared`, a shared prefix counts once."""
     encode = tokeniser(lm)

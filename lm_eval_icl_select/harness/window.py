@@ -14,6 +14,7 @@ from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.splits import Draw, Splits
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.specs import rows_within
 
 _SAMPLED_PROMPTS = 200
 _ALLOWED_TOO_LONG = 10  # 5%
@@ -45,6 +46,16 @@ def settle_k(prompter: Prompter, explicit: int | None, default: int) -> int:
         )
     report_reduction(prompter, wanted, largest)
     return largest
+
+
+def check_test_rows(prompter: Prompter, limit: float | None) -> None:
+    """Refuse a test row that is too long before any scoring is paid for."""
+    test = prompter.task.splits.test
+    known = _FITTING.setdefault(prompter.task.splits, {})
+    key = (prompter.tokeniser_hash(test[:20]), prompter.format, prompter.limit, "test", limit)
+    if key not in known:
+        prompter.check_test_rows(test[: rows_within(limit, len(test))])
+        known[key] = 0
 
 
 def draw_rows(prompter: Prompter, pool: int, dev: int, seed: int, stratified: bool) -> Draw:

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from lm_eval_icl_select.collect.crew import from_leader
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import IclSelectError, UsageError
 from lm_eval_icl_select.harness.choice import check_add_ons
 from lm_eval_icl_select.harness.loading import TaskLoader
+from lm_eval_icl_select.harness.objective import config_hash, helpers_hash, samples_answers
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
+from lm_eval_icl_select.jobs.contenders import Contender, contenders
 from lm_eval_icl_select.jobs.plan import Job, asked_sizes, plan_job
 from lm_eval_icl_select.jobs.setting import metric_on_test, rows_on_test, variant_of
 from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
-from lm_eval_icl_select.results import Evaluation, Setting, read_result
-from lm_eval_icl_select.scores import ScoreFile
+from lm_eval_icl_select.results import Evaluation, Result, Setting, read_result
+from lm_eval_icl_select.scores import ScoreFile, StoredScores
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.specs import CompareSpec
@@ -49,6 +54,8 @@ class Entry:
     metric: Metric
     jobs: dict[int, Job]
     """By evaluation seed. One job serves them all, unless the score seed varies."""
+    stored: StoredScores | None
+    """The score file to test as it is. With None, the jobs are scored."""
 
     @property
     def first_job(self) -> Job:
@@ -57,17 +64,18 @@ class Entry:
     def path(self, store: Store) -> Path:
         return store.result_path(self.first_job.subject.identity, self.task.task_name, self.setting)
 
-    def stored(self, store: Store) -> dict[int, Evaluation]:
-        return read_result(path).evaluations if (path := self.path(store)).exists() else {}
+    def result(self, store: Store) -> Result | None:
+        return read_result(path) if (path := self.path(store)).exists() else None
 
     def reusable(
-        self, stored: Mapping[int, Evaluation], scores: Mapping[Job, ScoreFile]
+        self, result: Result | None, scores: Mapping[Job, ScoreFile]
     ) -> dict[int, Evaluation]:
-        """The stored evaluations that were made with today's scores."""
-        current = {job: one.picks_hash for job, one in scores.items()}
+        """By seed, the stored evaluations that were made with these scores."""
+        current = {job: file.picks_hash for job, file in scores.items()}
+        stored = result.with_helpers(self.setting.helpers) if result else []
         return {
             seed: evaluation
-            for seed, evaluation in stored.items()
+            for seed, evaluation in stored
             if seed in self.jobs and evaluation.scores == current.get(self.jobs[seed])
         }
 
@@ -79,6 +87,7 @@ class Entry:
             and selector.score is not None
             and self.options.icl_labels != "random"
             and not self.setting.varies_score_seed
+            and not samples_answers(self.task)
         )
         seeds = list(seeds)
         return [seeds] if is_fixed and seeds else [[seed] for seed in seeds]
@@ -91,13 +100,17 @@ class Contest(NamedTuple):
 
     @property
     def jobs(self) -> list[Job]:
-        return list(dict.fromkeys(job for entry in self.entries for job in entry.jobs.values()))
+        """Those that need scoring."""
+        entries = (entry for entry in self.entries if entry.stored is None)
+        return list(dict.fromkeys(job for entry in entries for job in entry.jobs.values()))
 
 
-def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Contest:
+def plan_contest(model: LM | ModelSpec, spec: CompareSpec, dry_run: bool = False) -> Contest:
     scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
     if options.icl_dir or options.icl_scores:
-        raise UsageError("compare makes its own scores. Use --dir, not icl_dir or icl_scores.")
+        raise UsageError(
+            "compare finds or makes its own scores. Use --dir, not icl_dir or icl_scores."
+        )
     if options.icl_set_aside:
         scoring = replace(scoring, set_aside=options.icl_set_aside)
         spec = replace(spec, scoring=scoring)
@@ -112,26 +125,38 @@ def plan_contest(model: LM | ModelSpec, spec: CompareSpec) -> Contest:
         metadata,
         scoring.gen_kwargs,
     )
-    subject = Subject.load(model, scoring)
-    plan = Contest([], [], subject)
+    templates: dict[object, dict[str, SelectingTask]] = defaultdict(dict)
+    failures = []
     for name in loader.names_with("random"):
         try:
-            tasks = loader.load(name).tasks
+            for task in loader.load(name).tasks:
+                templates[task.template.name, config_hash(task)][task.template.selector] = task
         except IclSelectError as error:
-            plan.failures.append(Failure(name, None, str(error)))
+            failures.append(Failure(name, None, str(error)))
+    every_task = [task for tasks in templates.values() for task in tasks.values()]
+    subject = Subject.load(model, scoring, every_task, dry_run)
+    entries = []
+    for tasks, k in product(templates.values(), spec.ks):
+        try:
+            k = check_add_ons(next(iter(tasks.values())), options, k)
+            given = replace(scoring, num_fewshot=k, limit=spec.limit)
+            found = from_leader(partial(contenders, list(tasks.values()), subject, given))
+        except IclSelectError as error:
+            failures += [Failure(task.task_name, k, str(error)) for task in tasks.values()]
             continue
-        for task, k in product(tasks, spec.ks):
+        for contender in found:
+            task = tasks[contender.selector]
             try:
-                plan.entries.append(_entry(task, subject, spec, options, k))
+                entries.append(_entry(task, subject, spec, options, contender))
             except IclSelectError as error:
-                plan.failures.append(Failure(task.task_name, k, str(error)))
-    return plan
+                failures.append(Failure(task.task_name, k, str(error)))
+    return Contest(_in_own_tables(entries), list(dict.fromkeys(failures)), subject)
 
 
 def _entry(
-    task: SelectingTask, subject: Subject, spec: CompareSpec, options: Options, k: int | None
+    task: SelectingTask, subject: Subject, spec: CompareSpec, options: Options, contender: Contender
 ) -> Entry:
-    scoring = replace(spec.scoring, num_fewshot=check_add_ons(task, options, k))
+    scoring = contender.scoring
     score_seeds = {
         seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
     }
@@ -160,11 +185,35 @@ def _entry(
             "dev": _content(rows.dev),
             "score_seed": score_seed,
             **({"metric": metric.identity} if metric.identity else {}),
+            **({"samples": True} if samples_answers(task) else {}),
         },
+        helpers=helpers_hash(task),
     )
+    by_seed = {seed: jobs[score_seed] for seed, score_seed in score_seeds.items()}
     return Entry(
-        task, setting, options, metric, {seed: jobs[one] for seed, one in score_seeds.items()}
+        task, setting, options, metric, by_seed, None if spec.vary_score_seed else contender.stored
     )
+
+
+def _in_own_tables(entries: Sequence[Entry]) -> list[Entry]:
+    """Name the sizes of entries that would otherwise compete for one table."""
+    distinct = {(entry.task.task_name, entry.setting.hash): entry for entry in entries}.values()
+    tables = defaultdict(set)
+    for entry in distinct:
+        tables[entry.setting.table].add(entry.setting.hash)
+
+    def with_sizes(entry: Entry) -> Entry:
+        job = entry.first_job
+        pool, dev = asked_sizes(entry.task, job.spec)
+        words = [entry.setting.variant, f"pool {pool}", f"dev {dev}"]
+        if job.spec.seed_of_scoring != DEFAULT_SCORE_SEED:
+            words.append(f"score seed {job.spec.seed_of_scoring}")
+        variant = ", ".join(filter(None, words))
+        return replace(entry, setting=entry.setting.model_copy(update={"variant": variant}))
+
+    return [
+        with_sizes(entry) if len(tables[entry.setting.table]) > 1 else entry for entry in distinct
+    ]
 
 
 def _content(rows: Iterable[Row]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,18 @@ from tqdm import tqdm
 
 from lm_eval_icl_select.collect.crew import Crew, Piece, is_leader
 from lm_eval_icl_select.errors import CrewError, IclSelectError
+from lm_eval_icl_select.files import locked
 from lm_eval_icl_select.harness.choice import with_random_labels
 from lm_eval_icl_select.harness.evaluation import evaluate
+from lm_eval_icl_select.harness.judging import TaskMetric
+from lm_eval_icl_select.harness.objective import has_judging_code
 from lm_eval_icl_select.jobs.contest import Entry
 from lm_eval_icl_select.jobs.plan import Job
+from lm_eval_icl_select.jobs.setting import metric_on_test
+from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.metrics import Metric
 from lm_eval_icl_select.results import FORMAT, Evaluation, Result, write_result
+from lm_eval_icl_select.runlog import Measurement
 from lm_eval_icl_select.scores import StoredScores, write_scores
 from lm_eval_icl_select.store import Store
 
@@ -27,35 +34,87 @@ class _Sheet:
     """One entry's result file."""
 
     def __init__(self, entry: Entry, scored: Mapping[Job, StoredScores], store: Store) -> None:
-        self.entry, self._scored, self._path = entry, scored, entry.path(store)
-        stored = entry.stored(store)
-        other_seeds = {seed: one for seed, one in stored.items() if seed not in entry.jobs}
+        self.entry, self._scored, self._store = entry, scored, store
         current = {job: scored[job].scores for job in entry.jobs.values()}
-        self._evaluations = other_seeds | entry.reusable(stored, current)
+        reusable = entry.reusable(entry.result(store), current)
+        self._evaluations = {seed: self._judged(found) for seed, found in reusable.items()}
         self.missing = [seed for seed in entry.jobs if seed not in self._evaluations]
 
     def piece(self, seed: int) -> Piece:
         return _key(self.entry), (seed, self._scored[self.entry.jobs[seed]])
 
-    def save(self, evaluations: Mapping[int, Evaluation]) -> None:
-        entry = self.entry
-        self._evaluations |= evaluations
-        for seed in entry.jobs.keys() & self._evaluations.keys():
-            if (one := self._evaluations[seed]).prompt is None:
-                prompt = _prompt(entry, seed, one.example_ids)
-                self._evaluations[seed] = one.model_copy(update={"prompt": prompt})
-        result = Result(
-            format=FORMAT,
-            task=entry.task.task_name,
-            selector=entry.task.template.selector,
-            model=str(entry.first_job.subject.identity),
-            setting=entry.setting,
-            updated=datetime.now(timezone.utc),
-            higher_is_better=entry.metric.higher_is_better,
-            seeds=list(entry.jobs),
-            evaluations=self._evaluations,
+    def save(self, evaluations: Mapping[int, Evaluation]) -> Result:
+        """Merged with what the file holds now, since another command may be adding seeds."""
+        entry, path = self.entry, self.entry.path(self._store)
+        self._evaluations = {
+            seed: self._with_prompt(seed, found)
+            for seed, found in {**self._evaluations, **evaluations}.items()
+        }
+        with locked(path, wait=True):
+            stored = entry.result(self._store)
+            kept = stored.with_helpers(entry.setting.helpers) if stored else []
+            if stored and stored.setting.helpers != entry.setting.helpers:
+                kept = [(seed, self._judged(found)) for seed, found in kept]
+            latest = {seed: found for seed, found in kept if seed not in entry.jobs}
+            latest |= self._evaluations
+            earlier = [
+                (seed, found)
+                for seed, found in kept
+                if seed not in latest or latest[seed].scores != found.scores
+            ]
+            result = Result(
+                format=FORMAT,
+                task=entry.task.task_name,
+                selector=entry.task.template.selector,
+                model=str(entry.first_job.subject.identity),
+                setting=entry.setting,
+                updated=datetime.now(timezone.utc),
+                higher_is_better=entry.metric.higher_is_better,
+                seeds=list(entry.jobs),
+                evaluations=latest,
+                earlier=earlier,
+            )
+            write_result(path, result)
+        return result
+
+    def _judged(self, evaluation: Evaluation) -> Evaluation:
+        """By the task's code as it is today, which may read files that no hash covers."""
+        if evaluation.responses is None:
+            return evaluation
+        rows = range(self.entry.setting.test_rows)
+        answers = Measurement(
+            shots=[],
+            queries=list(rows),
+            shown=[],
+            values=[],
+            tokens=0,
+            seconds=0,
+            responses=evaluation.responses,
         )
-        write_result(self._path, result)
+        with self.entry.first_job.subject.errors("Cannot judge the stored answers"):
+            shares = self._metric.shares(self._metric.items(answers))
+        return evaluation.model_copy(update=_outcome_fields(self._metric, shares))
+
+    @cached_property
+    def _metric(self) -> Metric:
+        task = self.entry.task
+        rows = task.splits.test[: self.entry.setting.test_rows]
+        return metric_on_test(task, self.entry.first_job.spec.metric, rows)
+
+    def _with_prompt(self, seed: int, evaluation: Evaluation) -> Evaluation:
+        """With its prompt and the count of shortened ones, which the model is not asked for."""
+        if evaluation.prompt is not None and evaluation.shortened_prompts is not None:
+            return evaluation
+        entry, job = self.entry, self.entry.jobs[seed]
+        pool = job.lookup.rows(entry.stored) if entry.stored else job.pool
+        shots = [pool[id] for id in evaluation.example_ids]
+        if entry.options.icl_labels == "random":
+            shots = with_random_labels(shots, seed)
+        if (shortened := evaluation.shortened_prompts) is None:
+            rows = entry.task.splits.test[: entry.setting.test_rows]
+            shortened = sum(job.planner.prompter.build(shots, row).shots < job.k for row in rows)
+        changes = {"prompt": job.opening(shots), "shortened_prompts": shortened}
+        return evaluation.model_copy(update=changes)
 
 
 def evaluating_functions(entries: Sequence[Entry]) -> dict[Hashable, Callable[..., Any]]:
@@ -64,14 +123,15 @@ def evaluating_functions(entries: Sequence[Entry]) -> dict[Hashable, Callable[..
 
 def evaluate_entries(
     entries: Sequence[Entry], scored: Mapping[Job, StoredScores], store: Store, crew: Crew
-) -> Iterator[tuple[Entry, IclSelectError]]:
-    """Yields those that fail."""
+) -> Iterator[tuple[Entry, Result | IclSelectError]]:
+    """Each entry as soon as all its seeds are evaluated, or one has failed."""
     sheets, failed = [], set[_Sheet]()
     for entry in entries:
         try:
             sheet = _Sheet(entry, scored, store)
             if not sheet.missing:
-                sheet.save({})  # So that the leaderboard shows this command's setting and seeds.
+                # Saved so that the leaderboard shows this command's setting and seeds.
+                yield entry, _finished(sheet.save({}))
             sheets.append(sheet)
         except IclSelectError as error:
             yield entry, error
@@ -90,7 +150,8 @@ def evaluate_entries(
                 try:
                     if isinstance(outcome, IclSelectError):
                         raise outcome
-                    sheet.save(dict.fromkeys(seeds, outcome))
+                    if (result := sheet.save(dict.fromkeys(seeds, outcome))).is_finished:
+                        yield sheet.entry, _finished(result)
                     bar.update(len(seeds))
                 except CrewError:
                     raise
@@ -99,12 +160,22 @@ def evaluate_entries(
                     yield sheet.entry, error
 
 
-def _prompt(entry: Entry, seed: int, example_ids: Sequence[str]) -> str | None:
-    job = entry.jobs[seed]
-    shots = list(map(job.pool.__getitem__, example_ids))
-    if entry.options.icl_labels == "random":
-        shots = with_random_labels(shots, seed)
-    return job.opening(shots)
+def _finished(result: Result) -> Result:
+    evaluations = [result.evaluations[seed] for seed in result.seeds]
+    if shortened := sum(evaluation.shortened_prompts or 0 for evaluation in evaluations):
+        logger.warning(
+            "%s: %d of %d test prompts lost whole examples to fit the model's window.",
+            result.task,
+            shortened,
+            len(evaluations) * result.setting.test_rows,
+        )
+    return result
+
+
+def _outcome_fields(metric: Metric, shares: list[float]) -> dict[str, Any]:
+    if metric.is_share_right(shares):
+        return {"right": "".join(str(int(share)) for share in shares), "shares": None}
+    return {"right": None, "shares": shares}
 
 
 def _key(entry: Entry) -> Hashable:
@@ -121,13 +192,14 @@ def _evaluate_seed(entry: Entry, seed: int, stored: StoredScores) -> Evaluation:
         )
         options = entry.options.model_copy(update={**own, "icl_scores": str(file.path)})
         outcome = evaluate(job.planner.prompter, job.k, seed, options, rows, entry.metric)
-    is_binary = entry.metric.is_share_right(outcome.shares)
+    is_judged_by_own_code = isinstance(entry.metric, TaskMetric) and has_judging_code(entry.task)
     return Evaluation(
         scores=stored.scores.picks_hash,
         scoring_tokens=stored.scores.made.tokens,
         scoring_complete=stored.scores.made.complete,
         example_ids=outcome.example_ids,
         predictions=outcome.predictions,
-        right="".join(str(int(one)) for one in outcome.shares) if is_binary else None,
-        shares=None if is_binary else outcome.shares,
+        shortened_prompts=outcome.shortened_prompts,
+        responses=outcome.responses if is_judged_by_own_code else None,
+        **_outcome_fields(entry.metric, outcome.shares),
     )

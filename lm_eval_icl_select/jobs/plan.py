@@ -11,16 +11,20 @@ from lm_eval_icl_select.collect.fixed import FixedRun
 from lm_eval_icl_select.collect.planner import Request, RunPlanner
 from lm_eval_icl_select.collect.runs import Run
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.advice import (
+    how_to_fill_prompts,
+    how_to_get_dev_rows,
+    smallest_pool,
+)
 from lm_eval_icl_select.harness.contexts import opening_to_copy
 from lm_eval_icl_select.harness.loading import load_tasks
 from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Draw, Sizes
 from lm_eval_icl_select.harness.template import TemplateTask
-from lm_eval_icl_select.harness.window import draw_rows, settle_k
+from lm_eval_icl_select.harness.window import check_test_rows, draw_rows, settle_k
 from lm_eval_icl_select.jobs.subject import Subject
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.metrics import Metric
@@ -63,7 +67,7 @@ class Job:
         """Whether its scores need nothing more from the model."""
         for path, run in self.logs.items():
             with read_log(path) as log:
-                if log is None or not run.read(log).complete:
+                if log is None or log.damaged() or not run.read(log).complete:
                     return False
         return True
 
@@ -74,35 +78,33 @@ class Job:
     @property
     def lookup(self) -> Lookup:
         """With no add-ons."""
-        options = Options.from_metadata({"icl_dir": self.spec.dir, **self.spec.task_metadata})
-        return Lookup(self.planner.prompter, self.subject.identity, options, None)
+        return self.subject.lookup(self.task)
 
     def opening(self, shots: Sequence[Row]) -> str | None:
         with self.subject.errors("Cannot build the prompts"):
             return opening_to_copy(self.task, shots, self.subject.format)
 
 
-def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec) -> list[Job]:
+def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec, dry_run: bool = False) -> list[Job]:
     tasks = load_tasks(
         spec.task_names, spec.selector_names, spec.include_path, spec.task_metadata, spec.gen_kwargs
     )
-    subject = Subject.load(model, spec)
+    subject = Subject.load(model, spec, tasks, dry_run)
     return [plan_job(task, subject, spec) for task in tasks]
 
 
-def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec, borrows: bool = True) -> Job:
+def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec) -> Job:
     with subject.errors("Cannot build the prompts"):
         _check_task(task, spec)
-        prompter = Prompter(task, subject.lm, subject.format)
+        prompter = subject.prompter(task)
         rows = _draw(prompter, spec)
         k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
         _check_pool(task, rows, k)
+        check_test_rows(prompter, spec.limit)
         planner = RunPlanner(
             prompter, subject.identity, rows, spec.seed_of_scoring, spec.metric, Store(spec.dir)
         )
-        request = Request(
-            k, spec.subsets, spec.budget is not None, spec.seed_of_search, spec.encoder, borrows
-        )
+        request = Request(k, spec.subsets, spec.seed_of_search, spec.encoder, spec.warm_start)
         runs = {
             need: planner.plan(need, request) for need in SELECTORS[task.template.selector].needs
         }
@@ -122,7 +124,9 @@ def distinct_runs(jobs: Sequence[Job]) -> dict[Path, Run]:
     """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
     wanted = [pair for job in jobs for pair in job.logs.items()]
     longest = dict(sorted(wanted, key=lambda pair: pair[1].prompts))
-    return dict(sorted(longest.items(), key=lambda pair: pair[1].prompts))
+    return dict(
+        sorted(longest.items(), key=lambda pair: (pair[1].needs_other_run, pair[1].prompts))
+    )
 
 
 def _check_task(task: SelectingTask, spec: ScoreSpec) -> None:
@@ -160,7 +164,7 @@ def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
     if selector.uses_dev and not rows.dev:
         raise UsageError(
             f"{task.task_name}: a pool of {len(rows.pool)} leaves no rows for dev. "
-            "Pass a smaller --pool, or take rows from the test set with --set_aside N."
+            f"{how_to_get_dev_rows(task)}"
         )
     for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
         if found < wanted and (name == "pool" or selector.uses_dev):
@@ -175,10 +179,9 @@ def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
 
 
 def _check_pool(task: SelectingTask, rows: Draw, k: int) -> None:
-    # A subset that holds the whole pool has nothing to be compared with.
-    least = k + ("subsets" in SELECTORS[task.template.selector].needs)
+    least = smallest_pool(task, k)
     if len(rows.pool) < least:
         raise UsageError(
             f"{task.task_name}: prompts of {k} examples need a pool of at least {least}, and it "
-            f"has {len(rows.pool)}. Pass a larger --pool or a smaller --num_fewshot."
+            f"has {len(rows.pool)}. {how_to_fill_prompts(task, k)}"
         )

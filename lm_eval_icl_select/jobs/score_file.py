@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import datetime, timezone
 from importlib.metadata import version
+from pathlib import Path
 from random import Random
 
 from lm_eval_icl_select.collect.runs import Reading
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.harness.choice import pick_shots
 from lm_eval_icl_select.harness.fingerprint import dtype_of, public_name
+from lm_eval_icl_select.harness.objective import config_hash, helpers_hash, objective_hash
 from lm_eval_icl_select.harness.prompts import template_hash
 from lm_eval_icl_select.jobs.plan import Job, asked_sizes
 from lm_eval_icl_select.pool import PLACE_COLUMN
@@ -24,7 +27,8 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Need, Recorded
 from lm_eval_icl_select.specs import DEFAULT_FEWSHOT_SEED
 
 
-def scores_from_logs(job: Job) -> ScoreFile:
+def scores_from_logs(job: Job, token_budgets: Mapping[Path, float] | None = None) -> ScoreFile:
+    """`token_budgets` says, for a log's path, how much of that log to read."""
     name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
     score = SELECTORS[name].score
     readings, recorded = {}, {}
@@ -34,8 +38,9 @@ def scores_from_logs(job: Job) -> ScoreFile:
             if (log := stack.enter_context(read_log(path))) is None:
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
             with job.subject.errors():
-                readings[need], queries = run.read(log), run.header.queries
-            recorded[need] = Recorded(queries, readings[need].measurements, run.metric)
+                budget = (token_budgets or {}).get(path, math.inf)
+                readings[need] = replace(run, token_budget=budget).read(log)
+            recorded[need] = Recorded(run.header.queries, readings[need].measurements, run.metric)
         try:
             scoring = (
                 score(Evidence(pool, recorded)) if score else Scoring([Estimate()] * len(pool))
@@ -48,7 +53,11 @@ def scores_from_logs(job: Job) -> ScoreFile:
                 f"The selector {name} failed: {type(error).__name__}: {error}\nIts runs are kept. "
                 "Report this to its authors, or choose another selector."
             ) from error
-        extras = {"prompt": _prompt(job, scores), "subset_metrics": _subset_metrics(job, recorded)}
+        extras = {
+            "prompt": _prompt(job, scores),
+            "subset_metrics": _subset_metrics(job, recorded),
+            "reference": job.subject.reference(job.task.template.name),
+        }
     return scores.model_copy(update=extras)
 
 
@@ -117,6 +126,10 @@ def _provenance(
     subsets = progress["subsets"].steps if "subsets" in progress else None
     asked = asked_sizes(job.task, job.spec)
     has_length = SELECTORS[job.task.template.selector].has_length
+    prompter, search = job.planner.prompter, readings.get("search")
+    asks_model = bool(readings.keys() - {"embeddings"})
+    generation = job.task.config.generation_kwargs
+    more_dev = job.task.splits.draw_dev(asked.dev + 1, job.spec.seed_of_scoring, rows.pool)
     return Provenance(
         version=version("lm_eval_icl_select"),
         dtype=dtype_of(job.subject.lm),
@@ -133,14 +146,24 @@ def _provenance(
         tokens=sum(one.tokens for one in progress.values()),
         runs=[run.header.id for run in job.runs.values()],
         metric=_metric_name(job),
-        objective=job.task.objective_hash(job.metric.name) if job.metric else None,
+        objective=objective_hash(job.task, job.metric.name, generation) if job.metric else None,
         part_of=job.task.requested_as if job.task.requested_as != job.task.task_name else None,
         set_aside=job.task.set_aside or None,
         repeats_of_test=rows.repeats_of_test,
         asked_pool=asked.pool,
         asked_dev=asked.dev,
         asked_subsets=job.spec.subsets if has_length and job.spec.subsets != subsets else None,
-        search_seed=job.spec.seed_of_search if "search" in readings else None,
+        search_seed=job.spec.seed_of_search if search else None,
+        budget=search.budget if search else None,
+        warm_start=job.spec.warm_start if search else None,
+        gen_kwargs=job.task.gen_kwargs or None,
+        model_settings=prompter.model_settings if asks_model else None,
+        tokenisation=prompter.tokenisation(example.text for example in examples)
+        if asks_model
+        else None,
+        helpers=helpers_hash(job.task) if job.metric else None,
+        task_config=config_hash(job.task),
+        has_spare_rows=len(more_dev) > asked.dev,
     )
 
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lm_eval_icl_select.collect.budget import Budget
 from lm_eval_icl_select.collect.crew import Crew
 from lm_eval_icl_select.errors import CrewError, IclSelectError, UsageError
-from lm_eval_icl_select.harness.tokens import tokeniser
 from lm_eval_icl_select.jobs.plan import Job, distinct_runs
 from lm_eval_icl_select.jobs.score_file import scores_from_logs
-from lm_eval_icl_select.last_flags import Flags, last_encoder, write_flags
+from lm_eval_icl_select.last_flags import Flags, last_flags, write_flags
 from lm_eval_icl_select.runlog import extend_log, read_log
 from lm_eval_icl_select.scores import ScoreFile
-from lm_eval_icl_select.specs import DEFAULT_ENCODER
 
 Kept = TypeVar("Kept")
 
@@ -30,33 +29,48 @@ class Interrupted(KeyboardInterrupt):
 
 
 def score_jobs(
-    jobs: Sequence[Job], keep: Callable[[ScoreFile], Kept], budget: Budget, crew: Crew
+    jobs: Sequence[Job],
+    keep: Callable[[Job, ScoreFile], Kept],
+    budget: Budget,
+    crew: Crew,
+    is_comparison: bool = False,
 ) -> Iterator[tuple[Job, Kept | IclSelectError]]:
-    """Each job as soon as its runs are done, or one of them has failed."""
-    if jobs and budget.tokens < math.inf and tokeniser(jobs[0].subject.lm) is None:
+    """Each job as soon as its runs are done, or one of them has failed.
+
+    A comparison waits for a log that another command is writing. After Ctrl-C it keeps no score
+    file, because the next comparison would test that file and not resume.
+    """
+    if jobs and budget.tokens < math.inf and not jobs[0].planner.prompter.counts_tokens:
         raise UsageError("This backend cannot count tokens. Give --budget as a time, like 10min.")
-    _note_flags(jobs)
+    record_model(jobs)
     runs = distinct_runs(jobs)
     waiting = {job: set(job.logs) for job in jobs}
+    token_budgets: dict[Path, float] = {}
+
+    def kept(job: Job) -> Kept:
+        return keep(job, scores_from_logs(job, token_budgets))
 
     def finished() -> Iterator[tuple[Job, Kept | IclSelectError]]:
         for job in [job for job, paths in waiting.items() if not paths]:
             del waiting[job]
             try:
-                yield job, keep(scores_from_logs(job))
+                yield job, kept(job)
             except IclSelectError as error:
                 yield job, error
 
     yield from finished()
     for place, (path, run) in enumerate(runs.items()):
+        share = budget.share(len(runs) - place)
+        token_budgets[path] = share.tokens
         try:
-            with extend_log(path, run.header) as log, jobs[0].subject.errors():
-                budget = budget.after(run.collect(log, budget.share(len(runs) - place), crew))
+            with extend_log(path, run.header, is_comparison) as log, jobs[0].subject.errors():
+                spent = replace(run, token_budget=share.tokens).collect(log, share.deadline, crew)
+            budget = budget.after(spent)
         except KeyboardInterrupt:
-            searches = [
-                job for job, paths in waiting.items() if paths == {path} and "search" in job.runs
-            ]
-            raise Interrupted(_best_so_far(searches, path, keep)) from None
+            with read_log(path) as partial:
+                has_prompt = bool(partial) and run.header.kind == "search" and not is_comparison
+            searches = [job for job, paths in waiting.items() if paths == {path} and has_prompt]
+            raise Interrupted([kept(job) for job in searches]) from None
         except CrewError:
             raise
         except IclSelectError as error:
@@ -68,15 +82,9 @@ def score_jobs(
         yield from finished()
 
 
-def _note_flags(jobs: Sequence[Job]) -> None:
-    for job in {job.task.template.name: job for job in jobs}.values():
-        path = job.planner.store.flags_path(job.subject.identity, job.task.template.name)
-        named = (x for x in jobs if "embeddings" in x.runs or x.spec.encoder != DEFAULT_ENCODER)
-        encoder = next((one.spec.encoder for one in named), None) or last_encoder(path)
-        write_flags(path, Flags.of(job.subject.spec, job.spec, encoder))
-
-
-def _best_so_far(jobs: Sequence[Job], path: Path, keep: Callable[[ScoreFile], Kept]) -> list[Kept]:
-    with read_log(path) as log:
-        is_started = bool(log)
-    return [keep(scores_from_logs(job)) for job in jobs if is_started]
+def record_model(jobs: Sequence[Job]) -> None:
+    """For each template, store how the model was named, and the answers that identify it."""
+    for template, job in {job.task.template.name: job for job in jobs}.items():
+        job.subject.store_reference(template)
+        path = job.planner.store.flags_path(job.subject.identity, template)
+        write_flags(path, Flags.of(job.subject.spec, job.spec, last_flags(path)))

@@ -2,46 +2,145 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from lm_eval_icl_select.collect.crew import process_count
+from lm_eval_icl_select.collect.crew import from_leader, process_count
+from lm_eval_icl_select.errors import IclSelectError, ModelError
+from lm_eval_icl_select.files import replace_file
 from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.fingerprint import identify
+from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.models import alone, check_one_each, load_model, with_defaults
-from lm_eval_icl_select.harness.prompts import prompt_format
-from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
+from lm_eval_icl_select.harness.options import Options
+from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
+from lm_eval_icl_select.harness.recognition import Recogniser, hides_weights, is_server
+from lm_eval_icl_select.harness.rescoring import model_spec_of
+from lm_eval_icl_select.harness.template import TemplateTask
+from lm_eval_icl_select.identity import ModelIdentity, PromptFormat, ReferenceAnswers
+from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.specs import ScoreSpec
+from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subject:
     """The loaded model, and how it is prompted."""
 
     lm: LM
-    identity: ModelIdentity
+    named: ModelIdentity
+    """As far as its name and its weight files tell."""
     format: PromptFormat
     spec: ModelSpec
-    """As given. For a model that came loaded, only its name."""
+    """As given. For a model that came loaded, as far as it can be read from the model."""
+    model_args: Mapping[str, Any] | None
+    """None for a model that came loaded."""
+    scoring: ScoreSpec
+    tasks: Sequence[TemplateTask]
+    may_ask: bool
+    """False for a server in a dry run, where a request may cost money."""
 
     @classmethod
-    def load(cls, model: LM | ModelSpec, spec: ScoreSpec) -> Subject:
-        if process_count() > 1 and isinstance(model, ModelSpec):
-            check_one_each(model)
-        lm = load_model(with_defaults(model) if isinstance(model, ModelSpec) else model)
-        lm = alone(lm)
+    def load(
+        cls,
+        model: LM | ModelSpec,
+        spec: ScoreSpec,
+        tasks: Sequence[TemplateTask],
+        dry_run: bool = False,
+    ) -> Subject:
         given = model if isinstance(model, ModelSpec) else None
-        identity = identify(lm, given.model_args if given else {})
+        if given and process_count() > 1:
+            check_one_each(given)
+        if given and dry_run:
+            lm = _load_without_requests(with_defaults(given))
+        else:
+            lm = alone(load_model(with_defaults(given) if given else model))
+        model_args = given.model_args if given else None
+        named = identify(lm, model_args or {})
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
-        return cls(lm, identity, format, given or ModelSpec.named(identity.name))
+        flags, may_ask = given or model_spec_of(lm, named, None), not (dry_run and is_server(lm))
+        subject = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
+        if process_count() > 1 and tasks:
+            # Only the first process reads --dir, and all of them must plan under one identity.
+            vars(subject)["identity"] = from_leader(lambda: subject.identity)
+        return subject
+
+    @cached_property
+    def identity(self) -> ModelIdentity:
+        """Found on first use, since that may ask the model, and a mistake should cost nothing."""
+        if isinstance(self._recognised, IclSelectError):
+            raise self._recognised
+        return self._recognised
+
+    def prompter(self, task: TemplateTask) -> Prompter:
+        return Prompter(task, self.lm, self.format, self.model_args)
+
+    def lookup(self, task: TemplateTask, k: int | None = None) -> Lookup:
+        """As `lm_eval` would look for the task's score file, with no add-ons."""
+        options = Options.from_metadata({"icl_dir": self.scoring.dir, **self.scoring.task_metadata})
+        return Lookup(self.prompter(task), self.identity, options, k)
+
+    def reference(self, template: str) -> ReferenceAnswers | None:
+        return Store(self.scoring.dir).reference(self.identity, template)
+
+    def store_reference(self, template: str) -> None:
+        """Before anything else is stored for `template`, so that it can be told whose that is."""
+        if not hides_weights(self.lm, self.named):
+            return
+        stored = self.reference(template)
+        if stored is None or not self._recogniser.askable(stored):
+            with self.errors():
+                reference = self._recogniser.reference(template, self.identity)
+            path = Store(self.scoring.dir).reference_path(self.identity, template)
+            replace_file(path, (reference.model_dump_json(indent=1) + "\n").encode())
 
     def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
         resume = "What was measured is kept: the same command resumes."
         return foreign_errors(what, resume, self.spec.model_args)
+
+    @cached_property
+    def _recogniser(self) -> Recogniser:
+        prompters = [self.prompter(task) for task in self.tasks]
+        return Recogniser(prompters, self.named, Store(self.scoring.dir))
+
+    @cached_property
+    def _recognised(self) -> ModelIdentity | IclSelectError:
+        """An error is kept too, so that each task does not wait for a dead server again."""
+        if not hides_weights(self.lm, self.named):
+            return self.named
+        try:
+            with self.errors():
+                if not self.may_ask:
+                    return self._recogniser.assumed_identity()
+                return self._recogniser.stored_identity() or self._recogniser.new_identity()
+        except IclSelectError as error:
+            return error
+
+
+def _load_without_requests(spec: ModelSpec) -> LM:
+    """`local-completions` asks the server for its tokenizer, unless it is told to use another."""
+    default = "auto" if spec.model == "local-completions" else None
+    if spec.model_args.get("tokenizer_backend", default) not in ("auto", "remote"):
+        return load_model(spec)
+
+    def with_tokenizer(backend: str) -> LM:
+        arguments = {**spec.model_args, "tokenizer_backend": backend}
+        return load_model(replace(spec, model_args=arguments))
+
+    try:
+        return with_tokenizer("huggingface")
+    except ModelError:
+        logger.warning(
+            "A dry run does not use the server's tokenizer, so it cannot tell what is measured "
+            "already. For exact counts, add tokenizer=NAME to --model_args."
+        )
+        return with_tokenizer("none")

@@ -30,7 +30,7 @@ class Archive:
         self._names: dict[str, str] = {}
 
         files = self._read_all("scores", lambda path: read_scores(path).scores)
-        for one in sorted(files, key=lambda one: one.created, reverse=True):
+        for one in sorted(files, key=lambda one: one.precedence, reverse=True):
             case = self._case(one.identity.key, str(one.identity), one.template_name, one.created)
             case.scores.append(one)
         self.board: Leaderboard

@@ -9,19 +9,22 @@ from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.analysis.leaderboard import Standing
 from lm_eval_icl_select.harness.names import task_name
-from lm_eval_icl_select.last_flags import Flags, read_flags
+from lm_eval_icl_select.last_flags import Flags, encoder_path, read_flags
 from lm_eval_icl_select.reporting.checks import Check, check
 from lm_eval_icl_select.scores import ScoreFile
+from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.shell import ModelSpec, command, format_flags
 from lm_eval_icl_select.study_file import StudyFile
 
 if TYPE_CHECKING:
     from lm_eval_icl_select.reporting.archive import Archive
 
+_OF_ONE_RUN = ("subsets", "budget", "warm_start", "search_seed", "encoder")
+
 
 @dataclass(eq=False)
 class Case:
-    """Each list is newest first."""
+    """The scores are in order of precedence, and the other lists are newest first."""
 
     archive: Archive
     model_key: str
@@ -40,14 +43,14 @@ class Case:
 
     @cached_property
     def current(self) -> list[ScoreFile]:
-        """The newest scores of each selector, k, prompt format and metric."""
+        """The scores in use for each selector, k, prompt format and metric."""
         return [one for one in self._newest_by(lambda _: None) if one.made.scored]
 
     def newest(self, *methods: str) -> ScoreFile | None:
         """Of the first method that has any. A k of 1 says least of a prompt."""
         for name in methods:
             if files := [one for one in self.current if one.method == name]:
-                return max(files, key=lambda one: (one.num_fewshot > 1, one.created))
+                return max(files, key=lambda one: (one.num_fewshot > 1, one.precedence))
         return None
 
     def is_current(self, picks_hash: str) -> bool:
@@ -79,17 +82,26 @@ class Case:
     def command(
         self, action: str, selector: str, like: ScoreFile | None = None, **changes: object
     ) -> str:
-        """With the flags of `like`, or of the newest scores. A study finds its own sizes."""
+        """With the flags of `like`, or of the scores in use. A study finds its own sizes."""
         like, flags = like or next(iter(self.current or self.scores), None), self._flags
         words: dict[str, object] = {"tasks": task_name(self.template, selector)}
         if flags:
-            words |= flags.others | {"encoder": flags.encoder if selector == "similarity" else None}
+            words |= flags.others
         if like:
-            words |= {"set_aside": like.made.set_aside, **format_flags(like.prompt_format)}
+            words |= {
+                "set_aside": like.made.set_aside,
+                "gen_kwargs": like.flags["gen_kwargs"],
+                **format_flags(like.prompt_format),
+            }
         if like and action in ("score", "compare"):
-            of_its_run = ("subsets", "search_seed", "encoder") * (like.method != selector)
+            of_its_run = () if like.method == selector.removesuffix("_neg") else _OF_ONE_RUN
             own = {name: value for name, value in like.flags.items() if name not in of_its_run}
-            words = own | words | {"encoder": words.get("encoder") or own.get("encoder")}
+            if action == "compare":  # With a length, it would score and not test the stored file.
+                own |= {"subsets": None, "budget": None}
+            words = own | words
+        if like and "embeddings" in SELECTORS[selector].needs:
+            flags_path = self.archive.store.flags_path(like.identity, self.template)
+            words["encoder"] = encoder_path(flags_path, like.made.encoder)
         model = flags.model_spec if flags else ModelSpec.named(like.model if like else self.model)
         words = {"tasks": None, **words, "dir": self.archive.dir, **changes}
         return command(f"icl-select {action}", model, words)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from scipy import stats
 
+from lm_eval_icl_select.analysis.score_notes import how_to_enlarge_dev
 from lm_eval_icl_select.analysis.signal import WANTED_RELIABILITY, Signal
 from lm_eval_icl_select.analysis.subsets import Values, correlation
 from lm_eval_icl_select.analysis.text import counted
@@ -39,7 +40,7 @@ def _verdict(case: Case, check: Check) -> Panel:
     title, text, subsets = _finding(check)
     made, command = check.scores.made, None
     if check.table and made.complete and (made.asked_subsets or 0) > len(check.table):
-        text += " The run has tried every different prompt, so more needs a larger --pool."
+        text += " The run has tried every different prompt, so more needs a larger pool or k."
     elif subsets and subsets <= MOST_SUBSETS:
         text += f" To measure {subsets:,} subsets in all:" * bool(check.table)
         command = case.command("score", check.scores.method, check.scores, subsets=subsets)
@@ -65,7 +66,7 @@ def _finding(check: Check) -> tuple[str, str, float | None]:
         " --metric probability is often less noisy, and is read from the same log." * can_refine
     )
     if not signal.ratio:
-        return _NOISE, f"Every subset scored the same. Try a larger --dev.{advice}", None
+        return _NOISE, f"Every subset scored the same. {how_to_enlarge_dev(scores)}{advice}", None
     text = (
         f"The influences of these {signal.subsets:,} subsets spread no more than shuffled ones "
         f"would (p = {signal.p_value:.2f})."

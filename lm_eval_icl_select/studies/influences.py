@@ -6,6 +6,7 @@ import math
 from random import Random
 
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.advice import largest_pool
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.identity import model_names
 from lm_eval_icl_select.selectors import SELECTORS
@@ -25,8 +26,7 @@ def quintiles(lab: Lab) -> Trial:
         if len(ranking) < 5 * k:
             raise UsageError(
                 f"{source.scores.task} has {len(ranking)} scored examples, so a quintile cannot "
-                f"fill a prompt of {k}. Score a --pool of {5 * k} or more"
-                + (f", or pass --num_fewshot {len(ranking) // 5}." if len(ranking) >= 5 else ".")
+                f"fill a prompt of {k}. {_how_to_fill_quintiles(source, k)}"
             )
         parts = {
             name: ranking[len(ranking) * place // 5 : len(ranking) * (place + 1) // 5]
@@ -76,9 +76,7 @@ def budget(lab: Lab) -> Trial:
     contrasts = [
         versus_random(f"{arm.series} at {arm.level} vs random", [arm], [random]) for arm in arms
     ]
-    notes = ["A search starts from an empty log here, and takes nothing from other runs."]
-    notes *= any(arm.series == "search" for arm in arms)
-    return Trial(lab, "Budget", [*arms, random], contrasts, "Scoring tokens", notes)
+    return Trial(lab, "Budget", [*arms, random], contrasts, "Scoring tokens")
 
 
 def transfer(lab: Lab) -> Trial:
@@ -103,6 +101,17 @@ def transfer(lab: Lab) -> Trial:
     return Trial(lab, "Picked for", [*arms, random], contrasts)
 
 
+def _how_to_fill_quintiles(source: Source, k: int) -> str:
+    made = source.scores.made
+    if made.pool >= 5 * k:
+        fix = "Score it with more --subsets and no --budget"
+    elif largest_pool(source.lookup.prompter.task, 5 * k) >= 5 * k:
+        fix = f"Score a --pool of {5 * k} or more"
+    else:
+        fix = f"Add rows to its data until a pool of {5 * k} can be drawn"
+    return f"{fix}, or pass --num_fewshot {made.scored // 5}." if made.scored >= 5 else f"{fix}."
+
+
 def _random(lab: Lab) -> Arm:
     return Arm("random", "", lab.random.prompts(lab.k, lab.seeds))
 
@@ -118,9 +127,7 @@ def _by_budget(lab: Lab, task: SelectingTask) -> dict[str, Source]:
     passes = max(run.prompts for run in job.runs.values()) / len(job.planner.rows.dev)
     levels = {max(math.ceil(passes / divisor), 2): divisor for divisor in _BUDGET_DIVISORS}
     sources = {
-        f"1/{divisor}".removesuffix("/1"): lab.scored_anew(
-            task, num_fewshot=lab.k, subsets=subsets, borrows=False
-        )
+        f"1/{divisor}".removesuffix("/1"): lab.scored_anew(task, num_fewshot=lab.k, subsets=subsets)
         for subsets, divisor in levels.items()
     }
     return {

@@ -131,23 +131,23 @@ class Lab:
         return [self.source(task, k) for task in self.tasks if task not in whole]
 
     def source(self, task: SelectingTask, k: int | None = None) -> Source:
-        """The newest stored scores that agree with the flags, or else new ones."""
+        """The scores in use that agree with the flags, or else new ones."""
         selector, k = SELECTORS[task.template.selector], k or self.k
         if not self.spec.scoring.sets_length:
             if stored := self.shelf.own(task, k):
                 logger.info("%s: using %s", task.task_name, stored.path)
                 return self.stored(task, stored)
-            if self.shelf.has_only_another_format(task):
-                self._lookup(task).find()  # It raises, and names both formats.
+            if self.shelf.has_only_other_settings(task):
+                self.subject.lookup(task).find()  # It raises, and names what differs.
         return self.scored_anew(task, **({"num_fewshot": k} if selector.picks_set else {}))
 
     def stored(self, task: SelectingTask, stored: StoredScores) -> Source:
-        lookup = self._lookup(task)
+        lookup = self.subject.lookup(task)
         self.picks_hashes[stored.scores.picks_hash] = None
         return self._noted(Source(lookup, stored.scores, lookup.rows(stored)))
 
     def scored_anew(self, task: SelectingTask, **changes: Any) -> Source:
-        """From the logs, and never saved, since the newest file decides what `lm_eval` uses."""
+        """From the logs, and never saved, since that would change what `lm_eval` uses."""
         key = (task.task_name, *sorted(changes.items()))
         if key not in self.jobs:
             self.jobs[key] = self.job(task, **changes)
@@ -165,18 +165,15 @@ class Lab:
                 job.lookup.refuse(cause, like=scores)
         return self._noted(Source(job.lookup, scores, job.pool))
 
-    def job(self, task: SelectingTask, borrows: bool = True, **changes: Any) -> Job:
-        spec = replace(self.shelf.settings(task), budget=self._budget, **changes)
-        return plan_job(task, self.subject, spec, borrows)
+    def job(self, task: SelectingTask, **changes: Any) -> Job:
+        spec = replace(
+            self.shelf.settings(task), budget=self._budget, limit=self.spec.limit, **changes
+        )
+        return plan_job(task, self.subject, spec)
 
     @cached_property
     def test(self) -> Bench:
         return self.bench("test", rows_on_test(self._random, self.spec.limit))
-
-    def _lookup(self, task: SelectingTask) -> Lookup:
-        return replace(
-            self.random_job.lookup, prompter=replace(self.random_job.planner.prompter, task=task)
-        )
 
     def _noted(self, source: Source) -> Source:
         made = source.scores.made

@@ -44,7 +44,7 @@ _DESIGNS: dict[str, Callable[[Lab], Design]] = {
 }
 
 
-def rehearse(model: LM | ModelSpec, spec: StudySpec, unlimited: bool = False) -> dict[Lab, Design]:
+def rehearse(model: LM | ModelSpec, spec: StudySpec, dry_run: bool = False) -> dict[Lab, Design]:
     """A lab for each template, with its design on whatever scores there are so far."""
     if process_count() > 1:
         raise UsageError("A study runs in one process. Start it with no launcher.")
@@ -60,9 +60,10 @@ def rehearse(model: LM | ModelSpec, spec: StudySpec, unlimited: bool = False) ->
     for name in loader.names_with("random"):
         for task in loader.load(name).tasks:
             templates.setdefault(task.template.name, {})[task.task_name] = task
-    subject = Subject.load(model, scoring)
+    every_task = [task for tasks in templates.values() for task in tasks.values()]
+    subject = Subject.load(model, scoring, every_task, dry_run)
     with subject.errors("Cannot build the prompts"):
-        labs = [Lab(subject, spec, list(tasks.values()), unlimited) for tasks in templates.values()]
+        labs = [Lab(subject, spec, list(tasks.values()), dry_run) for tasks in templates.values()]
         return {lab: _DESIGNS[spec.name](lab) for lab in labs}
 
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from lm_eval_icl_select.harness.fingerprint import public_name
+from lm_eval_icl_select.harness.mismatch import mismatch
 from lm_eval_icl_select.harness.names import task_name
 from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.jobs.stored_flags import agrees, filled_from
 from lm_eval_icl_select.jobs.subject import Subject
-from lm_eval_icl_select.last_flags import last_encoder
 from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.scores import ScoreFile, StoredScores
+from lm_eval_icl_select.scores import StoredScores
 from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.specs import DEFAULT_ENCODER, ScoreSpec, StudySpec
+from lm_eval_icl_select.specs import ScoreSpec, StudySpec
 from lm_eval_icl_select.store import Store
 
 
@@ -30,25 +30,13 @@ class Shelf:
         like = self._newest([task.task_name]) if needs else None
         if (stored := like or self._leading) is None:
             return replace(given, num_fewshot=self._k)
-        made = stored.scores.made
-        length = made.subsets if "subsets" in needs else made.asked_subsets if like else None
-        return replace(
-            given,
-            num_fewshot=stored.scores.num_fewshot,
-            pool=given.pool or made.pool_flag,
-            dev=given.dev or made.dev_flag,
-            subsets=given.subsets or (None if given.budget or (length or 0) < 2 else length),
-            metric=given.metric or made.metric,
-            score_seed=made.score_seed,
-            search_seed=made.search_seed if given.search_seed is None else given.search_seed,
-            encoder=self._encoder(stored.scores),
-        )
+        return filled_from(given, stored.scores, task)
 
     def own(self, task: SelectingTask, k: int) -> StoredScores | None:
         return _for_prompts_of(k, [x for x in self._files(task.task_name) if self._is_own(x)])
 
-    def has_only_another_format(self, task: SelectingTask) -> bool:
-        files = self._store.newest_first(task.task_name, self._subject.identity)
+    def has_only_other_settings(self, task: SelectingTask) -> bool:
+        files = self._store.score_files(task.task_name, self._subject.identity)
         return any(map(self._is_of_model, files)) and not any(map(self._is_own, files))
 
     def of_other_models(self, task: SelectingTask, k: int) -> list[StoredScores]:
@@ -78,48 +66,26 @@ class Shelf:
             return (
                 one.scores.num_fewshot == self._k,
                 SELECTORS[one.scores.selector].has_metric,
-                one.scores.created,
+                one.scores.precedence,
             )
 
         files = (one for task in tasks for one in self._files(task) if self._is_own(one) == is_own)
         return max(files, key=preference, default=None)
 
-    def _encoder(self, scores: ScoreFile) -> str:
-        if self._given.encoder != DEFAULT_ENCODER:
-            return self._given.encoder
-        # A score file has only the name of a local folder.
-        path = last_encoder(self._store.flags_path(self._subject.identity, self._template))
-        return path or scores.made.encoder or DEFAULT_ENCODER
-
     def _files(self, task: str) -> list[StoredScores]:
-        """Every model's that agree with the flags given, newest first."""
-        files = self._store.newest_first(task, self._subject.identity)
-        return [one for one in files if self._agrees(one.scores)]
-
-    def _agrees(self, scores: ScoreFile) -> bool:
-        given, made = self._given, scores.made
-        metric = given.metric and self._tasks[0].metric(given.metric, []).name
-        encoder = public_name(given.encoder, True)
-        return (
-            given.pool in (None, made.pool_flag)
-            and given.dev in (None, made.dev_flag)
-            and given.score_seed in (None, made.score_seed)
-            and self._tasks[0].set_aside == (made.set_aside or 0)
-            and (made.search_seed is None or given.search_seed in (None, made.search_seed))
-            and (
-                not SELECTORS[scores.selector].has_metric or metric in (None, made.metric or "acc")
-            )
-            and (made.encoder is None or encoder in (DEFAULT_ENCODER, made.encoder))
-        )
+        """Every model's that agree with the flags given, by precedence."""
+        files = self._store.score_files(task, self._subject.identity)
+        return [one for one in files if agrees(self._given, one.scores, self._tasks[0])]
 
     def _is_of_model(self, stored: StoredScores) -> bool:
         return stored.scores.identity.same_as(self._subject.identity)
 
     def _is_own(self, stored: StoredScores) -> bool:
-        return self._is_of_model(stored) and stored.scores.prompt_format == self._subject.format
+        prompter = self._subject.prompter(self._tasks[0])
+        return self._is_of_model(stored) and not mismatch(prompter, stored.scores)
 
 
 def _for_prompts_of(k: int, files: Sequence[StoredScores]) -> StoredScores | None:
-    """As `lm_eval` chooses: the newest at that k, or else the newest that ranks examples."""
+    """As `lm_eval` chooses: the first at that k, or else the first that ranks examples."""
     at_k = [one for one in files if one.scores.num_fewshot == k]
     return next(iter(at_k or [one for one in files if not one.scores.ordered_set]), None)

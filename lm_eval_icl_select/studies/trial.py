@@ -64,13 +64,19 @@ class Trial:
         for bench, arms in self._to_probe().items():
             yield bench, [Ask(order) for orders in self._orders(arms) for order in orders]
         asks = [
-            Ask(shots[::-1] if arm.probes else shots) for arm in self.arms for shots in arm.prompts
+            Ask(shots[::-1] if arm.probes else shots, seed=seed)
+            for arm in self.arms
+            for shots, seed in zip(arm.prompts, self.lab.seeds, strict=True)
         ]
         yield self.lab.test, asks
 
     def conclude(self) -> Conclusions:
         lab, prompts, metric = self.lab, self._probed_prompts(), self._metric()
-        asks = [Ask(shots, arm.calibrated) for arm in self.arms for shots in prompts[arm]]
+        asks = [
+            Ask(shots, arm.calibrated, seed)
+            for arm in self.arms
+            for shots, seed in zip(prompts[arm], lab.seeds, strict=True)
+        ]
         outcomes, shortened = [], 0
         for answer in lab.test.answers(asks):
             outcomes.append(np.array(metric.shares(metric.items(answer))))

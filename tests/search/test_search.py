@@ -1,5 +1,8 @@
 import math
 import re
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -126,7 +129,7 @@ def test_the_default_never_replaces_a_longer_search(toy):
 @pytest.mark.parametrize("budget", [4_000, 9_000, 30_000])
 def test_a_token_budget_is_used_and_never_passed(toy, budget):
     lm = BiasedLM()
-    found = search(toy, lm, subsets=None, budget=budget)
+    found = search(toy, lm, subsets=1000, budget=budget)
     sent = sum(len("".join(request).split()) - 1 for call in lm.calls for request in call)
     assert 0.6 * budget < sent == found.made.tokens <= budget
     assert "gain" in found.diagnostics
@@ -147,7 +150,7 @@ def test_it_stops_early_and_claims_nothing_when_examples_make_no_difference(toy,
         def answer(self, context, choice, doc):
             return super().answer("", choice, doc)
 
-    found = search(toy, Deaf(), subsets=None, budget="1B")
+    found = search(toy, Deaf(), subsets=100_000)
     assert found.made.complete
     assert found.diagnostics["prompts_tried"] < 200
     assert found.diagnostics["gain_low"] < found.diagnostics["gain"] == 0
@@ -161,10 +164,13 @@ def test_it_ends_when_every_prompt_has_been_tried(toy, pool, k, dev):
     assert len(found.ordered_set) == k
 
 
-def test_it_starts_from_logged_subsets_and_adds_nothing_to_them(toy):
+def test_a_warm_start_copies_logged_subsets_and_adds_nothing_to_them(toy):
+    with pytest.raises(UsageError, match=r"0 are logged.*--selectors influence --subsets 30"):
+        search(toy, subsets=10, warm_start=30)
     papers = toy.spec(selectors="influence,datamodel,best_set", subsets=30, **SIZES)
     before = score(BiasedLM(), papers)
-    found = search(toy, subsets=10)
+    found = search(toy, subsets=10, warm_start=30)
+    assert found.made.runs != search(toy, subsets=10).made.runs
     assert found.diagnostics["prompts_from_log"] == 30
     assert found.made.tokens > before[0].scores.made.tokens
 
@@ -172,7 +178,34 @@ def test_it_starts_from_logged_subsets_and_adds_nothing_to_them(toy):
     assert [one.sha256 for one in score(lm, papers)] == [one.sha256 for one in before]
     assert lm.calls == []
     toy.score(lm, subsets=40, **SIZES)
-    assert outcome(search(toy, subsets=10)) == outcome(found)
+    assert outcome(search(toy, subsets=10, warm_start=30)) == outcome(found)
+
+
+def test_neither_another_selector_nor_a_budget_that_is_never_reached_changes_it(toy):
+    alone = search(toy, subsets=None, dir="alone")
+    for budget in (None, "1B", "100h"):
+        spec = toy.spec(selectors="influence,search", subsets=None, budget=budget, **SIZES)
+        beside = score(BiasedLM(), replace(spec, dir=f"beside {budget}"))[1].scores
+        assert outcome(beside) == outcome(alone)
+    assert outcome(search(toy, subsets=None, dir="beside None")) == outcome(alone)
+
+
+def test_a_token_budget_gives_the_same_prompt_after_a_longer_search(toy):
+    search(toy, subsets=45)
+    lm = BiasedLM()
+    assert outcome(search(toy, lm, budget=5_000)) == outcome(search(toy, budget=5_000, dir="new"))
+    assert len(lm.calls) <= 1  # Its best prompt may not have met the held-aside rows yet.
+
+
+@pytest.mark.parametrize("number", [0, 7, 17, 18, -1])
+def test_a_damaged_measurement_is_the_only_one_repeated(toy, tmp_path, number):
+    whole = search(toy)
+    number %= len(logged(tmp_path)[1])
+    with closing(sqlite3.connect(next(tmp_path.glob("icl_runs/logs/*/*.sqlite")))) as log, log:
+        log.execute("UPDATE measurements SET body = x'00' WHERE number = ?", (number,))
+    lm = BiasedLM()
+    assert outcome(search(toy, lm)) == outcome(whole)
+    assert len(lm.calls) == 1
 
 
 def test_a_backend_that_cannot_count_tokens_is_limited_by_prompts(toy):
@@ -230,4 +263,4 @@ def test_the_command_ends_with_the_prompt_and_what_is_known_of_its_gain(toy, tin
     assert "no evidence of a gain" in printed
 
     assert main(["score", *flags, "--dev", "2"]) == 0
-    assert "has not been measured. Pass a --dev of 4" in capsys.readouterr().out
+    assert "has not been measured. That takes a dev set of 4" in capsys.readouterr().out

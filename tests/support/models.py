@@ -11,6 +11,7 @@ import transformers
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
 
+from lm_eval_icl_select.harness.recognition import REFERENCE_DOC_ID
 from tests.support.toy import LABELS, toy_rows
 
 CHAT_TEMPLATE = (
@@ -96,13 +97,21 @@ class ScriptedLM(LM):
         self.pretrained = pretrained
         self.max_length = max_length
         self.calls = []
+        self.reference_calls = 0
 
     def tok_encode(self, text):
         return [zlib.crc32(word.encode()) for word in text.split()]
 
     def loglikelihood(self, requests):
-        self.calls.append([request.args for request in requests])
+        self.note(requests, [request.args for request in requests])
         return [(self.answer(*request.args, request.doc), False) for request in requests]
+
+    def note(self, requests, call):
+        """The few requests by which it is recognised are counted apart."""
+        if requests[0].doc_id == REFERENCE_DOC_ID:
+            self.reference_calls += 1
+        else:
+            self.calls.append(call)
 
     def answer(self, context, choice, doc):
         if not context:

@@ -52,7 +52,7 @@ class Plain(Toy):
 
 class WritingLM(BiasedLM):
     def generate_until(self, requests):
-        self.calls.append([(request.args[0], "") for request in requests])
+        self.note(requests, [(request.args[0], "") for request in requests])
         return [
             " It is " + max(LABELS, key=lambda label: self.answer(one.args[0], label, one.doc))
             for one in requests
