@@ -1,13 +1,32 @@
-"""Keep API keys out of files and messages. Only model arguments listed here are ever shown."""
+"""Keep API keys out of files and messages.
+
+Only the model arguments listed here are ever shown, and only the parts of them that cannot be a
+key: one may sit in a URL, or have been typed into the argument before it.
+"""
 
 from __future__ import annotations
 
+import base64
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, unquote
 
-_PUBLIC_ARGUMENTS = frozenset(
+MASK = "***"
+# Flags files of 0.3.0 took these for secrets, and hold null in place of their values.
+SOMETIMES_UNRECORDED = frozenset(
+    {
+        "api_version", "bnb_4bit_compute_dtype", "bnb_4bit_quant_type",
+        "bnb_4bit_use_double_quant", "ca_cert_path", "chunked_prefill_size", "context_length",
+        "cpu_offload_gb", "distributed_executor_backend", "download_dir", "enable_chunked_prefill",
+        "enable_expert_parallel", "enable_lora", "enable_prefix_caching", "eos_string", "gpus",
+        "load_format", "local_files_only", "low_cpu_mem_usage", "max_gen_toks", "max_images",
+        "max_num_batched_tokens", "max_num_seqs", "mem_fraction_static", "pipeline_parallel_size",
+        "swap_space", "think_end_token", "truncate", "truncation_side",
+    }
+)  # fmt: skip
+_PUBLIC_ARGUMENTS = SOMETIMES_UNRECORDED | frozenset(
     {
         # Which model
         "autogptq", "backend", "base_url", "delta", "gguf_file", "gptqmodel", "lora_local_path",
@@ -28,46 +47,166 @@ _PUBLIC_ARGUMENTS = frozenset(
         "verify_certificate",
     }
 )  # fmt: skip
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_URL = re.compile(r"(?P<scheme>\w+://)(?:[^/\s]+@)?(?P<place>[^\s?#]*)(?:[?#]\S*)?")
-_SECRET_VARIABLE = re.compile(r"(API_?KEY|TOKEN|SECRET|PASSWORD)$")
 # Shorter values, such as `true` or `512`, would blank out ordinary words.
 _SHORTEST_SECRET = 6
+# Local servers take dummy keys such as `ollama`, which may well be the name of their host too.
+_SHORTEST_SECRET_IN_A_NAME = 10
+
+_URL = re.compile(
+    r"(?P<scheme>\w+://)"
+    r"(?:(?P<login>[^/\s]+|[^/\s:\[]+:(?!\d+/)\S*)@)?"  # A password may hold a slash.
+    r"(?P<host>[^\s/?#]*)(?P<path>[^\s?#]*)(?:[?#]\S*)?"
+)
+# A key can look like anything, so a segment of a URL's path is shown only if it is known.
+_BEFORE_A_MODEL_NAME = ("deployments", "engines", "models", "serving-endpoints")
+_PATH_SEGMENT = re.compile(
+    r"v\d{1,2}(?:(?:alpha|beta)\d?)?|completions?|messages|responses|generate|complete|inference"
+    r"|invocations|predict|openai|openapi|anthropic|gateway|router|serving|server|ollama|sglang"
+    r"|litellm|compat(?:ible-mode)?|hf-inference|llama\.cpp|" + "|".join(_BEFORE_A_MODEL_NAME)
+)
+
+_SECRET_NAME = (
+    r"(?:api[_-]?key|(?:access|api|auth|hf)[_-]?token|authorization|secret|passw(?:or)?d"
+    r"|(?<![^\W_])key|(?<!\w)token)"
+)
+_SECRET_VARIABLE = re.compile(r"(API_?KEY|TOKEN|SECRET|PASSWORD)$")
+# What a missing or mistyped comma leaves in a value: the next argument, or a bare key.
+_STRAY_ARGUMENT = re.compile(
+    r"(?:[\s;,&|\uff0c\uff1b\u3001]+-*[a-z_][\w.-]*\s*="
+    rf"|\W*{_SECRET_NAME}['\"]?\s*="
+    rf"|[\s;,&|]+[\w'\"-]*{_SECRET_NAME}['\"]?[\s:]"
+    r"|[\s;,&|]+(?:bearer\s|sk-|[\w-]*[a-z0-9]{20})).*",
+    re.IGNORECASE | re.DOTALL,
+)
+# The prefixes of well-known providers' keys, before a long random part.
+_PROVIDER_KEY = re.compile(
+    r"(?<![A-Za-z0-9])(?:sk-|hf_|gsk_|xai-|nvapi-|pplx-|ghp_|AIza|eyJ)[\w-]*[A-Za-z0-9]{20}[\w.-]*"
+)
 
 
 def without_url_credentials(text: str) -> str:
-    """Remove the login and the query from every URL in `text`."""
-    return _URL.sub(r"\g<scheme>\g<place>", text)
+    """A model's name, path or URL, without any part that may be a key."""
+    return _public_text(text, {})
 
 
 def public_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: without_url_credentials(value) if isinstance(value, str) else value
-        for name, value in arguments.items()
-        if name in _PUBLIC_ARGUMENTS
-    }
+    """The model arguments that may be written or printed."""
+    shown = {}
+    for name, value in arguments.items():
+        if name not in _PUBLIC_ARGUMENTS:
+            continue
+        if name == "base_url" and isinstance(value, str) and "://" not in value:
+            shown[name] = _public_text(f"http://{value}", arguments).removeprefix("http://")
+        elif isinstance(value, str):
+            shown[name] = _public_text(value, arguments)
+        else:
+            shown[name] = _public_structure(value, arguments)
+    return shown
+
+
+def is_argument_name(name: object) -> bool:
+    """False for what a typing slip leaves where a name should be, which may be a key."""
+    return str(name).replace("-", "_").isidentifier() and not re.search(
+        r"^sk-|[A-Za-z0-9]{20}", str(name)
+    )
+
+
+def runs_into_another_argument(name: str, value: object) -> bool:
+    """Whether a public argument's value holds what was meant as the next argument."""
+    if name not in _PUBLIC_ARGUMENTS or not isinstance(value, str):
+        return False
+    # A URL's own query has `key=value` pairs too.
+    return _stray_argument(_URL.sub("url", value)) is not None
 
 
 def redact(text: str, arguments: Mapping[str, Any]) -> str:
     """Make someone else's message, such as a server's, safe to show."""
-    from_environment = [
-        value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name.upper())
-    ]
-    secrets = {*from_environment, *_private_values(arguments)}
-    text = without_url_credentials(text)
+    shown = public_arguments(arguments)
+    secrets = set(_environment_secrets())
+    for name, value in arguments.items():
+        if name not in shown:
+            secrets.update(_words(value))
+            secrets.update([] if is_argument_name(name) else _words(name))
+        elif isinstance(value, str | Mapping | list) and shown[name] != value:
+            text = text.replace(str(value), str(shown[name]))
+            secrets.update(_hidden_parts(str(value), str(shown[name])))
+    text = _URL.sub(r"\g<scheme>\g<host>\g<path>", text)
+    # HTTP libraries and servers quote a URL in either form.
+    secrets |= {recode(secret) for secret in secrets for recode in (quote, unquote)}
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return text
+            text = text.replace(secret, MASK)
+    return _PROVIDER_KEY.sub(MASK, text)
 
 
-def _private_values(arguments: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in arguments.items():
-        if isinstance(value, Mapping):
-            yield from _private_values(value)
-        elif name not in _PUBLIC_ARGUMENTS:
-            yield from str(value).split()
-        elif isinstance(value, str) and "://" in value:
-            for login in _URL_LOGIN.findall(value):
-                yield from login.split(":")
-            yield from re.findall(r"[?&][^=&]*=([^&#]*)", value)
+def _public_text(text: str, arguments: Mapping[str, Any]) -> str:
+    text = _URL.sub(lambda url: _public_url(url, arguments.get("model")), text)
+    if stray := _stray_argument(text):
+        text = f"{text[: stray.start()]} {MASK}"
+    return _without_known_keys(text, arguments)
+
+
+def _public_structure(value: Any, arguments: Mapping[str, Any]) -> Any:
+    """A value such as `chat_template_args`, whose texts are free to hold `a=b`."""
+    if isinstance(value, Mapping):
+        return {
+            name: MASK if _is_secret_name(name) else _public_structure(item, arguments)
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_public_structure(item, arguments) for item in value]
+    if isinstance(value, str):
+        return _without_known_keys(_URL.sub(_public_url, value), arguments)
+    return value
+
+
+def _public_url(url: re.Match[str], model: object = None) -> str:
+    segments, previous = [], ""
+    for segment in url["path"].split("/"):
+        is_known = (
+            len(segment) < _SHORTEST_SECRET
+            or _PATH_SEGMENT.fullmatch(segment)
+            or segment in str(model).split("/")
+            or (previous in _BEFORE_A_MODEL_NAME and not re.search(r"[^\W_]{16}|^sk-", segment))
+        )
+        segments.append(segment if is_known else MASK)
+        previous = segment
+    return url["scheme"] + url["host"] + "/".join(segments)
+
+
+def _stray_argument(text: str) -> re.Match[str] | None:
+    stray = _STRAY_ARGUMENT.search(text)
+    # A checkpoint's folder may be called `lr=0.1, seed=2`. `Path.exists` raises on long texts.
+    return None if stray and os.path.exists(os.path.expanduser(text)) else stray  # noqa: PTH110, PTH111
+
+
+def _without_known_keys(text: str, arguments: Mapping[str, Any]) -> str:
+    named = (value for name, value in arguments.items() if _is_secret_name(name))
+    for secret in (*_environment_secrets(), *_words(list(named))):
+        if len(secret) >= _SHORTEST_SECRET_IN_A_NAME:
+            text = text.replace(secret, MASK)
+    return _PROVIDER_KEY.sub(MASK, text)
+
+
+def _is_secret_name(name: object) -> bool:
+    return re.search(f"{_SECRET_NAME}$", str(name), re.IGNORECASE) is not None
+
+
+def _environment_secrets() -> list[str]:
+    return [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name.upper())]
+
+
+def _words(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _words(item)
+    else:
+        yield from str(value).split()
+
+
+def _hidden_parts(value: str, shown: str) -> Iterator[str]:
+    """The pieces of `value` that `shown` lacks, as a message might quote each alone."""
+    yield from (part for part in re.findall(r"[^\s/?&=:;,@#'\"]+", value) if part not in shown)
+    for url in _URL.finditer(value):
+        if url["login"]:  # As it is sent in the Authorization header.
+            yield base64.b64encode(unquote(url["login"]).encode()).decode()

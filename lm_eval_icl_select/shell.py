@@ -9,11 +9,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lm_eval_icl_select.credentials import public_arguments
+from lm_eval_icl_select.credentials import (
+    MASK,
+    SOMETIMES_UNRECORDED,
+    is_argument_name,
+    public_arguments,
+)
 from lm_eval_icl_select.identity import PromptFormat
 
 # lm-eval splits `a=1,b=2` on commas and guesses each value's type.
 _SAFE_UNQUOTED = re.compile(r"[^\s,'\"\[\]{}()]+")
+_READ_AS_ANOTHER_TYPE = re.compile(r"(?i:true|false)|None|[-+]?\d+\.?\d*(?:[eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,11 @@ SMALL_MODEL = ModelSpec.named("HuggingFaceTB/SmolLM2-135M")
 def command(program: str, model: ModelSpec | None, flags: Mapping[str, object]) -> str:
     """One indented line. Flags that are None or False, and secrets, are left out."""
     arguments = model.model_args if model else {}
-    shown = public_arguments(arguments)
+    shown = {
+        name: value
+        for name, value in public_arguments(arguments).items()
+        if value is not None or name not in SOMETIMES_UNRECORDED
+    }
     model_flags = {**vars(model), "model_args": as_argument(shown)} if model else {}
     words = program.split()
     for name, value in {**model_flags, **flags}.items():
@@ -47,7 +57,10 @@ def command(program: str, model: ModelSpec | None, flags: Mapping[str, object]) 
             words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
     line = "    " + shlex.join(words)
     hidden = [
-        name for name, value in arguments.items() if name not in shown or shown[name] != value
+        name if is_argument_name(name) else "key"
+        for name, value in arguments.items()
+        # Stored arguments have been masked already.
+        if name not in shown or shown[name] != value or MASK in str(value)
     ]
     if hidden:
         line += f"\n  Add your own {', '.join(hidden)} to --model_args: secrets are never shown."
@@ -56,9 +69,15 @@ def command(program: str, model: ModelSpec | None, flags: Mapping[str, object]) 
 
 def as_argument(values: Mapping[str, Any]) -> str | None:
     """The value of `--model_args` or `--metadata` that gives `values`."""
-    if all(_SAFE_UNQUOTED.fullmatch(str(value)) for value in values.values()):
+    if all(map(_survives_unquoted, values.values())):
         return ",".join(f"{name}={value}" for name, value in values.items()) or None
     return json.dumps(values, default=str, ensure_ascii=False)
+
+
+def _survives_unquoted(value: object) -> bool:
+    if isinstance(value, str) and _READ_AS_ANOTHER_TYPE.fullmatch(value):
+        return False
+    return _SAFE_UNQUOTED.fullmatch(str(value)) is not None
 
 
 def chat_flags(chat: bool, multiturn: bool, system_instruction: str | None) -> dict[str, object]:
