@@ -10,6 +10,15 @@ from typing import Any
 from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.errors import IclSelectError, ModelError
 
+# The modules of lm-eval that log a server's URL or its reply.
+_LOGGING_REQUESTS = (
+    "models.api_models",
+    "models.gguf",
+    "models.litellm_llms",
+    "models.openai_completions",
+    "utils",
+)
+
 
 @contextmanager
 def foreign_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
@@ -19,9 +28,9 @@ def foreign_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> 
         record.msg, record.args = redact(record.getMessage(), model_args), ()
         return True
 
-    # It logs each failed request, headers and all.
-    api_logger = logging.getLogger("lm_eval.models.api_models")
-    api_logger.addFilter(without_secrets)
+    loggers = [logging.getLogger(f"lm_eval.{name}") for name in _LOGGING_REQUESTS]
+    for logger in loggers:
+        logger.addFilter(without_secrets)
     try:
         yield
     except IclSelectError:
@@ -30,4 +39,5 @@ def foreign_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> 
         cause = redact(f"{type(error).__name__}: {error}", model_args)
         raise ModelError(f"{what}. {cause}\n{next_step}") from None
     finally:
-        api_logger.removeFilter(without_secrets)
+        for logger in loggers:
+            logger.removeFilter(without_secrets)

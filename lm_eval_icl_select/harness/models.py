@@ -8,11 +8,15 @@ from __future__ import annotations
 import copy
 import sys
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 from lm_eval.api.model import LM, CachingLM
 from lm_eval.api.registry import model_registry
 
+from lm_eval_icl_select.credentials import (
+    is_argument_name,
+    runs_into_another_argument,
+    without_url_credentials,
+)
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.registration import register
@@ -21,7 +25,7 @@ from lm_eval_icl_select.shell import ModelSpec
 
 _BATCHING_THEMSELVES = ("vllm", "sglang")
 _SERVED = ("local-completions", "local-chat-completions")
-# lm-eval's waits between eight tries add up to half a minute, which outlasts a quick restart.
+# The waits between eight tries add up to half a minute, which outlasts a quick restart.
 _TRIES = 8
 _CONCURRENT = 16
 _HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
@@ -32,10 +36,9 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
 
     For other backends, send enough at once to keep them busy.
     """
+    _check_arguments(spec)
     if spec.model in _SERVED:
-        # lm-eval's concurrent client refuses a URL with a login in it.
-        has_login = "@" in urlsplit(str(spec.model_args.get("base_url"))).netloc
-        defaults = {"num_concurrent": 1 if has_login else _CONCURRENT, "max_retries": _TRIES}
+        defaults = {"num_concurrent": _CONCURRENT, "max_retries": _TRIES}
         return replace(spec, model_args={**defaults, **spec.model_args})
     if spec.model in _BATCHING_THEMSELVES and "batch_size" not in spec.model_args:
         return replace(spec, batch_size=spec.batch_size or "auto")
@@ -64,10 +67,11 @@ def load_model(model: LM | ModelSpec) -> LM:
         # Not through `--use_cache`, whose keys leave out which model answered.
         return _with_shared_prefixes(model.lm if isinstance(model, CachingLM) else model)
     register()
+    _check_arguments(model)
     if model.model not in model_registry:
         raise UsageError(
-            f"Unknown --model {model.model!r}. Name a backend, such as hf, vllm or "
-            "local-completions, and give the model as --model_args pretrained=NAME."
+            f"Unknown --model {without_url_credentials(model.model)!r}. Name a backend, such as "
+            "hf, vllm or local-completions, and give the model as --model_args pretrained=NAME."
         )
     # As in lm_eval, `hf` takes "cuda" to mean a GPU if there is one.
     device = model.device or ("cuda:0" if model.model in _HUGGING_FACE else None)
@@ -76,6 +80,20 @@ def load_model(model: LM | ModelSpec) -> LM:
     with foreign_errors("Cannot load the model", "Check --model_args.", model.model_args):
         backend = model_registry.get(model.model)
         return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
+
+
+def _check_arguments(spec: ModelSpec) -> None:
+    """Refuse typing slips. The messages quote no value, because it may hold a key."""
+    fix = "Write --model_args as name=value pairs with a comma between them."
+    if not all(map(is_argument_name, spec.model_args)):
+        raise UsageError(f"A name in --model_args cannot be that of an argument. {fix}")
+    flags = {"device": spec.device, "batch_size": spec.batch_size}
+    for name, value in (*spec.model_args.items(), *flags.items()):
+        if runs_into_another_argument(name, value):
+            raise UsageError(f"The value of `{name}` runs into another argument. {fix}")
+    url = str(spec.model_args.get("base_url", "http://"))
+    if spec.model in _SERVED and not url.strip().lower().startswith(("http://", "https://")):
+        raise UsageError("Start base_url with http:// or https:// in --model_args.")
 
 
 def check_one_each(spec: ModelSpec) -> None:

@@ -13,9 +13,13 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval_icl_select.credentials import public_arguments
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.asking import check_answers
+from lm_eval_icl_select.harness.asking import check_answered, check_answers
 from lm_eval_icl_select.harness.choice import check_add_ons, choose
-from lm_eval_icl_select.harness.current_model import evaluated_model, shorten_tracebacks
+from lm_eval_icl_select.harness.current_model import (
+    evaluated_model,
+    evaluated_tasks,
+    shorten_tracebacks,
+)
 from lm_eval_icl_select.harness.fingerprint import dtype_of, identify
 from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.models import load_model
@@ -25,6 +29,7 @@ from lm_eval_icl_select.harness.probing import log_biases
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.server_checks import check_server_answers
 from lm_eval_icl_select.harness.template import Template, TemplateTask
 from lm_eval_icl_select.harness.tokens import remembering_tokens
 from lm_eval_icl_select.identity import ModelIdentity
@@ -104,15 +109,20 @@ class SelectingTask(TemplateTask):
 
         # The request cache's key leaves out the examples, so it would serve old scores' prompts.
         super().build_all_requests(**{**settings, "cache_requests": False})
+        check_server_answers(outer, self.instances)
 
     def fewshot_context(self, doc: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         evaluated_model(self.task_name)
         return self._contexts[digest(repr(doc))]
 
     def apply_filters(self) -> None:
+        check_answered([answer for request in self.instances for answer in request.resps])
         if self.OUTPUT_TYPE != "generate_until":
             by_doc = groupby(self.instances, key=lambda request: request.doc_id)
-            check_answers([[float(one.resps[0][0]) for one in group] for _, group in by_doc])
+            check_answers(
+                [[float(request.resps[0][0]) for request in group] for _, group in by_doc]
+            )
+        self._warn_of_unequal_k()
         super().apply_filters()
 
     def process_results(self, doc: dict[str, Any], results: list[Any]) -> Any:
@@ -162,6 +172,28 @@ class SelectingTask(TemplateTask):
             "prompts_by_shots": {str(shots): shown[shots] for shots in sorted(shown, reverse=True)},
             "shortened_prompts": shortened,
         }
+
+    def _warn_of_unequal_k(self) -> None:
+        """Warn, once in a run, if versions of one task were given different numbers of examples."""
+        tasks = evaluated_tasks()
+        ours = [task for task in tasks.values() if isinstance(task, SelectingTask)]
+        if not ours or self is not ours[0]:
+            return
+        versions: dict[str, dict[str, int]] = {}
+        for task in ours:
+            plain = task.template.name.removesuffix("+")
+            shots = versions.setdefault(plain, {})
+            if plain in tasks:
+                shots[plain] = tasks[plain].get_config("num_fewshot") or 0
+            shots[task.task_name] = task._record["num_fewshot"]
+        unequal = [shots for shots in versions.values() if len(set(shots.values())) > 1]
+        if unequal:
+            logger.warning(
+                "These tasks differ in k, so their figures do not show what selection gains: "
+                "%s%s. Compare with the `random` selector, and give one --num_fewshot for all.",
+                ", ".join(f"{name} is {k}-shot" for name, k in unequal[0].items()),
+                f", and so on for {len(unequal) - 1} more" if len(unequal) > 1 else "",
+            )
 
 
 def _claim_cache(cache: CachingLM, model: ModelIdentity) -> None:

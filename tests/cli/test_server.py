@@ -1,21 +1,24 @@
 """`local-completions` against a small server around a tiny model."""
 
 import pytest
+from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_icl_select import ModelSpec
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import ModelError, ScoresError, UsageError
+from lm_eval_icl_select.harness import api_client
 from lm_eval_icl_select.runlog import read_log
 from tests.support.models import tiny_model
 from tests.support.plain import GENERATING
 from tests.support.server import ModelServer
 
-SECRETS = ("in-login", "in-query", "in-argument", "in-environment")
+SECRETS = ("in-login", "in-path", "in-query", "in-argument", "in-environment")
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
+    monkeypatch.setattr(api_client, "RETRY_WAITS", (0.2,))
     server = ModelServer(tiny_model())
     server.message = f"Wrong key: {' '.join(SECRETS)}"
     yield server
@@ -26,7 +29,7 @@ def server():
 def model_args(server, tiny_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "in-environment")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    url = f"http://me:in-login@127.0.0.1:{server.port}/v1/completions?key=in-query"
+    url = f"http://me:in-login@127.0.0.1:{server.port}/in-path/v1/completions?key=in-query"
     return (
         f"model=served,base_url={url},auth_token=in-argument,max_retries=1,"
         f"tokenizer={tiny_path},tokenizer_backend=huggingface"
@@ -39,6 +42,7 @@ def model_args(server, tiny_path, monkeypatch):
         (None, "Add your own base_url, auth_token"),
         ("no echo", "ignores `echo`"),
         (401, "401"),
+        ({"error": f"Wrong key: {' '.join(SECRETS)}"}, "Wrong key: ***"),
     ],
 )
 def test_no_key_reaches_a_file_a_path_or_a_message(toy, server, model_args, capsys, mode, message):
@@ -52,6 +56,35 @@ def test_no_key_reaches_a_file_a_path_or_a_message(toy, server, model_args, caps
     assert files
     written = printed + "".join(f"{path}{path.read_bytes()}" for path in files)
     assert not [secret for secret in SECRETS if secret in written]
+
+
+@pytest.mark.parametrize("slip", ["model=served api_key=slipped", "api_key slipped model=served"])
+def test_a_missing_comma_is_refused_without_quoting_it(toy, server, model_args, capsys, slip):
+    arguments = model_args.replace("model=served", slip)
+    flags = ["--include_path", str(toy.tasks), "--tasks", "toy_influence"]
+    for action in ("score", "compare"):
+        assert main([action, "-M", "local-completions", "-a", arguments, *flags]) == 1
+    printed = "".join(capsys.readouterr())
+    assert printed.count("with a comma between them") == 2
+    assert "slipped" not in printed
+    assert not [path for path in toy.root.glob("icl_runs/**/*") if path.is_file()]
+
+
+def test_an_evaluation_keeps_a_stray_key_out_of_its_config(toy, model_args):
+    arguments = model_args.replace("model=served", "model=served api_key=slipped")
+    metadata = simple_parse_args_string(arguments)
+    output = toy.evaluate(
+        "local-completions", "toy_random", metadata, model_args=arguments, limit=1
+    ).output
+    assert not [key for key in (*SECRETS, "slipped") if key in str(output["configs"])]
+
+
+def test_a_loaded_model_that_cannot_connect_keeps_its_key(toy, server, model_args):
+    lm = LocalCompletionsAPI.create_from_arg_string(model_args)
+    server.stop()
+    with pytest.raises(ModelError, match=r"url: /\*\*\*/v1/completions") as failure:
+        toy.score(lm)
+    assert not [secret for secret in SECRETS if secret in str(failure.value)]
 
 
 def test_the_command_in_an_evaluation_error_names_the_backend_and_no_key(toy, model_args):
@@ -96,7 +129,7 @@ def test_limits_errors_and_a_restart_change_no_score(toy, server, served, tiny_p
 
 @pytest.mark.parametrize("fault", [500, "no echo"])
 def test_a_server_that_stays_broken_loses_only_the_subset_in_hand(toy, server, served, fault):
-    server.fault = lambda number: fault if number > 1 + 4 * 16 else None
+    server.fault = lambda number: fault if number > 4 * 16 else None
     with pytest.raises(ModelError):
         influences(toy, served(max_retries=1))
     with read_log(next(toy.root.glob("icl_runs/logs/*/*.sqlite"))) as log:
@@ -108,7 +141,7 @@ def test_a_server_that_stays_broken_loses_only_the_subset_in_hand(toy, server, s
 
 def test_a_failed_request_is_logged_without_its_key(toy, server, served, caplog, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "in-environment")
-    server.fault, server.message = {3: 500}.get, "Busy"
+    server.fault, server.message = {3: 500}.get, "Busy for Bearer in-environment"
     influences(toy, served())
     assert "Bearer ***" in caplog.text
     assert "in-environment" not in caplog.text

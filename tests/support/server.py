@@ -9,12 +9,16 @@ import torch
 
 
 class ModelServer:
-    """From a request's number, `fault` gives a status, "no echo", "short" or "restart"."""
+    """From a request's number, `fault` gives what goes wrong with it, if anything.
+
+    That is a status, "no echo", "short", "long", "restart", or a body to send with status 200.
+    """
 
     def __init__(self, model):
         self.model, self.port = model, 0
         self.fault = lambda number: None
         self.requests = self.waiting = self.most_waiting = 0
+        self.payloads, self.headers = [], {}
         self.lock, self.model_lock = threading.Lock(), threading.Lock()
         self.start()
 
@@ -46,6 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with owner.lock:
             owner.requests += 1
+            owner.payloads.append(request)
             owner.waiting += 1
             owner.most_waiting = max(owner.most_waiting, owner.waiting)
             fault = owner.fault(owner.requests)
@@ -62,12 +67,20 @@ class _Handler(BaseHTTPRequestHandler):
             return owner.start()
         if isinstance(fault, int):
             return self._reply(fault, {"error": owner.message})
+        if isinstance(fault, dict | list | bytes):
+            return self._reply(200, fault)
         if "messages" in request:
             message = {"content": "It is " + ("calm", "rough")[len(str(request["messages"])) % 2]}
             return self._reply(200, {"choices": [{"index": 0, "message": message}]})
         prompts = (
             request["prompt"] if isinstance(request["prompt"][0], list) else [request["prompt"]]
         )
+        if not request.get("echo"):
+            texts = [" It is " + ("calm", "rough")[sum(ids) % 2] for ids in prompts]
+            choices = [{"index": index, "text": text} for index, text in enumerate(texts)]
+            return self._reply(200, {"choices": choices})
+        if fault == "long":
+            prompts = [[0, *ids] for ids in prompts]
         kept = {"no echo": slice(-1, None), "short": slice(-1)}.get(fault, slice(None))
         choices = [
             {
@@ -81,8 +94,10 @@ class _Handler(BaseHTTPRequestHandler):
     def _reply(self, status, body):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
+        for name, value in self.server.owner.headers.items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
     def log_message(self, *args):
         pass
