@@ -11,7 +11,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from lm_eval_icl_select.analysis.ranking import Ranking, is_negative, rank_selectors
-from lm_eval_icl_select.analysis.uncertainty import ALPHA, Mean, Table, against_random, holm
+from lm_eval_icl_select.analysis.uncertainty import (
+    ALPHA,
+    Mean,
+    Table,
+    against_random,
+    holm,
+    ranks,
+)
 from lm_eval_icl_select.identity import model_names
 from lm_eval_icl_select.results import Result
 
@@ -37,7 +44,7 @@ class LeaderboardRow(BaseModel):
     """From `random`, on the same rows and seeds."""
     difference_interval: tuple[float, float] | None = None
     p_value: float | None = None
-    """That the selector is no different from `random`. Corrected, as is the next."""
+    """That the selector is no different from `random`. Corrected in its table, as is the next."""
     prompt_p_value: float | None = None
     """That the examples it picked this time are no different."""
     significant: bool = False
@@ -49,16 +56,29 @@ class LeaderboardRow(BaseModel):
     """Seeds at which nearly all predictions were one label."""
     one_label: bool
     """True if those are half of the seeds or more."""
+    rank: float | None = None
+    """In its own table, best first. Ties share the mean of their ranks."""
+    comparisons: int = 0
+    """How many comparisons its table's p-values are corrected for."""
+    shortened_prompts: int | None = None
+    """Test prompts that lost examples to fit the window, at the seed with the most."""
 
     @property
     def merit(self) -> float:
         return self.mean if self.higher_is_better else -self.mean
+
+    @property
+    def beats_random(self) -> bool:
+        """Whether it is significantly better. Its interval then excludes zero too."""
+        difference = self.difference or 0
+        return self.significant and (difference > 0 if self.higher_is_better else difference < 0)
 
 
 class Leaderboard(BaseModel):
     format: Literal[1] = 1
     rows: list[LeaderboardRow]
     comparisons: int
+    """In all tables together."""
     positive: Ranking
     negative: Ranking
     left_out: int
@@ -82,6 +102,8 @@ def leaderboard_and_tables(results: Sequence[Result]) -> tuple[Leaderboard, list
         [_row(result, group, names[result.setting.model_key]) for result in group]
         for group in groups
     ]
+    for table in tables:
+        _rank_and_correct(table)
     means = [{row.selector: row.merit for row in table} for table in tables]
     positive, negative = rank_selectors(means, negative=False), rank_selectors(means, negative=True)
     rows = sorted(
@@ -98,15 +120,9 @@ def leaderboard_and_tables(results: Sequence[Result]) -> tuple[Leaderboard, list
     for row in rows:
         side = negative if is_negative(row.selector) else positive
         row.mean_rank = side.mean_rank.get(row.selector)
-
-    tested = [row for row in rows if row.p_value is not None]
-    for field, verdict in (("p_value", "significant"), ("prompt_p_value", "prompt_significant")):
-        for row, p in zip(tested, holm([getattr(row, field) for row in tested]), strict=True):
-            setattr(row, field, p)
-            setattr(row, verdict, p < ALPHA)
     board = Leaderboard(
         rows=rows,
-        comparisons=len(tested),
+        comparisons=sum(table[0].comparisons for table in tables),
         positive=positive,
         negative=negative,
         left_out=len(results) - len(rows),
@@ -115,6 +131,18 @@ def leaderboard_and_tables(results: Sequence[Result]) -> tuple[Leaderboard, list
         sorted(map(Standing, table, group), key=lambda one: (-one.row.merit, one.row.task))
         for table, group in zip(tables, groups, strict=True)
     ]
+
+
+def _rank_and_correct(table: Sequence[LeaderboardRow]) -> None:
+    """Within one table, so that no rank or verdict depends on what else the folder holds."""
+    tested = [row for row in table if row.p_value is not None]
+    table_ranks = ranks([row.merit for row in table], highest_first=True)
+    for row, rank in zip(table, table_ranks, strict=True):
+        row.rank, row.comparisons = rank, len(tested)
+    for field, verdict in (("p_value", "significant"), ("prompt_p_value", "prompt_significant")):
+        for row, p in zip(tested, holm([getattr(row, field) for row in tested]), strict=True):
+            setattr(row, field, p)
+            setattr(row, verdict, p < ALPHA)
 
 
 def _comparable_groups(results: Sequence[Result]) -> list[list[Result]]:
@@ -146,6 +174,7 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
         max(Counter(one.predictions).values(), default=0) >= ONE_LABEL_SHARE * setting.test_rows
         for one in evaluations
     )
+    shortened = [evaluation.shortened_prompts for evaluation in evaluations]
     row = LeaderboardRow(
         model=model,
         task=result.task,
@@ -164,6 +193,7 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
         scoring_complete=all(one.scoring_complete for one in evaluations),
         one_label_seeds=one_label_seeds,
         one_label=2 * one_label_seeds >= len(evaluations),
+        shortened_prompts=max((count for count in shortened if count is not None), default=None),
     )
     random = next((one for one in group if one.selector == "random"), result)
     if random is not result:

@@ -26,14 +26,17 @@ def text_tables(board: Leaderboard) -> list[TextTable]:
 
 def table_of(rows: Sequence[LeaderboardRow]) -> TextTable:
     headers = ("Selector", _metric(rows[0]), *_HEADERS)
-    return TextTable(_title(rows[0]), headers, [*map(_cells, rows)])
+    if not any(row.shortened_prompts for row in rows):
+        return TextTable(_title(rows[0]), headers, [*map(_cells, rows)])
+    cells = [(*_cells(row), _shortened(row)) for row in rows]
+    return TextTable(_title(rows[0]), (*headers, "Shortened"), cells)
 
 
 def rank_tables(board: Leaderboard) -> list[TextTable]:
     return [
         TextTable(
             f"Mean rank over {ranking.groups} tables, {which} first",
-            ("Selector", "Rank"),
+            ("Selector", "Mean rank"),
             [(name, f"{rank:.2f}") for name, rank in ranking.mean_rank.items()],
         )
         for ranking, which in ((board.positive, "best"), (board.negative, "worst"))
@@ -44,12 +47,17 @@ def rank_tables(board: Leaderboard) -> list[TextTable]:
 def legend(board: Leaderboard) -> list[str]:
     lines = [
         "Intervals are 95%, and cover both seeds and test rows. Differences are paired.",
-        f"Stands: the difference from random, corrected for {board.comparisons} comparisons "
+        "Stands: the difference from random, corrected for the comparisons in its table "
         '(Holm, 5%). "prompt only": these examples differ from random ones, but so might a lucky '
         "or unlucky draw. --vary_score_seed tests the selector more sharply.",
-        "Rank: mean rank. Selectors ending in _neg rank apart, worst first.",
+        "Rank: within the table, best first.",
         f"One label: seeds at which {ONE_LABEL_SHARE:.0%} or more of predictions were one label.",
     ]
+    if any(row.shortened_prompts for row in board.rows):
+        lines.append(
+            "Shortened: test prompts that lost examples to fit the model's window, and so hold "
+            "fewer than k, at the seed with the most."
+        )
     if any(len(row.by_seed) == 1 for row in board.rows):
         lines.append("With one seed, an interval covers the test rows alone.")
     if not all(row.scoring_complete for row in board.rows):
@@ -85,7 +93,7 @@ def as_csv(board: Leaderboard) -> str:
 
 
 def _title(row: LeaderboardRow) -> str:
-    metric = heading(row.metric, row.higher_is_better) * (_metric(row) != "Accuracy")
+    metric = "" if _metric(row) == "Accuracy" else heading(row.metric, row.higher_is_better)
     parts = (row.model, row.template, f"k={row.num_fewshot}", row.variant, metric)
     counts = f"{row.test_rows} test rows, {counted(len(row.by_seed), 'seed')}"
     return f"{', '.join(filter(None, parts))}: {counts}"
@@ -93,6 +101,12 @@ def _title(row: LeaderboardRow) -> str:
 
 def _metric(row: LeaderboardRow) -> str:
     return "Accuracy" if heading(row.metric, row.higher_is_better) == "Accuracy" else "Metric"
+
+
+def _shortened(row: LeaderboardRow) -> str:
+    if row.shortened_prompts is None:
+        return "unknown"
+    return f"{row.shortened_prompts} of {row.test_rows}" if row.shortened_prompts else ""
 
 
 def _cells(row: LeaderboardRow) -> tuple[str, ...]:
@@ -108,7 +122,7 @@ def _cells(row: LeaderboardRow) -> tuple[str, ...]:
         scale.number(row.mean),
         scale.interval(row.interval),
         *against_random,
-        "" if row.mean_rank is None else f"{row.mean_rank:.1f}",
+        f"{row.rank:g}",
         short_count(row.scoring_tokens) + ("" if row.scoring_complete else "*"),
         f"{row.one_label_seeds} of {len(row.by_seed)}" if row.one_label_seeds else "",
     )

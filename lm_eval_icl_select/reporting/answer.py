@@ -17,9 +17,9 @@ from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.scores import ScoreFile
 
 _VERDICTS = {
-    "yes": "The difference stands after correcting for all comparisons.",
+    "yes": "The difference stands after correcting for its table's comparisons.",
     "prompt only": "This prompt differs from the average random one, but so might a lucky draw.",
-    "no": "After correcting for all comparisons, that could be chance.",
+    "no": "After correcting for its table's comparisons, that could be chance.",
     "untested": "With one seed, the difference cannot be tested.",
 }
 
@@ -72,15 +72,22 @@ def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
     rivals = [one for one in rivals if not is_negative(one.row.selector)]
     if not rivals:
         return None
-    row, result = rivals[0]
+    row, result = next((rival for rival in rivals if rival.row.beats_random), rivals[0])
     evaluations = [result.evaluations[seed] for seed in result.seeds]
     text = [f"{_figures(row)} {_VERDICTS[verdict(row.p_value, row.prompt_p_value)]}"]
-    if len(rivals) > 1:
+    if row is not rivals[0].row:
+        text.append(f"{rivals[0].row.selector} scored higher, but its gain could be chance.")
+    elif len(rivals) > 1:
         text[0] += f" As the best of {len(rivals)} on these rows, its figure may be a little high."
     if is_negative((highest := table[0].row).selector) and highest.merit > row.merit:
         text.append(f"{highest.selector}, which is meant to pick badly, scored higher still.")
     if row.one_label:
         text.append("It answers nearly every row with one label, so it may not do the task at all.")
+    if row.shortened_prompts:
+        text.append(
+            f"{row.shortened_prompts} of {row.test_rows} test prompts lost examples to fit the "
+            f"model's window, and hold fewer than {row.num_fewshot}."
+        )
     if case.scores and not all(case.is_current(one.scores) for one in evaluations):
         text.append(f"{row.task} has been scored again since. Run compare again to test that.")
     first = evaluations[0]
@@ -93,10 +100,10 @@ def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
         )
     if row.metric == "acc_calibrated":
         text.append("The figures are calibrated, which the prompt alone does not reproduce.")
-    return Panel(_headline(row), text, prompt=first.prompt)
+    return Panel(_headline(row, table), text, prompt=first.prompt)
 
 
-def _headline(row: LeaderboardRow) -> str:
+def _headline(row: LeaderboardRow, table: Sequence[Standing]) -> str:
     assert row.difference is not None and row.difference_interval
     scale = Scale(row.is_share_right)
     unit = " points" if row.is_share_right else ""
@@ -104,13 +111,18 @@ def _headline(row: LeaderboardRow) -> str:
         f"{scale.number(row.difference, '+')}{unit} against random "
         f"(95% interval {scale.interval(row.difference_interval, '+')})"
     )
-    if (row.difference if row.higher_is_better else -row.difference) > 0:
+    if row.beats_random:
         return f"Best: {row.selector}, {figures}"
-    return f"No selector beat random. Closest: {row.selector}, {figures}"
+    closest = f"Closest: {row.selector}, {figures}"
+    if any(standing.row.beats_random for standing in table):
+        return f"Only a selector that is meant to pick badly beat random. {closest}"
+    if (row.difference if row.higher_is_better else -row.difference) > 0:
+        return f"Nothing beat random by more than chance. {closest}"
+    return f"Nothing beat random. {closest}"
 
 
 def _figures(row: LeaderboardRow) -> str:
-    scale, unit = Scale(row.is_share_right), "%" * row.is_share_right
+    scale, unit = Scale(row.is_share_right), "%" if row.is_share_right else ""
     own, random = (scale.number(row.mean - one) + unit for one in (0, row.difference or 0))
     setting = ", ".join(filter(None, [f"k={row.num_fewshot}", row.variant]))
     return (

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lm_eval_icl_select.analysis.leaderboard import build_leaderboard
-from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown
+from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown, text_tables
 from tests.support.results import result_of, with_accuracy
 
 
@@ -17,6 +17,14 @@ def board_of(accuracies):
             for selector, tenths in group.items()
         ]
     )
+
+
+def with_shortened(result, counts):
+    evaluations = {
+        seed: evaluation.model_copy(update={"shortened_prompts": counts[seed]})
+        for seed, evaluation in result.evaluations.items()
+    }
+    return result.model_copy(update={"evaluations": evaluations})
 
 
 def test_mean_ranks_worked_by_hand():
@@ -41,7 +49,7 @@ def test_a_group_with_fewer_rivals_does_not_flatter_those_in_it():
     assert (board.positive.groups, board.positive.mean_rank["c"]) == (2, 3)
 
 
-def test_the_difference_is_paired_and_corrected_for_the_whole_board():
+def test_the_difference_is_paired_and_corrected_for_its_own_table():
     random = np.random.default_rng(0)
     baseline = np.tile(random.random(200) < 0.5, (3, 1))
     better = baseline.copy()
@@ -58,6 +66,46 @@ def test_the_difference_is_paired_and_corrected_for_the_whole_board():
     assert crowded.comparisons == 31
     assert crowded.rows[0].p_value == pytest.approx(31 * row.p_value)
     assert not crowded.rows[0].significant
+
+    elsewhere = [result_of(name, baseline, template="u") for name in ("random", *"bcdefghijk")]
+    beside = build_leaderboard([*results, *elsewhere])
+    assert (beside.rows[0].p_value, beside.rows[0].significant) == (row.p_value, True)
+    assert beside.rows[0].prompt_p_value == row.prompt_p_value
+    assert (beside.rows[0].comparisons, beside.rows[-1].comparisons) == (1, 10)
+
+
+def test_each_table_has_its_own_ranks_and_the_mean_rank_a_table_of_its_own():
+    board = board_of(
+        {
+            ("m", "t1"): {"a": 9, "b": 2, "random": 5, "a_neg": 1},
+            ("m", "t2"): {"a": 1, "b": 4, "random": 4, "a_neg": 0},
+        }
+    )
+    first, second, mean, _ = text_tables(board)
+    column = first.headers.index("Rank")
+    assert {row[0]: row[column] for row in first.rows} == {
+        "a": "1",
+        "random": "2",
+        "b": "3",
+        "a_neg": "4",
+    }
+    assert [row[column] for row in second.rows] == ["1.5", "1.5", "3", "4"]
+    assert dict(mean.rows) == {"random": "1.75", "a": "2.00", "b": "2.25"}
+
+
+def test_prompts_that_lost_examples_are_counted_in_every_format():
+    results = [
+        with_shortened(result_of("a", with_accuracy(9)), [3, 5]),
+        with_shortened(result_of("b", with_accuracy(7)), [0, 0]),
+        result_of("random", with_accuracy(5)),
+    ]
+    board = build_leaderboard(results)
+    assert [row["shortened_prompts"] for row in board.model_dump()["rows"]] == [5, 0, None]
+    in_csv = [row["shortened_prompts"] for row in csv.DictReader(io.StringIO(as_csv(board)))]
+    assert in_csv == ["5", "0", ""]
+    assert [row[-1] for row in text_tables(board)[0].rows] == ["5 of 10", "", "unknown"]
+    assert "lost examples" in as_markdown(board)
+    assert "Shortened" not in as_markdown(build_leaderboard(results[1:]))
 
 
 def test_one_label_is_marked_even_if_the_label_differs_by_seed():

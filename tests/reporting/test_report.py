@@ -42,7 +42,8 @@ def test_it_opens_with_the_best_selector_its_gain_and_the_prompt_that_was_evalua
     shown, best = Page(done.report), done.leaderboard.rows[0]
     low, high = (f"{100 * end:+.0f}" for end in best.difference_interval)
     opening = " ".join(shown.text.split())[:260]
-    assert f"Best: influence, {100 * best.difference:+.1f} points against random" in opening
+    assert f"influence, {100 * best.difference:+.1f} points against random" in opening
+    assert ("Best: influence" in opening) == best.significant
     assert f"(95% interval {low} to {high})" in opening
     context = toy.evaluate(lm, fewshot_random_seed=42).contexts[0]
     assert context == shown.prompts[0] + context[context.rindex("Note: ") :]
