@@ -1,7 +1,8 @@
-"""What the command shows of the log."""
+"""What the command shows of the log, and how its output is encoded."""
 
 from __future__ import annotations
 
+import io
 import logging
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,8 +14,21 @@ from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.log import logger
 
 
-def _is_not_about_a_request(record: logging.LogRecord) -> bool:
-    return "Task exception was never retrieved" not in str(record.msg)
+@contextmanager
+def _escaping_unencodable_output() -> Iterator[None]:
+    """Print what the output's encoding lacks as an escape. On Windows, a file is not UTF-8."""
+    streams = [
+        (stream, stream.errors)
+        for stream in (sys.stdout, sys.stderr)
+        if isinstance(stream, io.TextIOWrapper)
+    ]
+    for stream, _ in streams:
+        stream.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    finally:
+        for stream, errors in streams:
+            stream.reconfigure(errors=errors)
 
 
 @contextmanager
@@ -37,11 +51,10 @@ def showing_logs(model_args: Mapping[str, Any]) -> Iterator[None]:
     level, propagate = logger.level, harness.propagate
     logger.setLevel(logging.INFO if is_leader() else logging.ERROR)
     harness.addHandler(handler)
-    # When one request fails for good, asyncio prints a traceback for each of those beside it.
-    logging.getLogger("asyncio").addFilter(_is_not_about_a_request)
     harness.propagate = False
     try:
-        yield
+        with _escaping_unencodable_output():
+            yield
     finally:
         logger.setLevel(level)
         harness.removeHandler(handler)
