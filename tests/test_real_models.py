@@ -49,10 +49,11 @@ def test_template_bias_matches_the_reference(hub, tmp_path, lm, template):
 def test_remembered_tokens_are_those_of_the_harness(lm, texts):
     shared = SharedPrefixLM.around(lm)
     with shared.remembering_tokens():
-        assert list(map(shared.tok_encode, texts)) == list(map(lm.tok_encode, texts))
+        remembered = [list(shared.token_ids(text)) for text in texts]
+    assert remembered == [lm.tok_encode(text) for text in texts]
 
 
-def test_scores_are_used_and_both_backends_agree(hub, lm, caplog):
+def test_scores_are_used_and_both_backends_agree(hub, lm):
     task = "openbookqa_influence"
     (stored,) = score(lm, ScoreSpec(task, num_fewshot=3, pool=8, dev=4, subsets=4))
 
@@ -63,8 +64,10 @@ def test_scores_are_used_and_both_backends_agree(hub, lm, caplog):
         assert output["configs"][task]["icl_select"]["score_file_sha256"] == stored.sha256
         return [value for one in output["samples"][task] for value, _ in one["filtered_resps"]]
 
-    assert answers(SharedPrefixLM.around(lm)) == pytest.approx(answers(lm), abs=1e-3)
-    assert "Not sharing prefixes" not in caplog.text
+    shared, stock = SharedPrefixLM.around(lm), answers(lm)
+    assert len(stock) == 3 * 4
+    assert answers(shared) == pytest.approx(stock, abs=1e-3)
+    assert shared.shares_prefixes(), "otherwise the stock path was compared with itself"
 
 
 def test_similarity_is_the_mean_cosine_of_a_real_encoder():
