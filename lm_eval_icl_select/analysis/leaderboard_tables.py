@@ -29,7 +29,7 @@ def table_of(rows: Sequence[LeaderboardRow]) -> TextTable:
     if not any(row.shortened_prompts for row in rows):
         return TextTable(_title(rows[0]), headers, [*map(_cells, rows)])
     cells = [(*_cells(row), _shortened(row)) for row in rows]
-    return TextTable(_title(rows[0]), (*headers, "Shortened"), cells)
+    return TextTable(_title(rows[0]), (*headers, "Short"), cells)
 
 
 def rank_tables(board: Leaderboard) -> list[TextTable]:
@@ -55,8 +55,8 @@ def legend(board: Leaderboard) -> list[str]:
     ]
     if any(row.shortened_prompts for row in board.rows):
         lines.append(
-            "Shortened: test prompts that lost examples to fit the model's window, and so hold "
-            "fewer than k, at the seed with the most."
+            "Short: test prompts that lost examples to fit the model's window, and so hold "
+            "fewer than k, at the seed with the most. ?: they were not counted."
         )
     if any(len(row.by_seed) == 1 for row in board.rows):
         lines.append("With one seed, an interval covers the test rows alone.")
@@ -104,9 +104,7 @@ def _metric(row: LeaderboardRow) -> str:
 
 
 def _shortened(row: LeaderboardRow) -> str:
-    if row.shortened_prompts is None:
-        return "unknown"
-    return f"{row.shortened_prompts} of {row.test_rows}" if row.shortened_prompts else ""
+    return "?" if row.shortened_prompts is None else str(row.shortened_prompts)
 
 
 def _cells(row: LeaderboardRow) -> tuple[str, ...]:

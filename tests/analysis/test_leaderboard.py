@@ -103,9 +103,9 @@ def test_prompts_that_lost_examples_are_counted_in_every_format():
     assert [row["shortened_prompts"] for row in board.model_dump()["rows"]] == [5, 0, None]
     in_csv = [row["shortened_prompts"] for row in csv.DictReader(io.StringIO(as_csv(board)))]
     assert in_csv == ["5", "0", ""]
-    assert [row[-1] for row in text_tables(board)[0].rows] == ["5 of 10", "", "unknown"]
+    assert [row[-1] for row in text_tables(board)[0].rows] == ["5", "0", "?"]
     assert "lost examples" in as_markdown(board)
-    assert "Shortened" not in as_markdown(build_leaderboard(results[1:]))
+    assert "Short" not in as_markdown(build_leaderboard(results[1:]))
 
 
 def test_one_label_is_marked_even_if_the_label_differs_by_seed():
