@@ -120,7 +120,7 @@ class ReferenceAnswers(BaseModel, frozen=True):
     model: ModelIdentity
     template: str
     address: str | None
-    """Hash of a server's URL, without its credentials."""
+    """Hash of a server's host, port and path."""
     requests: list[ReferenceRequest] = Field(min_length=1)
 
 

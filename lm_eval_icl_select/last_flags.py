@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from lm_eval_icl_select.credentials import public_arguments
+from lm_eval_icl_select.credentials import is_argument_name, public_arguments
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.files import read_model, replace_file
 from lm_eval_icl_select.shell import ModelSpec
@@ -38,7 +38,8 @@ class Flags(BaseModel, frozen=True):
         encoders = [name for name in dict.fromkeys(given) if name and name != DEFAULT_ENCODER]
         return cls(
             model=model.model,
-            model_args=dict.fromkeys(model.model_args) | public_arguments(model.model_args),
+            model_args=dict.fromkeys(filter(is_argument_name, model.model_args))
+            | public_arguments(model.model_args),
             device=model.device,
             batch_size=model.batch_size,
             encoder=next(iter(encoders), None),

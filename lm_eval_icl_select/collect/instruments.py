@@ -13,7 +13,7 @@ from lm_eval_icl_select.harness.asking import loglikelihoods, respond
 from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.models import seed_sampling
 from lm_eval_icl_select.harness.prompts import Prompt, Prompter
-from lm_eval_icl_select.harness.recognition import is_server
+from lm_eval_icl_select.harness.recognition import is_remote
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.tokens import answer_length, count_tokens, remembering_tokens
 from lm_eval_icl_select.runlog import Measurement
@@ -82,7 +82,7 @@ class Scorer:
 
     @property
     def is_free(self) -> bool:
-        return not is_server(self.prompter.lm)
+        return not is_remote(self.prompter.lm)
 
     def _prompts(self, step: Step) -> list[Prompt]:
         shots = [self.pool[index] for index in step.shots]

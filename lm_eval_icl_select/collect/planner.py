@@ -124,7 +124,6 @@ class RunPlanner:
         metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
         settings = {**subsets.header.settings, "policy": VERSION, "seed": request.search_seed}
         settings |= _if_set(metric=metric.identity)
-        start = {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
 
         def header_with(settings: dict[str, Any]) -> RunHeader:
             examples = [row.example for row in queries]
@@ -132,7 +131,7 @@ class RunPlanner:
                 kind="search", settings=settings, pool=subsets.header.pool, queries=examples
             )
 
-        header = header_with(settings | start | _if_set(helpers=helpers))
+        header = header_with(settings | _start_of(request) | _if_set(helpers=helpers))
         # Format 1 also has search logs whose ids say nothing of their start or of the helpers.
         if not request.warm_start and self._is_same_search(header_with(settings), helpers):
             header = header_with(settings)
@@ -204,6 +203,10 @@ class RunPlanner:
         ]
         name = f"{self.prompter.task.template.title} {kind.replace('_', '-')}"
         return FixedRun(name, header, instrument, steps, len(steps), "batch")
+
+
+def _start_of(request: Request) -> dict[str, object]:
+    return {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
 
 
 def _if_set(**settings: object) -> dict[str, object]:

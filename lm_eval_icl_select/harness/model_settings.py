@@ -8,6 +8,7 @@ from typing import Any
 
 from lm_eval.api.model import LM
 
+from lm_eval_icl_select.credentials import is_argument_name
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.identity import ModelSettings
 
@@ -51,8 +52,6 @@ _COVERED_ELSEWHERE = frozenset(
     }
 )  # fmt: skip
 _CREDENTIAL = re.compile("api_?key|secret|password|credential", re.IGNORECASE)
-# Anything else may be a key that was typed where a name belongs.
-_PLAIN_NAME = re.compile("[a-z][a-z0-9_]{0,40}")
 _DEFAULT_MAX_GEN_TOKS, _DEFAULT_SEED = 256, 1234
 
 
@@ -65,7 +64,7 @@ def model_settings(lm: LM, arguments: Mapping[str, Any] | None, generates: bool)
     if arguments is None:
         return ModelSettings(known=known)
     unknown = {
-        name if _PLAIN_NAME.fullmatch(name) else digest(name): digest([name, value], _stable_repr)
+        name if is_argument_name(name) else digest(name): digest([name, value], _stable_repr)
         for name, value in arguments.items()
         if value is not None and _is_unknown(name)
     }

@@ -12,14 +12,14 @@ from copy import deepcopy
 from itertools import combinations
 from statistics import fmean
 from typing import Any
+from urllib.parse import urlsplit
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from lm_eval_icl_select.credentials import without_url_credentials
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import IclSelectError, UsageError
-from lm_eval_icl_select.harness.asking import respond
+from lm_eval_icl_select.harness.asking import is_server, respond
 from lm_eval_icl_select.harness.models import is_hugging_face
 from lm_eval_icl_select.harness.objective import samples_answers
 from lm_eval_icl_select.harness.prompts import Prompter, template_hash
@@ -44,16 +44,16 @@ _HOSTED_BACKENDS = ("lm_eval.models.ibm_watsonx_ai",)
 Answers = list[float | str]
 
 
-def is_server(lm: LM) -> bool:
-    """Whether its requests leave this machine's process, and so may cost money."""
-    has_address = any(hasattr(lm, name) for name in ("base_url", "api_url", "client"))
-    return has_address or type(lm).__module__ in _HOSTED_BACKENDS
+def is_remote(lm: LM) -> bool:
+    """Whether its requests go to a server or a hosted API, and so may cost money."""
+    has_client = hasattr(lm, "api_url") or hasattr(lm, "client")
+    return is_server(lm) or has_client or type(lm).__module__ in _HOSTED_BACKENDS
 
 
 def hides_weights(lm: LM, named: ModelIdentity) -> bool:
     """A server or a user's class need not run the weights in the folder that it names."""
     is_users_class = not (is_hugging_face(lm) or type(lm).__module__.startswith("lm_eval."))
-    return lm is not None and (not named.has_weight_hash or is_server(lm) or is_users_class)
+    return lm is not None and (not named.has_weight_hash or is_remote(lm) or is_users_class)
 
 
 def evaluated_identity(prompter: Prompter, named: ModelIdentity, store: Store) -> ModelIdentity:
@@ -147,8 +147,11 @@ class Recogniser:
 
     @property
     def _address(self) -> str | None:
-        url = getattr(self._lm, "base_url", None)
-        return digest(without_url_credentials(str(url))) if url else None
+        if not is_server(self._lm):
+            return None
+        # The path may hold a key, but may also be all that tells two deployments apart.
+        url = urlsplit(str(self._lm.base_url))
+        return digest([url.netloc.rpartition("@")[2], url.path.rstrip("/")])
 
     def _candidates(self) -> dict[ModelIdentity, list[ReferenceAnswers]]:
         """The stored models of this name, each with its references, those of our tasks first."""

@@ -13,29 +13,32 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval_icl_select.credentials import public_arguments
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.answer_cache import claim_cache
 from lm_eval_icl_select.harness.asking import check_answered, check_answers
 from lm_eval_icl_select.harness.choice import check_add_ons, choose
 from lm_eval_icl_select.harness.current_model import (
+    evaluated_arguments,
     evaluated_model,
     evaluated_tasks,
     shorten_tracebacks,
 )
-from lm_eval_icl_select.harness.fingerprint import dtype_of, identify
+from lm_eval_icl_select.harness.fingerprint import identify
 from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.models import load_model
 from lm_eval_icl_select.harness.names import explain_unknown_selector
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.probing import log_biases
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
+from lm_eval_icl_select.harness.recognition import evaluated_identity
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.server_checks import check_server_answers
 from lm_eval_icl_select.harness.template import Template, TemplateTask
 from lm_eval_icl_select.harness.tokens import remembering_tokens
-from lm_eval_icl_select.identity import ModelIdentity
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.pool import Example
 from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.store import Store
 
 CALIBRATED = "acc_calibrated"
 
@@ -84,9 +87,11 @@ class SelectingTask(TemplateTask):
             settings.get("fewshot_as_multiturn", False),
             settings.get("system_instruction"),
         )
-        prompter = Prompter(self, lm, format)
+        prompter = Prompter(self, lm, format, evaluated_arguments())
         if isinstance(outer, CachingLM):
-            _claim_cache(outer, model)
+            claim_cache(outer, prompter, model)
+        if k != 0 and not self.options.icl_scores:
+            model = evaluated_identity(prompter, model, Store(self.options.icl_dir))
         choice = choose(Lookup(prompter, model, self.options, k), self._seed)
 
         # Every process goes through all rows, because only the first one writes the counts.
@@ -194,15 +199,3 @@ class SelectingTask(TemplateTask):
                 ", ".join(f"{name} is {k}-shot" for name, k in unequal[0].items()),
                 f", and so on for {len(unequal) - 1} more" if len(unequal) > 1 else "",
             )
-
-
-def _claim_cache(cache: CachingLM, model: ModelIdentity) -> None:
-    """The keys of `--use_cache` leave out the model, so one would get another's numbers."""
-    ours = (model.model_dump_json(), dtype_of(cache.lm))
-    identity, dtype = cache.dbdict.setdefault("lm_eval_icl_select.model", ours)
-    owner = ModelIdentity.model_validate_json(identity)
-    if not owner.same_as(model) or dtype != ours[1]:
-        raise UsageError(
-            f"The cache {cache.cache_db} holds the answers of another model or dtype ({owner}, "
-            f"{dtype}). Give --use_cache a path of its own for each, or leave it out."
-        )

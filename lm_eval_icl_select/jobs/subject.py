@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 from lm_eval_icl_select.collect.crew import from_leader, process_count
 from lm_eval_icl_select.errors import IclSelectError, ModelError
 from lm_eval_icl_select.files import replace_file
+from lm_eval_icl_select.harness.api_client import connection_arguments
 from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.fingerprint import identify
 from lm_eval_icl_select.harness.lookup import Lookup
 from lm_eval_icl_select.harness.models import alone, check_one_each, load_model, with_defaults
 from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
-from lm_eval_icl_select.harness.recognition import Recogniser, hides_weights, is_server
+from lm_eval_icl_select.harness.recognition import Recogniser, hides_weights, is_remote
 from lm_eval_icl_select.harness.rescoring import model_spec_of
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat, ReferenceAnswers
@@ -67,7 +68,7 @@ class Subject:
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
-        flags, may_ask = given or model_spec_of(lm, named, None), not (dry_run and is_server(lm))
+        flags, may_ask = given or model_spec_of(lm, named, None), not (dry_run and is_remote(lm))
         subject = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
         if process_count() > 1 and tasks:
             # Only the first process reads --dir, and all of them must plan under one identity.
@@ -105,7 +106,8 @@ class Subject:
 
     def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
         resume = "What was measured is kept: the same command resumes."
-        return foreign_errors(what, resume, self.spec.model_args)
+        arguments = {**connection_arguments(self.lm), **self.spec.model_args}
+        return foreign_errors(what, resume, arguments)
 
     @cached_property
     def _recogniser(self) -> Recogniser:

@@ -89,7 +89,7 @@ def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
             f"model's window, and hold fewer than {row.num_fewshot}."
         )
     if case.scores and not all(case.is_current(one.scores) for one in evaluations):
-        text.append(f"{row.task} has been scored again since. Run compare again to test that.")
+        text.append(f"{row.task} now uses another prompt. Run compare with no sizes to test that.")
     first = evaluations[0]
     if first.prompt is None:
         text.append(_NO_PROMPT)
@@ -143,10 +143,7 @@ def _unevaluated(case: Case, scores: ScoreFile) -> Panel:
         text.append(f"These need a label, as do some others for a test set: {'; '.join(bare)}.")
     elif scores.prompt is None:
         text.append(_NO_PROMPT)
-    if is_search and not scores.made.complete:
-        text.append("To finish the search, and then test it against random examples, run:")
-    else:
-        text.append("To test it against random examples on the test rows, run:")
+    text.append("To test it against random examples on the test rows, run:")
     title = f"{scores.selector} has picked {counted(len(picks), 'example')}"
     command = case.command("compare", scores.selector, scores)
     return Panel(title, text, prompt=scores.prompt, command=command)

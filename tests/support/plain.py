@@ -43,6 +43,9 @@ class Plain(Toy):
     def spec(self, tasks="mine+influence", **flags):
         return super().spec(tasks, **{"num_fewshot": 4, "pool": 12, "dev": 8, **flags})
 
+    def score(self, lm, task="mine+influence", **flags):
+        return super().score(lm, task, **flags)
+
     def run(self, lm, tasks, metadata=None, folder=None, **settings):
         manager = task_manager(folder or self.tasks, metadata)
         return lm_eval.simple_evaluate(

@@ -1,0 +1,55 @@
+"""Keep one model's answers in a `--use_cache` file. lm-eval's keys leave out the model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lm_eval.api.model import CachingLM
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.fingerprint import dtype_of
+from lm_eval_icl_select.harness.model_settings import model_settings
+from lm_eval_icl_select.harness.prompts import Prompter
+from lm_eval_icl_select.harness.recognition import Recogniser, hides_weights
+from lm_eval_icl_select.harness.tokens import tokeniser
+from lm_eval_icl_select.identity import ModelIdentity, ModelSettings, ReferenceAnswers
+from lm_eval_icl_select.store import Store
+
+_SAMPLE_TEXT = "Question: Which of 1,234 cafés opens first?\nAnswer:"
+
+
+def claim_cache(cache: CachingLM, prompter: Prompter, model: ModelIdentity) -> None:
+    """Mark the cache as this model's. Raises if it holds the answers of another."""
+    if cause := _other_owner(cache, prompter, model):
+        raise UsageError(
+            f"The cache {cache.cache_db} holds the answers of {cause}. Give --use_cache a path of "
+            "its own for each, or leave it out."
+        )
+
+
+def _other_owner(cache: CachingLM, prompter: Prompter, model: ModelIdentity) -> str | None:
+    def first(name: str, value: object) -> Any:
+        return cache.dbdict.setdefault(f"lm_eval_icl_select.{name}", value)
+
+    lm = prompter.lm
+    identity, dtype = first("model", (model.model_dump_json(), dtype_of(lm)))
+    owner = ModelIdentity.model_validate_json(identity)
+    if not owner.same_as(model) or dtype != dtype_of(lm):
+        return f"another model or dtype ({owner}, {dtype})"
+    settings = model_settings(lm, prompter.model_args, generates=True)
+    stored = ModelSettings.model_validate_json(first("settings", settings.model_dump_json()))
+    if names := stored.differences(settings):
+        return f"a model with another {', '.join(names)} in --model_args"
+    encode = tokeniser(lm)
+    if (tokens := encode and list(encode(_SAMPLE_TEXT))) != first("tokens", tokens):
+        return "a model with another tokenizer or add_bos_token in --model_args"
+    if not hides_weights(lm, model):
+        return None
+    recogniser = Recogniser([prompter], model, Store())
+    if (reference := cache.dbdict.get("lm_eval_icl_select.reference")) is None:
+        first(
+            "reference", recogniser.reference(prompter.task.template.name, model).model_dump_json()
+        )
+    elif recogniser.agrees_with(ReferenceAnswers.model_validate_json(reference)) is False:
+        return f"another model that is also called {model}"
+    return None
