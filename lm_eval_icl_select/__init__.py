@@ -74,4 +74,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _MODULES[name].startswith("commands.") and name != "report":
+        # Under an lm-eval that we do not support, their imports would fail with no explanation.
+        import_module(f"{__name__}.harness.registration").register()
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

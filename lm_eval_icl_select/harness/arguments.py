@@ -8,11 +8,16 @@ from __future__ import annotations
 import argparse
 from typing import Any, NoReturn
 
-from lm_eval._cli.utils import MergeDictAction
+from lm_eval_icl_select.harness.compatibility import version_problem
 
 
-class KeyValueAction(MergeDictAction):
+class KeyValueAction(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
+        if unsupported := version_problem():
+            parser.exit(1, f"Error: {unsupported}\n")
+        # Here, because another version of lm-eval may not have it.
+        from lm_eval._cli.utils import MergeDictAction
+
         problem = f"--{self.dest} takes key=value pairs joined by commas, or a JSON object"
 
         class Discreet:
@@ -21,6 +26,6 @@ class KeyValueAction(MergeDictAction):
                 parser.error(problem)
 
         try:
-            super().__call__(Discreet(), *args, **kwargs)
+            MergeDictAction(self.option_strings, self.dest)(Discreet(), *args, **kwargs)
         except (ValueError, argparse.ArgumentTypeError):
             parser.error(problem)

@@ -1,6 +1,6 @@
 """Put every template with every selector into lm-eval's task index, and load `TASK+selector`.
 
-This file uses private names of lm-eval. tests/harness/test_lm_eval_contract.py pins them.
+This file uses private names of lm-eval. compatibility.py checks them before it is imported.
 """
 
 from __future__ import annotations
@@ -36,16 +36,7 @@ class SelectionEntry(Entry):
     selector: str | None = None
 
 
-class _Factory(TaskFactory):
-    def _load_full_config(self, entry: Entry, overrides: Any = None) -> dict[str, Any]:
-        config: dict[str, Any] = super()._load_full_config(entry, overrides)
-        if isinstance(entry, SelectionEntry):
-            config["task"] = entry.name
-            config["icl"] = {**config["icl"], "selector": entry.selector}
-        return config
-
-
-class _PlusFactory(_Factory):
+class _PlusFactory(TaskFactory):
     def __init__(self, metadata: dict[str, Any] | None, selector: str, requested_as: str) -> None:
         super().__init__(meta=metadata)
         self._selector, self._requested_as = selector, requested_as
@@ -82,6 +73,8 @@ class _PlusFactory(_Factory):
 
 
 def extend_task_manager(manager_class: Any) -> None:
+    """Each wrapper gives lm-eval's own result for a name that is not ours."""
+    load_config = TaskFactory._load_full_config
     initialise, match, load = (
         manager_class.__init__,
         manager_class.match_tasks,
@@ -107,7 +100,8 @@ def extend_task_manager(manager_class: Any) -> None:
             if not names:
                 _hint(self, pattern)
             # A glob that worked before we were installed keeps its meaning.
-            theirs = [name for name in names if not isinstance(self._index[name], SelectionEntry)]
+            entries = {name: self._index.get(name) for name in names}
+            theirs = [name for name in names if not isinstance(entries[name], SelectionEntry)]
             matched.update(theirs or names)
         return sorted(matched)
 
@@ -120,6 +114,16 @@ def extend_task_manager(manager_class: Any) -> None:
             _hint(self, spec)
         return load(self, spec)
 
+    @functools.wraps(load_config)
+    def load_full_config(self: Any, entry: Entry, overrides: Any = None) -> dict[str, Any]:
+        config: dict[str, Any] = load_config(self, entry, overrides)
+        if isinstance(entry, SelectionEntry):
+            config["task"] = entry.name
+            config["icl"] = {**config["icl"], "selector": entry.selector}
+        return config
+
+    # On the class, so that a manager keeps its factory, even one of the user's own.
+    TaskFactory._load_full_config = load_full_config
     manager_class.__init__ = with_our_tasks
     manager_class.match_tasks = match_tasks
     manager_class._load_spec = load_spec
@@ -154,7 +158,6 @@ def _add_entries(manager: Any) -> None:
                     tags.setdefault(paper, SelectionEntry(paper, Kind.TAG, None)).tags.add(name)
 
     tags = {name: tag for name, tag in tags.items() if name not in index}
-    manager._factory = _Factory(meta=manager.metadata)
     index.update(tasks | tags)
     manager._all_tasks = sorted(index)
     manager._all_subtasks = sorted({*manager._all_subtasks, *tasks})

@@ -5,18 +5,50 @@ from __future__ import annotations
 from importlib import import_module
 from types import ModuleType
 
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.compatibility import (
+    SIGNATURES,
+    signature_problem,
+    unsupported,
+    version_problem,
+)
+
+_problem: str | None = None
+"""Why lm-eval cannot be extended. Once it is set, nothing more is patched."""
+
 
 def register() -> None:
-    """Do what the start-up hook does, where it cannot run. Calling it again changes nothing."""
-    for name in _EXTENSIONS:
-        extend(import_module(name))
+    """Do what the start-up hook does, where it cannot run. Calling it again changes nothing.
+
+    Raises a `UsageError` under an lm-eval that this package does not support.
+    """
+    problem = _problem or version_problem()
+    if not problem:
+        modules = [import_module(name) for name in _EXTENSIONS]
+        # Every check comes before the first patch.
+        problem = next(filter(None, map(signature_problem, SIGNATURES)), None)
+        for module in [] if problem else modules:
+            extend(module)
+    if problem := problem or _problem:
+        raise UsageError(problem)
 
 
 def extend(module: ModuleType) -> None:
-    """Extend one lm-eval module that has just been imported."""
-    if not getattr(module, "_icl_select_extended", False):
-        _EXTENSIONS[module.__name__](module)
-        module._icl_select_extended = True  # type: ignore[attr-defined]
+    """Extend one lm-eval module that has just been imported, or leave it alone in silence."""
+    global _problem
+    if getattr(module, "_icl_select_extended", False):
+        return
+    _problem = _problem or version_problem() or signature_problem(module.__name__)
+    if not _problem:
+        try:
+            _EXTENSIONS[module.__name__](module)
+            module._icl_select_extended = True  # type: ignore[attr-defined]
+        except Exception as error:  # A fault of ours must not stop lm-eval's own tasks.
+            _problem = unsupported(f"extending {module.__name__} gave {error!r}")
+    if _problem:
+        from lm_eval_icl_select.harness.unsupported import explain_at_exit
+
+        explain_at_exit(_problem)
 
 
 def _add_backend(_: ModuleType) -> None:
@@ -37,8 +69,9 @@ def _add_tasks(module: ModuleType) -> None:
 def _watch_evaluate(module: ModuleType) -> None:
     from lm_eval_icl_select.harness.current_model import noting_arguments, watching
 
-    module.evaluate = watching(module.evaluate)  # type: ignore[attr-defined]
-    module.simple_evaluate = noting_arguments(module.simple_evaluate)  # type: ignore[attr-defined]
+    vars(module).update(
+        evaluate=watching(module.evaluate), simple_evaluate=noting_arguments(module.simple_evaluate)
+    )
 
 
 _EXTENSIONS = {

@@ -1,5 +1,6 @@
 import pytest
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._factory import TaskFactory
 
 from lm_eval_icl_select import register
 from lm_eval_icl_select.errors import UsageError
@@ -81,3 +82,15 @@ def test_a_fault_of_ours_leaves_the_other_tasks_working(tmp_path, monkeypatch, c
     monkeypatch.setattr(catalog, "SELECTORS", None)
     assert task_manager(tmp_path).all_tasks == ["mine"]
     assert "could not add its tasks" in caplog.text
+
+
+def test_a_manager_keeps_its_factory_and_ours_load_through_any(plain):
+    class OwnFactory(TaskFactory):
+        pass
+
+    plain.write("pair", {"group": "pair", "task": ["demo_random", "demo_maxig"]})
+    manager = task_manager(plain.tasks)
+    assert type(manager._factory) is TaskFactory
+    manager._factory = OwnFactory()
+    tasks = manager.load(["pair"])["tasks"]
+    assert [task.template.selector for task in tasks.values()] == ["random", "maxig"]

@@ -1,0 +1,72 @@
+"""Tell whether the installed lm-eval is one that this package can extend.
+
+This file must load under any lm-eval, so it imports none of its modules at the top.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from functools import reduce
+
+REQUIREMENT = "lm-eval>=0.4.12,<0.5"
+_OLDEST, _TOO_NEW = (0, 4, 12), (0, 5)
+
+# The parameters of what we wrap, override or call. `...` stands for any further ones.
+SIGNATURES = {
+    "lm_eval.tasks.manager": {
+        "TaskManager._load_spec": "self spec",
+        "TaskManager.match_tasks": "self task_list",
+        "TaskFactory.__init__": "self meta",
+        "TaskFactory.build": "self entry overrides registry",
+        "TaskFactory._build_task": "self entry overrides",
+        "TaskFactory._load_full_config": "self entry overrides",
+        "TaskIndex.build": "paths resolve_includes",
+        "Entry": "name kind yaml_path cfg tags",
+        "load_yaml": "path resolve_func recursive _seen",
+    },
+    "lm_eval.evaluator": {
+        "evaluate": "lm task_dict ...",
+        "simple_evaluate": "model model_args ...",
+    },
+}
+
+
+def version_problem() -> str | None:
+    """One line with the cause and the fix, or None if the version is supported."""
+    release = tuple(map(int, re.findall(r"\d+", _version())[:3]))
+    return None if _OLDEST <= release < _TOO_NEW else unsupported()
+
+
+def signature_problem(module_name: str) -> str | None:
+    """The same for the signatures in a module that has been imported."""
+    for path, expected in SIGNATURES.get(module_name, {}).items():
+        try:
+            function = reduce(getattr, path.split("."), sys.modules[module_name])
+            found = list(inspect.signature(function).parameters)  # type: ignore[arg-type]
+        except (AttributeError, TypeError, ValueError):
+            return unsupported(f"it has no {path}")
+        names = expected.split()
+        if names[-1] == "...":
+            found = [*found[: len(names) - 1], "..."]
+        if found != names:
+            return unsupported(f"its {path} takes other arguments")
+    return None
+
+
+def unsupported(detail: str | None = None) -> str:
+    cause = f"lm_eval_icl_select does not work with the installed lm-eval {_version()}"
+    if detail is None:
+        return f"{cause}. Install one that it supports: pip install '{REQUIREMENT}'"
+    # This one is within the requirement, so pip would keep it.
+    return (
+        f"{cause} ({detail}). Install one that it was tested with: "
+        "pip install --force-reinstall --no-deps lm-eval==0.4.13"
+    )
+
+
+def _version() -> str:
+    import lm_eval
+
+    return str(getattr(lm_eval, "__version__", "of unknown version"))

@@ -1,0 +1,79 @@
+"""Explain why our tasks are missing under an lm-eval that we could not extend.
+
+Nothing in such an lm-eval is patched. It rejects our names as it would any unknown name, and if
+that error ends the program, our one line takes the place of its traceback.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+import sys
+import traceback
+from contextlib import suppress
+from functools import cache
+from types import TracebackType
+
+_EXTENDING = ("lm_eval_icl_select.harness.", "lm_eval_icl_select.engine.")
+# Everyone's tasks pass through these, if they were in place before the problem was found.
+_WRAPPERS = ("lm_eval_icl_select.harness.catalog", "lm_eval_icl_select.harness.current_model")
+
+
+@cache
+def explain_at_exit(problem: str) -> None:
+    previous = sys.excepthook
+
+    def report(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        with suppress(Exception):  # The program's own error must be shown whatever happens here.
+            if _names_ours(error) or _comes_from_ours(error):
+                print(f"Error: {problem}", file=sys.stderr)
+                return
+        previous(kind, error, trace)
+
+    sys.excepthook = report
+
+
+def _names_ours(error: BaseException) -> bool:
+    """Whether it is lm-eval's error for an unknown name, and the name is one of ours."""
+    if not isinstance(error, KeyError | ValueError):
+        return False
+    raised_in = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+    if not raised_in.f_globals["__name__"].startswith("lm_eval."):
+        return False
+    words = re.findall(r"[\w+*-]+", str(error))
+    return "'hf-shared'" in str(error) or any(map(_is_our_task, words))
+
+
+def _is_our_task(name: str) -> bool:
+    from lm_eval_icl_select.harness.names import tag_name, task_name
+    from lm_eval_icl_select.selectors import SELECTORS
+
+    base, _, selector = name.rpartition("+")
+    if base:
+        return bool(fnmatch.filter(SELECTORS, selector))
+    return name.startswith(tag_name("paper_")) or any(
+        name in (tag_name(template), task_name(template, "*"))
+        or name in [task_name(template, selector) for selector in SELECTORS]
+        for template in _templates()
+    )
+
+
+@cache
+def _templates() -> list[str]:
+    import yaml
+
+    from lm_eval_icl_select.harness.folders import TASK_CONFIGS
+
+    paths = TASK_CONFIGS.glob("*.yaml")
+    return [yaml.load(path.read_bytes(), yaml.BaseLoader)["icl"]["name"] for path in paths]
+
+
+def _comes_from_ours(error: BaseException | None) -> bool:
+    """Whether it was raised in our task class or backend, which a YAML may name by its path."""
+    if error is None:
+        return False
+    modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_ours = any(name.startswith(_EXTENDING) and name not in _WRAPPERS for name in modules)
+    return is_ours or _comes_from_ours(error.__cause__)
