@@ -37,6 +37,7 @@ def show_evaluation(
         "metadata": as_argument(
             {**({"icl_dir": spec.dir} if spec.dir else {}), **spec.task_metadata}
         ),
+        "gen_kwargs": as_argument(spec.gen_kwargs or {}),
         "confirm_run_unsafe_code": spec.confirm_run_unsafe_code,
         **passed_on,
     }
@@ -55,6 +56,10 @@ def show_exported(exported: Exported, model: ModelSpec | None) -> None:
         "include_path": exported.files[0].parent,
         "tasks": ",".join(exported.tasks),
         **format_flags(exported.prompt_format),
+        "confirm_run_unsafe_code": exported.runs_unsafe_code,
     }
+    model = exported.model_spec or model
     print("\nTo evaluate, with or without this package, run:")
-    print(command("lm_eval", model or ModelSpec.named(exported.model or "MODEL"), flags))
+    if model is None:
+        print("  (No model was scored, so put yours in the place of MODEL.)")
+    print(command("lm_eval", model or ModelSpec.named("MODEL"), flags))

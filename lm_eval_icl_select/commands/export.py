@@ -8,18 +8,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lm_eval_icl_select.errors import ScoresError, UsageError
+from lm_eval_icl_select.errors import ScoresError, StorageError, UsageError
 from lm_eval_icl_select.files import output_target, replace_file
 from lm_eval_icl_select.harness.choice import Choice, check_add_ons, choose
-from lm_eval_icl_select.harness.contexts import has_one_opening, opening_messages, opening_text
+from lm_eval_icl_select.harness.contexts import (
+    has_one_opening,
+    is_single_turn,
+    opening_messages,
+    opening_text,
+)
 from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.lookup import Lookup
+from lm_eval_icl_select.harness.models import with_defaults
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.standalone import exported_name, group_file, task_files
+from lm_eval_icl_select.harness.system_role import (
+    shows_system_message,
+    tokenizer_shows_system_message,
+)
 from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.jobs.subject import Subject
+from lm_eval_icl_select.last_flags import read_flags
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.scores import read_scores
 from lm_eval_icl_select.shell import ModelSpec
@@ -30,6 +41,7 @@ if TYPE_CHECKING:
     from lm_eval.api.model import LM
 
 DEFAULT_FOLDER = "icl_export"
+_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,10 @@ class Exported:
     model: str | None
     prompt_format: PromptFormat
     """What the examples were scored with."""
+    model_spec: ModelSpec | None = None
+    """How plain `lm_eval` loads that model. None if none was scored or named."""
+    runs_unsafe_code: bool = False
+    """Whether `lm_eval` needs `--confirm_run_unsafe_code`."""
 
 
 def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
@@ -62,16 +78,24 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
     with foreign_errors("Cannot pick the examples", "Check the task and the model.", {}):
         choices = [choose(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
     first, source = lookups[0], choices[0].source
-    result = Exported(None, [], [], source.scores.model if source else None, first.prompter.format)
+    result = Exported(
+        text=None,
+        files=[],
+        tasks=[],
+        model=source.scores.model if source else None,
+        prompt_format=first.prompter.format,
+        model_spec=_model_to_evaluate(model, lookups, choices),
+        runs_unsafe_code=any(getattr(task, "UNSAFE_CODE", False) for task in tasks),
+    )
     if spec.format != "yaml":
-        text = _as_text(spec.format, first.prompter, choices[0])
+        text = _as_text(spec.format, first.prompter, choices[0], result.model_spec)
         paths = [Path(spec.output_path).expanduser()] if spec.output_path else []
         for path in paths:
             _check_not_a_source(path, tasks)
             replace_file(path, text.encode())
         return replace(result, text=text, files=paths)
 
-    files: dict[str, str] = {}
+    files: dict[str, bytes] = {}
     for lookup, choice in zip(lookups, choices, strict=True):
         _check_standalone(lookup.prompter, choice)
         files |= task_files(lookup.prompter.task, choice.shots, _comment(lookup, choice))
@@ -110,20 +134,90 @@ def _lookup(task: SelectingTask, subject: Subject | None, spec: ExportSpec) -> L
     return Lookup(Prompter(task, None, format), identity, options, k)
 
 
-def _as_text(format: str, prompter: Prompter, choice: Choice) -> str:
+def _model_to_evaluate(
+    given: LM | ModelSpec | None, lookups: Sequence[Lookup], choices: Sequence[Choice]
+) -> ModelSpec | None:
+    """The model that was named, or else the one that was scored, as it was loaded then."""
+    if isinstance(given, ModelSpec):
+        return _for_plain_lm_eval(with_defaults(given))
+    for lookup, choice in zip(lookups, choices, strict=True):
+        if choice.source is None:
+            continue
+        scores, template = choice.source.scores, lookup.prompter.task.template.name
+        try:
+            path = Store(lookup.options.icl_dir).flags_path(scores.identity, template)
+            model = _for_plain_lm_eval(read_flags(path).model_spec)
+        except StorageError:  # The score file has travelled without its logs.
+            model = ModelSpec.named(scores.model)
+        # The flags may leave the dtype to our default, or be those of a later run.
+        if model.model == "hf" and scores.made.dtype in _DTYPES:
+            model = replace(model, model_args={**model.model_args, "dtype": scores.made.dtype})
+        return model
+    return None
+
+
+def _for_plain_lm_eval(model: ModelSpec) -> ModelSpec:
+    """`lm_eval` has no `hf-shared`, and fails on a device or batch size among the arguments."""
+    arguments = dict(model.model_args)
+    device = arguments.pop("device", model.device)
+    batch_size = arguments.pop("batch_size", model.batch_size)
+    return ModelSpec(model.model.removesuffix("-shared"), arguments, device, batch_size)
+
+
+def _as_text(format: str, prompter: Prompter, choice: Choice, model: ModelSpec | None) -> str:
     task = prompter.task
     if format != "jsonl" and not has_one_opening(task):
         raise UsageError(
             f"The description of {task.task_name} changes with the question, so no one opening "
             "serves them all. Use --format yaml or jsonl."
         )
+    is_chat = prompter.format.chat_template is not None
+    if format != "jsonl" and choice.source and is_chat != (format == "messages"):
+        logger.warning(
+            "The examples were scored with %s. --format %s gives the prompt that was measured.",
+            "a chat template" if is_chat else "no chat template",
+            "messages" if is_chat else "text",
+        )
     if format == "text":
         return opening_text(task, choice.shots, prompter.format)
     if format == "messages":
-        return _json(opening_messages(task, choice.shots, prompter.format), indent=1)
+        return _json(_messages(prompter, choice, model), indent=1)
     return "".join(
         _json({"id": one.id, "text": one.text, "answer": one.answer, "row": row})
         for row, one in ((row, row.example) for row in choice.shots)
+    )
+
+
+def _messages(prompter: Prompter, choice: Choice, model: ModelSpec | None) -> list[dict[str, str]]:
+    """As the model was shown them."""
+    messages = opening_messages(prompter.task, choice.shots, prompter.format)
+    if is_single_turn(prompter.format):
+        logger.info("This chat is single-turn: append the question to the last message.")
+    has_system = bool(messages) and messages[0]["role"] == "system"
+    if has_system and not _was_shown_system_message(prompter, choice, model):
+        logger.warning(
+            "This model's chat template takes no system message, so the examples were measured "
+            "without the description and the system instruction. They are left out here too."
+        )
+        return messages[1:]
+    return messages
+
+
+def _was_shown_system_message(prompter: Prompter, choice: Choice, model: ModelSpec | None) -> bool:
+    if prompter.format.chat_template is None:
+        return True
+    if prompter.lm is not None:
+        return shows_system_message(prompter.lm.apply_chat_template)
+    if model and model.model == "hf":
+        is_shown = tokenizer_shows_system_message(model.model_args, prompter.format)
+        if is_shown is not None:
+            return is_shown
+    scores = choice.source.scores if choice.source else None
+    if scores and scores.prompt and scores.prompt_format == prompter.format:
+        return any(message["role"] == "system" for message in json.loads(scores.prompt))
+    raise UsageError(
+        "Only the model can tell whether its chat template takes a system message. Name it with "
+        "--model_args, and give the chat flags that it was scored with."
     )
 
 
@@ -161,11 +255,12 @@ def _comment(lookup: Lookup, choice: Choice) -> str:
     return f"The examples of {lookup.prompter.task.task_name}{scored}. Exported by icl-select."
 
 
-def _write(files: dict[str, str], path: Path) -> list[Path]:
+def _write(files: dict[str, bytes], path: Path) -> list[Path]:
+    """The first of the paths is in the folder itself, which `--include_path` must name."""
     folder, file = output_target(path, "yaml")
-    paths = {name: folder / name for name in files}
+    paths = {name: folder / name for name in sorted(files, key=lambda name: "/" in name)}
     if file:
-        paths[[name for name in files if name.endswith(".yaml")][-1]] = file
-    for name, text in files.items():
-        replace_file(paths[name], text.encode())
+        paths[[name for name in files if name.endswith(".yaml") and "/" not in name][-1]] = file
+    for name, content in files.items():
+        replace_file(paths[name], content)
     return list(paths.values())

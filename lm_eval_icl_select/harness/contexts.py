@@ -6,10 +6,12 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lm_eval.api.model import LM
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.api.utils import maybe_delimit
 
 from lm_eval_icl_select.harness.rows import Row
+from lm_eval_icl_select.harness.system_role import shows_system_message
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.identity import PromptFormat
 
@@ -55,14 +57,26 @@ class PlainContexts:
 def opening_messages(
     task: TemplateTask, shots: Sequence[Row], format: PromptFormat
 ) -> list[dict[str, str]]:
-    """The instruction and the examples: all that comes before the question."""
-    format, query = (
-        format.model_copy(update={"fewshot_as_multiturn": True}),
-        _any_question(task, shots),
-    )
-    made = context_of(task, shots, query, format, lambda messages, **_: messages)
+    """The instruction and the examples: all that comes before the question.
+
+    In single-turn chat the examples are the start of one user message, which the question ends.
+    """
+    query = _any_question(task, shots)
+    multiturn = format.model_copy(update={"fewshot_as_multiturn": True})
+    made = context_of(task, shots, query, multiturn, lambda messages, **_: messages)
     messages: list[dict[str, str]] = made[0] if task.multiple_input else made
-    return messages[: max(at for at, one in enumerate(messages) if one["role"] == "user")]
+    system = [message for message in messages if message["role"] == "system"]
+    if is_single_turn(format):
+        examples = PlainContexts(task, format).examples_in(shots, query)
+        turns = [{"role": "user", "content": examples}]
+    else:
+        question = max(index for index, turn in enumerate(messages) if turn["role"] == "user")
+        turns = messages[len(system) : question]
+    return system + turns
+
+
+def is_single_turn(format: PromptFormat) -> bool:
+    return format.chat_template is not None and not format.fewshot_as_multiturn
 
 
 def opening_text(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str:
@@ -75,17 +89,18 @@ def has_one_opening(task: TemplateTask) -> bool:
     return not task.columns_in(task.config.description, task.features)
 
 
-def opening_to_copy(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str | None:
-    """Text, or with a chat template a JSON list of messages."""
+def opening_to_copy(
+    task: TemplateTask, shots: Sequence[Row], format: PromptFormat, lm: LM | None = None
+) -> str | None:
+    """Text, or with a chat template a JSON list of the messages that `lm` is shown."""
     if not has_one_opening(task) or any(row.example.label is None for row in shots):
         return None
     if format.chat_template is None:
         return opening_text(task, shots, format)
     messages = opening_messages(task, shots, format)
-    if not format.fewshot_as_multiturn:  # The question then ends this one message.
-        examples = PlainContexts(task, format).examples_in(shots, _any_question(task, shots))
-        system = [one for one in messages if one["role"] == "system"]
-        messages = [*system, {"role": "user", "content": examples}]
+    if lm is not None and messages and messages[0]["role"] == "system":
+        with_system = shows_system_message(lm.apply_chat_template)
+        messages = messages if with_system else messages[1:]
     return json.dumps(messages, ensure_ascii=False, indent=1)
 
 

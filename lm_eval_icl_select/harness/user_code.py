@@ -63,7 +63,7 @@ class _Module:
 
     def __init__(self, path: Path) -> None:
         self.file = SourceFile(path)
-        self.body = [node for node in self.file.tree.body if not _never_runs(node)]
+        self.body = self.file.tree.body
         self.definitions: dict[str, list[ast.stmt]] = defaultdict(list)
         self.imports: list[Import] = []
         for node in self.body:
@@ -165,7 +165,7 @@ class _UsedCode:
         for dotted in _free_names(node):
             self._add_name(module, dotted)
             self._follow_imports(module, inner_imports, dotted)
-        for path in module.file.loaded_by_name(node):
+        for path, _ in module.file.loaded_by_name(node):
             self._add_name(self._module(path), ())
 
     def _follow_imports(self, module: _Module, imports: list[Import], dotted: Dotted) -> None:
@@ -206,11 +206,8 @@ def _statements_of(module: _Module, definition: Any) -> list[ast.stmt]:
         line = definition.__code__.co_firstlineno
         return [node for node in module.body if node.lineno <= line <= (node.end_lineno or 0)]
     nodes = module.definitions.get(definition.__name__, [])
-    return [node for node in nodes if isinstance(node, _DEFINITIONS)][-1:]
-
-
-def _never_runs(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+    nodes = [node for node in nodes if isinstance(node, _DEFINITIONS)]
+    return nodes[-1:]
 
 
 def _side_effects(node: ast.stmt) -> list[ast.AST]:
@@ -238,7 +235,8 @@ def _free_names(node: ast.AST) -> set[Dotted]:
     """The names that a node reads from the module or from an import."""
     attributes: Dotted = ()
     while isinstance(node, ast.Attribute):
-        node, attributes = node.value, (node.attr, *attributes)
+        attributes = (node.attr, *attributes)
+        node = node.value
     if isinstance(node, ast.Name):
         return {(node.id, *attributes)} if isinstance(node.ctx, ast.Load) else set()
     inside: list[ast.AST] = []

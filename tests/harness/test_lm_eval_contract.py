@@ -9,7 +9,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, TaskIndex
-from lm_eval.tasks._yaml_loader import load_yaml
+from lm_eval.tasks._yaml_loader import _import_func_in_yml, load_yaml
 
 from lm_eval_icl_select.harness.models import alone
 from tests.support.models import ScriptedLM
@@ -22,6 +22,7 @@ from tests.support.models import ScriptedLM
         (TaskFactory._load_full_config, ["self", "entry", "overrides"]),
         (TaskFactory._build_task, ["self", "entry", "overrides"]),
         (load_yaml, ["path", "resolve_func", "recursive", "_seen"]),
+        (_import_func_in_yml, ["qual", "base_dir"]),
         (TaskFactory.__init__, ["self", "meta"]),
         (TaskIndex.build, ["paths", "resolve_includes"]),
         (HFLM._encode_pair, ["self", "context", "continuation"]),

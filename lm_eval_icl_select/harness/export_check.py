@@ -1,0 +1,163 @@
+"""Load an exported task with plain lm-eval, and describe its test set.
+
+A task with code of its own is loaded in a new process, where no module that is imported already can
+stand in for a missing file. This file is that process's program, so it imports nothing of ours.
+It uses a private module of lm-eval, which tests/harness/test_lm_eval_contract.py pins.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+import lm_eval.utils
+import numpy as np
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks._yaml_loader import load_yaml
+
+WHOLE_PROMPTS_CHECKED = 20
+"""All rows show the same examples, so beyond these only a row's own part is compared."""
+_SECRET = re.compile(
+    r"(^|/)(\.|id_(rsa|ed25519)|(hf_|access_|auth_)?(token|key)(\.\w+)?$)|\.(env|pem|key|p12|pfx)$"
+    r"|(?<![a-z])(secrets?|credentials?|passwords?|api_?keys?|service.account)(?![a-z])",
+    re.IGNORECASE,
+)
+# `lm_eval` does not import from the working folder, so the check must not either.
+_LAUNCHER = (
+    "import runpy, sys; sys.path[:] = [*filter(None, sys.path), sys.argv[2]]; "
+    "runpy.run_path(sys.argv[1], run_name='__main__')"
+)
+
+
+class CheckError(Exception):
+    """The exported task failed in the new process. The message names the error's type."""
+
+
+class Description(NamedTuple):
+    """One hash for each test row."""
+
+    rows: list[str]
+    rendered: list[str]
+    """The question, choices and target."""
+    prompts: list[str]
+
+
+def may_hold_secret(relative_path: str) -> bool:
+    """Whether the file is hidden, or is named as files of keys and passwords are."""
+    return _SECRET.search(relative_path) is not None
+
+
+def describe(task: Any, docs: Iterable[Mapping[str, Any]], prompts: Iterable[Any]) -> Description:
+    rows, rendered = [], []
+    for doc in docs:
+        choices = task.config.doc_to_choice and ConfigurableTask.doc_to_choice(task, doc)
+        text = ConfigurableTask.doc_to_text(task, doc)
+        rows.append(_hash(doc))
+        rendered.append(_hash([text, choices, ConfigurableTask.doc_to_target(task, doc)]))
+    return Description(rows, rendered, list(map(_hash, prompts)))
+
+
+def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> Description:
+    """`secrets` are the `dataset_kwargs` that were left out of the YAML."""
+    config = load_yaml(yaml_path)
+    if secrets:
+        config["dataset_kwargs"] = {**config["dataset_kwargs"], **secrets}
+    with _as_on_another_machine():
+        task = ConfigurableTask(config=config)
+        docs = list(task.eval_docs)
+        prompts = (
+            task.fewshot_context(doc, config["num_fewshot"], gen_prefix=task.doc_to_prefix(doc))
+            for doc in docs[:WHOLE_PROMPTS_CHECKED]
+        )
+        return describe(task, docs, prompts)
+
+
+def describe_in_new_process(
+    yaml_path: Path, secrets: Mapping[str, Any], copies: Path, originals: Path
+) -> tuple[Description, list[str]]:
+    """Also gives the files under `originals` that the task opened and `copies` lacked."""
+    reply = yaml_path.with_suffix(".reply")
+    request = [str(yaml_path), secrets, str(copies.resolve()), str(originals), str(reply)]
+    done = subprocess.run(
+        [sys.executable, "-c", _LAUNCHER, __file__, str(Path(lm_eval.__file__).parents[1])],
+        input=json.dumps(request, default=str).encode(),
+        capture_output=True,
+        env={**os.environ, "ICL_SELECT_DISABLE": "1"},
+    )
+    if not reply.exists():
+        raise CheckError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    answer = json.loads(reply.read_text(encoding="utf-8"))
+    if "error" in answer:
+        raise CheckError(answer["error"].replace(str(copies.resolve()), str(originals)))
+    return Description(*answer["description"]), answer["opened"]
+
+
+@contextmanager
+def _as_on_another_machine() -> Iterator[None]:
+    """With no cached `Dataset.map` and no seed, so that rows which depend on either differ."""
+    was_caching, states = datasets.is_caching_enabled(), (random.getstate(), np.random.get_state())
+    datasets.disable_caching()
+    random.seed()
+    np.random.seed()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if was_caching:
+            datasets.enable_caching()
+
+
+def _hash(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, default=lambda other: type(other).__name__)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _copy_when_opened(copies: Path, originals: Path) -> list[str]:
+    """Supply each missing file just before the task reads it. The list grows as that happens."""
+    opened: list[str] = []
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or isinstance(arguments[0], int):
+            return
+        path = Path(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100 (It drops `..`.)
+        writes = arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or path.suffix == ".pyc" or not path.is_relative_to(copies) or path.exists():
+            return
+        name = path.relative_to(copies).as_posix()
+        if (originals / name).is_file() and not may_hold_secret(name):
+            opened.append(name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(originals / name, path)
+
+    sys.addaudithook(on_event)
+    return opened
+
+
+def _main() -> None:
+    yaml_path, secrets, copies, originals, reply = json.load(sys.stdin)
+    opened = _copy_when_opened(Path(copies), Path(originals))
+    # lm-eval compiles a template anew for each row, which would take most of the time.
+    lm_eval.utils.env.from_string = functools.cache(lm_eval.utils.env.from_string)
+    answer: dict[str, object]
+    try:
+        answer = {"description": describe_export(Path(yaml_path), secrets), "opened": opened}
+    except Exception as error:  # From the task's own functions.
+        answer = {"error": f"{type(error).__name__}: {error}"}
+    Path(reply).write_text(json.dumps(answer), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    _main()
