@@ -12,6 +12,7 @@ from lm_eval_icl_select.cli.flags import parse
 from lm_eval_icl_select.cli.logs import showing_logs
 from lm_eval_icl_select.collect.crew import go_alone, is_leader, process_count
 from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.shell import SMALL_MODEL, ModelSpec, command
 from lm_eval_icl_select.specs import (
     PAPER_SEEDS,
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         go_alone()
     try:
+        if flags.command != "report":
+            register()
         with showing_logs(getattr(flags, "model_args", None) or {}):
             return _COMMANDS[flags.command](flags)
     except IclSelectError as error:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lm_eval_icl_select.errors import ScoresError, StorageError, UsageError
+from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.files import output_target, replace_file
-from lm_eval_icl_select.harness.choice import Choice, check_add_ons, choose
+from lm_eval_icl_select.harness.choice import Choice, choose
 from lm_eval_icl_select.harness.contexts import (
     has_one_opening,
     is_single_turn,
@@ -20,7 +20,6 @@ from lm_eval_icl_select.harness.contexts import (
 from lm_eval_icl_select.harness.faults import foreign_errors
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.models import with_defaults
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.standalone import exported_name, group_file, task_files
@@ -28,20 +27,17 @@ from lm_eval_icl_select.harness.system_role import (
     shows_system_message,
     tokenizer_shows_system_message,
 )
-from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
+from lm_eval_icl_select.identity import PromptFormat
+from lm_eval_icl_select.jobs.export_source import as_scored, export_lookup, model_to_evaluate
 from lm_eval_icl_select.jobs.subject import Subject
-from lm_eval_icl_select.last_flags import read_flags
 from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.scores import read_scores
 from lm_eval_icl_select.shell import ModelSpec
 from lm_eval_icl_select.specs import ExportSpec
-from lm_eval_icl_select.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
 
 DEFAULT_FOLDER = "icl_export"
-_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 @dataclass(frozen=True)
@@ -65,18 +61,27 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
     scoring = spec.scoring
     metadata = {"icl_dir": scoring.dir, **scoring.task_metadata, **spec.metadata}
     metadata = {key: value for key, value in metadata.items() if value is not None}
-    loader = TaskLoader(scoring.task_names, (), scoring.include_path, metadata, scoring.gen_kwargs)
+
+    def loader_of(names: Sequence[str]) -> TaskLoader:
+        return TaskLoader(names, (), scoring.include_path, metadata, scoring.gen_kwargs)
+
+    def members_of(group: str) -> list[SelectingTask]:
+        return loader_of([group]).load(group).tasks
+
+    loader = loader_of(scoring.task_names)
     loaded = {name: loader.load(name) for name in loader.names}
-    tasks = [task for one in loaded.values() for task in one.tasks]
+    tasks = [as_scored(task, members_of) for found in loaded.values() for task in found.tasks]
     if spec.format != "yaml" and len(tasks) > 1:
         raise UsageError(
             f"--format {spec.format} holds the prompt of one task. Name one, such as "
             f"{tasks[0].task_name}, or use --format yaml."
         )
     subject = None if model is None else Subject.load(model, scoring, tasks)
-    lookups = [_lookup(task, subject, spec) for task in tasks]
+    lookups = [export_lookup(task, subject, scoring) for task in tasks]
     with foreign_errors("Cannot pick the examples", "Check the task and the model.", {}):
         choices = [choose(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
+    for file in filter(None, (choice.source for choice in choices)):
+        logger.info("%s: exporting %s (%s)", file.scores.task, file.path, file.scores.summary)
     first, source = lookups[0], choices[0].source
     result = Exported(
         text=None,
@@ -84,7 +89,7 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
         tasks=[],
         model=source.scores.model if source else None,
         prompt_format=first.prompter.format,
-        model_spec=_model_to_evaluate(model, lookups, choices),
+        model_spec=model_to_evaluate(model, lookups, choices),
         runs_unsafe_code=any(getattr(task, "UNSAFE_CODE", False) for task in tasks),
     )
     if spec.format != "yaml":
@@ -107,61 +112,6 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
     _check_not_a_source(path := Path(spec.output_path or DEFAULT_FOLDER).expanduser(), tasks)
     paths = _write(files, path)
     return replace(result, files=paths, tasks=[*map(exported_name, names)])
-
-
-def _lookup(task: SelectingTask, subject: Subject | None, spec: ExportSpec) -> Lookup:
-    options, k = task.options, check_add_ons(task, task.options, spec.scoring.num_fewshot)
-    if options.icl_calibrate:
-        raise UsageError("icl_calibrate changes no prompt, so it cannot be exported. Leave it out.")
-    if subject:
-        return Lookup(subject.prompter(task), subject.identity, options, k)
-    if options.icl_order == "probe":
-        raise UsageError("icl_order=probe asks the model. Name it with --model_args.")
-    if options.icl_scores:
-        known = [read_scores(Path(options.icl_scores).expanduser())]
-    else:
-        known = Store(options.icl_dir).score_files(task.task_name, None)
-    at_k = [one for one in known if one.scores.num_fewshot == k] or known
-    identity = at_k[0].scores.identity if known else ModelIdentity(name="MODEL")
-    format = at_k[0].scores.prompt_format if known else PromptFormat()
-    for other in (one.scores for one in at_k):
-        if not other.identity.same_as(identity) or other.prompt_format != format:
-            raise ScoresError(
-                f"{task.task_name} was scored for both {identity} with {format} and "
-                f"{other.identity} with {other.prompt_format}. Give the --model_args and chat "
-                f"flags of one, or its file, as in --metadata icl_scores={at_k[0].path}."
-            )
-    return Lookup(Prompter(task, None, format), identity, options, k)
-
-
-def _model_to_evaluate(
-    given: LM | ModelSpec | None, lookups: Sequence[Lookup], choices: Sequence[Choice]
-) -> ModelSpec | None:
-    """The model that was named, or else the one that was scored, as it was loaded then."""
-    if isinstance(given, ModelSpec):
-        return _for_plain_lm_eval(with_defaults(given))
-    for lookup, choice in zip(lookups, choices, strict=True):
-        if choice.source is None:
-            continue
-        scores, template = choice.source.scores, lookup.prompter.task.template.name
-        try:
-            path = Store(lookup.options.icl_dir).flags_path(scores.identity, template)
-            model = _for_plain_lm_eval(read_flags(path).model_spec)
-        except StorageError:  # The score file has travelled without its logs.
-            model = ModelSpec.named(scores.model)
-        # The flags may leave the dtype to our default, or be those of a later run.
-        if model.model == "hf" and scores.made.dtype in _DTYPES:
-            model = replace(model, model_args={**model.model_args, "dtype": scores.made.dtype})
-        return model
-    return None
-
-
-def _for_plain_lm_eval(model: ModelSpec) -> ModelSpec:
-    """`lm_eval` has no `hf-shared`, and fails on a device or batch size among the arguments."""
-    arguments = dict(model.model_args)
-    device = arguments.pop("device", model.device)
-    batch_size = arguments.pop("batch_size", model.batch_size)
-    return ModelSpec(model.model.removesuffix("-shared"), arguments, device, batch_size)
 
 
 def _as_text(format: str, prompter: Prompter, choice: Choice, model: ModelSpec | None) -> str:

@@ -6,6 +6,7 @@ This file uses a private module of lm-eval. tests/harness/test_lm_eval_contract.
 from __future__ import annotations
 
 import argparse
+import logging
 from typing import Any, NoReturn
 
 from lm_eval_icl_select.harness.compatibility import version_problem
@@ -25,7 +26,12 @@ class KeyValueAction(argparse.Action):
             def error(self, _message: str) -> NoReturn:
                 parser.error(problem)
 
+        # It also logs both values of a key that is given twice.
+        chatty = logging.getLogger("lm_eval._cli.utils")
+        was_disabled, chatty.disabled = chatty.disabled, True
         try:
             MergeDictAction(self.option_strings, self.dest)(Discreet(), *args, **kwargs)
         except (ValueError, argparse.ArgumentTypeError):
             parser.error(problem)
+        finally:
+            chatty.disabled = was_disabled

@@ -82,7 +82,7 @@ class Job:
 
     def opening(self, shots: Sequence[Row]) -> str | None:
         with self.subject.errors("Cannot build the prompts"):
-            return opening_to_copy(self.task, shots, self.subject.format)
+            return opening_to_copy(self.task, shots, self.subject.format, self.subject.lm)
 
 
 def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec, dry_run: bool = False) -> list[Job]:

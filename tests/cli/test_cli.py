@@ -145,3 +145,9 @@ def test_compare_prints_a_table_of_100_columns_and_fails_only_for_what_failed(to
     assert printed.endswith("Report: out/board.html\n")
     assert main([*command, "--encoder", toy.encoder, "--no_report"]) == 0
     assert "Report:" not in capsys.readouterr().out
+
+
+def test_a_key_that_is_given_twice_is_not_printed(capsys, caplog):
+    arguments = ["-a", "api_key=first-secret", "-a", "api_key=second-secret"]
+    assert main(["score", *arguments, "-M", "nothing", "-t", "demo_random"]) == 1
+    assert "secret" not in caplog.text + "".join(capsys.readouterr())

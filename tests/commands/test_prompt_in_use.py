@@ -5,8 +5,9 @@ import shlex
 
 import pytest
 
-from lm_eval_icl_select import CompareSpec, ScoreSpec, compare, estimate
+from lm_eval_icl_select import CompareSpec, ExportSpec, ScoreSpec, compare, estimate, export
 from lm_eval_icl_select.cli import main
+from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.results import read_result
 from tests.support.models import BiasedLM, ScriptedLM
 
@@ -197,3 +198,26 @@ def test_an_interrupted_comparison_resumes_its_search(toy):
         compare_with_no_sizes(toy, BiasedLM(fail_at=5), "toy_search")
     done = compare_with_no_sizes(toy, BiasedLM(), "toy_search")
     assert all(file.scores.made.complete for file in done.scores)
+
+
+@pytest.mark.parametrize(
+    "override", [{"metric_list": [{"metric": "acc_norm"}]}, {"num_fewshot": 2}]
+)
+def test_a_member_that_was_scored_in_its_group_is_exported_by_its_own_name(plain, override, caplog):
+    plain.write("both", {"group": "both", "task": [{"task": "mine", **override}]})
+    scores = plain.score(ScriptedLM(), "both+search", num_fewshot=None).scores
+    spec = ExportSpec(ScoreSpec("mine+search", include_path=plain.tasks), format="text")
+    assert export(spec).text == scores.prompt
+    assert f"({scores.summary})" in caplog.text
+
+
+def test_an_export_with_no_model_does_not_ignore_the_chat_flags(plain):
+    def exported(task, **flags):
+        return export(ExportSpec(ScoreSpec(task, include_path=plain.tasks, **flags), "text")).text
+
+    assert exported("mine+random", system_instruction="Be brief.").startswith("Be brief.")
+    for instruction in ("Be brief.", "Be kind."):
+        plain.score(ScriptedLM(), system_instruction=instruction)
+    assert exported("mine+influence", system_instruction="Be brief.").startswith("Be brief.")
+    with pytest.raises(IclSelectError):
+        exported("mine+influence", system_instruction="Be rude.")
