@@ -8,9 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from lm_eval_icl_select.errors import RowError, UsageError
-from lm_eval_icl_select.harness.repeats import Questions, wording
+from lm_eval_icl_select.harness.deduplication import (
+    ContainedQuestions,
+    NearCopyIndex,
+    duplicate_key,
+)
 from lm_eval_icl_select.harness.rows import Row, Stratum, Table
 from lm_eval_icl_select.harness.splits import Draw, Sizes, Splits, interleave
+from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
 
 DEFAULT_POOL = DEFAULT_DEV = 100
@@ -21,9 +26,10 @@ ROWS_CONSIDERED = 10_000
 @dataclass
 class _Candidates:
     rows: dict[str, Row] = field(default_factory=dict)
-    """By wording."""
+    """By duplicate key."""
     repeats_of_test: int = 0
     first_fault: RowError | None = None
+    first_with_missing_value: Row | None = None
 
 
 class OwnSplits(Splits):
@@ -48,7 +54,15 @@ class OwnSplits(Splits):
 
     @cached_property
     def test(self) -> list[Row]:
-        return [self._test.row(index) for index in range(len(self._test))]
+        rows = [self._test.row(index) for index in range(len(self._test))]
+        if count := sum(map(self._test.shows_missing_value, rows)):
+            logger.warning(
+                "%s: %d test rows lack a value that the template uses. They are tested as the "
+                "plain task tests them. To leave them out, filter them in process_docs.",
+                self._name,
+                count,
+            )
+        return rows
 
     @cached_property
     def labels(self) -> tuple[str, ...] | None:
@@ -69,24 +83,24 @@ class OwnSplits(Splits):
 
     def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
         candidates = self._candidates(self._pool, seed, pool_size + dev_size)
-        pool = self._take([*candidates.rows.values()], pool_size, stratified)
+        pool = self._take([*candidates.rows.values()], pool_size, stratified, ["pool", seed])
         repeats = candidates.repeats_of_test
         return Draw(pool, self.draw_dev(dev_size, seed, pool), repeats)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         if self._dev is None:
             return []
-        taken = set(map(self._wording, pool))
+        taken = {duplicate_key(*self._question(row)) for row in pool}
         rows = self._candidates(self._dev, seed, len(pool) + size).rows
         left = [row for key, row in rows.items() if key not in taken]
         if not self.can_ask_pool:
-            questions = Questions(_texts(left), _texts(self.test))
+            questions = ContainedQuestions(_texts(left), _texts(self.test))
             shown = {index for row in pool for index in questions.found_in(_whole(row))}
             left = [row for index, row in enumerate(left) if index not in shown]
-        return self._take(left, size, True)
+        return self._take(left, size, True, ["dev", seed])
 
     def is_tested(self, row: Row) -> bool:
-        return self._is_tested(row, self._wording(row), is_shot=True)
+        return self._is_tested(row, is_shot=not self.can_ask_pool and self._pool.owns(row))
 
     def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
         return self._pool.find(keys)
@@ -94,38 +108,40 @@ class OwnSplits(Splits):
     def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
         return {} if self._dev is None else self._dev.find(keys)
 
-    def _take(self, rows: Sequence[Row], size: int, stratified: bool) -> list[Row]:
+    def _take(self, rows: Sequence[Row], size: int, stratified: bool, seed: object) -> list[Row]:
         groups = defaultdict(list)
         for row in rows:
             if row.example.label is not None or not stratified:
                 groups[row.example.label if stratified and self.labels else None].append(row)
         strata = {label: Stratum(len(group), iter(group)) for label, group in groups.items()}
-        return interleave(strata, size, excluded=[], balanced=False)
+        return interleave(strata, size, excluded=[], balanced=False, seed=seed)
 
     def _candidates(self, table: Table, seed: int, wanted: int = 0) -> _Candidates:
         count = max(ROWS_CONSIDERED, 2 * wanted)
         if (table, seed, count) not in self._known:
             found = _Candidates()
             for index in table.order(["candidates", seed])[:count].tolist():
-                self._consider(table.row(index), found, is_shot=table is self._pool)
+                self._consider(table, table.row(index), found)
             if table is self._pool:
                 self._check_pool(found)
             self._known[table, seed, count] = found
         return self._known[table, seed, count]
 
-    def _consider(self, row: Row, found: _Candidates, is_shot: bool) -> None:
+    def _consider(self, table: Table, row: Row, found: _Candidates) -> None:
         try:
-            key = self._wording(row)
+            question = self._question(row)
         except RowError as error:  # The plain task runs too, unless it draws this row.
             found.first_fault = found.first_fault or error
             return
-        if self._is_tested(row, key, is_shot):
+        if table.shows_missing_value(row):
+            found.first_with_missing_value = found.first_with_missing_value or row
+        elif self._is_tested(row, is_shot=table is self._pool):
             found.repeats_of_test += 1
         elif row.example.label is not None or self.takes_unlabelled:
-            found.rows.setdefault(key, row)
+            found.rows.setdefault(duplicate_key(*question), row)
 
-    def _is_tested(self, row: Row, key: str, is_shot: bool) -> bool:
-        if key in self._tested:
+    def _is_tested(self, row: Row, is_shot: bool) -> bool:
+        if self._test_index.has_copy_of(*self._question(row)):
             return True
         is_rendered_apart = is_shot and not self.can_ask_pool
         return (
@@ -143,6 +159,13 @@ class OwnSplits(Splits):
             )
 
     def _nothing_left(self, found: _Candidates) -> UsageError:
+        if found.first_with_missing_value:
+            return UsageError(
+                f"{self._name} has no rows to take examples from: its template would show a "
+                "missing value as None. Fill in the values, or write an optional column as "
+                "{{column or ''}}. One such row: "
+                f"{str(found.first_with_missing_value)[:300]}"
+            )
         if found.repeats_of_test:
             return UsageError(
                 f"{self._name} has no rows to take examples from: all {found.repeats_of_test} "
@@ -155,17 +178,17 @@ class OwnSplits(Splits):
         )
 
     @cached_property
-    def _tested(self) -> set[str]:
-        return set(map(self._wording, self.test))
+    def _test_index(self) -> NearCopyIndex:
+        return NearCopyIndex(map(self._question, self.test))
 
     @cached_property
-    def _test_questions(self) -> Questions:
+    def _test_questions(self) -> ContainedQuestions:
         dev = self._candidates(self._dev, DEFAULT_SCORE_SEED).rows if self._dev else {}
-        return Questions(_texts(self.test), _texts([*dev.values()]))
+        return ContainedQuestions(_texts(self.test), _texts([*dev.values()]))
 
-    def _wording(self, row: Row) -> str:
-        example = row.example
-        return wording([example.text, *(example.choices if self._has_choices else ())])
+    def _question(self, row: Row) -> tuple[str, tuple[str, ...]]:
+        """The input and its choices. With no choices, an example holds its answer there."""
+        return row.example.text, row.example.choices if self._has_choices else ()
 
 
 def _texts(rows: Sequence[Row]) -> list[str]:

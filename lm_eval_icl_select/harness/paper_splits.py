@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 
+from lm_eval_icl_select.harness.deduplication import NearCopyIndex
 from lm_eval_icl_select.harness.rows import Row, Stratum, Table
 from lm_eval_icl_select.harness.splits import Draw, Sizes, Splits, interleave
 
@@ -49,29 +50,21 @@ class PaperSplits(Splits):
             for label, extra in self._train.strata("test", by_label=self._balanced).items():
                 own = strata.get(label, Stratum(0, iter(())))
                 strata[label] = Stratum(own.size + extra.size, chain(own.rows, extra.rows))
-        return self._take(strata, self._test_size, excluded=self._reserved)
+        return interleave(strata, self._test_size, self._reserved, self._balanced)
 
     def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
-        candidates = self._train.strata(["pool", seed], by_label=stratified)
-        pool = self._take(candidates, pool_size, excluded=[*self.test, *self._reserved])
-        return Draw(pool, self.draw_dev(dev_size, seed, pool))
+        copies: set[int] = set()
+        strata = self._candidates(self._train, ["pool", seed], stratified, copies)
+        pool = interleave(strata, pool_size, self._reserved, self._balanced, ["pool", seed])
+        dev = self._draw_dev(dev_size, seed, pool, copies)
+        # Test rows that came from train are met again here, and are no copies.
+        return Draw(pool, dev, len(copies - set(map(id, self.test))) or None)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
-        if not self._dev_reserve:
-            rest = self._train.strata(["dev", seed], by_label=True)
-            return self._take(rest, size, excluded=[*self.test, *pool])
-        reserved = {row.key for row in self._reserved}
-        strata = self._held_out.strata(["dev", seed], by_label=True)
-        for stratum in strata.values():
-            stratum.rows = (row for row in stratum.rows if row.key in reserved)
-        return self._take(strata, min(size, len(reserved)), excluded=[])
+        return self._draw_dev(size, seed, pool, copies=set())
 
     def is_tested(self, row: Row) -> bool:
-        return row.example.id in self._tested
-
-    @cached_property
-    def _tested(self) -> set[str]:
-        return {row.example.id for row in self.test}
+        return self._test_index.has_copy_of(row.example.text, row.example.choices)
 
     def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
         return self._train.find(keys)
@@ -82,9 +75,41 @@ class PaperSplits(Splits):
     @cached_property
     def _reserved(self) -> list[Row]:
         strata = self._held_out.strata("dev", by_label=True)
-        return self._take(strata, self._dev_reserve, excluded=[])
+        return interleave(strata, self._dev_reserve, [], self._balanced)
 
-    def _take(
-        self, strata: Mapping[int | None, Stratum], size: int, excluded: Sequence[Row]
-    ) -> list[Row]:
-        return interleave(strata, size, excluded, self._balanced)
+    @cached_property
+    def _test_index(self) -> NearCopyIndex:
+        return NearCopyIndex((row.example.text, row.example.choices) for row in self.test)
+
+    def _draw_dev(self, size: int, seed: int, pool: Sequence[Row], copies: set[int]) -> list[Row]:
+        if not self._dev_reserve:
+            strata = self._candidates(self._train, ["dev", seed], True, copies)
+            return interleave(strata, size, pool, self._balanced, ["dev", seed])
+        reserved = {row.key for row in self._reserved}
+        strata = self._candidates(self._held_out, ["dev", seed], True, copies, reserved)
+        return interleave(strata, min(size, len(reserved)), [], self._balanced, ["dev", seed])
+
+    def _candidates(
+        self,
+        table: Table,
+        seed: object,
+        by_label: bool,
+        copies: set[int],
+        keys: set[str] | None = None,
+    ) -> dict[int | None, Stratum]:
+        """The strata of rows that pool or dev may have, out of those with `keys` if it is given.
+
+        As they are read, `copies` gains the `id` of each row that is skipped as a test row's copy.
+        """
+
+        def usable(rows: Iterator[Row]) -> Iterator[Row]:
+            for row in rows:
+                if (keys is not None and row.key not in keys) or table.shows_missing_value(row):
+                    continue
+                if self.is_tested(row):
+                    copies.add(id(row))
+                else:
+                    yield row
+
+        strata = table.strata(seed, by_label)
+        return {label: Stratum(group.size, usable(group.rows)) for label, group in strata.items()}

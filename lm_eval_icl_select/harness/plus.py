@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import datasets
 
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.documents import Documents
 from lm_eval_icl_select.harness.judging import task_metric
+from lm_eval_icl_select.harness.missing_values import shows_missing_value
 from lm_eval_icl_select.harness.names import task_name
 from lm_eval_icl_select.harness.own_splits import DEFAULT_DEV, DEFAULT_POOL, OwnSplits
+from lm_eval_icl_select.harness.processing import ProcessDocs, default_seeds, process_split
 from lm_eval_icl_select.harness.rows import Render, Row, Table
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Splits, shared
 from lm_eval_icl_select.harness.template import Template
+from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.metrics import Metric
 
 DEFAULT_NUM_FEWSHOT = 5
 # Other splits that a task does not name, such as a hidden test set, are left alone.
 _USUAL_SPARE_SPLITS = ("train", "validation", "dev")
 _TEMPLATES = ("doc_to_text", "doc_to_choice", "doc_to_target", "gen_prefix")
+# Of a spare split whose columns differ from the others', to see whether the template can use it.
+_ROWS_TRIED = 50
 
 
 class PlusTask(SelectingTask):
@@ -52,18 +59,30 @@ class PlusTask(SelectingTask):
                 "icl_set_aside=N to lm_eval."
             )
         can_ask = shots is dev or not (self._has_samples or self._has_own_processing)
-        pool = self._table(shots, self.to_example if can_ask else self.to_shot)
+        test = Documents([self._test])
+
+        def unfit_for_pool(row: Row) -> bool:
+            is_unfit_question = can_ask and self.question_shows_missing_value(row)
+            return is_unfit_question or self.shot_shows_missing_value(row)
+
+        def table(rows: Documents, render: Render, is_unfit: Callable[[Row], bool]) -> Table:
+            return Table(rows, self._input_columns(rows), (), render, is_unfit)
+
+        pool = table(shots, self.to_example if can_ask else self.to_shot, unfit_for_pool)
+        dev_table = None
+        if dev is not None:
+            dev_table = table(dev, self.to_example, self.question_shows_missing_value)
         splits = OwnSplits(
             self.template.title,
             self.template.num_fewshot,
             pool,
-            pool if shots is dev else dev and self._table(dev, self.to_example),
-            self._table(self._test, self.to_example),
+            pool if shots is dev else dev_table,
+            table(test, self.to_example, self._lacks_value),
             can_ask_pool=can_ask,
             takes_unlabelled=self.options.icl_unlabelled,
             has_choices=self.config.doc_to_choice is not None,
         )
-        sources = [one for one in (shots, dev, self._test) if one is not None]
+        sources = [source for source in (shots, dev, test) if source is not None]
         return shared(
             splits,
             self.config,
@@ -77,7 +96,7 @@ class PlusTask(SelectingTask):
             return self._test
         # The harness looks at one row as it builds a task, and scoring needs no test set.
         if not self._is_built and (stand_in := self._sources()[0]):
-            return stand_in
+            return datasets.Dataset.from_list([stand_in[0]])
         raise UsageError(
             f"{self.task_name} has no row to test on. Check its data. If that is your own file, "
             "fill in the labels of some rows other than the candidate examples."
@@ -86,7 +105,8 @@ class PlusTask(SelectingTask):
     @property
     def loads_without_us(self) -> bool:
         loader = getattr(self.config.custom_dataset, "__module__", "")
-        return not (self._set_aside or loader.startswith(__name__.partition(".")[0]))
+        is_our_loader = loader.startswith(__name__.partition(".")[0])
+        return not (self._set_aside or is_our_loader or self._evaluated.is_random)
 
     @property
     def set_aside(self) -> int:
@@ -98,19 +118,12 @@ class PlusTask(SelectingTask):
     def _dataset_arguments(self) -> dict[str, Any]:
         return {**(self.config.metadata or {}), **super()._dataset_arguments()}
 
-    @property
-    def _evaluated_split(self) -> str:
-        return str(self.config.test_split or self.config.validation_split)
-
-    @cached_property
-    def _evaluated(self) -> datasets.Dataset:
-        return super().eval_docs
-
     @cached_property
     def _test(self) -> datasets.Dataset:
+        rows = self._evaluated.rows
         if not self._set_aside:
-            return self._evaluated
-        return self._evaluated.select(sorted(set(range(len(self._evaluated))) - {*self._set_aside}))
+            return rows
+        return rows.select(sorted(set(range(len(rows))) - {*self._set_aside}))
 
     @cached_property
     def _spare_splits(self) -> list[str]:
@@ -129,31 +142,79 @@ class PlusTask(SelectingTask):
         count = self.options.icl_set_aside
         if not count:
             return []
-        if count >= len(self._evaluated):
+        rows = Documents([self._evaluated.rows])
+        if count >= len(rows):
             raise UsageError(
-                f"{self.task_name} has {len(self._evaluated)} rows, so setting {count} aside "
+                f"{self.task_name} has {len(rows)} rows, so setting {count} aside "
                 "leaves none to test on. Set fewer aside."
             )
-        return [*map(int, self._table(self._evaluated, self.to_example).order("set aside")[:count])]
+        table = Table(rows, self._input_columns(rows), (), self.to_example)
+        return [*map(int, table.order("set aside")[:count])]
 
-    def _sources(self) -> tuple[datasets.Dataset | None, datasets.Dataset | None]:
+    def _sources(self) -> tuple[Documents | None, Documents | None]:
         """The rows that examples may come from, and those that dev may. Often they are one."""
         shots, process = self.fewshot_cfg, self.config.process_docs
-        aside = [self._evaluated.select(self._set_aside)] if self._set_aside else []
-        dev = _joined([*aside, *self._processed(self._spare_splits, process)])
+        aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []
+        dev = _joined([*aside, *self._processed(self._spare_splits, process, self.to_example)])
         if self._has_samples:
-            return _as_dataset(shots.samples() if callable(shots.samples) else shots.samples), dev
+            with default_seeds():
+                samples = shots.samples() if callable(shots.samples) else shots.samples
+            return Documents([list(samples)]), dev
         if shots.split in self._spare_splits and (
             self._has_own_processing or self._few_shot_only_templates
         ):
             # Only that split is known to hold what they need, such as worked solutions.
-            return _joined(self._processed([shots.split], shots.process_docs)), dev
+            return _joined(self._processed([shots.split], shots.process_docs, self.to_shot)), dev
         if self._has_own_processing and self._spare_splits:
-            return _joined(self._processed(self._spare_splits, shots.process_docs)), dev
+            parts = self._processed(self._spare_splits, shots.process_docs, self.to_shot)
+            return _joined(parts), dev
         return dev, dev
 
-    def _processed(self, names: Sequence[str], process: Any) -> list[datasets.Dataset]:
-        return [process(self.dataset[name]) if process else self.dataset[name] for name in names]
+    def _processed(
+        self, names: Sequence[str], process: ProcessDocs | None, render: Render
+    ) -> list[datasets.Dataset]:
+        """The splits after `process`. One that the template cannot use is left out, and named."""
+        parts, failures = {}, {}
+        for name in names:
+            try:
+                parts[name] = process_split(self.dataset[name], process)
+            except Exception as error:  # process_docs may be anyone's function.
+                failures[name] = f"process_docs fails on it ({type(error).__name__}: {error})"
+        features = [part.features for part in parts.values()]
+        if any(other != features[0] for other in features):
+            for name, part in parts.items():
+                if cause := self._why_unusable(part, render):
+                    failures[name] = cause
+        usable = [part for name, part in parts.items() if name not in failures]
+        notes = [f"The split {name} cannot be used: {cause}." for name, cause in failures.items()]
+        if notes and not usable:
+            raise UsageError(
+                f"{self.task_name} has no rows to take examples from. {' '.join(notes)} Give it a "
+                f"split with the columns of {self._evaluated_split}."
+            )
+        for note in notes:
+            logger.warning("%s: %s", self.template.title, note)
+        return usable
+
+    def _why_unusable(self, part: datasets.Dataset, render: Render) -> str | None:
+        tested = self._evaluated.rows.features
+        for column in self.columns_in(self.config.doc_to_target, part.column_names):
+            names = [
+                getattr(features.get(column), "names", None) for features in (part.features, tested)
+            ]
+            if all(names) and names[0] != names[1]:
+                return f"its column {column} numbers the classes differently"
+        for index in range(0, len(part), len(part) // _ROWS_TRIED + 1):
+            with suppress(UsageError):
+                if render(part[index]).label is not None or self.options.icl_unlabelled:
+                    return None
+        return (
+            f"the template finds no question and answer in its columns, {', '.join(part.features)}"
+        )
+
+    def _lacks_value(self, doc: dict[str, Any]) -> bool:
+        lacks_answer = shows_missing_value(doc, self.config.doc_to_target)
+        return lacks_answer or self.question_shows_missing_value(doc)
 
     @property
     def _has_samples(self) -> bool:
@@ -166,10 +227,11 @@ class PlusTask(SelectingTask):
 
     @property
     def _few_shot_only_templates(self) -> list[object]:
-        pairs = ((getattr(self.fewshot_cfg, one), getattr(self.config, one)) for one in _TEMPLATES)
+        pairs = ((getattr(self.fewshot_cfg, key), getattr(self.config, key)) for key in _TEMPLATES)
         return [shown for shown, asked in pairs if shown != asked]
 
-    def _table(self, rows: datasets.Dataset, render: Render) -> Table:
+    def _input_columns(self, rows: Documents) -> list[str]:
+        """The columns that a row's key is hashed from."""
         config, available = self.config, rows.column_names
         templates = [
             config.doc_to_text,
@@ -178,22 +240,13 @@ class PlusTask(SelectingTask):
             config.gen_prefix,
         ]
         templates += self._few_shot_only_templates
-        read = {name for one in templates for name in self.columns_in(one, available)}
-        return Table(rows, sorted(read.intersection(available) or available), (), render)
+        read = {name for template in templates for name in self.columns_in(template, available)}
+        return sorted(read.intersection(available) or available)
 
 
-def _joined(parts: Sequence[datasets.Dataset]) -> datasets.Dataset | None:
+def _joined(parts: Sequence[datasets.Dataset]) -> Documents | None:
     filled = [part for part in parts if len(part)]
-    alike = [part for part in filled if part.features == filled[0].features]
-    return datasets.concatenate_datasets(alike) if len(alike) > 1 else next(iter(alike), None)
-
-
-def _as_dataset(samples: Sequence[dict[str, Any]]) -> datasets.Dataset:
-    """A column holds one type, where samples written by hand may mix 7 with "seven"."""
-    texts = {key for row in samples for key, value in row.items() if isinstance(value, str)}
-    return datasets.Dataset.from_list(
-        [{key: str(one) if key in texts else one for key, one in row.items()} for row in samples]
-    )
+    return Documents(filled) if filled else None
 
 
 def _check_config(config: dict[str, Any], selector: str) -> None:

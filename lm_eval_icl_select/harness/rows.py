@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.harness.documents import Documents
 from lm_eval_icl_select.pool import Example
 
 Render = Callable[[dict[str, Any]], Example]
@@ -49,13 +50,15 @@ class Table:
 
     def __init__(
         self,
-        dataset: datasets.Dataset,
+        dataset: datasets.Dataset | Documents,
         input_columns: Sequence[str],
         label_columns: Sequence[str],
         render: Render,
+        shows_missing_value: Callable[[Row], bool] = lambda row: False,
     ) -> None:
         """`label_columns` is empty when choices differ by row, so that labels mean nothing."""
-        self._dataset = dataset
+        self.shows_missing_value = shows_missing_value
+        self._dataset = dataset if isinstance(dataset, Documents) else Documents([dataset])
         self._input_columns = input_columns
         self._label_columns = label_columns
         self._render = render
@@ -80,17 +83,21 @@ class Table:
         }
 
     def find(self, keys: Sequence[str]) -> dict[str, list[Row]]:
-        """The rows with each key, labelled ones first."""
+        """The usable rows with each key, labelled ones first."""
         wanted = np.array([int(key, 16) for key in keys], dtype=np.uint64)
         found = defaultdict(list)
         rows = map(self.row, np.flatnonzero(np.isin(self._keys, wanted)).tolist())
-        for row in sorted(rows, key=lambda row: row.example.label is None):
+        usable = (row for row in rows if not self.shows_missing_value(row))
+        for row in sorted(usable, key=lambda row: row.example.label is None):
             found[row.key].append(row)
         return found
 
     def _labelled(self, indices: NDArray[np.intp]) -> Iterator[Row]:
         rows = (self.row(int(index)) for index in indices)
         return (row for row in rows if row.example.label is not None)
+
+    def owns(self, row: Row) -> bool:
+        return any(own is row for own in self._rows.values())
 
     def row(self, index: int) -> Row:
         if index not in self._rows:
@@ -100,7 +107,8 @@ class Table:
 
     @cached_property
     def _keys(self) -> NDArray[np.uint64]:
-        hashes = (int(digest(values), 16) for values in self._values(self._input_columns))
+        inputs = self._dataset.values(self._input_columns)
+        hashes = (int(digest(values), 16) for values in inputs)
         return np.fromiter(hashes, dtype=np.uint64, count=len(self._dataset))
 
     @cached_property
@@ -108,16 +116,12 @@ class Table:
         """Each row's label, or -1. One row is rendered for each distinct raw label."""
         known: dict[str, int] = {}
         labels = np.empty(len(self._dataset), dtype=np.intp)
-        for index, values in enumerate(map(repr, self._values(self._label_columns))):
+        for index, values in enumerate(map(repr, self._dataset.values(self._label_columns))):
             if values not in known:
                 label = self.row(index).example.label
                 known[values] = -1 if label is None else label
             labels[index] = known[values]
         return labels
-
-    def _values(self, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-        for batch in self._dataset.select_columns(list(columns)).iter(batch_size=10_000):
-            yield from zip(*(batch[column] for column in columns), strict=True)
 
 
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import heapq
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from random import Random
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select.harness.documents import Documents
 from lm_eval_icl_select.harness.rows import Row, Stratum
 
 
@@ -19,7 +22,7 @@ class Draw:
     pool: list[Row]
     dev: list[Row]
     repeats_of_test: int | None = None
-    """Rows passed over because the test set has them too. None if they were not counted."""
+    """How many rows were left out as copies or near copies of a test row."""
 
 
 class Sizes(NamedTuple):
@@ -54,7 +57,8 @@ class Splits(ABC):
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]: ...
 
     @abstractmethod
-    def is_tested(self, row: Row) -> bool: ...
+    def is_tested(self, row: Row) -> bool:
+        """Whether the row is a test row, or a near copy of one."""
 
     @abstractmethod
     def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]: ...
@@ -67,29 +71,42 @@ _IN_USE: WeakValueDictionary[str, Splits] = WeakValueDictionary()
 
 
 def interleave(
-    strata: Mapping[int | None, Stratum], size: int, excluded: Sequence[Row], balanced: bool
+    strata: Mapping[int | None, Stratum],
+    size: int,
+    excluded: Sequence[Row],
+    balanced: bool,
+    seed: object = None,
 ) -> list[Row]:
-    """Interleave the strata, so that the first n rows have the right mix for every n."""
+    """Interleave the strata, so that the first n rows have the right mix for every n.
+
+    With more labels than rows, `seed` draws the labels that get one, each in proportion to its
+    weight. With no seed, the first labels do.
+    """
     seen = {row.example.id for row in excluded}
 
-    def queue(label: int | None, stratum: Stratum) -> Iterator[tuple[float, int, Row]]:
+    def priority(label: int | None, weight: int) -> float:
+        if seed is None or len(strata) <= size:
+            return label or 0
+        # Sorting by these is weighted sampling without replacement.
+        return -math.log(1 - Random(digest(["labels", seed, label])).random()) / max(weight, 1)
+
+    def queue(label: int | None, stratum: Stratum) -> Iterator[tuple[float, float, Row]]:
         weight = 1 if balanced else stratum.size
-        taken = 0
+        tie_break, taken = priority(label, weight), 0
         for row in stratum.rows:
             if row.example.id not in seen:
                 seen.add(row.example.id)
                 # Every label's first row comes at once, however rare the label is.
-                yield (taken and (taken + 0.5) / weight), label or 0, row
+                yield (taken and (taken + 0.5) / weight), tie_break, row
                 taken += 1
 
     merged = heapq.merge(*(queue(label, stratum) for label, stratum in strata.items()))
     return [row for _, _, row in islice(merged, size)]
 
 
-def shared(splits: Splits, config: Any, settings: object, sources: Sequence[Any]) -> Splits:
+def shared(splits: Splits, config: Any, settings: object, sources: Sequence[Documents]) -> Splits:
     """The splits that another selector of this template has already, so data is read once."""
     own = dict.fromkeys(("task", "task_alias", "metadata", "num_fewshot"))
-    # The fingerprint changes with a data set's content. Only `datasets` computes it cheaply.
-    content = [source._fingerprint for source in sources]
+    content = [source.fingerprint for source in sources]
     key = digest([repr({**config.to_dict(), **own}), settings, content])
     return _IN_USE.setdefault(key, splits)

@@ -10,8 +10,10 @@ from pydantic import PositiveInt, ValidationError
 
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.files import first_problem
+from lm_eval_icl_select.harness.documents import Documents
 from lm_eval_icl_select.harness.paper_splits import PaperSplits
-from lm_eval_icl_select.harness.rows import Table
+from lm_eval_icl_select.harness.processing import process_split
+from lm_eval_icl_select.harness.rows import Row, Table
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.harness.splits import Sizes, Splits, shared
 from lm_eval_icl_select.harness.template import Template
@@ -45,16 +47,22 @@ class SelectionTask(SelectingTask):
 
     @cached_property
     def splits(self) -> Splits:
-        config, template, train = self.config, self.template, self.training_docs()
+        config, template = self.config, self.template
+        if config.training_split is None:
+            raise UsageError(f"Set training_split in the YAML of {self.task_name}.")
+        train = Documents([process_split(self.dataset[config.training_split], config.process_docs)])
         self.features = train.column_names
         choices = tuple(config.doc_to_choice) if isinstance(config.doc_to_choice, list) else None
         inputs = self._columns(config.doc_to_text) + self._columns(config.doc_to_choice)
         labels = self._columns(config.doc_to_target) if choices else []
 
-        def table(dataset: datasets.Dataset) -> Table:
-            return Table(dataset, sorted(set(inputs)), labels, self.to_example)
+        def shows_missing_value(row: Row) -> bool:
+            return self.question_shows_missing_value(row) or self.shot_shows_missing_value(row)
 
-        held_out = super().test_docs() if self.has_test_docs() else self.validation_docs()
+        def table(rows: Documents) -> Table:
+            return Table(rows, sorted(set(inputs)), labels, self.to_example, shows_missing_value)
+
+        held_out = Documents([self._evaluated.rows])
         splits = PaperSplits(
             table(train),
             table(held_out),

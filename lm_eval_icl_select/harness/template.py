@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jinja2.meta
-from lm_eval.api.samplers import ContextSampler
+from lm_eval.api.samplers import ContextSampler, FirstNSampler
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.utils import env as jinja_environment
 from pydantic import BaseModel, PositiveInt
@@ -16,6 +16,12 @@ from pydantic import BaseModel, PositiveInt
 from lm_eval_icl_select.credentials import redact
 from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import IclSelectError, RowError, UsageError
+from lm_eval_icl_select.harness.missing_values import shows_missing_value
+from lm_eval_icl_select.harness.processing import (
+    EvaluatedSplit,
+    default_seeds,
+    process_evaluated_split,
+)
 from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.harness.splits import Splits
 from lm_eval_icl_select.metrics import Metric, Probability
@@ -59,12 +65,18 @@ class TemplateTask(ConfigurableTask):
 
     def __init__(self, config: dict[str, Any], template: Template, requested_as: str) -> None:
         """`requested_as` is what `--tasks` must say to load it again: its own name or a group's."""
+        _check_sampler(config)
         self.given_config = config
         self.template = template
         self.requested_as = requested_as
         super().__init__(config=config)
         self.sampler = FixedSampler()
         self._own_generation = dict(self.config.generation_kwargs or {})
+
+    @property
+    def task_name(self) -> str:
+        # The harness's draws from the global random state each time, which other tasks may use.
+        return str(self.config.task)
 
     @property
     def splits(self) -> Splits:
@@ -128,7 +140,8 @@ class TemplateTask(ConfigurableTask):
         try:
             if callable(self.config.custom_dataset):
                 # The harness would add a warning about arguments that users need not give.
-                self.dataset = self.config.custom_dataset(**self._dataset_arguments())
+                with default_seeds():
+                    self.dataset = self.config.custom_dataset(**self._dataset_arguments())
             else:
                 super().download(*args, **kwargs)
         except IclSelectError:
@@ -150,6 +163,25 @@ class TemplateTask(ConfigurableTask):
     def to_shot(self, doc: dict[str, Any]) -> Example:
         """The row as the few-shot templates render it."""
         return self._example(doc, self.fewshot_cfg)
+
+    def question_shows_missing_value(self, doc: dict[str, Any]) -> bool:
+        """Whether the row, asked as a question, would print a missing value as "None"."""
+        config = self.config
+        templates = (
+            config.description,
+            config.doc_to_text,
+            config.doc_to_choice,
+            config.gen_prefix,
+        )
+        return shows_missing_value(doc, *templates)
+
+    def shot_shows_missing_value(self, doc: dict[str, Any]) -> bool:
+        """The same for the row as an example. A missing label only makes the row unlabelled."""
+        shots = self.fewshot_cfg
+        templates = [shots.doc_to_text, shots.doc_to_choice, shots.gen_prefix]
+        if shots.doc_to_target != self.config.doc_to_target:
+            templates.append(shots.doc_to_target)
+        return shows_missing_value(doc, *templates)
 
     def as_shown(self, row: Row) -> str:
         """The example as it stands in a prompt with no chat template."""
@@ -190,6 +222,35 @@ class TemplateTask(ConfigurableTask):
     def resolve_field(self, doc: Any, field: str | None = None) -> Any:
         return _once(doc, super().resolve_field, field)
 
+    @property
+    def _evaluated_split(self) -> str:
+        return str(self.config.test_split or self.config.validation_split)
+
+    @functools.cached_property
+    def _evaluated(self) -> EvaluatedSplit:
+        config, shots = self.config, self.fewshot_cfg
+        if not (config.test_split or config.validation_split):
+            raise UsageError(f"Set test_split or validation_split in the YAML of {self.task_name}.")
+
+        def process_fewshot() -> None:
+            """What lm-eval's `fewshot_docs` does, before the evaluated split is processed."""
+            split, process = shots.split, shots.process_docs
+            if split is None and shots.samples is None:
+                split, process = (
+                    config.training_split or config.validation_split,
+                    config.process_docs,
+                )
+            # For the same split and function, lm-eval then tests the cached result of this call.
+            if (
+                split
+                and process
+                and (split, process) != (self._evaluated_split, config.process_docs)
+            ):
+                process(self.dataset[split])
+
+        rows = self.dataset[self._evaluated_split]
+        return process_evaluated_split(rows, config.process_docs, process_fewshot)
+
     def _dataset_arguments(self) -> dict[str, Any]:
         return dict(self.config.dataset_kwargs or {})
 
@@ -201,7 +262,11 @@ class TemplateTask(ConfigurableTask):
     def _example(self, doc: dict[str, Any], templates: Any) -> Example:
         try:
             text = self.doc_to_text(doc, templates.doc_to_text)
-            target = _as_answer(self._target(doc, templates.doc_to_target), templates.doc_to_choice)
+            if text is None:
+                raise ValueError("doc_to_text gives no text")
+            has_answer = not shows_missing_value(doc, templates.doc_to_target)
+            target = self._target(doc, templates.doc_to_target) if has_answer else None
+            target = _as_answer(target, templates.doc_to_choice)
             if templates.doc_to_choice is None:
                 return Example(text, (target,), 0 if target.strip() else None)
             choices = self.doc_to_choice(doc, templates.doc_to_choice)
@@ -213,7 +278,11 @@ class TemplateTask(ConfigurableTask):
                 f"Correct the template or the row: {str(doc)[:300]}"
             ) from error
         if self.multiple_input:
-            text, target = f"{os.path.commonprefix(choices)}_ {target}", text  # noqa: RUF071
+            opening = os.path.commonprefix(choices)  # noqa: RUF071
+            text, target = (
+                f"{opening}_ {target if has_answer else ''}",
+                text if has_answer else None,
+            )
         return Example(text, tuple(choices), self._label(target, choices))
 
     def _label(self, target: object, choices: Sequence[str]) -> int | None:
@@ -227,6 +296,19 @@ class TemplateTask(ConfigurableTask):
             )
         # Hidden labels are -1, which the harness would show as the last choice.
         return int(target) if isinstance(target, int) and 0 <= target < len(choices) else None
+
+
+def _check_sampler(config: Mapping[str, Any]) -> None:
+    """Refuse a sampler of the task's own, since ours takes its place."""
+    shots = config.get("fewshot_config")
+    sampler = shots.get("sampler") if isinstance(shots, dict) else getattr(shots, "sampler", None)
+    if sampler not in (None, "default", "first_n", ContextSampler, FirstNSampler):
+        raise UsageError(
+            f"{config['task']} cannot work: the task picks its examples with a sampler of its own, "
+            f"{getattr(sampler, '__name__', sampler)}. A selector would replace it, and the "
+            "questions would lose whatever it gives them. If they need none of that, remove "
+            "`sampler` from fewshot_config in a copy of the task's YAML."
+        )
 
 
 def _as_answer(target: Any, doc_to_choice: object) -> Any:

@@ -3,12 +3,9 @@
 import re
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lm_eval_icl_select import ExportSpec, export
 from lm_eval_icl_select.errors import ScoresError, UsageError
-from lm_eval_icl_select.harness.repeats import wording
 from tests.support.models import BiasedLM, in_memory, tiny_model
 from tests.support.plain import GENERATING, WritingLM, requests_of
 from tests.support.toy import toy_rows
@@ -21,16 +18,6 @@ def notes(contexts):
 def everything(plain, task="mine+influence"):
     drawn = plain.load(task).splits.draw(500, 0, 42, True)
     return drawn.pool, drawn.repeats_of_test
-
-
-@given(st.lists(st.text("abc d", min_size=1), min_size=1, max_size=5), st.randoms())
-def test_lettered_options_have_one_wording_in_any_order(options, random):
-    def question(options):
-        return "".join(f"\n{letter}. {one}" for letter, one in zip("ABCDE", options, strict=False))
-
-    shuffled = random.sample(options, len(options))
-    assert wording([question(shuffled)]) == wording([question(options)])
-    assert wording([question([*options[1:], "other"])]) != wording([question(options)])
 
 
 def test_a_few_shot_split_that_is_evaluated_is_not_used(plain):
@@ -195,11 +182,6 @@ def test_examples_that_are_rendered_apart_hold_no_test_or_dev_question(plain, wr
     assert not any("test" in name for name in pool | dev)
 
 
-def test_the_same_numbers_in_another_order_are_another_question():
-    assert wording(["What is 7 minus 2?"]) != wording(["What is 2 minus 7?"])
-    assert wording(["7 - 2? (a) 5 or 6 (b) 9"]) == wording(["7 - 2? (a) 9 (b) 5 or 6"])
-
-
 def test_a_spare_split_of_five_rows_serves_random_and_can_be_topped_up(plain):
     plain.rows["train"] = toy_rows("train", 5)
     plain.save()
@@ -237,3 +219,68 @@ def test_a_few_shot_template_that_changes_for_some_rows_makes_scores_and_log_sta
     with pytest.raises(ScoresError, match="another template"):
         plain.evaluate(BiasedLM(), "mine+influence")
     assert score_with(template).made.runs != first.made.runs
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_near_copies_reach_neither_pool_nor_dev_and_are_counted(plain, samples):
+    edits = ["{}.", "Re: {}", "“{}”", "FWD: {}!", "Hello, {}"]
+    copies = [
+        {**row, "text": edit.format(row["text"])}
+        for edit, row in zip(edits, plain.rows["test"], strict=False)
+    ]
+    plain.rows["train"] += copies
+    plain.save(fewshot_config={"samples": plain.rows["train"][40:]} if samples else None)
+    drawn = plain.load("mine+search").splits.draw(20, 60, 42, True)
+    assert [row["text"][:5] for row in [*drawn.pool, *drawn.dev]] == ["train"] * 60
+    assert drawn.repeats_of_test == 5
+
+
+def test_a_dev_row_that_only_contains_a_test_question_does_not_void_the_scores(plain):
+    plain.rows["train"] = plain.rows["train"][:8]
+    plain.rows["train"][0]["text"] = plain.rows["test"][0]["text"] + " at dawn"
+    plain.save(fewshot_config={"samples": toy_rows("written", 12)})
+    assert plain.score(BiasedLM(), "mine+influence").scores.made.dev == 8
+    assert plain.evaluate(BiasedLM(), "mine+influence").n_shot == 4
+
+
+def test_the_same_words_in_another_order_are_different_rows(plain):
+    plain.rows["test"][0]["text"] = "gull eats crab"
+    plain.rows["train"][0]["text"] = "crab eats gull"
+    plain.rows["train"][1]["text"] = "eats gull crab"
+    plain.save()
+    pool, repeats = everything(plain)
+    assert (len(pool), repeats) == (60, 0)
+
+
+def test_with_more_labels_than_rows_the_seed_draws_the_labels(plain):
+    for split, rows in plain.rows.items():
+        rows[:] = [{"text": f"{split} {index}", "label": index % 30} for index in range(90)]
+    plain.save(doc_to_choice=[f"kind{index}" for index in range(30)])
+    splits = plain.load("mine+search").splits
+    draws = [splits.draw(10, 8, seed, True) for seed in range(20)]
+    for part, size in (("pool", 10), ("dev", 8)):
+        labels = [{row["label"] for row in getattr(drawn, part)} for drawn in draws]
+        assert {len(sample) for sample in labels} == {size}
+        assert set().union(*labels) == set(range(30))
+    assert [row["label"] for row in splits.draw(30, 0, 1, True).pool] == list(range(30))
+
+
+def spare_splits(plain, validation):
+    """A task whose splits are loaded apart, so that their columns may differ."""
+    splits = {**plain.rows, "validation": validation}
+    functions = f"""
+import datasets
+def load(**_): return {{name: datasets.Dataset.from_list(rows) for name, rows in {splits}.items()}}
+"""
+    plain.save(functions, custom_dataset="!utils.load", validation_split="validation")
+
+
+def test_a_spare_split_with_a_further_column_is_used(plain):
+    spare_splits(plain, [{**row, "source": "log"} for row in toy_rows("validation", 9)])
+    assert len(everything(plain)[0]) == 69
+
+
+def test_a_spare_split_that_the_template_cannot_read_is_named(plain, caplog):
+    spare_splits(plain, [{"body": row["text"], "label": 0} for row in toy_rows("validation", 9)])
+    assert len(everything(plain)[0]) == 60
+    assert "The split validation cannot be used" in caplog.text

@@ -203,3 +203,16 @@ def test_a_generating_prompt_leaves_room_for_its_answer(plain):
     plain.save(**{**GENERATING, "generation_kwargs": {"until": ["\n"], "max_gen_toks": 4060}})
     with pytest.raises(Exception, match="largest number that does is 3"):
         plain.score(WritingLM(), "mine+influence")
+
+
+def test_a_task_with_a_sampler_of_its_own_is_refused(plain):
+    functions = """
+from lm_eval.api.samplers import ContextSampler
+class Latest(ContextSampler):
+    def sample(self, n, **_): return self.df[-n:]
+"""
+    plain.save(functions, fewshot_config={"sampler": "!utils.Latest"})
+    with pytest.raises(UsageError, match="sampler of its own, Latest"):
+        plain.run(BiasedLM(), ["mine+random"])
+    plain.save(fewshot_config={"sampler": "first_n"})
+    assert plain.evaluate(BiasedLM(), "mine+random").n_shot == 5

@@ -85,3 +85,27 @@ def test_only_the_rows_drawn_are_rendered():
     )
     splits_of(train, table([("h", 0)]), 1, 0, False).draw(20, 20, 42, True)
     assert 40 <= len(rendered) < 60
+
+
+def test_near_copies_of_test_rows_are_left_out_of_pool_and_dev_and_counted():
+    held_out = [(f"held {index}", index % 3) for index in range(12)]
+    train = [(f"own {index}", index % 3) for index in range(12)]
+    copies = [(f"Re: {text}.", label) for text, label in held_out[:5]]
+    splits = splits_of(table(train + copies), table(held_out), 12, 0, False)
+    drawn = splits.draw(8, 20, 42, True)
+    assert [row["text"][:3] for row in [*drawn.pool, *drawn.dev]] == ["own"] * 12
+    assert drawn.repeats_of_test == 5
+
+
+def test_a_reserved_dev_row_that_copies_a_test_row_leaves_dev_and_not_test():
+    splits = splits_of(table([("own", 0)]), table([("Tide.", 0), ("tide", 0)]), 1, 1, False)
+    drawn = splits.draw(1, 1, 42, True)
+    assert (len(splits.test), drawn.dev, drawn.repeats_of_test) == (1, [], 1)
+
+
+def test_with_more_labels_than_rows_common_labels_are_drawn_more_often():
+    train = [(index, 0 if index < 10 else 1 if index < 20 else 2) for index in range(100)]
+    splits = splits_of(table(train), table([("h", 0)]), 1, 0, False)
+    counts = Counter(splits.draw(1, 0, seed, True).pool[0]["label"] for seed in range(100))
+    assert 70 <= counts[2] <= 90
+    assert min(counts[0], counts[1]) > 0
