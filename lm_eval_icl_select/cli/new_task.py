@@ -6,15 +6,21 @@ import textwrap
 
 from lm_eval_icl_select.analysis.text import one_line
 from lm_eval_icl_select.commands.init import NewTask
+from lm_eval_icl_select.own_data.choices import prefix_pair
+from lm_eval_icl_select.own_data.reading import ReadOptions
 from lm_eval_icl_select.shell import SMALL_MODEL, command
 from lm_eval_icl_select.specs import InitSpec
 
 
 def show_new_task(task: NewTask) -> None:
+    _show_how_it_was_read(task.read_options)
     kind = "unlabelled rows to pick from" if task.is_unlabelled else "rows to pick and measure with"
     print(f"Wrote {task.path}: {task.train:,} {kind}, and {task.test:,} test rows.")
     labels = (f"{one_line(label)} ({count:,})" for label, count in task.labels.items())
     print(textwrap.fill(f"Labels: {', '.join(labels)}", 100))
+    if pair := prefix_pair(list(task.labels)):
+        ending = task.choices[0].removeprefix(next(iter(task.labels)))
+        print(f"Each choice ends with {ending!r}, so that {pair[1]!r} can win against {pair[0]!r}.")
     flags = {
         "include_path": task.path.parent,
         "tasks": f"{task.name}+{'cbs_maxig' if task.is_unlabelled else 'search'}",
@@ -22,3 +28,13 @@ def show_new_task(task: NewTask) -> None:
     }
     print("\nRead its prompt and edit it as you like. Then, with a model of your choice, run:")
     print(command("icl-select score", SMALL_MODEL, flags))
+
+
+def _show_how_it_was_read(options: ReadOptions) -> None:
+    if options.sheet:
+        print(f"Sheet: {options.sheet}")
+    if options.encoding:
+        print(f"Encoding: {options.encoding}")
+    if options.sample_words:
+        words = ", ".join(map(repr, options.sample_words))
+        print(f"It gives {words}. If that is garbled, delete the YAML and give --encoding.")

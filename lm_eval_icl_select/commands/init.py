@@ -14,8 +14,12 @@ from typing import Any
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.files import output_target, replace_file
 from lm_eval_icl_select.own_data import load
-from lm_eval_icl_select.own_data.dataset import LABEL_COLUMN
+from lm_eval_icl_select.own_data.choices import prefix_free
+from lm_eval_icl_select.own_data.columns import Columns
+from lm_eval_icl_select.own_data.encoding import codec_name
+from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options
 from lm_eval_icl_select.own_data.source import Source, entries
+from lm_eval_icl_select.own_data.splitting import LABEL_COLUMN, read_splits
 from lm_eval_icl_select.own_data.survey import Survey
 from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
 from lm_eval_icl_select.specs import InitSpec
@@ -31,6 +35,8 @@ The file is read anew each time, and rows added to it move no other row between 
 
 @dataclass(frozen=True)
 class NewTask:
+    """The task that `init` wrote."""
+
     name: str
     path: Path
     labels: dict[str, int]
@@ -38,6 +44,10 @@ class NewTask:
     train: int
     test: int
     is_unlabelled: bool
+    choices: list[str]
+    """The word that the model is shown for each label."""
+    read_options: ReadOptions
+    """The encoding or the sheet that was read."""
 
 
 def init(spec: InitSpec) -> NewTask:
@@ -51,8 +61,9 @@ def init(spec: InitSpec) -> NewTask:
             "again, delete it or give another --name."
         )
     label = spec.label or LABEL_COLUMN
-    rows = entries(file, spec.input_names, label, DEFAULT_SCORE_SEED, not spec.choice_names)
-    survey = Survey(file, rows, spec.choice_names)
+    wanted = Columns(file, [*spec.input_names, label], optional=bool(spec.choice_names))
+    options = detect_options(wanted, _given_encoding(spec))
+    survey = Survey(file, entries(wanted, options, DEFAULT_SCORE_SEED), spec.choice_names)
     if len(survey.labels) < 2 or survey.labelled + survey.unlabelled < 2:
         raise UsageError(
             f"{file} has {survey.labelled} labelled rows and {len(survey.labels)} labels, "
@@ -69,19 +80,28 @@ def init(spec: InitSpec) -> NewTask:
         seed=DEFAULT_SCORE_SEED,
         test_below=[] if is_unlabelled else survey.test_below(spec.test),
         candidates=survey.candidates(spec.pool) if is_unlabelled else None,
+        **options.model_dump(),
     )
-    table = source.model_dump(exclude_defaults=True)
-    splits = load({**table, "path": str(file)})
+    splits = read_splits(file, source)
     if not len(splits["train"]) or not (is_unlabelled or len(splits["test"])):
         raise UsageError(
             f"{file} has too few different rows for examples and a test set. Add more."
         )
-    replace_file(path, as_yaml(_config(name, source, table), _COMMENT).encode())
+    choices = prefix_free(source.labels)
+    replace_file(path, as_yaml(_config(name, source, choices), _COMMENT).encode())
     sizes = len(splits["train"]), len(splits["test"])
-    return NewTask(name, path, survey.counts(), *sizes, is_unlabelled)
+    return NewTask(name, path, survey.counts(), *sizes, is_unlabelled, choices, options)
 
 
-def _config(name: str, source: Source, table: dict[str, Any]) -> dict[str, Any]:
+def _given_encoding(spec: InitSpec) -> str | None:
+    try:
+        return codec_name(spec.encoding) if spec.encoding else None
+    except ValueError as error:
+        raise UsageError(f"Correct --encoding: {error}.") from None
+
+
+def _config(name: str, source: Source, choices: list[str]) -> dict[str, Any]:
+    table = {"path": source.path, **source.model_dump(exclude_defaults=True)}
     lines = [
         f"{_title(column)}: {{{{{variable}}}}}\n" for variable, column in source.inputs.items()
     ]
@@ -90,7 +110,7 @@ def _config(name: str, source: Source, table: dict[str, Any]) -> dict[str, Any]:
         "output_type": "multiple_choice",
         "description": "",
         "doc_to_text": f"{''.join(lines)}{_title(source.label)}:",
-        "doc_to_choice": source.labels,
+        "doc_to_choice": choices,
         # A column's own name, since a template's digits would be read as places among the choices.
         "doc_to_target": LABEL_COLUMN,
         "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],

@@ -1,5 +1,6 @@
 """A user's own file as an lm-eval data set. The YAML that `icl-select init` writes calls `load`."""
 
+from lm_eval_icl_select.own_data.choices import with_prefix_free_choices
 from lm_eval_icl_select.own_data.dataset import load
 
-__all__ = ["load"]
+__all__ = ["load", "with_prefix_free_choices"]

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from lm_eval_icl_select.digest import digest
-from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.own_data.reading import normalised, read_columns
+from lm_eval_icl_select.own_data.columns import Columns, normalised
+from lm_eval_icl_select.own_data.reading import ReadOptions, read_columns
+
+# What Excel and Google Sheets show where a formula has failed.
+SPREADSHEET_ERRORS = frozenset(
+    {
+        "#N/A",
+        "#REF!",
+        "#VALUE!",
+        "#DIV/0!",
+        "#NAME?",
+        "#NUM!",
+        "#NULL!",
+        "#SPILL!",
+        "#CALC!",
+        "#ERROR!",
+    }
+)
 
 
-class Source(BaseModel, frozen=True, extra="forbid"):
+class Source(ReadOptions, frozen=True, extra="forbid"):
     path: str
     """From the YAML's folder."""
     inputs: dict[str, str] = Field(min_length=1)
@@ -22,42 +37,34 @@ class Source(BaseModel, frozen=True, extra="forbid"):
     labels: list[str]
     """As the file spells them, in the order of `doc_to_choice`."""
     seed: int
-    test_below: list[float] = []
-    """For each label. A row is tested if its lot is lower, whatever other rows there are."""
+    test_below: list[float] = Field(default_factory=list)
+    """For each label. A row is tested if its hash is lower, whatever other rows there are."""
     candidates: list[str] | None = None
-    """For unlabelled data, in its place: the lots of the rows that examples come from."""
+    """For unlabelled data, in its place: the hashes of the rows that examples come from."""
 
-    def is_tested(self, lot: str, label: int) -> bool:
+    def is_tested(self, row_hash: str, label: int) -> bool:
         if label < len(self.test_below):
-            return as_fraction(lot) < self.test_below[label]
-        return as_fraction(lot) < sum(self.test_below) / max(len(self.test_below), 1)
+            return as_fraction(row_hash) < self.test_below[label]
+        return as_fraction(row_hash) < sum(self.test_below) / max(len(self.test_below), 1)
 
 
 class Entry(NamedTuple):
+    """A row of the file."""
+
     place: str
     inputs: list[str]
     label: str
-    lot: str
-    """Drawn by the seed and the inputs alone, so repeats of a row share it. It must not change."""
+    hash: str
+    """Of the seed and the inputs alone, so repeats of a row share it. It must not change."""
 
 
-def entries(
-    path: Path, inputs: Sequence[str], label: str, seed: int, needs_label: bool
-) -> Iterator[Entry]:
-    """Rows with no input at all are passed over."""
-    no_input = 0
-    for place, (*texts, answer) in read_columns(path, [*inputs, label], optional=not needs_label):
-        if any(texts):
-            yield Entry(
-                place, texts, answer, digest("\n".join([str(seed), *map(normalised, texts)]))
-            )
-        else:
-            no_input += bool(answer)
-    if no_input:
-        logger.warning(
-            "%s: %d rows have a label but no input, and are left out.", path.name, no_input
-        )
+def entries(wanted: Columns, options: ReadOptions, seed: int) -> Iterator[Entry]:
+    """The rows that are not blank. The last of the columns is the label's."""
+    for place, (*inputs, label) in read_columns(wanted, options):
+        if label or any(inputs):
+            row_hash = digest("\n".join([str(seed), *map(normalised, inputs)]))
+            yield Entry(place, inputs, label, row_hash)
 
 
-def as_fraction(lot: str) -> float:
-    return int(lot[:12], 16) / 16**12
+def as_fraction(row_hash: str) -> float:
+    return int(row_hash[:12], 16) / 16**12

@@ -13,31 +13,44 @@ from pathlib import Path
 import numpy as np
 
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data.reading import normalised
-from lm_eval_icl_select.own_data.source import Entry, as_fraction
+from lm_eval_icl_select.own_data.columns import normalised
+from lm_eval_icl_select.own_data.source import SPREADSHEET_ERRORS, Entry, as_fraction
 
-MOST_LABELS = 200
-_TEST_SHARE, _MOST_TEST_ROWS = 1 / 4, 1_000
+MAX_LABELS = 200
+MAX_RARE_ROWS = 2
+"""A label with no more rows than this may be a typo, a footer or a free-text answer."""
+_NUMBER = re.compile(r"\W{0,2}\d[\d.,/ ]*\W?")
+_FREE_TEXT = (
+    "The answers look like free text, and `init` makes multiple-choice tasks. Check that --label "
+    "names the right column. For answers that the model must write, write an lm-eval task with "
+    "`output_type: generate_until`, which takes selectors too"
+)
+_TEST_SHARE, _MAX_TEST_ROWS = 1 / 4, 1_000
 
 
 @dataclass
 class _Label:
     spellings: Counter[str] = field(default_factory=Counter)
-    lots: array[float] = field(default_factory=lambda: array("d"))
+    hashes: array[float] = field(default_factory=lambda: array("d"))
 
 
 class Survey:
+    """The labels of a file, and the hashes of the rows that have each."""
+
     def __init__(self, path: Path, entries: Iterable[Entry], choices: Sequence[str]) -> None:
         self._path = path
         self._found: dict[str, _Label] = defaultdict(_Label)
         self.unlabelled = 0
-        self._unlabelled_lots: set[str] = set()
-        self._labelled_lots: set[str] = set()
+        self._unlabelled_hashes: set[str] = set()
+        self._labelled_hashes: set[str] = set()
         allowed = set(map(normalised, choices))
+        error_values = SPREADSHEET_ERRORS.difference(choices)
         for entry in entries:
-            if not entry.label:
+            if not any(entry.inputs):
+                continue
+            if not entry.label or entry.label in error_values:
                 self.unlabelled += 1
-                self._unlabelled_lots.update([entry.lot] if choices else ())
+                self._unlabelled_hashes.update([entry.hash] if choices else ())
                 continue
             if choices and normalised(entry.label) not in allowed:
                 raise UsageError(
@@ -46,43 +59,58 @@ class Survey:
                 )
             label = self._found[normalised(entry.label)]
             label.spellings[entry.label] += 1
-            label.lots.append(as_fraction(entry.lot))
-            self._labelled_lots.update([entry.lot] if choices else ())
-            if len(self._found) > MOST_LABELS:
+            label.hashes.append(as_fraction(entry.hash))
+            self._labelled_hashes.update([entry.hash] if choices else ())
+            if len(self._found) > MAX_LABELS:
                 raise UsageError(
-                    f"{path} has more than {MOST_LABELS} different labels by {entry.place}. "
-                    "Check that --label names the right column."
+                    f"{path} has more than {MAX_LABELS} different labels by {entry.place}. "
+                    f"{_FREE_TEXT}."
                 )
+        if not choices:
+            self._refuse_free_text()
         self.labels = list(choices) or self._commonest_spellings()
-        self.labelled = sum(len(label.lots) for label in self._found.values())
+        self.labelled = sum(len(label.hashes) for label in self._found.values())
 
     def counts(self) -> dict[str, int]:
-        return {label: len(self._found[normalised(label)].lots) for label in self.labels}
+        return {label: len(self._found[normalised(label)].hashes) for label in self.labels}
 
     def test_below(self, test_rows: int | None) -> list[float]:
-        """For each label, the lot that puts its share of today's rows in the test set."""
-        default = min(_TEST_SHARE, _MOST_TEST_ROWS / self.labelled)
+        """For each label, the hash that puts its share of today's rows in the test set."""
+        default = min(_TEST_SHARE, _MAX_TEST_ROWS / self.labelled)
         share = test_rows / self.labelled if test_rows else default
         if share >= 1:
             raise UsageError(f"--test must be below the {self.labelled} labelled rows. Lower it.")
         cuts = []
         for label in self.labels:
-            lots = np.unique(self._found[normalised(label)].lots)
+            hashes = np.unique(self._found[normalised(label)].hashes)
             # Each side gets a row of every label that has two.
-            count = min(max(round(share * len(lots)), 1), len(lots) - 1)
-            ends = [0, *lots[: count + 1]][count : count + 2] if len(lots) else [share]
+            count = min(max(round(share * len(hashes)), 1), len(hashes) - 1)
+            ends = [0, *hashes[: count + 1]][count : count + 2] if len(hashes) else [share]
             cuts.append(float(f"{np.mean(ends):.10g}"))
         return cuts
 
     def candidates(self, pool: int) -> list[str]:
         """Unlabelled rows. If the file has no test set yet, half of it is left for one."""
-        lots = self._unlabelled_lots - self._labelled_lots
-        most = min(len(lots), (len(lots) + len(self._labelled_lots) + 1) // 2)
-        return heapq.nsmallest(min(pool, most), lots)
+        hashes = self._unlabelled_hashes - self._labelled_hashes
+        most = min(len(hashes), (len(hashes) + len(self._labelled_hashes) + 1) // 2)
+        return heapq.nsmallest(min(pool, most), hashes)
+
+    def _refuse_free_text(self) -> None:
+        """Classes recur. Free-text answers are mostly rare, or are numbers spread thinly."""
+        counts = [len(label.hashes) for label in self._found.values()]
+        rows, rare = sum(counts), [count for count in counts if count <= MAX_RARE_ROWS]
+        # A few typos among many rows are rare labels too, but they are a small share of the rows.
+        is_mostly_rare = len(counts) > 10 and len(rare) > len(counts) / 2 and sum(rare) > rows / 10
+        numbers = sum(bool(_NUMBER.fullmatch(label)) for label in self._found)
+        if is_mostly_rare or (numbers > 20 and rows < 10 * numbers):
+            raise UsageError(
+                f"{self._path} has {len(counts)} different labels in {rows:,} rows. {_FREE_TEXT}. "
+                "If they are classes after all, list them in --choices."
+            )
 
     def _commonest_spellings(self) -> list[str]:
         spelt = [
-            min(label.spellings, key=lambda one: (-label.spellings[one], one))
+            min(label.spellings, key=lambda text: (-label.spellings[text], text))
             for _, label in sorted(self._found.items())
         ]
         alike = defaultdict(list)

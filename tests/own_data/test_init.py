@@ -16,6 +16,8 @@ from lm_eval_icl_select import ExportSpec, InitSpec, ScoreSpec, export, init, sc
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.harness.loading import load_tasks
+from lm_eval_icl_select.own_data.columns import Columns
+from lm_eval_icl_select.own_data.reading import ReadOptions
 from lm_eval_icl_select.own_data.source import entries
 from tests.support.models import in_memory, tiny_model
 from tests.support.plain import requests_of
@@ -156,6 +158,10 @@ def test_a_blank_label_among_many_does_not_make_the_data_unlabelled():
         (tickets(9, ["a"]), {}, "1 labels"),
         (tickets(2), {}, "too few different rows"),
         ([[at, at] for at in range(300)], {}, "more than 200 different labels by row 202"),
+        ([[f"q{n}", f"city {n % 45}"] for n in range(100)], {}, "45 .* 100 rows.*free text"),
+        ([[f"q{n}", n % 60 * 7] for n in range(300)], {}, "60 .* 300 rows.*free text"),
+        (tickets(20), {"encoding": "base64"}, "Correct --encoding"),
+        ([*tickets(20), ["é", "0"]], {"encoding": "ascii"}, "not ascii text"),
         (tickets(20, ["1", "1.0", "2"]), {}, "both the labels '1' and '1.0'"),
         (tickets(20), {"choices": "0,1"}, "row 4 has the label 'None'"),
         (tickets(20), {"label": "catg", "choices": LABELS}, "Did you mean 'category'"),
@@ -195,7 +201,7 @@ def test_a_label_changed_in_the_file_makes_the_scores_stale():
         export(ExportSpec(spec, "text"))
 
 
-def test_a_rows_lot_never_changes_because_users_splits_depend_on_it():
+def test_a_rows_hash_never_changes_because_users_splits_depend_on_it():
     save([["Late  AGAIN", "a"]])
-    (entry,) = entries(Path("tickets.csv"), ["text"], "category", 42, True)
-    assert entry.lot == hashlib.sha256(b'"42\\nlate again"').hexdigest()[:16]
+    (entry,) = entries(Columns(Path("tickets.csv"), ["text", "category"]), ReadOptions(), 42)
+    assert entry.hash == hashlib.sha256(b'"42\\nlate again"').hexdigest()[:16]

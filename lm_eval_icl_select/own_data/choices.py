@@ -1,0 +1,101 @@
+"""The words that the model is shown for the labels: a task's `doc_to_choice`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from itertools import chain, count, pairwise
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.log import logger
+
+
+def prefix_pair(choices: Sequence[str]) -> tuple[str, str] | None:
+    """A choice, and another that begins with it.
+
+    The longer one can never win if its tokens begin with the other's, since each further token
+    lowers its log-likelihood.
+    """
+    pairs = pairwise(sorted(set(choices)))
+    return next(((short, long) for short, long in pairs if long.startswith(short)), None)
+
+
+def prefix_free(choices: Sequence[str]) -> list[str]:
+    """The choices, with a full stop after each if one of them begins with another.
+
+    All get it, so that none pays for a token that the others lack. For 1 and 1.5 a full stop does
+    not help, and a semicolon follows instead.
+    """
+    endings = chain(("", ".", ";"), ("." + "!" * length for length in count(1)))
+    attempts = ([choice + ending for choice in choices] for ending in endings)
+    return next(attempt for attempt in attempts if not prefix_pair(attempt))
+
+
+def with_prefix_free_choices(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of an `init` task, with choices that can all win. Any other is left as it is."""
+    loader = config.get("custom_dataset")
+    is_init_task = getattr(loader, "__module__", None) == f"{__package__}.dataset"
+    choices = _as_list(config.get("doc_to_choice"))
+    if not (is_init_task and choices and prefix_pair(choices)):
+        return config
+    shown = prefix_free(choices)
+    # `load` would otherwise check the YAML's choices, and warn of a fault that is mended.
+    arguments = {**(config.get("dataset_kwargs") or {}), "shown_choices": shown}
+    return {**config, "doc_to_choice": shown, "dataset_kwargs": arguments}
+
+
+def choices_in(path: Path) -> list[str] | None:
+    """The `doc_to_choice` of a task's YAML. None if it is a template or a function."""
+    return _as_list(_read_config(path).get("doc_to_choice")) if path.is_file() else None
+
+
+def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: str) -> None:
+    """Refuse choices that do not stand for the labels one to one, and warn of a prefix."""
+    if len(choices) != len(labels):
+        raise UsageError(
+            f"In {config_source}, `labels` has {len(labels)} entries and `doc_to_choice` has "
+            f"{len(choices)}. Give each label one choice, at the same position in both lists."
+        )
+    if twice := [choice for choice in choices if choices.count(choice) > 1]:
+        raise UsageError(
+            f"In {config_source}, `doc_to_choice` has {twice[0]!r} twice, and the second could "
+            "never be predicted. Give each label its own word, or merge the two in your file."
+        )
+    for words in (list(labels), prefix_free(labels)):
+        if list(choices) != words and sorted(choices) == sorted(words):
+            raise UsageError(
+                f"In {config_source}, `doc_to_choice` has the labels in another order than "
+                f"`labels`, so right answers would count as wrong. Set it to {_as_yaml(words)}"
+            )
+    if pair := prefix_pair(choices):
+        logger.warning(
+            "The choice %r begins with %r, so a model may be unable to predict it, and the plain "
+            "task's accuracy is then wrong. In %s, set\n  doc_to_choice: %s",
+            *(pair[1], pair[0], config_source, _as_yaml(prefix_free(choices))),
+        )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """A task's YAML with those that it includes. BaseLoader reads `!function` as plain text."""
+    own = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    included = own.get("include", [])
+    config: dict[str, Any] = {}
+    for name in [included] if isinstance(included, str) else included:
+        config.update(_read_config(path.parent / name))
+    return {**config, **own}
+
+
+def _as_list(doc_to_choice: object) -> list[str] | None:
+    if isinstance(doc_to_choice, dict):  # lm-eval ignores the keys.
+        doc_to_choice = list(doc_to_choice.values())
+    if isinstance(doc_to_choice, list) and all(isinstance(word, str) for word in doc_to_choice):
+        return doc_to_choice
+    return None
+
+
+def _as_yaml(words: Sequence[str]) -> str:
+    return json.dumps(words, ensure_ascii=False)

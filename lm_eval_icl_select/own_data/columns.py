@@ -1,0 +1,71 @@
+"""Find the user's columns in a file's header."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from lm_eval_icl_select.errors import UsageError
+
+HEADER_WITHIN = 50
+"""The number of lines or rows that are searched for the header."""
+Records = Iterator[tuple[str, list[str]]]
+"""Each row's place in the file, such as `row 12`, and its values."""
+_INVISIBLE = re.compile(r"[\u200b\u2060\ufeff]")
+
+
+def normalised(name: str) -> str:
+    """Two headers or two labels are the same if this is. Splits depend on it, so it must stay."""
+    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", name)).split()).casefold()
+
+
+class Columns(NamedTuple):
+    """The columns to read from a file."""
+
+    path: Path
+    names: Sequence[str]
+    optional: int = 0
+    """How many of the last names may be missing. Their values are then blank."""
+
+    def missing_from(self, header: Iterable[str]) -> list[str]:
+        present = set(map(normalised, header))
+        required = self.names[: max(len(self.names) - self.optional, 0)]
+        return [name for name in required if normalised(name) not in present]
+
+    def header_rank(self, cells: Sequence[str]) -> tuple[int, bool]:
+        """A sort key for rows, lowest for the likeliest header. A title has one cell."""
+        return len(self.missing_from(cells)), sum(map(bool, cells)) < 2
+
+    def indices_in(self, header: Sequence[str]) -> list[int | None]:
+        found = [name.strip() for name in header if name.strip()]
+        if missing := self.missing_from(header) or self._misspelt_in(found):
+            close = get_close_matches(missing[0], found, n=1)
+            raise UsageError(
+                f"{self.path} has no column {missing[0]!r}. It has "
+                f"{', '.join(f'{name[:40]!r}' for name in found[:20]) or 'none'}."
+                f"{f' Did you mean {close[0]!r}?' if close else ' Name one of those.'}"
+            )
+        known = [normalised(name) for name in header]
+        if twice := [name for name in self.names if known.count(normalised(name)) > 1]:
+            raise UsageError(f"{self.path} has two columns called {twice[0]!r}. Rename one.")
+        return [known.index(key) if key in known else None for key in map(normalised, self.names)]
+
+    def select(self, header: Sequence[str], rows: Iterable[tuple[int, list[str]]]) -> Records:
+        """These columns of the numbered rows below a header."""
+        indices, names = self.indices_in(header), [normalised(name) for name in header]
+        for number, cells in rows:
+            cells += [""] * (len(header) - len(cells))
+            # Files that were joined end to end repeat their header.
+            if normalised(cells[0]) != names[0] or [*map(normalised, cells)] != names:
+                yield f"row {number}", ["" if index is None else cells[index] for index in indices]
+
+    def _misspelt_in(self, header: Sequence[str]) -> list[str]:
+        """The optional column, if a header is close to it. It would otherwise be read as blank."""
+        present, wanted = set(map(normalised, header)), set(map(normalised, self.names))
+        last = normalised(self.names[-1])
+        is_near = last not in present and get_close_matches(last, present - wanted, cutoff=0.65)
+        return [self.names[-1]] if self.optional == 1 and is_near else []

@@ -1,0 +1,67 @@
+"""Read CSV and its kin: text with commas, semicolons, tabs or bars."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, TextIO
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.own_data.columns import HEADER_WITHIN, Columns, Records
+from lm_eval_icl_select.own_data.opening import MAX_BYTES
+
+_QUOTED = re.compile('"(?:[^"]|"")*"')
+
+
+def read(text: TextIO, wanted: Columns, delimiters: str) -> Records:
+    """The first line that names the columns is the header, and gives the delimiter."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    candidates = [
+        (wanted.header_rank(cells), number, -sum(map(bool, cells)), delimiter, cells)
+        for number, line in enumerate(islice(text, HEADER_WITHIN), 1)
+        for delimiter in delimiters
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    ]
+    _, number, _, delimiter, header = min(
+        candidates, key=lambda candidate: candidate[:3], default=(0, 0, 0, ",", [])
+    )
+    return wanted.select(header, _rows(text, number, len(header), delimiter, wanted))
+
+
+def _rows(
+    text: TextIO, header_number: int, width: int, delimiter: str, wanted: Columns
+) -> Iterator[tuple[int, list[str]]]:
+    def lines() -> Iterator[str]:
+        text.seek(0)
+        return islice(text, header_number, None)
+
+    is_unquoted = delimiter == "\t" and _has_bare_quotes(lines(), width)
+    quoting: Any = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    rows = csv.reader(
+        lines(), delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
+    )
+    number = header_number + 1
+    try:
+        for cells in rows:
+            if any(map(str.strip, cells[width:])):
+                raise csv.Error(f"it has {len(cells)} cells, and the header {width}")
+            yield number, cells
+            number += 1
+    except csv.Error as error:
+        raise UsageError(
+            f"Cannot read row {number} of {wanted.path}: {error}. A cell that holds {delimiter!r}, "
+            "a quote or a line break must be in quotes, with its own quotes doubled."
+        ) from None
+
+
+def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:
+    """Tab-separated files are often written with no quoting. Each line is then a whole row."""
+    found = False
+    for line in filter(str.strip, lines):
+        cells = [cell.strip() for cell in line.split("\t")]
+        if len(cells) != width:
+            return False
+        found = found or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
+    return found

@@ -1,0 +1,67 @@
+"""Read one sheet of an Excel workbook."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.log import logger
+from lm_eval_icl_select.own_data.columns import HEADER_WITHIN, Columns, Records
+from lm_eval_icl_select.own_data.opening import check_size
+
+
+def read(file: IO[bytes], wanted: Columns, name: str | None) -> Records:
+    name = name or find_sheet(file, wanted)
+    sheets = _visible_sheets(file, wanted)
+    if name not in sheets:
+        raise UsageError(
+            f"{wanted.path} has no visible sheet {name!r}. Set `sheet` in the task's YAML to one "
+            f"of {', '.join(map(repr, sheets))}."
+        )
+    number, header = _sheet_header(sheets[name], wanted)
+    return wanted.select(header, islice(_sheet_rows(sheets[name]), number, None))
+
+
+def find_sheet(file: IO[bytes], wanted: Columns) -> str:
+    """The first sheet that has the columns, or else the nearest to that."""
+    sheets, every_column = _visible_sheets(file, wanted), wanted._replace(optional=0)
+    headers = {name: _sheet_header(sheet, wanted)[1] for name, sheet in sheets.items()}
+    ranked = sorted(headers, key=lambda name: every_column.header_rank(headers[name]))
+    if others := [name for name in ranked[1:] if not wanted.missing_from(headers[name])]:
+        logger.warning(
+            "%s: only the sheet %r is read. To use the rows of %s too, move them into it.",
+            *(wanted.path.name, ranked[0], ", ".join(map(repr, others))),
+        )
+    return ranked[0]
+
+
+def _visible_sheets(file: IO[bytes], wanted: Columns) -> dict[str, Any]:
+    check_size(wanted.path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()))
+    book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
+
+
+def _sheet_header(sheet: Any, wanted: Columns) -> tuple[int, list[str]]:
+    rows = islice(_sheet_rows(sheet), HEADER_WITHIN)
+    return min(rows, key=lambda row: wanted.header_rank(row[1]), default=(0, []))
+
+
+def _sheet_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    sheet.reset_dimensions()  # Some programs record too small a size, which would cut rows off.
+    return enumerate(([*map(_cell_text, row)] for row in sheet.iter_rows(values_only=True)), 1)
+
+
+def _cell_text(value: object) -> str:
+    if isinstance(value, str):
+        return str(unescape(value)).replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, float):
+        return f"{value:.15g}"  # Excel's precision. It writes 1.0 as 1.
+    return "" if value is None else str(value).removesuffix(" 00:00:00")  # A date is a datetime.

@@ -1,0 +1,87 @@
+"""Read JSON and JSON Lines."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.own_data.columns import Columns, Records, normalised
+
+_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
+
+
+def read(text: TextIO, wanted: Columns) -> Records:
+    try:
+        items = _items(_parse(text.read()), wanted)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise
+        text.seek(0)
+        return read_lines(text, wanted)  # As `datasets` saves a .json file.
+    return _from_objects(((f"item {n}", item) for n, item in enumerate(items, 1)), wanted)
+
+
+def read_lines(text: TextIO, wanted: Columns) -> Records:
+    def objects() -> Iterator[tuple[str, Any]]:
+        for number, line in enumerate(text, 1):
+            try:
+                if line.strip():
+                    yield f"line {number}", _parse(line)
+            except json.JSONDecodeError as error:
+                raise UsageError(
+                    f"Line {number} of {wanted.path} is not JSON ({error.msg}). Each line must be "
+                    "one whole object. A list of objects belongs in a .json file."
+                ) from None
+
+    return _from_objects(objects(), wanted)
+
+
+def _items(data: Any, wanted: Columns) -> Iterable[Any]:
+    """The rows of a JSON document. The comments name the `orient` of pandas' `to_json`."""
+    if isinstance(data, list):  # records
+        return data
+    parts = list(data.values()) if isinstance(data, dict) else []
+    lists = [part for part in parts if isinstance(part, list)]
+    if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0][:1]):  # table
+        return lists[0]
+    if lists and all(isinstance(data.get(key), list) for key in ("columns", "data")):  # split
+        names = [str(name) for name in data["columns"]]
+        return (
+            dict(zip(names, row, strict=True)) if isinstance(row, list) else row
+            for row in data["data"]
+        )
+    if parts and len(lists) == len(parts):  # A list for each column.
+        return (dict(zip(data, row, strict=True)) for row in zip(*lists, strict=True))
+    if not parts or not all(isinstance(part, dict) for part in parts):
+        raise UsageError(
+            f"{wanted.path} must hold a list of objects, one for each row. Save it so."
+        )
+    if len(wanted.missing_from(parts[0])) < len(wanted.missing_from(data)):  # index
+        return parts
+    index = dict.fromkeys(key for part in parts for key in part)  # columns
+    return ({name: column.get(key) for name, column in data.items()} for key in index)
+
+
+def _from_objects(objects: Iterable[tuple[str, Any]], wanted: Columns) -> Records:
+    lenient = wanted._replace(optional=len(wanted.names) + 1)  # One object may lack any key.
+    layouts: dict[tuple[str, ...], list[int | None]] = {}
+    for place, item in objects:
+        if not isinstance(item, dict):
+            raise UsageError(f"In {wanted.path}, {place} is not an object with keys. Correct it.")
+        keys, values = tuple(item), list(item.values())
+        if keys not in layouts:
+            layouts[keys] = lenient.indices_in(keys)
+        cells = ["" if index is None else values[index] for index in layouts[keys]]
+        if any(isinstance(cell, str) and _HALF_CHARACTER.search(cell) for cell in cells):
+            raise UsageError(f"In {wanted.path}, {place} has half of an emoji's escape. Delete it.")
+        if any(isinstance(cell, list | dict) for cell in cells):
+            raise UsageError(f"In {wanted.path}, {place} has a list or an object. Flatten it.")
+        yield place, [json.dumps(cell) if isinstance(cell, bool) else cell or "" for cell in cells]
+    wanted.indices_in([*{normalised(key): key for keys in layouts for key in keys}.values()])
+
+
+def _parse(text: str) -> Any:
+    return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
