@@ -17,6 +17,8 @@ from lm_eval_icl_select.errors import UsageError
 # lone "naïve" in cp1252 as cp1257. A few sentences of Polish or Turkish lead by about 0.2.
 _PRIOR = {"utf-8": 1.0, "cp1252": 0.1}
 _SAMPLE_LINES, _SAMPLE_WORDS = 200, 3
+# It runs on to a space or a comma, which is never in the middle of a multi-byte character.
+_EXCERPT = re.compile(r"[^\x01-\x7f].{0,300}[^ ,]*", re.DOTALL)
 _WORD = re.compile(r"[A-Za-z]{0,12}[^\x00-\x7f]{1,12}[A-Za-z]{0,12}")
 
 
@@ -85,12 +87,14 @@ def open_text(path: Path, file: IO[bytes], encoding: str) -> Iterator[TextIO]:
 
 
 def _sample(file: IO[bytes]) -> list[bytes]:
+    """Excerpts of the first lines that are not ASCII. chardet is too slow for a whole file."""
     file.seek(0)
     text = io.TextIOWrapper(file, "latin-1", newline="")  # One character for each byte.
-    lines = (line.encode("latin-1") for line in text if not line.isascii() or "\0" in line)
-    sample = list(islice(lines, _SAMPLE_LINES))
+    lines = (line for line in text if not line.isascii() or "\0" in line)
+    found = filter(None, map(_EXCERPT.search, islice(lines, _SAMPLE_LINES)))
+    sample = [match.string[max(match.start() - 100, 0) : match.end()] for match in found]
     text.detach()
-    return sample
+    return [excerpt.encode("latin-1") for excerpt in sample]
 
 
 def _words(text: TextIO) -> Iterator[str]:
