@@ -1,4 +1,4 @@
-"""Time and memory of each step from a large CSV file to an exported prompt."""
+"""CPU time and peak memory of each step from a large CSV file to an exported prompt."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 _LABELS = ("billing", "shipping", "account", "technical")
@@ -33,13 +32,13 @@ def write_file(path: Path, rows: int) -> None:
 
 
 def measure(arguments: tuple[str, ...], folder: Path) -> str:
-    program, started = Path(sys.executable).with_name("icl-select"), time.monotonic()
+    program = Path(sys.executable).with_name("icl-select")
     quiet = subprocess.DEVNULL
     process = subprocess.Popen([program, *arguments], cwd=folder, stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"icl-select {' '.join(arguments)} failed.")
-    return f"{time.monotonic() - started:.0f} s, {usage.ru_maxrss / 1024:,.0f} MiB"
+    return f"{usage.ru_utime + usage.ru_stime:.0f} s, {usage.ru_maxrss / 1024:,.0f} MiB"
 
 
 if __name__ == "__main__":
