@@ -96,6 +96,8 @@ class Provenance(BaseModel, frozen=True):
     """Hash of the code that the task's judging functions call."""
     task_config: str | None = None
     """Hash of the task's settings, which a group may have overridden."""
+    fits_test: bool | None = None
+    """Whether the longest test rows fit the window with all the picked examples."""
     has_spare_rows: bool = True
     """Whether the task has rows left for a larger dev set."""
 

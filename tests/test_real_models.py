@@ -8,13 +8,12 @@ from hypothesis import given
 from lm_eval.models.huggingface import HFLM
 from sentence_transformers import SentenceTransformer
 
-from lm_eval_icl_select import ScoreSpec, score
+from lm_eval_icl_select import ModelSpec, ScoreSpec, score
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
 from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selectors.base import Recorded
 from lm_eval_icl_select.selectors.maxig import log_template_bias
-from tests.support.models import ScriptedLM
 from tests.support.texts import texts_that_start_alike
 
 pytestmark = pytest.mark.real_model
@@ -72,7 +71,7 @@ def test_scores_are_used_and_both_backends_agree(hub, lm):
 
 def test_similarity_is_the_mean_cosine_of_a_real_encoder():
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    (stored,) = score(ScriptedLM(), ScoreSpec("demo_similarity", encoder=name))
+    (stored,) = score(ModelSpec("dummy"), ScoreSpec("demo_similarity", encoder=name))
     dev = load_tasks(["demo_similarity"])[0].splits.draw(24, 32, 42, True).dev
     encoder, examples = SentenceTransformer(name), stored.scores.examples
     cosines = encoder.similarity(

@@ -7,13 +7,12 @@ import textwrap
 from lm_eval_icl_select.analysis.text import one_line
 from lm_eval_icl_select.commands.init import NewTask
 from lm_eval_icl_select.own_data.choices import prefix_pair
-from lm_eval_icl_select.own_data.reading import ReadOptions
 from lm_eval_icl_select.shell import SMALL_MODEL, command
 from lm_eval_icl_select.specs import InitSpec
 
 
 def show_new_task(task: NewTask) -> None:
-    _show_how_it_was_read(task.read_options)
+    _show_how_it_was_read(task)
     kind = "unlabelled rows to pick from" if task.is_unlabelled else "rows to pick and measure with"
     print(f"Wrote {task.path}: {task.train:,} {kind}, and {task.test:,} test rows.")
     labels = (f"{one_line(label)} ({count:,})" for label, count in task.labels.items())
@@ -30,11 +29,13 @@ def show_new_task(task: NewTask) -> None:
     print(command("icl-select score", SMALL_MODEL, flags))
 
 
-def _show_how_it_was_read(options: ReadOptions) -> None:
+def _show_how_it_was_read(task: NewTask) -> None:
+    options = task.read_options
     if options.sheet:
         print(f"Sheet: {options.sheet}")
     if options.encoding:
         print(f"Encoding: {options.encoding}")
-    if options.sample_words:
-        words = ", ".join(map(repr, options.sample_words))
-        print(f"It gives {words}. If that is garbled, delete the YAML and give --encoding.")
+    if text := task.non_ascii_text:
+        first = next(index for index, character in enumerate(text) if not character.isascii())
+        excerpt = text[max(first - 20, 0) : first + 40]
+        print(f"It gives {excerpt!r}. If that is garbled, delete the YAML and give --encoding.")

@@ -179,16 +179,24 @@ def _check_standalone(prompter: Prompter, choice: Choice) -> None:
     """Where we would drop whole examples, plain lm-eval cuts the prompt and does not say so."""
     test, k = prompter.task.splits.test, len(choice.shots)
     prompter.task.eval_docs  # noqa: B018 (It raises if there is no test row.)
-    if prompter.lm is None:
-        too_long = choice.source.scores.made.shortened_prompts if choice.source else 0
-        logger.info("To check that every test prompt fits the model's window, give --model_args.")
-    else:
-        too_long = sum(prompter.build(choice.shots, row).shots < k for row in test)
-    if too_long:
+    scores = choice.source.scores if choice.source else None
+    if prompter.lm is not None:
+        is_too_long = any(prompter.build(choice.shots, row).shots < k for row in test)
+    elif scores and k > scores.num_fewshot:
         raise UsageError(
-            f"With {k} examples, {too_long} prompts of {prompter.task.task_name} did not fit the "
-            "model's window, and a standalone task would cut them. Use a smaller --num_fewshot. "
-            "With --model_args, the test prompts themselves are checked."
+            f"{prompter.task.task_name} was scored at k={scores.num_fewshot}, so only the model can "
+            f"tell whether {k} examples fit its window. Name it with --model_args."
+        )
+    elif scores and scores.made.fits_test is not None:
+        is_too_long = not scores.made.fits_test
+    else:
+        is_too_long = bool(scores and scores.made.shortened_prompts)
+        logger.info("To check that every test prompt fits the model's window, give --model_args.")
+    if is_too_long:
+        raise UsageError(
+            f"With {k} examples, some prompts of {prompter.task.task_name} do not fit the model's "
+            "window, and a standalone task would cut them. Use a smaller --num_fewshot, with "
+            "--model_args so that every test prompt is checked."
         )
 
 

@@ -17,7 +17,7 @@ from lm_eval_icl_select.own_data import load
 from lm_eval_icl_select.own_data.choices import prefix_free
 from lm_eval_icl_select.own_data.columns import Columns
 from lm_eval_icl_select.own_data.encoding import codec_name
-from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options
+from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options, read_columns
 from lm_eval_icl_select.own_data.source import Source, entries
 from lm_eval_icl_select.own_data.splitting import LABEL_COLUMN, read_splits
 from lm_eval_icl_select.own_data.survey import Survey
@@ -48,6 +48,8 @@ class NewTask:
     """The word that the model is shown for each label."""
     read_options: ReadOptions
     """The encoding or the sheet that was read."""
+    non_ascii_text: str | None
+    """A cell that shows whether the encoding is right, unless that is Unicode."""
 
 
 def init(spec: InitSpec) -> NewTask:
@@ -90,7 +92,23 @@ def init(spec: InitSpec) -> NewTask:
     choices = prefix_free(source.labels)
     replace_file(path, as_yaml(_config(name, source, choices), _COMMENT).encode())
     sizes = len(splits["train"]), len(splits["test"])
-    return NewTask(name, path, survey.counts(), *sizes, is_unlabelled, choices, options)
+    return NewTask(
+        name,
+        path,
+        survey.counts(),
+        *sizes,
+        is_unlabelled,
+        choices,
+        options,
+        _non_ascii_text(wanted, options),
+    )
+
+
+def _non_ascii_text(wanted: Columns, options: ReadOptions) -> str | None:
+    if options.encoding is None or options.encoding.startswith("utf"):
+        return None
+    cells = (cell for _, row in read_columns(wanted, options) for cell in row)
+    return next((cell for cell in cells if not cell.isascii()), None)
 
 
 def _given_encoding(spec: InitSpec) -> str | None:

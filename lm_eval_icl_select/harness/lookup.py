@@ -96,7 +96,9 @@ class Lookup:
             if row is None:
                 refuse(f"other data: the label of {rows[0].example.text[:60]!r} has changed")
             if task.splits.is_tested(row):
-                refuse(f"other data: {row.example.text[:60]!r} is now in the test set")
+                refuse(
+                    f"other data: {row.example.text[:60]!r} is a test row, or a near copy of one"
+                )
             return row
 
         def refuse(cause: str) -> NoReturn:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.objective import generation_with, helpers_hash, objective_hash
+from lm_eval_icl_select.harness.objective import helpers_hash, objective_hash
 from lm_eval_icl_select.harness.prompts import Prompter
 from lm_eval_icl_select.harness.template import TemplateTask
 from lm_eval_icl_select.scores import Provenance, ScoreFile
@@ -33,7 +33,7 @@ def other_objective(task: TemplateTask, made: Provenance) -> str | None:
         return None
     if not has_metric(task, made.metric):
         return f"for the metric {made.metric or 'acc'}, which {task.task_name} does not have here"
-    generations = (task.config.generation_kwargs, generation_with(task, made.gen_kwargs))
+    generations = (task.config.generation_kwargs, task.generation_with(made.gen_kwargs))
     if all(made.objective != objective_hash(task, made.metric, form) for form in generations):
         return (
             f"for another objective: the metric, filter or generation of {task.task_name} changed"
@@ -54,7 +54,7 @@ def has_metric(task: TemplateTask, name: str | None) -> bool:
 def _other_generation(task: TemplateTask, made: Provenance) -> str | None:
     if made.objective is None:
         return None
-    ours, theirs = task.config.generation_kwargs or {}, generation_with(task, made.gen_kwargs)
+    ours, theirs = task.config.generation_kwargs or {}, task.generation_with(made.gen_kwargs)
     if "bypass" not in task.aggregation() and made.objective == objective_hash(
         task, made.metric, ours
     ):

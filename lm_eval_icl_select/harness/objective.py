@@ -25,11 +25,6 @@ def samples_answers(task: TemplateTask) -> bool:
     return generates(task) and bool(settings.get("do_sample") or settings.get("temperature"))
 
 
-def generation_with(task: TemplateTask, gen_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The generation settings of the task's YAML, under these `--gen_kwargs`."""
-    return {**task._own_generation, **(gen_kwargs or {})}
-
-
 def objective_hash(
     task: TemplateTask, metric: str | None, generation: Mapping[str, Any] | None
 ) -> str | None:

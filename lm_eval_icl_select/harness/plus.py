@@ -22,6 +22,7 @@ from lm_eval_icl_select.harness.splits import Splits, shared
 from lm_eval_icl_select.harness.template import Template
 from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.metrics import Metric
+from lm_eval_icl_select.own_data import with_prefix_free_choices
 
 DEFAULT_NUM_FEWSHOT = 5
 # Other splits that a task does not name, such as a hidden test set, are left alone.
@@ -37,6 +38,7 @@ class PlusTask(SelectingTask):
 
     def __init__(self, config: dict[str, Any], selector: str, requested_as: str) -> None:
         _check_config(config, selector)
+        config = with_prefix_free_choices(config)
         # A task that pins zero shots gives way, since naming a selector asks for examples.
         k = config.get("num_fewshot") or DEFAULT_NUM_FEWSHOT
         template = Template(name=f"{config['task']}+", selector=selector, num_fewshot=k)

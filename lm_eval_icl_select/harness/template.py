@@ -14,7 +14,6 @@ from lm_eval.utils import env as jinja_environment
 from pydantic import BaseModel, PositiveInt
 
 from lm_eval_icl_select.credentials import redact
-from lm_eval_icl_select.digest import digest
 from lm_eval_icl_select.errors import IclSelectError, RowError, UsageError
 from lm_eval_icl_select.harness.missing_values import shows_missing_value
 from lm_eval_icl_select.harness.processing import (
@@ -113,17 +112,15 @@ class TemplateTask(ConfigurableTask):
             raise UsageError(f"Unknown --metric {name!r}. Choose from acc, probability.")
         return (Probability if name == Probability.name else Metric)([row.example for row in rows])
 
-    def objective_hash(self, metric: str | None) -> str | None:
-        """Changes with how answers are generated and judged."""
-        identity = self.metric(metric or Metric.name, []).identity
-        generation = digest([self.config.generation_kwargs, self.config.repeats])
-        return digest([identity, generation]) if self.is_plus else None
-
     @property
     def gen_kwargs(self) -> dict[str, Any]:
         """The generation settings that `--gen_kwargs` has changed."""
         own, current = self._own_generation, self.config.generation_kwargs or {}
         return {name: value for name, value in current.items() if own.get(name) != value}
+
+    def generation_with(self, gen_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The generation settings of the task's YAML, under these `--gen_kwargs`."""
+        return {**self._own_generation, **(gen_kwargs or {})}
 
     def apply_gen_kwargs(self, gen_kwargs: Mapping[str, Any] | None) -> None:
         """Override the task's generation settings, as `lm_eval --gen_kwargs` does."""

@@ -130,6 +130,7 @@ def plan_contest(model: LM | ModelSpec, spec: CompareSpec, dry_run: bool = False
     for name in loader.names_with("random"):
         try:
             for task in loader.load(name).tasks:
+                SELECTORS[task.template.selector]  # Another package's selector may fail to load.
                 templates[task.template.name, config_hash(task)][task.template.selector] = task
         except IclSelectError as error:
             failures.append(Failure(name, None, str(error)))

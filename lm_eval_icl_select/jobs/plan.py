@@ -159,7 +159,9 @@ def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
         )
     if rows.repeats_of_test:
         logger.info(
-            "%s: left out %d rows that repeat a test row.", template.title, rows.repeats_of_test
+            "%s: left out %d copies or near copies of test rows.",
+            template.title,
+            rows.repeats_of_test,
         )
     if selector.uses_dev and not rows.dev:
         raise UsageError(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -17,6 +18,7 @@ from lm_eval_icl_select.harness.choice import pick_shots
 from lm_eval_icl_select.harness.fingerprint import dtype_of, public_name
 from lm_eval_icl_select.harness.objective import config_hash, helpers_hash, objective_hash
 from lm_eval_icl_select.harness.prompts import template_hash
+from lm_eval_icl_select.harness.rows import Row
 from lm_eval_icl_select.jobs.plan import Job, asked_sizes
 from lm_eval_icl_select.pool import PLACE_COLUMN
 from lm_eval_icl_select.runlog import read_log
@@ -25,6 +27,8 @@ from lm_eval_icl_select.selection import ranked
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Need, Recorded, Scoring
 from lm_eval_icl_select.specs import DEFAULT_FEWSHOT_SEED
+
+_LONGEST_ROWS_CHECKED = 100
 
 
 def scores_from_logs(job: Job, token_budgets: Mapping[Path, float] | None = None) -> ScoreFile:
@@ -53,8 +57,10 @@ def scores_from_logs(job: Job, token_budgets: Mapping[Path, float] | None = None
                 f"The selector {name} failed: {type(error).__name__}: {error}\nIts runs are kept. "
                 "Report this to its authors, or choose another selector."
             ) from error
+        shots = _default_shots(job, scores)
         extras = {
-            "prompt": _prompt(job, scores),
+            "made": scores.made.model_copy(update={"fits_test": _fits_test(job, shots)}),
+            "prompt": job.opening(shots) if shots else None,
             "subset_metrics": _subset_metrics(job, recorded),
             "reference": job.subject.reference(job.task.template.name),
         }
@@ -67,10 +73,24 @@ def stand_in_scores(job: Job, seed: object) -> ScoreFile:
     return _score_file(job, Scoring([Estimate(random.random()) for _ in job.planner.rows.pool]), {})
 
 
-def _prompt(job: Job, scores: ScoreFile) -> str | None:
+def _default_shots(job: Job, scores: ScoreFile) -> list[Row] | None:
+    """What `lm_eval` shows at its default seed. None if too few examples have a score."""
     if scores.made.scored < job.k or len(scores.ordered_set or range(job.k)) != job.k:
         return None
-    return job.opening(pick_shots(job.lookup, scores, job.pool, job.k, DEFAULT_FEWSHOT_SEED, False))
+    return pick_shots(job.lookup, scores, job.pool, job.k, DEFAULT_FEWSHOT_SEED, False)
+
+
+def _fits_test(job: Job, shots: Sequence[Row] | None) -> bool | None:
+    """Recorded so that an export can tell without loading the model."""
+    prompter = job.planner.prompter
+    if not shots or prompter.limit is None or any(row.example.label is None for row in shots):
+        return None
+
+    def length(row: Row) -> int:
+        return len(row.example.text.encode()) + max(map(len, row.example.choices))
+
+    longest = heapq.nlargest(_LONGEST_ROWS_CHECKED, job.task.splits.test, key=length)
+    return all(prompter.fits(prompter.render(shots, row)) for row in longest)
 
 
 def _subset_metrics(job: Job, recorded: Mapping[Need, Recorded]) -> list[float] | None:

@@ -11,11 +11,9 @@ from pydantic import BaseModel, field_validator
 
 from lm_eval_icl_select.own_data.columns import Columns, Records
 from lm_eval_icl_select.own_data.encoding import (
-    check_encoding,
     codec_name,
     detect_encoding,
     open_text,
-    sample_words,
 )
 from lm_eval_icl_select.own_data.formats import delimited, excel, json_text, parquet
 from lm_eval_icl_select.own_data.opening import check_size, open_file
@@ -35,8 +33,6 @@ class ReadOptions(BaseModel, frozen=True, extra="forbid"):
     """How to read a file. `init` settles these once, and records them in the YAML."""
 
     encoding: str | None = None
-    sample_words: list[str] = []
-    """Non-ASCII words of the file, which vanish if it is saved in another encoding."""
     sheet: str | None = None
     class_names: bool = False
     """Whether a Parquet `ClassLabel` column is read as its names, and not its numbers."""
@@ -54,11 +50,7 @@ def detect_options(wanted: Columns, encoding: str | None = None) -> ReadOptions:
             return ReadOptions(class_names=parquet.has_class_names(file))
         if suffix in _WORKBOOKS:
             return ReadOptions(sheet=excel.find_sheet(file, wanted))
-        if encoding is None:
-            encoding = detect_encoding(file)
-            check_encoding(wanted.path, file, encoding, [])
-        words = sample_words(wanted.path, file, encoding)
-        return ReadOptions(encoding=encoding, sample_words=words)
+        return ReadOptions(encoding=encoding or detect_encoding(wanted.path, file))
 
 
 def read_columns(wanted: Columns, options: ReadOptions) -> Records:
@@ -69,7 +61,6 @@ def read_columns(wanted: Columns, options: ReadOptions) -> Records:
             records = excel.read(file, wanted, options.sheet)
         else:
             encoding = options.encoding or "utf-8"
-            check_encoding(wanted.path, file, encoding, options.sample_words)
             text = stack.enter_context(open_text(wanted.path, file, encoding))
             records = _TEXT_READERS[suffix](text, wanted)
         for count, (place, values) in enumerate(records, 1):

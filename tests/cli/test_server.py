@@ -11,7 +11,7 @@ from lm_eval_icl_select.harness import api_client
 from lm_eval_icl_select.runlog import read_log
 from tests.support.models import tiny_model
 from tests.support.plain import GENERATING
-from tests.support.server import ModelServer
+from tests.support.server import REFERENCE_REQUESTS, ModelServer
 
 SECRETS = ("in-login", "in-path", "in-query", "in-argument", "in-environment")
 
@@ -46,7 +46,7 @@ def model_args(server, tiny_path, monkeypatch):
     ],
 )
 def test_no_key_reaches_a_file_a_path_or_a_message(toy, server, model_args, capsys, mode, message):
-    server.fault = lambda _: mode
+    server.fault = lambda number: mode if number > 1 else None
     flags = ["--include_path", str(toy.tasks), "--tasks", "toy_influence", "--subsets", "4"]
     code = main(["score", "-M", "local-completions", "-a", model_args, "-b", "16", *flags])
     printed = "".join(capsys.readouterr())
@@ -129,7 +129,7 @@ def test_limits_errors_and_a_restart_change_no_score(toy, server, served, tiny_p
 
 @pytest.mark.parametrize("fault", [500, "no echo"])
 def test_a_server_that_stays_broken_loses_only_the_subset_in_hand(toy, server, served, fault):
-    server.fault = lambda number: fault if number > 4 * 16 else None
+    server.fault = lambda number: fault if number > REFERENCE_REQUESTS + 4 * 16 else None
     with pytest.raises(ModelError):
         influences(toy, served(max_retries=1))
     with read_log(next(toy.root.glob("icl_runs/logs/*/*.sqlite"))) as log:

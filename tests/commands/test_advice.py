@@ -91,3 +91,11 @@ def test_a_command_printed_with_no_model_has_the_paths_of_model_and_encoder(
     assert encoders[0] in words
     assert main(words) == 0
     assert export(spec).text.startswith("Sort them.")
+
+
+def test_an_export_with_no_model_is_refused_if_only_test_prompts_are_too_long(plain):
+    plain.rows["test"][3]["text"] += " fog" * 20
+    plain.save()
+    assert plain.score(ScriptedLM(max_length=50)).scores.made.shortened_prompts == 0
+    with pytest.raises(UsageError, match="would cut them"):
+        export(ExportSpec(ScoreSpec("mine+influence", include_path=plain.tasks)))

@@ -149,7 +149,7 @@ def test_a_budget_may_leave_part_of_the_pool_without_entropies(toy):
     [
         (lambda: float("nan"), "non-finite"),
         (lambda: float("-inf"), "non-finite"),
-        (lambda: 0.0, "log-likelihoods of zero"),
+        (lambda: 0.0, "no log-probability for some tokens"),
         (lambda: 1 / 0, "ZeroDivisionError(?s:.*)same command resumes"),
     ],
 )

@@ -101,10 +101,10 @@ def test_a_server_that_gives_zeros_is_caught_where_there_is_one_request_a_row(pl
         plain.run(Silent(), ["mine+random"])
 
 
-def test_scores_for_another_filter_are_refused_but_lm_evals_own_flags_change_nothing(plain):
+def test_scores_for_another_filter_are_refused_but_predict_only_changes_nothing(plain):
     plain.save(**GENERATING)
     plain.score(WritingLM(), "mine+influence")
-    output = plain.run(WritingLM(), ["mine+influence"], gen_kwargs={"top_k": 2}, predict_only=True)
+    output = plain.run(WritingLM(), ["mine+influence"], predict_only=True)
     assert output["n-shot"] == {"mine+influence": 4}
     plain.save(filter_list=[{"name": "word", "filter": [{"function": "take_first"}]}])
     with pytest.raises(ScoresError, match="another objective"):

@@ -57,7 +57,7 @@ def test_repeats_of_test_rows_are_left_out_and_counted_even_with_choices_shuffle
     assert not any("test" in row["text"] for row in pool)
 
     assert plain.score(WritingLM(), "mine+influence").scores.made.repeats_of_test == 7
-    assert "left out 7 rows that repeat a test row" in caplog.text
+    assert "left out 7 copies or near copies of test rows" in caplog.text
     output = plain.run(WritingLM(), ["mine+influence"], limit=1)
     assert output["configs"]["mine+influence"]["icl_select"]["repeats_of_test_left_out"] == 7
 
@@ -66,7 +66,7 @@ def test_an_example_that_has_since_joined_the_test_set_is_refused(plain):
     best = plain.score(BiasedLM(), "mine+influence").scores.examples[0]
     plain.rows["test"].append({"text": best.text[6:-6].upper(), "label": 0})
     plain.save()
-    with pytest.raises(ScoresError, match="now in the test set"):
+    with pytest.raises(ScoresError, match="is a test row, or a near copy"):
         plain.evaluate(BiasedLM(), "mine+influence")
 
 

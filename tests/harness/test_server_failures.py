@@ -15,7 +15,7 @@ from lm_eval_icl_select.harness.asking import respond
 from lm_eval_icl_select.runlog import read_log
 from tests.support.models import tiny_model
 from tests.support.plain import GENERATING, Plain, WritingLM
-from tests.support.server import ModelServer
+from tests.support.server import REFERENCE_REQUESTS, ModelServer
 
 CHAT, COMPLETIONS = "local-chat-completions", "local-completions"
 ERROR = {"error": {"message": "Overloaded"}}
@@ -106,7 +106,7 @@ def test_an_answer_that_is_really_empty_is_kept(server, load, body):
 
 def test_scoring_logs_no_failure(plain, server, spec):
     plain.save(**GENERATING)
-    server.fault = lambda number: ERROR if number > 2 * 8 + 3 else None
+    server.fault = lambda number: ERROR if number > REFERENCE_REQUESTS + 2 * 8 + 3 else None
     with pytest.raises(ModelError, match="Overloaded"):
         plain.score(spec(CHAT), "mine+influence", apply_chat_template=True)
     with read_log(next(plain.root.glob("icl_runs/logs/*/*.sqlite"))) as log:
@@ -144,14 +144,17 @@ def test_the_cache_serves_checked_answers_and_no_others(plain, server, load):
     server.fault = lambda _: ERROR
     assert responses(plain.run(load(CHAT), ["mine"], **settings), "mine")[0] == [[""]]
 
-    server.requests, server.fault = 0, lambda number: ERROR if number > 2 else None
+    server.requests, server.fault = (
+        0,
+        lambda number: ERROR if number > REFERENCE_REQUESTS + 2 else None,
+    )
     with pytest.raises(ModelError, match="Overloaded"):
         plain.run(load(CHAT), ["mine+random"], **settings)
     server.requests, server.fault = 0, lambda _: None
-    for _ in range(2):
+    for runs in (1, 2):
         answers = responses(plain.run(load(CHAT), ["mine+random"], **settings))
         assert all(answer[0][0].startswith("It is") for answer in answers)
-        assert server.requests == 1
+        assert server.requests == runs * REFERENCE_REQUESTS + 1
 
 
 def test_other_tasks_get_the_stock_backend_during_and_after_a_run_of_ours(plain, server, load):
@@ -213,7 +216,7 @@ def test_scoring_goes_through_a_proxy(toy, server, spec, monkeypatch):
         toy.score(spec(), subsets=3)
     finally:
         proxy.stop()
-    assert (server.requests, proxy.requests) == (0, 3 * 16)
+    assert (server.requests, proxy.requests) == (0, REFERENCE_REQUESTS + 3 * 16)
     assert proxy.most_waiting > 1
 
 

@@ -28,6 +28,9 @@ def test_the_results_record_where_the_examples_came_from(toy):
         "scored_model": "scripted",
         "repeats_of_test_left_out": None,
         "scored_num_fewshot": 4,
+        "scored_pool": 12,
+        "scored_dev": 8,
+        "scored_tokens": stored.scores.made.tokens,
     }
     assert evaluation.n_shot == 4
 

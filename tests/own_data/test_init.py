@@ -161,7 +161,7 @@ def test_a_blank_label_among_many_does_not_make_the_data_unlabelled():
         ([[f"q{n}", f"city {n % 45}"] for n in range(100)], {}, "45 .* 100 rows.*free text"),
         ([[f"q{n}", n % 60 * 7] for n in range(300)], {}, "60 .* 300 rows.*free text"),
         (tickets(20), {"encoding": "base64"}, "Correct --encoding"),
-        ([*tickets(20), ["é", "0"]], {"encoding": "ascii"}, "not ascii text"),
+        ([*tickets(20), ["é", "0"]], {"encoding": "ascii"}, "ascii would garble"),
         (tickets(20, ["1", "1.0", "2"]), {}, "both the labels '1' and '1.0'"),
         (tickets(20), {"choices": "0,1"}, "row 4 has the label 'None'"),
         (tickets(20), {"label": "catg", "choices": LABELS}, "Did you mean 'category'"),

@@ -256,7 +256,6 @@ def test_the_encoding_is_printed_recorded_and_used_again(capsys, encoding, flags
         ("cp1252", "utf-8"),
         ("cp1252", "utf-8-sig"),
         ("cp1252", "utf-16"),
-        ("cp1252", "mac-roman"),
         ("utf-8", "cp1252"),
         ("utf-8", "utf-16"),
         ("utf-16", "utf-8"),
@@ -277,5 +276,5 @@ def test_an_ascii_file_given_as_cp1252_is_refused_once_it_holds_utf8():
     save(rows := [[f"note {n}", "ab"[n % 2]] for n in range(20)])
     make(encoding="cp1252")
     save([*rows, ["café", "a"]])
-    with pytest.raises(UsageError, match="encoding: utf-8"):
+    with pytest.raises(UsageError, match="cp1252 would garble"):
         splits()

@@ -51,10 +51,10 @@ def test_it_opens_with_the_best_selector_its_gain_and_the_prompt_that_was_evalua
     assert {text.split("\n")[0].removeprefix("Note: ") for text in shown.marked} == {*harmful}
     assert "The scores are signal" in shown.text
     assert [view["name"] for view in shown.tables[0]["views"]] == ["influence, k=4"]
-    assert "scored again since" not in shown.text
+    assert "now uses another prompt" not in shown.text
 
     toy.score(lm, **{**sizes, "subsets": 40})
-    assert "toy_influence has been scored again since" in page().text
+    assert "toy_influence now uses another prompt" in page().text
 
 
 def test_pure_noise_is_called_noise_and_no_gain_is_claimed(toy):
@@ -202,6 +202,8 @@ def test_every_command_on_the_page_works_and_adds_what_it_offers(plain, tiny_pat
     assert all(part in shown.text for part in ("Similarity: R²", "Perplexity: R²", "Asked nothing"))
     assert "replaced since" not in shown.text
     assert main(["score", *flags, *sizes, "-t", "mine+influence", "--subsets", "9"]) == 0
+    assert "replaced since" not in page(dir="it's here").text  # The longer run is kept.
+    shutil.rmtree(next(Path("it's here").glob("scores/*/mine+influence")))
     assert "Its scores have been replaced since" in page(dir="it's here").text
 
 
@@ -262,7 +264,7 @@ def test_no_secret_reaches_the_stored_flags_or_the_page(toy):
     toy.score(ScriptedLM())
     path = next(toy.root.glob("icl_runs/logs/*/*flags.json"))
     secrets = {"base_url": "http://me:hunter2@127.0.0.1/v1?key=hunter2", "api_key": "hunter2"}
-    write_flags(path, Flags.of(ModelSpec("local-completions", secrets), toy.spec()))
+    write_flags(path, Flags.of(ModelSpec("local-completions", secrets), toy.spec(), None))
     assert read_flags(path).model == "local-completions"
     shown = page()
     assert "hunter2" not in path.read_text() + Path("report.html").read_text()

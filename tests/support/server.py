@@ -7,6 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 
+REFERENCE_REQUESTS = 8
+"""Each command first sends so many, to tell which model stands behind the name."""
+
 
 class ModelServer:
     """From a request's number, `fault` gives what goes wrong with it, if anything.
