@@ -182,12 +182,12 @@ def _check_standalone(prompter: Prompter, choice: Choice) -> None:
     scores = choice.source.scores if choice.source else None
     if prompter.lm is not None:
         is_too_long = any(prompter.build(choice.shots, row).shots < k for row in test)
-    elif scores and k > scores.num_fewshot:
+    elif scores and scores.made.runs and k > scores.num_fewshot:
         raise UsageError(
-            f"{prompter.task.task_name} was scored at k={scores.num_fewshot}, so only the model can "
-            f"tell whether {k} examples fit its window. Name it with --model_args."
+            f"{prompter.task.task_name} was scored at k={scores.num_fewshot}, so only the model "
+            f"can tell whether {k} examples fit its window. Name it with --model_args."
         )
-    elif scores and scores.made.fits_test is not None:
+    elif scores and scores.made.fits_test is not None and k <= scores.num_fewshot:
         is_too_long = not scores.made.fits_test
     else:
         is_too_long = bool(scores and scores.made.shortened_prompts)

@@ -128,7 +128,7 @@ def test_a_task_that_plain_lm_eval_would_cut_is_not_exported(plain):
     plain.save()
     lm = ScriptedLM(max_length=60)
     plain.score(lm, "mine+influence")
-    with pytest.raises(UsageError, match=r"1 prompts .* would cut them"):
+    with pytest.raises(UsageError, match=r"some prompts .* would cut them"):
         exported(plain, "yaml", model=lm)
 
 
