@@ -14,14 +14,14 @@ from random import Random
 from scipy.stats import hypergeom
 
 from lm_eval_icl_select import ModelSpec, ScoreSpec
-from lm_eval_icl_select.collect.budget import Budget
-from lm_eval_icl_select.collect.crew import Crew
-from lm_eval_icl_select.collect.planner import Request
+from lm_eval_icl_select._util.workers import Crew
+from lm_eval_icl_select.backends.loading import load_model, with_defaults
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.harness.models import load_model, with_defaults
-from lm_eval_icl_select.jobs.plan import Job, measuring_functions, plan_jobs
-from lm_eval_icl_select.jobs.saving import save_and_use
-from lm_eval_icl_select.jobs.scoring import score_jobs
+from lm_eval_icl_select.scoring.budget import Budget
+from lm_eval_icl_select.scoring.execution import score_jobs
+from lm_eval_icl_select.scoring.plan import Job, measuring_functions, plan_jobs
+from lm_eval_icl_select.scoring.planner import Request
+from lm_eval_icl_select.scoring.saving import save_and_use
 
 MODELS = {"GPT-2": "gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M"}
 CELLS = ("GPT-2,trec", "SmolLM2,sst2", "SmolLM2,trec", "GPT-2,sst2")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from random import Random
 
-from lm_eval_icl_select.harness.deduplication import NearCopyIndex
+from lm_eval_icl_select.data.deduplication import NearCopyIndex
 
 PLANTED = 1_000
 _random = Random(0)

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from lm_eval_icl_select.collect.subsets import DEFAULT_COVERAGE
-from lm_eval_icl_select.identity import ModelIdentity, PromptFormat
-from lm_eval_icl_select.pool import Example
-from lm_eval_icl_select.runlog import Measurement, RunHeader, extend_log
-from lm_eval_icl_select.scores import FORMAT, Provenance, ScoredExample, ScoreFile
-from lm_eval_icl_select.selection import ranked
+from lm_eval_icl_select.core.example import Example
+from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat
+from lm_eval_icl_select.scoring.subsets import DEFAULT_COVERAGE
+from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selectors.base import Evidence, Recorded
 from lm_eval_icl_select.selectors.influence import influences
-from lm_eval_icl_select.store import Store
+from lm_eval_icl_select.storage.run_log import Measurement, RunHeader, extend_log
+from lm_eval_icl_select.storage.score_file import FORMAT, Provenance, ScoredExample, ScoreFile
+from lm_eval_icl_select.storage.store import Store
 
 K, DEV, MODEL = 12, 200, ModelIdentity(name="made-up")
 SIZES = ((1, 400), (10, 400), (1, 10_000))

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 from lm_eval_icl_select import CompareSpec, ModelSpec, ScoreSpec, compare
-from lm_eval_icl_select.harness.models import load_model, with_defaults
+from lm_eval_icl_select.backends.loading import load_model, with_defaults
 
 MODELS = {"GPT-2": "gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M"}
 CELLS = ("GPT-2,trec", "GPT-2,sst2", "GPT-2,agnews", "SmolLM2,trec", "SmolLM2,sst2")

@@ -28,12 +28,12 @@ import transformers
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_icl_select import ScoreSpec
-from lm_eval_icl_select.collect.fixed import FixedRun
-from lm_eval_icl_select.collect.instruments import Step
+from lm_eval_icl_select.backends.info import count_tokens
 from lm_eval_icl_select.engine import forward
 from lm_eval_icl_select.engine.plan import Request, plan_rows, shared_length
-from lm_eval_icl_select.harness.tokens import count_tokens
-from lm_eval_icl_select.jobs.plan import plan_jobs
+from lm_eval_icl_select.scoring.fixed import FixedRun
+from lm_eval_icl_select.scoring.plan import plan_jobs
+from lm_eval_icl_select.scoring.step_runner import Step
 
 T = TypeVar("T")
 TASKS = {"superglue_rte_influence": 8, "openbookqa_influence": 2}

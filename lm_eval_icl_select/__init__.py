@@ -14,11 +14,8 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.commands.report import report
     from lm_eval_icl_select.commands.score import score
     from lm_eval_icl_select.commands.study import study
-    from lm_eval_icl_select.errors import IclSelectError
-    from lm_eval_icl_select.harness.registration import register
-    from lm_eval_icl_select.scores import read_scores
-    from lm_eval_icl_select.shell import ModelSpec
-    from lm_eval_icl_select.specs import (
+    from lm_eval_icl_select.core.shell import ModelSpec
+    from lm_eval_icl_select.core.specs import (
         CompareSpec,
         ExportSpec,
         InitSpec,
@@ -26,6 +23,9 @@ if TYPE_CHECKING:
         ScoreSpec,
         StudySpec,
     )
+    from lm_eval_icl_select.errors import IclSelectError
+    from lm_eval_icl_select.harness.registration import register
+    from lm_eval_icl_select.storage.score_file import read_scores
 
 __all__ = [
     "CompareSpec",
@@ -50,20 +50,20 @@ __all__ = [
 
 # Loaded on first use, because every lm-eval process imports this package.
 _MODULES = {
-    "CompareSpec": "specs",
-    "ExportSpec": "specs",
+    "CompareSpec": "core.specs",
+    "ExportSpec": "core.specs",
     "IclSelectError": "errors",
-    "InitSpec": "specs",
-    "ModelSpec": "shell",
-    "ReportSpec": "specs",
-    "ScoreSpec": "specs",
-    "StudySpec": "specs",
+    "InitSpec": "core.specs",
+    "ModelSpec": "core.shell",
+    "ReportSpec": "core.specs",
+    "ScoreSpec": "core.specs",
+    "StudySpec": "core.specs",
     "compare": "commands.compare",
     "demo": "commands.demo",
     "estimate": "commands.estimate",
     "export": "commands.export",
     "init": "commands.init",
-    "read_scores": "scores",
+    "read_scores": "storage.score_file",
     "register": "harness.registration",
     "report": "commands.report",
     "score": "commands.score",

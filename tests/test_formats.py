@@ -11,8 +11,8 @@ import pytest
 
 from lm_eval_icl_select import read_scores
 from lm_eval_icl_select.errors import StorageError
-from lm_eval_icl_select.runlog import read_log
-from lm_eval_icl_select.study_file import read_study
+from lm_eval_icl_select.storage.run_log import read_log
+from lm_eval_icl_select.storage.study_file import read_study
 from tests.support.models import ScriptedLM
 from tests.support.page import Page
 from tests.support.plain import GENERATING, WritingLM

@@ -104,7 +104,7 @@ def test_a_broken_package_does_not_break_lm_eval():
 
 def test_reading_scores_and_picking_load_no_model_library():
     program = (
-        "import sys, lm_eval_icl_select.store, lm_eval_icl_select.selection\n"
+        "import sys, lm_eval_icl_select.storage.store, lm_eval_icl_select.selection.picking\n"
         "from lm_eval_icl_select.selectors import SELECTORS; dict(SELECTORS)\n"
         "print({'torch', 'sklearn', 'lm_eval'} & set(sys.modules))"
     )

@@ -11,9 +11,9 @@ from sentence_transformers import SentenceTransformer
 from lm_eval_icl_select import ModelSpec, ScoreSpec, score
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
-from lm_eval_icl_select.runlog import read_log
 from lm_eval_icl_select.selectors.base import Recorded
 from lm_eval_icl_select.selectors.maxig import log_template_bias
+from lm_eval_icl_select.storage.run_log import read_log
 from tests.support.texts import texts_that_start_alike
 
 pytestmark = pytest.mark.real_model

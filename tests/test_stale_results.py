@@ -297,7 +297,7 @@ def test_a_search_log_of_format_1_that_had_a_warm_start_is_not_continued(toy, mo
     cold = toy.score(BiasedLM(), dir="cold", **flags).scores
     toy.score(BiasedLM())
     with monkeypatch.context() as patch:  # Its id then says nothing of how it started.
-        patch.setattr("lm_eval_icl_select.collect.planner._start_of", lambda request: {})
+        patch.setattr("lm_eval_icl_select.scoring.planner._start_of", lambda request: {})
         warm = toy.score(BiasedLM(), warm_start=12, **flags).scores
     assert warm.diagnostics["prompts_from_log"] == 12
     assert toy.score(BiasedLM(), **flags).scores.diagnostics == cold.diagnostics

@@ -19,8 +19,8 @@ from lm_eval_icl_select.analysis.uncertainty import (
     holm,
     ranks,
 )
-from lm_eval_icl_select.identity import model_names
-from lm_eval_icl_select.results import Result
+from lm_eval_icl_select.core.identity import model_names
+from lm_eval_icl_select.storage.result_file import Result
 
 ONE_LABEL_SHARE = 0.9
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from lm_eval_icl_select.analysis.leaderboard import ONE_LABEL_SHARE, Leaderboard, LeaderboardRow
+from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.text import (
     Scale,
     TextTable,
@@ -15,7 +16,6 @@ from lm_eval_icl_select.analysis.text import (
     short_count,
     verdict,
 )
-from lm_eval_icl_select.metrics import heading
 
 _HEADERS = ("Interval", "vs random", "Interval", "Stands", "Rank", "Tokens", "One label")
 

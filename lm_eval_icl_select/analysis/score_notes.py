@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lm_eval_icl_select.scores import ScoreFile
+from lm_eval_icl_select.storage.score_file import ScoreFile
 
 
 def coverage(scores: ScoreFile) -> str:

@@ -12,7 +12,7 @@ from lm_eval_icl_select.analysis.text import (
     short_count,
     verdict,
 )
-from lm_eval_icl_select.study_file import Point, StudyFile
+from lm_eval_icl_select.storage.study_file import Point, StudyFile
 
 STUDY_LEGEND = (
     "Intervals are 95%, uncorrected. Stands: whether a difference holds once corrected for all "

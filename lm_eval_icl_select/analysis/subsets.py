@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_matrix
 
-from lm_eval_icl_select.runlog import Measurement
+from lm_eval_icl_select.storage.run_log import Measurement
 
 Values = NDArray[np.float64]
 _PAPERS_ALPHA, _PAPERS_POOL = 1e-4, 400

@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
+from lm_eval_icl_select._util.workers import go_alone, is_leader, process_count
 from lm_eval_icl_select.cli.flags import parse
 from lm_eval_icl_select.cli.logs import showing_logs
-from lm_eval_icl_select.collect.crew import go_alone, is_leader, process_count
-from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.harness.registration import register
-from lm_eval_icl_select.shell import SMALL_MODEL, ModelSpec, command
-from lm_eval_icl_select.specs import (
+from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec, command
+from lm_eval_icl_select.core.specs import (
     PAPER_SEEDS,
     CompareSpec,
     ExportSpec,
@@ -23,9 +21,11 @@ from lm_eval_icl_select.specs import (
     ScoreSpec,
     StudySpec,
 )
+from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.harness.registration import register
 
 if TYPE_CHECKING:
-    from lm_eval_icl_select.scores import StoredScores
+    from lm_eval_icl_select.storage.score_file import StoredScores
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,11 +53,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _score(flags: argparse.Namespace) -> int:
     model, spec = _model_spec(flags), _score_spec(flags, flags.num_fewshot)
 
+    from lm_eval_icl_select.backends.loading import with_defaults
     from lm_eval_icl_select.cli import next_steps, output, scores
     from lm_eval_icl_select.commands.estimate import estimate
     from lm_eval_icl_select.commands.score import score
-    from lm_eval_icl_select.harness.models import with_defaults
-    from lm_eval_icl_select.jobs.scoring import Interrupted
+    from lm_eval_icl_select.scoring.execution import Interrupted
 
     model = with_defaults(model)
     if flags.dry_run:
@@ -149,9 +149,9 @@ def _report(flags: argparse.Namespace) -> int:
 
 
 def _demo(flags: argparse.Namespace) -> int:
+    from lm_eval_icl_select.backends.loading import with_defaults
     from lm_eval_icl_select.cli import next_steps, output, scores
     from lm_eval_icl_select.commands.demo import demo, demo_spec
-    from lm_eval_icl_select.harness.models import with_defaults
 
     model = _model_spec(flags)
     if model.model == SMALL_MODEL.model:

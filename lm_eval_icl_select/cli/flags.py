@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from lm_eval_icl_select.harness.arguments import KeyValueAction
-from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED
-from lm_eval_icl_select.specs import (
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.core.specs import (
     DEFAULT_ENCODER,
     DEFAULT_FEWSHOT_SEED,
     EXPORT_FORMATS,
@@ -19,6 +18,7 @@ from lm_eval_icl_select.specs import (
     STUDIES,
     InitSpec,
 )
+from lm_eval_icl_select.harness.arguments import KeyValueAction
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from lm_eval_icl_select.collect.crew import is_leader
-from lm_eval_icl_select.credentials import redact
-from lm_eval_icl_select.log import logger
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.redaction import redact
+from lm_eval_icl_select._util.workers import is_leader
 
 
 @contextmanager

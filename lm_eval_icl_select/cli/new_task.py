@@ -6,9 +6,9 @@ import textwrap
 
 from lm_eval_icl_select.analysis.text import one_line
 from lm_eval_icl_select.commands.init import NewTask
+from lm_eval_icl_select.core.shell import SMALL_MODEL, command
+from lm_eval_icl_select.core.specs import InitSpec
 from lm_eval_icl_select.own_data.choices import prefix_pair
-from lm_eval_icl_select.shell import SMALL_MODEL, command
-from lm_eval_icl_select.specs import InitSpec
 
 
 def show_new_task(task: NewTask) -> None:

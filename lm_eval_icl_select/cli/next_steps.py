@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.scores import StoredScores
-from lm_eval_icl_select.shell import (
+from lm_eval_icl_select.core.shell import (
     ModelSpec,
     as_argument,
     chat_flags,
     command,
     format_flags,
 )
-from lm_eval_icl_select.specs import ScoreSpec
+from lm_eval_icl_select.core.specs import ScoreSpec
+from lm_eval_icl_select.storage.score_file import StoredScores
 
 if TYPE_CHECKING:
     from lm_eval_icl_select.commands.export import Exported

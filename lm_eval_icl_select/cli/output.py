@@ -14,10 +14,10 @@ from lm_eval_icl_select.analysis.study_tables import (
     points_table,
 )
 from lm_eval_icl_select.cli.terminal import new_table, show_notes, show_table, show_text_table
-from lm_eval_icl_select.collect.cost import Cost
 from lm_eval_icl_select.commands.compare import Comparison
 from lm_eval_icl_select.commands.study import Study
-from lm_eval_icl_select.jobs.contest import Failure
+from lm_eval_icl_select.evaluation.comparison import Failure
+from lm_eval_icl_select.scoring.cost import Cost
 
 _EXAMPLES_SHOWN = 10
 _MOST_POSITIONS_SHOWN = 8

@@ -11,9 +11,9 @@ from rich.table import Table
 from lm_eval_icl_select.analysis.score_notes import coverage, stated_gain, warnings_about
 from lm_eval_icl_select.analysis.text import one_line
 from lm_eval_icl_select.cli.terminal import new_table, show_table
-from lm_eval_icl_select.scores import ScoredExample, ScoreFile, StoredScores
-from lm_eval_icl_select.selection import ranked
+from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.storage.score_file import ScoredExample, ScoreFile, StoredScores
 
 _EXAMPLES_SHOWN = 5
 

@@ -8,24 +8,24 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lm_eval_icl_select._util.files import check_writable, output_target, replace_file
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.workers import Crew, is_leader
 from lm_eval_icl_select.analysis.leaderboard import Leaderboard, build_leaderboard
 from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown
-from lm_eval_icl_select.collect.budget import Budget
-from lm_eval_icl_select.collect.crew import Crew, is_leader
 from lm_eval_icl_select.commands.report import check_replaceable, report
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import REPORT_NAME, CompareSpec, ReportSpec
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.files import check_writable, output_target, replace_file
-from lm_eval_icl_select.jobs.contest import Failure, plan_contest
-from lm_eval_icl_select.jobs.evaluations import evaluate_entries, evaluating_functions
-from lm_eval_icl_select.jobs.plan import measuring_functions
-from lm_eval_icl_select.jobs.saving import save_beside
-from lm_eval_icl_select.jobs.scoring import record_model, score_jobs
-from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.results import Result, read_result
-from lm_eval_icl_select.scores import StoredScores
-from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import REPORT_NAME, CompareSpec, ReportSpec
-from lm_eval_icl_select.store import Store
+from lm_eval_icl_select.evaluation.comparison import Failure, plan_contest
+from lm_eval_icl_select.evaluation.results import evaluate_entries, evaluating_functions
+from lm_eval_icl_select.scoring.budget import Budget
+from lm_eval_icl_select.scoring.execution import record_model, score_jobs
+from lm_eval_icl_select.scoring.plan import measuring_functions
+from lm_eval_icl_select.scoring.saving import save_beside
+from lm_eval_icl_select.storage.result_file import Result, read_result
+from lm_eval_icl_select.storage.score_file import StoredScores
+from lm_eval_icl_select.storage.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.commands.compare import Comparison, compare
-from lm_eval_icl_select.shell import SMALL_MODEL, ModelSpec
-from lm_eval_icl_select.specs import CompareSpec, ScoreSpec
-from lm_eval_icl_select.store import Store
+from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec
+from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec
+from lm_eval_icl_select.storage.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM

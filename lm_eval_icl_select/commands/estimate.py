@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.collect.budget import Budget
-from lm_eval_icl_select.collect.cost import Cost, cost_of
-from lm_eval_icl_select.collect.instruments import Scorer, Step
-from lm_eval_icl_select.collect.runs import Run
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.harness.probing import content_free_rows
-from lm_eval_icl_select.jobs.contest import Contest, Failure, plan_contest
-from lm_eval_icl_select.jobs.plan import Job, distinct_runs, plan_jobs
-from lm_eval_icl_select.jobs.score_file import scores_from_logs
-from lm_eval_icl_select.jobs.subject import Subject
-from lm_eval_icl_select.runlog import read_log
-from lm_eval_icl_select.selection import orders_to_probe, shuffled
-from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import CompareSpec, ScoreSpec, StudySpec
-from lm_eval_icl_select.store import Store
+from lm_eval_icl_select.evaluation.comparison import Contest, Failure, plan_contest
+from lm_eval_icl_select.prompting.calibration import content_free_rows
+from lm_eval_icl_select.scoring.budget import Budget
+from lm_eval_icl_select.scoring.cost import Cost, cost_of
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.plan import Job, distinct_runs, plan_jobs
+from lm_eval_icl_select.scoring.results import scores_from_logs
+from lm_eval_icl_select.scoring.runs import Run
+from lm_eval_icl_select.scoring.step_runner import Scorer, Step
+from lm_eval_icl_select.selection.picking import orders_to_probe, shuffled
+from lm_eval_icl_select.storage.run_log import read_log
+from lm_eval_icl_select.storage.store import Store
 from lm_eval_icl_select.studies.running import rehearse
 
 if TYPE_CHECKING:

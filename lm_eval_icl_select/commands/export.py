@@ -8,31 +8,31 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lm_eval_icl_select._util.files import output_target, replace_file
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.system_role import (
+    shows_system_message,
+    tokenizer_shows_system_message,
+)
+from lm_eval_icl_select.core.identity import PromptFormat
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import ExportSpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.files import output_target, replace_file
-from lm_eval_icl_select.harness.choice import Choice, choose
-from lm_eval_icl_select.harness.contexts import (
+from lm_eval_icl_select.exporting.source import as_scored, export_lookup, model_to_evaluate
+from lm_eval_icl_select.exporting.standalone import exported_name, group_file, task_files
+from lm_eval_icl_select.harness.loading import TaskLoader
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.contexts import (
     has_one_opening,
     is_single_turn,
     opening_messages,
     opening_text,
 )
-from lm_eval_icl_select.harness.faults import foreign_errors
-from lm_eval_icl_select.harness.loading import TaskLoader
-from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.prompts import Prompter
-from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.harness.standalone import exported_name, group_file, task_files
-from lm_eval_icl_select.harness.system_role import (
-    shows_system_message,
-    tokenizer_shows_system_message,
-)
-from lm_eval_icl_select.identity import PromptFormat
-from lm_eval_icl_select.jobs.export_source import as_scored, export_lookup, model_to_evaluate
-from lm_eval_icl_select.jobs.subject import Subject
-from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import ExportSpec
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.policy import Choice, choose
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM

@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lm_eval_icl_select._util.files import output_target, replace_file
+from lm_eval_icl_select._util.yaml_text import Function, as_yaml
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN
+from lm_eval_icl_select.core.specs import InitSpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.files import output_target, replace_file
 from lm_eval_icl_select.own_data import load
 from lm_eval_icl_select.own_data.choices import prefix_free
 from lm_eval_icl_select.own_data.columns import Columns
@@ -21,9 +24,6 @@ from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options, rea
 from lm_eval_icl_select.own_data.source import Source, entries
 from lm_eval_icl_select.own_data.splitting import LABEL_COLUMN, read_splits
 from lm_eval_icl_select.own_data.survey import Survey
-from lm_eval_icl_select.pool import DEFAULT_SCORE_SEED, PLACE_COLUMN
-from lm_eval_icl_select.specs import InitSpec
-from lm_eval_icl_select.yaml_text import Function, as_yaml
 
 _RESERVED = {LABEL_COLUMN, PLACE_COLUMN, "self", "true", "false", "none", "range", "dict", "loop"}
 # With more labels than this, a blank one is a gap in labelled data.

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lm_eval_icl_select._util.files import output_target, replace_file
+from lm_eval_icl_select.core.specs import REPORT_NAME, ReportSpec
 from lm_eval_icl_select.errors import UsageError, writing
-from lm_eval_icl_select.files import output_target, replace_file
-from lm_eval_icl_select.reporting.archive import Archive
 from lm_eval_icl_select.reporting.charts import render
 from lm_eval_icl_select.reporting.page import GENERATOR, Chapter, as_html, chapter_of
-from lm_eval_icl_select.specs import REPORT_NAME, ReportSpec
-from lm_eval_icl_select.store import Store, file_name
+from lm_eval_icl_select.reporting.run_directory import Archive
+from lm_eval_icl_select.storage.store import Store, file_name
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.collect.budget import Budget
-from lm_eval_icl_select.collect.crew import Crew, is_leader
+from lm_eval_icl_select._util.workers import Crew, is_leader
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.jobs.plan import distinct_runs, measuring_functions, plan_jobs
-from lm_eval_icl_select.jobs.saving import save_and_use
-from lm_eval_icl_select.jobs.scoring import score_jobs
-from lm_eval_icl_select.runlog import check_free
-from lm_eval_icl_select.scores import StoredScores
-from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import ScoreSpec
-from lm_eval_icl_select.store import Store
+from lm_eval_icl_select.scoring.budget import Budget
+from lm_eval_icl_select.scoring.execution import score_jobs
+from lm_eval_icl_select.scoring.plan import distinct_runs, measuring_functions, plan_jobs
+from lm_eval_icl_select.scoring.saving import save_and_use
+from lm_eval_icl_select.storage.run_log import check_free
+from lm_eval_icl_select.storage.score_file import StoredScores
+from lm_eval_icl_select.storage.store import Store
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM

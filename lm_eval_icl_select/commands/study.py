@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lm_eval_icl_select._util.files import check_writable, output_target, replace_file
+from lm_eval_icl_select._util.workers import Crew
 from lm_eval_icl_select.analysis.study_tables import examples_as_csv, findings_as_csv, points_as_csv
-from lm_eval_icl_select.collect.budget import Budget
-from lm_eval_icl_select.collect.crew import Crew
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import FIGURE_FORMATS, StudySpec
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.files import check_writable, output_target, replace_file
-from lm_eval_icl_select.jobs.plan import measuring_functions
-from lm_eval_icl_select.jobs.scoring import score_jobs
 from lm_eval_icl_select.reporting.charts import render
 from lm_eval_icl_select.reporting.studies import study_chart
-from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import FIGURE_FORMATS, StudySpec
-from lm_eval_icl_select.store import Store, file_name
+from lm_eval_icl_select.scoring.budget import Budget
+from lm_eval_icl_select.scoring.execution import score_jobs
+from lm_eval_icl_select.scoring.plan import measuring_functions
+from lm_eval_icl_select.storage.store import Store, file_name
+from lm_eval_icl_select.storage.study_file import StudyFile
 from lm_eval_icl_select.studies.running import carry_out, rehearse
-from lm_eval_icl_select.study_file import StudyFile
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM

@@ -19,10 +19,10 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from tqdm import tqdm
 
+from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.engine import forward, sizing, support
 from lm_eval_icl_select.engine.plan import Ids, Request, count_distinct_tokens
 from lm_eval_icl_select.engine.tokens import Endings, TokenMemo
-from lm_eval_icl_select.log import logger
 
 Answer = tuple[float, bool]
 EncodedRequest = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]

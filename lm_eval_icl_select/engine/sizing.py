@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lm_eval_icl_select.log import logger
+from lm_eval_icl_select._util.log import logger
 
 T = TypeVar("T")
 

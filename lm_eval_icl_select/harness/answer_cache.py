@@ -6,14 +6,14 @@ from typing import Any
 
 from lm_eval.api.model import CachingLM
 
+from lm_eval_icl_select.backends.fingerprint import dtype_of
+from lm_eval_icl_select.backends.info import tokeniser
+from lm_eval_icl_select.backends.model_settings import model_settings
+from lm_eval_icl_select.core.identity import ModelIdentity, ModelSettings, ReferenceAnswers
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.fingerprint import dtype_of
-from lm_eval_icl_select.harness.model_settings import model_settings
-from lm_eval_icl_select.harness.prompts import Prompter
-from lm_eval_icl_select.harness.recognition import Recogniser, hides_weights
-from lm_eval_icl_select.harness.tokens import tokeniser
-from lm_eval_icl_select.identity import ModelIdentity, ModelSettings, ReferenceAnswers
-from lm_eval_icl_select.store import Store
+from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.selection.recognition import Recogniser, hides_weights
+from lm_eval_icl_select.storage.store import Store
 
 _SAMPLE_TEXT = "Question: Which of 1,234 cafés opens first?\nAnswer:"
 

@@ -17,15 +17,15 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
-from lm_eval_icl_select.harness.folders import TASK_CONFIGS
-from lm_eval_icl_select.harness.names import (
+from lm_eval_icl_select._util.folders import TASK_CONFIGS
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.task_names import (
     explain_unknown,
     explain_unknown_selector,
     tag_name,
     task_name,
 )
-from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.selectors import SELECTORS
 
 
 @dataclass
@@ -52,7 +52,7 @@ class _PlusFactory(TaskFactory):
 
     def _task(self, config: dict[str, Any]) -> Any:
         # Here, because every lm-eval process imports this file, and few need that one.
-        from lm_eval_icl_select.harness.plus import PlusTask
+        from lm_eval_icl_select.prompting.plus_task import PlusTask
 
         return PlusTask(config, self._selector, self._requested_as)
 

@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 
 from lm_eval.tasks import TaskManager
 
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.backends.failures import foreign_errors
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.catalog import selection_entries
-from lm_eval_icl_select.harness.faults import foreign_errors
-from lm_eval_icl_select.harness.names import explain_unknown, explain_unknown_selector, task_name
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.task_names import (
+    explain_unknown,
+    explain_unknown_selector,
+    task_name,
+)
 
 
 class Loaded(NamedTuple):

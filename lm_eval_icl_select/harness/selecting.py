@@ -10,35 +10,35 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.model import CachingLM
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
-from lm_eval_icl_select.credentials import public_arguments
-from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.redaction import public_arguments
+from lm_eval_icl_select.backends.fingerprint import identify
+from lm_eval_icl_select.backends.info import remembering_tokens
+from lm_eval_icl_select.backends.loading import load_model
+from lm_eval_icl_select.backends.requests import check_answered, check_answers
+from lm_eval_icl_select.backends.server_checks import check_server_answers
+from lm_eval_icl_select.core.example import Example
+from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.answer_cache import claim_cache
-from lm_eval_icl_select.harness.asking import check_answered, check_answers
-from lm_eval_icl_select.harness.choice import check_add_ons, choose
 from lm_eval_icl_select.harness.current_model import (
     evaluated_arguments,
     evaluated_model,
     evaluated_tasks,
     shorten_tracebacks,
 )
-from lm_eval_icl_select.harness.fingerprint import identify
-from lm_eval_icl_select.harness.lookup import Lookup
-from lm_eval_icl_select.harness.models import load_model
-from lm_eval_icl_select.harness.names import explain_unknown_selector
-from lm_eval_icl_select.harness.options import Options
-from lm_eval_icl_select.harness.probing import log_biases
-from lm_eval_icl_select.harness.prompts import Prompter, prompt_format
-from lm_eval_icl_select.harness.recognition import evaluated_identity
 from lm_eval_icl_select.harness.registration import register
-from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.harness.server_checks import check_server_answers
-from lm_eval_icl_select.harness.template import Template, TemplateTask
-from lm_eval_icl_select.harness.tokens import remembering_tokens
-from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.pool import Example
+from lm_eval_icl_select.prompting.builder import Prompter, prompt_format
+from lm_eval_icl_select.prompting.calibration import log_biases
+from lm_eval_icl_select.prompting.task import Template, TemplateTask
+from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.options import Options
+from lm_eval_icl_select.selection.policy import check_add_ons, choose
+from lm_eval_icl_select.selection.recognition import evaluated_identity
 from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.store import Store
+from lm_eval_icl_select.selectors.task_names import explain_unknown_selector
+from lm_eval_icl_select.storage.store import Store
 
 CALIBRATED = "acc_calibrated"
 

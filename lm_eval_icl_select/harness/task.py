@@ -8,15 +8,15 @@ from typing import Any
 import datasets
 from pydantic import PositiveInt, ValidationError
 
+from lm_eval_icl_select._util.files import first_problem
+from lm_eval_icl_select.data.documents import Documents
+from lm_eval_icl_select.data.paper_splits import PaperSplits
+from lm_eval_icl_select.data.processing import process_split
+from lm_eval_icl_select.data.rows import Row, Table
+from lm_eval_icl_select.data.splits import Sizes, Splits, shared
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.files import first_problem
-from lm_eval_icl_select.harness.documents import Documents
-from lm_eval_icl_select.harness.paper_splits import PaperSplits
-from lm_eval_icl_select.harness.processing import process_split
-from lm_eval_icl_select.harness.rows import Row, Table
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.harness.splits import Sizes, Splits, shared
-from lm_eval_icl_select.harness.template import Template
+from lm_eval_icl_select.prompting.task import Template
 
 
 class PaperTemplate(Template, frozen=True, extra="forbid"):

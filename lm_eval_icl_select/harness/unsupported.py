@@ -47,8 +47,8 @@ def _names_ours(error: BaseException) -> bool:
 
 
 def _is_our_task(name: str) -> bool:
-    from lm_eval_icl_select.harness.names import tag_name, task_name
     from lm_eval_icl_select.selectors import SELECTORS
+    from lm_eval_icl_select.selectors.task_names import tag_name, task_name
 
     base, _, selector = name.rpartition("+")
     if base:
@@ -64,7 +64,7 @@ def _is_our_task(name: str) -> bool:
 def _templates() -> list[str]:
     import yaml
 
-    from lm_eval_icl_select.harness.folders import TASK_CONFIGS
+    from lm_eval_icl_select._util.folders import TASK_CONFIGS
 
     paths = TASK_CONFIGS.glob("*.yaml")
     return [yaml.load(path.read_bytes(), yaml.BaseLoader)["icl"]["name"] for path in paths]

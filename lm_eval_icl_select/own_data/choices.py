@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
+from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.log import logger
 
 
 def prefix_pair(choices: Sequence[str]) -> tuple[str, str] | None:

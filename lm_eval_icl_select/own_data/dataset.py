@@ -10,9 +10,9 @@ from typing import Any
 import datasets
 from pydantic import ValidationError
 
-from lm_eval_icl_select.digest import digest, sha256_of_file
+from lm_eval_icl_select._util.files import first_problem
+from lm_eval_icl_select._util.hashing import digest, sha256_of_file
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.files import first_problem
 from lm_eval_icl_select.own_data.choices import check_choices, choices_in
 from lm_eval_icl_select.own_data.opening import MAX_BYTES
 from lm_eval_icl_select.own_data.source import Source

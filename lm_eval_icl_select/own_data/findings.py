@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from enum import Enum
 from pathlib import Path
 
-from lm_eval_icl_select.log import logger
+from lm_eval_icl_select._util.log import logger
 
 _MAX_NAMED = 20
 

@@ -13,8 +13,8 @@ from typing import IO
 
 import pyarrow as pa
 
+from lm_eval_icl_select.core.specs import COMPRESSED
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.specs import COMPRESSED
 
 MAX_BYTES = 2**30
 MAX_ROWS = 5_000_000

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.own_data.columns import Columns, normalised
 from lm_eval_icl_select.own_data.reading import ReadOptions, read_columns
 

@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lm_eval_icl_select.digest import digest
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.core.example import PLACE_COLUMN
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.columns import Columns, normalised
 from lm_eval_icl_select.own_data.findings import Finding, Findings
@@ -25,7 +26,6 @@ from lm_eval_icl_select.own_data.source import (
     entries,
 )
 from lm_eval_icl_select.own_data.survey import MAX_RARE_ROWS
-from lm_eval_icl_select.pool import PLACE_COLUMN
 
 LABEL_COLUMN = "label"
 _NO_LABEL = -1

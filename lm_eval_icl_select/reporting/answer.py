@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, Standing
 from lm_eval_icl_select.analysis.leaderboard_tables import legend, table_of
+from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import stated_gain, warnings_about
 from lm_eval_icl_select.analysis.text import Scale, counted, verdict
-from lm_eval_icl_select.metrics import heading
-from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.scores import ScoreFile
+from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.storage.score_file import ScoreFile
 
 _VERDICTS = {
     "yes": "The difference stands after correcting for its table's comparisons.",

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import softmax
 
-from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel
-from lm_eval_icl_select.runlog import RunLog
+from lm_eval_icl_select.reporting.task_results import Case
 from lm_eval_icl_select.selectors.base import Recorded
 from lm_eval_icl_select.selectors.maxig import log_template_bias
+from lm_eval_icl_select.storage.run_log import RunLog
 
 _TITLE = "Template bias"
 _MOST_LABELS = 15

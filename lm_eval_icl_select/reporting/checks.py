@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lm_eval_icl_select.analysis.metrics import Metric, Probability
 from lm_eval_icl_select.analysis.signal import Signal, signal_in
 from lm_eval_icl_select.analysis.subsets import SubsetTable
-from lm_eval_icl_select.metrics import Metric, Probability
-from lm_eval_icl_select.runlog import RunHeader, RunLog
-from lm_eval_icl_select.scores import ScoreFile
+from lm_eval_icl_select.storage.run_log import RunHeader, RunLog
+from lm_eval_icl_select.storage.score_file import ScoreFile
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import coverage, warnings_about
 from lm_eval_icl_select.analysis.text import counted
-from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.scores import ScoredExample, ScoreFile
+from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.storage.score_file import ScoredExample, ScoreFile
 
 _MEASURES_OF_HARM = ("influence", "datamodel", "one_shot")
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from lm_eval_icl_select.analysis.overlap import Overlap, top_overlap
 from lm_eval_icl_select.analysis.text import TextTable
-from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel
+from lm_eval_icl_select.reporting.task_results import Case
 from lm_eval_icl_select.selectors import SELECTORS
 
 _TITLE = "Overlap with other models"

@@ -12,12 +12,12 @@ from lm_eval_icl_select.analysis.signal import WANTED_RELIABILITY, Signal
 from lm_eval_icl_select.analysis.subsets import Values, correlation
 from lm_eval_icl_select.analysis.text import counted
 from lm_eval_icl_select.analysis.uncertainty import ALPHA
-from lm_eval_icl_select.reporting.case import Case
+from lm_eval_icl_select.core.specs import MOST_SUBSETS
 from lm_eval_icl_select.reporting.charts import histogram, scatter
 from lm_eval_icl_select.reporting.checks import Check
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.scores import ScoreFile
-from lm_eval_icl_select.specs import MOST_SUBSETS
+from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.storage.score_file import ScoreFile
 
 _TITLE = "Are the scores signal?"
 _NOISE = "The scores cannot be told from noise"

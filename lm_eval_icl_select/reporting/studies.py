@@ -13,11 +13,11 @@ from lm_eval_icl_select.analysis.study_tables import (
     study_setting,
 )
 from lm_eval_icl_select.analysis.text import Scale
-from lm_eval_icl_select.reporting.case import Case
+from lm_eval_icl_select.core.specs import STUDIES
 from lm_eval_icl_select.reporting.charts import Chart, Mark, curves, intervals
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.specs import STUDIES
-from lm_eval_icl_select.study_file import StudyFile
+from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.storage.study_file import StudyFile
 
 _NEED_A_RANKING = ("quintiles", "patterns", "top")
 _OF_THE_MAXIG_PAPER = ("patterns", "labels", "top", "addons")

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from lm_eval_icl_select.analysis.subsets import correlation
-from lm_eval_icl_select.reporting.case import Case
 from lm_eval_icl_select.reporting.charts import scatter
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.scores import ScoreFile
+from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.storage.score_file import ScoreFile
 
 _TITLE = "What goes with influence?"
 _AXES = {

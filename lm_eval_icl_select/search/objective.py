@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr
 
-from lm_eval_icl_select.search.likeness import Floats
+from lm_eval_icl_select.search.kernel import Floats
 from lm_eval_icl_select.search.problem import Problem
 
 

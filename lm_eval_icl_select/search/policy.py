@@ -18,9 +18,9 @@ from heapq import nlargest
 from itertools import islice
 from random import Random
 
-from lm_eval_icl_select.balance import BalancedDraw
-from lm_eval_icl_select.search.belief import Belief, History
-from lm_eval_icl_select.search.likeness import Floats
+from lm_eval_icl_select.core.balance import BalancedDraw
+from lm_eval_icl_select.search.kernel import Floats
+from lm_eval_icl_select.search.posterior import Belief, History
 from lm_eval_icl_select.search.problem import Problem, Shots
 
 Request = tuple[Shots, list[int]]

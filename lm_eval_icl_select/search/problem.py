@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from lm_eval_icl_select.metrics import Metric
-from lm_eval_icl_select.pool import Example
+from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.core.example import Example
 
 T = TypeVar("T")
 Shots = tuple[int, ...]

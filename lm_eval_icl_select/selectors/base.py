@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from lm_eval_icl_select.metrics import Metric
+from lm_eval_icl_select.analysis.metrics import Metric
 
 if TYPE_CHECKING:
-    from lm_eval_icl_select.pool import Example
-    from lm_eval_icl_select.runlog import Measurement
+    from lm_eval_icl_select.core.example import Example
+    from lm_eval_icl_select.storage.run_log import Measurement
 
 Need = Literal[
     "subsets", "one_shot", "zero_shot", "content_free", "perplexity", "embeddings", "search"

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm_eval_icl_select.analysis.uncertainty import Mean
-from lm_eval_icl_select.runlog import Measurement
-from lm_eval_icl_select.search.belief import Belief, History
 from lm_eval_icl_select.search.policy import BASELINE_ROUNDS
+from lm_eval_icl_select.search.posterior import Belief, History
 from lm_eval_icl_select.search.problem import Problem
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scoring, Selector
+from lm_eval_icl_select.storage.run_log import Measurement
 
 
 def best_prompt(evidence: Evidence) -> Scoring:

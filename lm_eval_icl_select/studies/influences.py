@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from random import Random
 
+from lm_eval_icl_select.core.identity import model_names
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.advice import largest_pool
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.identity import model_names
+from lm_eval_icl_select.selection.advice import largest_pool
 from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.studies.lab import Lab, Source
-from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial, versus_random
+from lm_eval_icl_select.studies.context import Lab, Source
+from lm_eval_icl_select.studies.experiment import Arm, Contrast, Trial, versus_random
 
 _QUINTILES = ("bottom", "second", "middle", "fourth", "top")
 _BUDGET_DIVISORS = (16, 8, 4, 2, 1)

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 from random import Random
 
+from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.choice import probe_rows
-from lm_eval_icl_select.harness.probing import content_free_rows
-from lm_eval_icl_select.jobs.setting import metric_on_test
-from lm_eval_icl_select.metrics import Metric
-from lm_eval_icl_select.studies.lab import Lab
-from lm_eval_icl_select.studies.trial import Arm, Contrast, Trial, versus_random
+from lm_eval_icl_select.evaluation.setting import metric_on_test
+from lm_eval_icl_select.prompting.calibration import content_free_rows
+from lm_eval_icl_select.selection.policy import probe_rows
+from lm_eval_icl_select.studies.context import Lab
+from lm_eval_icl_select.studies.experiment import Arm, Contrast, Trial, versus_random
 
 _PATTERN_LENGTH = 4
 _PATTERNS = 16

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.analysis.position import Layout, Trend
-from lm_eval_icl_select.collect.bench import Ask, Bench
+from lm_eval_icl_select.core.specs import StudySpec
+from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError, WindowError
-from lm_eval_icl_select.harness.rows import Row
-from lm_eval_icl_select.log import logger
-from lm_eval_icl_select.selection import shuffled
-from lm_eval_icl_select.specs import StudySpec
-from lm_eval_icl_select.studies.lab import Lab
-from lm_eval_icl_select.study_file import Conclusions, Finding, PlacedExample, Point
+from lm_eval_icl_select.evaluation.evaluator import Ask, Bench
+from lm_eval_icl_select.selection.picking import shuffled
+from lm_eval_icl_select.storage.study_file import Conclusions, Finding, PlacedExample, Point
+from lm_eval_icl_select.studies.context import Lab
 
 _POSITIONS = 4
 _EXAMPLES = 100

@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Protocol
 
+from lm_eval_icl_select._util.workers import process_count
 from lm_eval_icl_select.analysis.uncertainty import holm
-from lm_eval_icl_select.collect.bench import Ask, Bench
-from lm_eval_icl_select.collect.crew import process_count
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.evaluation.evaluator import Ask, Bench
+from lm_eval_icl_select.evaluation.setting import variant_of
 from lm_eval_icl_select.harness.loading import TaskLoader
-from lm_eval_icl_select.harness.options import Options
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.jobs.setting import variant_of
-from lm_eval_icl_select.jobs.subject import Subject
-from lm_eval_icl_select.shell import ModelSpec
-from lm_eval_icl_select.specs import StudySpec
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.selection.options import Options
+from lm_eval_icl_select.storage.study_file import FORMAT, Conclusions, Finding, StudyFile
 from lm_eval_icl_select.studies import influences, maxig, position
-from lm_eval_icl_select.studies.lab import Lab
-from lm_eval_icl_select.study_file import FORMAT, Conclusions, Finding, StudyFile
+from lm_eval_icl_select.studies.context import Lab
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM

@@ -10,7 +10,7 @@ import pytest
 
 from lm_eval_icl_select import read_scores
 from lm_eval_icl_select.cli import main
-from lm_eval_icl_select.runlog import read_log
+from lm_eval_icl_select.storage.run_log import read_log
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.utils import simple_parse_args_string
 
 from lm_eval_icl_select import ModelSpec
+from lm_eval_icl_select.backends import api_client
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import ModelError, ScoresError, UsageError
-from lm_eval_icl_select.harness import api_client
-from lm_eval_icl_select.runlog import read_log
+from lm_eval_icl_select.storage.run_log import read_log
 from tests.support.models import tiny_model
 from tests.support.plain import GENERATING
 from tests.support.server import REFERENCE_REQUESTS, ModelServer

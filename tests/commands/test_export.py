@@ -12,8 +12,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_icl_select import ExportSpec, ModelSpec, export
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import ScoresError, UsageError
-from lm_eval_icl_select.harness.contexts import opening_to_copy
-from lm_eval_icl_select.scores import write_scores
+from lm_eval_icl_select.prompting.contexts import opening_to_copy
+from lm_eval_icl_select.storage.score_file import write_scores
 from tests.support.models import CHAT_TEMPLATE, BiasedLM, ScriptedLM, save_tiny
 from tests.support.plain import GENERATING, WritingLM, requests_of
 

@@ -8,7 +8,7 @@ import pytest
 from lm_eval_icl_select import CompareSpec, ExportSpec, ScoreSpec, compare, estimate, export
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.results import read_result
+from lm_eval_icl_select.storage.result_file import read_result
 from tests.support.models import BiasedLM, ScriptedLM
 
 SIZES = {"num_fewshot": 3, "pool": 10, "dev": 6}

@@ -3,10 +3,10 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 
 from lm_eval_icl_select import register
+from lm_eval_icl_select._util.folders import TASK_CONFIGS
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness import catalog, loading
 from lm_eval_icl_select.harness.catalog import selection_entries
-from lm_eval_icl_select.harness.folders import TASK_CONFIGS
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
 from lm_eval_icl_select.selectors import SELECTORS
 

@@ -11,7 +11,7 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, TaskIndex
 from lm_eval.tasks._yaml_loader import _import_func_in_yml, load_yaml
 
-from lm_eval_icl_select.harness.models import alone
+from lm_eval_icl_select.backends.loading import alone
 from tests.support.models import ScriptedLM
 
 

@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from lm_eval_icl_select.harness.user_code import code_hash
+from lm_eval_icl_select.task_code.hashing import code_hash
 
 ON_PATH = "import sys, pathlib\nsys.path.insert(0, str(pathlib.Path(__file__).parent))\n"
 CLEAN = "def clean(text):\n    return text.strip('EDIT')\n"

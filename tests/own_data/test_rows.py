@@ -15,9 +15,9 @@ from lm_eval_icl_select import InitSpec, init
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
-from lm_eval_icl_select.harness.plus import PlusTask
 from lm_eval_icl_select.own_data import load, with_prefix_free_choices
 from lm_eval_icl_select.own_data.choices import prefix_free
+from lm_eval_icl_select.prompting.plus_task import PlusTask
 from tests.support.models import ScriptedLM
 
 YAML = Path("notes.yaml")

@@ -12,7 +12,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
 from lm_eval_icl_select import report
-from lm_eval_icl_select.scores import write_scores
+from lm_eval_icl_select.storage.score_file import write_scores
 from tests.support.models import ScriptedLM
 from tests.support.page import Page
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lm_eval_icl_select import ReportSpec, report
-from lm_eval_icl_select.results import write_result
+from lm_eval_icl_select.storage.result_file import write_result
 from tests.support.page import Page
 from tests.support.results import result_of
 

@@ -11,10 +11,10 @@ import pytest
 
 from lm_eval_icl_select import ExportSpec, ModelSpec, ReportSpec, export, report
 from lm_eval_icl_select.cli import main
+from lm_eval_icl_select.core.specs import STUDIES
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.last_flags import Flags, read_flags, write_flags
 from lm_eval_icl_select.reporting.charts import Mark, histogram, intervals, render
-from lm_eval_icl_select.specs import STUDIES
+from lm_eval_icl_select.storage.flags_file import Flags, read_flags, write_flags
 from tests.support.models import BiasedLM, ScriptedLM, in_memory, tiny_model
 from tests.support.page import Page
 from tests.support.plain import GENERATING, WritingLM

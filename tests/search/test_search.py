@@ -9,7 +9,7 @@ import pytest
 from lm_eval_icl_select import estimate, read_scores, score
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import ModelError, ScoresError, UsageError
-from lm_eval_icl_select.runlog import read_log
+from lm_eval_icl_select.storage.run_log import read_log
 from tests.support.models import BiasedLM, ScriptedLM, in_memory, tiny_model
 from tests.support.toy import toy_rows
 

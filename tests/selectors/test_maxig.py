@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.stats import entropy
 
-from lm_eval_icl_select.pool import Example
-from lm_eval_icl_select.runlog import Measurement
+from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.selectors.base import Evidence, Recorded
 from lm_eval_icl_select.selectors.maxig import calibrated_entropies, entropies, log_template_bias
+from lm_eval_icl_select.storage.run_log import Measurement
 
 CHOICES = ("x", "y")
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from lm_eval_icl_select import InitSpec, estimate, init, study
+from lm_eval_icl_select.core.specs import STUDIES
 from lm_eval_icl_select.errors import IclSelectError, ScoresError, UsageError
-from lm_eval_icl_select.specs import STUDIES
 from tests.support.models import BiasedLM, ScriptedLM, in_memory, tiny_model
 from tests.support.plain import GENERATING, WritingLM
 from tests.support.toy import LABELS, toy_rows

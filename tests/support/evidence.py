@@ -1,6 +1,6 @@
-from lm_eval_icl_select.pool import Example
-from lm_eval_icl_select.runlog import Measurement
+from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.selectors.base import Evidence, Recorded
+from lm_eval_icl_select.storage.run_log import Measurement
 
 
 def evidence_of(pool_size, runs, need="subsets"):

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timezone
 
-from lm_eval_icl_select.results import Evaluation, Result, Setting
+from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting
 
 
 def result_of(selector, right, model="m", template="t", predictions=None, varied=False, minute=0):

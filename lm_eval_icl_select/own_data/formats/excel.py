@@ -10,8 +10,8 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
+from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.log import logger
 from lm_eval_icl_select.own_data.columns import HEADER_WITHIN, Columns, Records
 from lm_eval_icl_select.own_data.opening import check_size
 

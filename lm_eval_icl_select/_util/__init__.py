@@ -1,0 +1,1 @@
+"""Helpers that know nothing about few-shot selection: logging, hashing, files and workers."""

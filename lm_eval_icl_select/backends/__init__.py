@@ -1,0 +1,1 @@
+"""The language model: loading it, describing it, and sending it requests."""

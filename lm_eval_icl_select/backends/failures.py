@@ -1,0 +1,43 @@
+"""Report a failure of someone else's code as one error, with no secret in it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from lm_eval_icl_select._util.redaction import redact
+from lm_eval_icl_select.errors import IclSelectError, ModelError
+
+# The modules of lm-eval that log a server's URL or its reply.
+_LOGGING_REQUESTS = (
+    "models.api_models",
+    "models.gguf",
+    "models.litellm_llms",
+    "models.openai_completions",
+    "utils",
+)
+
+
+@contextmanager
+def foreign_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
+    """Backends raise anything, and their messages may quote a URL or a key."""
+
+    def without_secrets(record: logging.LogRecord) -> bool:
+        record.msg, record.args = redact(record.getMessage(), model_args), ()
+        return True
+
+    loggers = [logging.getLogger(f"lm_eval.{name}") for name in _LOGGING_REQUESTS]
+    for logger in loggers:
+        logger.addFilter(without_secrets)
+    try:
+        yield
+    except IclSelectError:
+        raise
+    except Exception as error:
+        cause = redact(f"{type(error).__name__}: {error}", model_args)
+        raise ModelError(f"{what}. {cause}\n{next_step}") from None
+    finally:
+        for logger in loggers:
+            logger.removeFilter(without_secrets)

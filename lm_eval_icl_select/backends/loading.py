@@ -1,0 +1,140 @@
+"""Load any of the harness's backends.
+
+This file sets `_rank` and `_world_size`, private names of lm-eval.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from dataclasses import replace
+
+from lm_eval.api.model import LM, CachingLM
+from lm_eval.api.registry import model_registry
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.redaction import (
+    is_argument_name,
+    runs_into_another_argument,
+    without_url_credentials,
+)
+from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.registration import register
+
+_BATCHING_THEMSELVES = ("vllm", "sglang")
+_SERVED = ("local-completions", "local-chat-completions")
+# The waits between eight tries add up to half a minute, which outlasts a quick restart.
+_TRIES = 8
+_CONCURRENT = 16
+_HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
+
+
+def with_defaults(spec: ModelSpec) -> ModelSpec:
+    """For `hf`, choose the best device present, and float32 if that is a CPU.
+
+    For other backends, send enough at once to keep them busy.
+    """
+    _check_arguments(spec)
+    if spec.model in _SERVED:
+        defaults = {"num_concurrent": _CONCURRENT, "max_retries": _TRIES}
+        return replace(spec, model_args={**defaults, **spec.model_args})
+    if spec.model in _BATCHING_THEMSELVES and "batch_size" not in spec.model_args:
+        return replace(spec, batch_size=spec.batch_size or "auto")
+    if spec.model not in _HUGGING_FACE:
+        return spec
+    import torch
+
+    if "pretrained" not in spec.model_args:
+        raise UsageError("Name the model, as in --model_args pretrained=gpt2.")
+    if "device_map" in spec.model_args and torch.cuda.is_available():
+        # Without this, lm-eval drops the map.
+        spec = replace(spec, model_args={"parallelize": True, **spec.model_args})
+    device = spec.device or spec.model_args.get("device")
+    if device is None and not torch.cuda.is_available() and torch.backends.mps.is_available():
+        return replace(spec, device="mps")
+    on_cpu = device == "cpu" or not (torch.cuda.is_available() or str(device).startswith("mps"))
+    if on_cpu and "dtype" not in spec.model_args:
+        logger.info("Loading in float32: 16-bit types are slow on most CPUs. Set dtype to change.")
+        return replace(spec, model_args={**spec.model_args, "dtype": "float32"})
+    return spec
+
+
+def load_model(model: LM | ModelSpec) -> LM:
+    """The backend to score with. `hf` becomes `hf-shared`."""
+    if not isinstance(model, ModelSpec):
+        # Not through `--use_cache`, whose keys leave out which model answered.
+        return _with_shared_prefixes(model.lm if isinstance(model, CachingLM) else model)
+    register()
+    _check_arguments(model)
+    if model.model not in model_registry:
+        raise UsageError(
+            f"Unknown --model {without_url_credentials(model.model)!r}. Name a backend, such as "
+            "hf, vllm or local-completions, and give the model as --model_args pretrained=NAME."
+        )
+    # As in lm_eval, `hf` takes "cuda" to mean a GPU if there is one.
+    device = model.device or ("cuda:0" if model.model in _HUGGING_FACE else None)
+    flags = {"device": device, "batch_size": model.batch_size}
+    arguments = {name: value for name, value in flags.items() if value is not None}
+    with foreign_errors("Cannot load the model", "Check --model_args.", model.model_args):
+        backend = model_registry.get(model.model)
+        return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
+
+
+def _check_arguments(spec: ModelSpec) -> None:
+    """Refuse typing slips. The messages quote no value, because it may hold a key."""
+    fix = "Write --model_args as name=value pairs with a comma between them."
+    if not all(map(is_argument_name, spec.model_args)):
+        raise UsageError(f"A name in --model_args cannot be that of an argument. {fix}")
+    flags = {"device": spec.device, "batch_size": spec.batch_size}
+    for name, value in (*spec.model_args.items(), *flags.items()):
+        if runs_into_another_argument(name, value):
+            raise UsageError(f"The value of `{name}` runs into another argument. {fix}")
+    url = str(spec.model_args.get("base_url", "http://"))
+    if spec.model in _SERVED and not url.strip().lower().startswith(("http://", "https://")):
+        raise UsageError("Start base_url with http:// or https:// in --model_args.")
+
+
+def check_one_each(spec: ModelSpec) -> None:
+    """Refuse a model that several processes cannot each have a copy of."""
+    if "tp_plan" in spec.model_args:
+        raise UsageError(
+            "tp_plan makes all processes one model, and here each runs a model of its own. "
+            "For a model that needs several GPUs, set parallelize=True instead."
+        )
+    if spec.model in _BATCHING_THEMSELVES:
+        raise UsageError(
+            f"{spec.model} spreads itself over the GPUs. Start one process, and set its parallel "
+            "sizes in --model_args."
+        )
+
+
+def seed_sampling(seed: int) -> None:
+    """So that what is sampled does not depend on what this process did before."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def alone(lm: LM) -> LM:
+    """A backend that takes itself for the only process, so that lm-eval gives it every row."""
+    if lm.world_size == 1:
+        return lm
+    own = copy.copy(lm)
+    own._rank, own._world_size = 0, 1
+    return own
+
+
+def is_hugging_face(lm: LM) -> bool:
+    # Importing the backend only to ask this would load torch.
+    module = sys.modules.get("lm_eval.models.huggingface")
+    return module is not None and isinstance(lm, module.HFLM)
+
+
+def _with_shared_prefixes(lm: LM) -> LM:
+    # A subclass may compute something else, so it keeps its own path.
+    if is_hugging_face(lm) and type(lm).__module__ == "lm_eval.models.huggingface":
+        from lm_eval_icl_select.engine.backend import SharedPrefixLM
+
+        return SharedPrefixLM.around(lm)
+    return lm

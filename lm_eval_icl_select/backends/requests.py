@@ -1,0 +1,128 @@
+"""Ask a backend, and pass on only answers that can be trusted."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import math
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
+from itertools import islice
+from typing import Any
+from weakref import WeakSet
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from tqdm import tqdm
+
+from lm_eval_icl_select.backends import api_client
+from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.replies import NO_ECHO
+from lm_eval_icl_select.errors import ModelError, UsageError
+
+_CHECK_THE_SERVER = "Check the server, then run the same command again. What was stored is kept."
+_SERVERS_CHECKED: WeakSet[LM] = WeakSet()
+NO_LOGLIKELIHOODS = (
+    "This backend only writes text, and this run needs log-likelihoods. It can score a "
+    "generate_until task, such as gsm8k+search, with search, influence, datamodel, best_set or "
+    "one_shot. For this task, use --model hf, vllm, or local-completions with "
+    "tokenizer_backend=huggingface,tokenized_requests=True."
+)
+
+
+def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any]]]:
+    """By prompt, request and repeat: a text, or a log-likelihood and whether it is greedy."""
+    requests = [request for prompt in prompts for request in prompt for _ in range(request.repeats)]
+    generates = requests[0].request_type == "generate_until"
+    answers = answers_to(lm, requests)
+    each = iter(answers) if generates else ((float(value), bool(best)) for value, best in answers)
+    responses = [[list(islice(each, request.repeats)) for request in prompt] for prompt in prompts]
+    if not generates:
+        check_answers(loglikelihoods(responses))
+    return responses
+
+
+def is_server(lm: LM) -> bool:
+    return hasattr(lm, "base_url")
+
+
+def answers_to(lm: LM, requests: list[Instance], show_progress: bool = False) -> list[Any]:
+    """The backend's answer to each request, all of one type. A failure raises `ModelError`."""
+    if not is_server(lm):
+        return _call(lm, requests)
+    title = "Requesting API"
+    with (
+        foreign_errors("The model failed", _CHECK_THE_SERVER, api_client.connection_arguments(lm)),
+        tqdm(desc=title, total=len(requests), disable=not show_progress) as bar,
+        # The API backends draw a progress bar for each call, whatever they are told.
+        redirect_stderr(io.StringIO()),
+    ):
+        needs_probe = not api_client.counts_reply_tokens(lm) and lm not in _SERVERS_CHECKED
+        if needs_probe and requests[0].request_type != "generate_until":
+            # In a format that we cannot count, a missing token shows only on a one-token answer.
+            _call(lm, [Instance("loglikelihood", {}, ("It is so", "."), 0)])
+            _SERVERS_CHECKED.add(lm)
+        return _call(lm, requests, bar.update)
+
+
+def _call(
+    lm: LM, requests: list[Instance], on_progress: Callable[[int], object] = lambda count: None
+) -> list[Any]:
+    generates = requests[0].request_type == "generate_until"
+    try:
+        if api_client.is_api_backend(lm):
+            answers = api_client.send(lm, requests, on_progress)
+        else:
+            method = lm.generate_until if generates else lm.loglikelihood
+            has_bar = "disable_tqdm" in inspect.signature(method).parameters
+            answers = list(method(requests, **({"disable_tqdm": True} if has_bar else {})))
+            on_progress(len(answers))
+    except NotImplementedError:
+        if generates:
+            raise
+        raise UsageError(NO_LOGLIKELIHOODS) from None
+    if len(answers) != len(requests):
+        raise ModelError(
+            f"The backend gave {len(answers)} answers to {len(requests)} requests. "
+            + _CHECK_THE_SERVER
+        )
+    check_answered(answers)
+    return answers
+
+
+def check_answered(answers: Sequence[Any]) -> None:
+    """Refuse what backends put in the place of an answer that they did not get."""
+    if failed := sum(answer is None for answer in answers):
+        raise ModelError(
+            f"The backend failed on {failed} of {len(answers)} requests. {_CHECK_THE_SERVER}"
+        )
+    # lm-eval sums no log-probabilities at all to the integer 0, and any others to a float.
+    values = (answer[0] for answer in answers if isinstance(answer, tuple))
+    if any(type(value) is int and not value for value in values):
+        raise ModelError(NO_ECHO)
+
+
+def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
+    """The log-likelihood of each request of each prompt."""
+    return loglikelihoods(respond(lm, prompts))
+
+
+def loglikelihoods(responses: Sequence[Sequence[Sequence[Any]]]) -> list[list[float]]:
+    return [
+        [repeats[0][0] for repeats in prompt if not isinstance(repeats[0], str)]
+        for prompt in responses
+    ]
+
+
+def check_answers(prompts: Sequence[Sequence[float]]) -> None:
+    """Refuse non-finite or all-zero log-likelihoods, whose accuracy would look ordinary."""
+    for values in prompts:
+        if not all(map(math.isfinite, values)):
+            raise ModelError(
+                f"The model gave non-finite log-likelihoods, {values}, which are not used. "
+                "float16 often overflows: set dtype=bfloat16 or dtype=float32 in --model_args."
+            )
+    # A model can be certain of one answer, but not of several choices, nor of every answer.
+    zeros = [len(values) for values in prompts if not any(values)]
+    if max(zeros, default=0) > 1 or len(zeros) == len(prompts) > 1:
+        raise ModelError(NO_ECHO)

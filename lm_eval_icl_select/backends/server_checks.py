@@ -1,0 +1,98 @@
+"""Give our tasks' requests in `lm_eval.evaluate` the checks that scoring has.
+
+A task cannot wrap the harness's call to the model, so it replaces that method of the model for one
+call. The requests of other tasks go to the stock method.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM, CachingLM, hash_args
+
+from lm_eval_icl_select.backends.requests import answers_to, is_server
+
+
+def check_server_answers(model: LM | CachingLM, requests: Sequence[Instance]) -> None:
+    """Have the evaluation under way check the answers to `requests`, if a server gives them."""
+    if not requests or not is_server(model):
+        return
+    name = requests[0].request_type
+    call = vars(model).get(name)
+    if not isinstance(call, _CheckedCall):
+        call = _CheckedCall(model, name)
+        setattr(model, name, call)
+    call.add(requests)
+
+
+class _CheckedCall:
+    """Stands in for `loglikelihood` or `generate_until` until it is called with our requests."""
+
+    def __init__(self, model: LM | CachingLM, name: str) -> None:
+        self._model, self._name = model, name
+        self._stock, self._replaced = getattr(model, name), vars(model).get(name)
+        # By id, and kept alive so that the ids stay theirs. `Instance` is not hashable.
+        self._ours: dict[int, Instance] = {}
+
+    def add(self, requests: Iterable[Instance]) -> None:
+        self._ours |= {id(request): request for request in requests}
+
+    def __call__(self, requests: list[Instance], *args: Any, **kwargs: Any) -> list[Any]:
+        ours = [request for request in requests if id(request) in self._ours]
+        others = [request for request in requests if id(request) not in self._ours]
+        if not ours:
+            return list(self._stock(requests, *args, **kwargs))
+        self._restore()
+        checked = iter(_checked_answers(self._model, ours))
+        stock = iter(self._stock(others, *args, **kwargs) if others else [])
+        return [next(checked if id(request) in self._ours else stock) for request in requests]
+
+    def _restore(self) -> None:
+        if self._replaced is None:
+            vars(self._model).pop(self._name, None)
+        else:
+            setattr(self._model, self._name, self._replaced)
+
+
+class _CheckedCache:
+    """The checked answers in a `--use_cache` file, with the interface of lm-eval's `CacheHook`.
+
+    They have keys of their own, because lm-eval's entries may be failures that it took for answers.
+    """
+
+    def __init__(self, cache: CachingLM) -> None:
+        self._entries = cache.dbdict
+
+    def get(self, request: Instance) -> Any:
+        is_sampled = request.request_type == "generate_until" and request.args[1].get("do_sample")
+        key = self._key(request.request_type, request.args)
+        return None if is_sampled else self._entries.get(key)
+
+    def add_partial(self, request_type: str, args: Iterable[Any], answer: Any) -> None:
+        # A zero or non-finite log-likelihood may yet be refused, and must not outlive its cause.
+        if isinstance(answer, str) or (answer and answer[0] and math.isfinite(answer[0])):
+            self._entries[self._key(request_type, args)] = answer
+
+    @staticmethod
+    def _key(request_type: str, args: Iterable[Any]) -> str:
+        return str(hash_args(f"lm_eval_icl_select.{request_type}", args))
+
+
+def _checked_answers(model: LM | CachingLM, requests: list[Instance]) -> list[Any]:
+    if not isinstance(model, CachingLM):
+        return answers_to(model, requests, show_progress=True)
+    cache, lm = _CheckedCache(model), copy.copy(model.lm)
+    lm.set_cache_hook(cache)  # So that an interrupted run keeps what it has paid for.
+    answers = [cache.get(request) for request in requests]
+    missing = [index for index, answer in enumerate(answers) if answer is None]
+    if missing:
+        fresh = answers_to(lm, [requests[index] for index in missing], show_progress=True)
+        for index, answer in zip(missing, fresh, strict=True):
+            cache.add_partial(requests[index].request_type, requests[index].args, answer)
+            answers[index] = answer
+        model.dbdict.commit()
+    return answers

@@ -1,1 +1,0 @@
-"""What to ask the model, and the resumable loop that asks it."""

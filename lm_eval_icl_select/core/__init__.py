@@ -1,0 +1,1 @@
+"""The types that every other package shares: examples, model identity and command specs."""

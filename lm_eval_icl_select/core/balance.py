@@ -1,0 +1,62 @@
+"""Draw k examples with their labels in equal numbers, as far as the pool allows."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from fractions import Fraction
+from random import Random
+
+from lm_eval_icl_select.core.example import Example
+
+
+class BalancedDraw:
+    """Draws pool indices in random order. Where choices differ by example, it does not balance.
+
+    No example is drawn more often than `max_frequency`, unless k is too large for that.
+    """
+
+    def __init__(
+        self, pool: Sequence[Example], k: int, max_frequency: Fraction = Fraction(1)
+    ) -> None:
+        has_labels = len({example.choices for example in pool}) == 1
+        by_label: dict[int | None, list[int]] = defaultdict(list)
+        # In id order, so that a draw depends on the pool's content and not on its order.
+        for index in sorted(range(len(pool)), key=lambda index: pool[index].id):
+            by_label[pool[index].label if has_labels else None].append(index)
+        groups = sorted(by_label.values(), key=len)
+        frequency = max(max_frequency, Fraction(k, len(pool)))
+
+        self._quotas: list[tuple[list[int], Fraction]] = []
+        slots_left = Fraction(k)
+        for place, group in enumerate(groups):
+            quota = min(slots_left / (len(groups) - place), frequency * len(group))
+            self._quotas.append((group, quota))
+            slots_left -= quota
+
+    def __call__(self, random: Random) -> tuple[int, ...]:
+        drawn = [
+            index for group, count in self._counts(random) for index in random.sample(group, count)
+        ]
+        random.shuffle(drawn)
+        return tuple(drawn)
+
+    @property
+    def has_fixed_counts(self) -> bool:
+        return all(quota.denominator == 1 for _, quota in self._quotas)
+
+    def fewest_outcomes(self) -> int:
+        """The number of different draws if `has_fixed_counts`, and otherwise a lower bound."""
+        counts = self._counts(Random(0))
+        orders = math.factorial(sum(count for _, count in counts))
+        return orders * math.prod(math.comb(len(group), count) for group, count in counts)
+
+    def _counts(self, random: Random) -> list[tuple[list[int], int]]:
+        """Round each quota up or down, so that they sum to k and are right on average."""
+        counts = []
+        reached = Fraction(random.random())
+        for group, quota in random.sample(self._quotas, len(self._quotas)):
+            counts.append((group, math.floor(reached + quota) - math.floor(reached)))
+            reached += quota
+        return counts

@@ -1,0 +1,66 @@
+"""Several splits, or a task's written samples, read as one sequence of documents."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import datasets
+
+from lm_eval_icl_select._util.hashing import digest
+
+
+class Documents:
+    """Each part keeps its own columns and types, and each sample its own keys.
+
+    One Arrow table would not: it drops a key that the first sample lacks, and fills gaps with None.
+    """
+
+    def __init__(self, parts: Sequence[datasets.Dataset | list[dict[str, Any]]]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        part = bisect_right(self._starts, index) - 1
+        return dict(self._parts[part][index - self._starts[part]])
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(dict.fromkeys(name for part in self._parts for name in _columns(part)))
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the content. For a data set, only `datasets` computes that cheaply."""
+        return digest(
+            [repr(part) if isinstance(part, list) else part._fingerprint for part in self._parts]
+        )
+
+    def values(self, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+        """For each document, its values in those of `columns` that its part has."""
+        for part in self._parts:
+            available = _columns(part)
+            names = [name for name in columns if name in available] or sorted(available)
+            if isinstance(part, list):
+                yield from zip(*(_sample_column(part, name) for name in names), strict=True)
+            else:
+                for batch in part.select_columns(names).iter(batch_size=10_000):
+                    yield from zip(*(batch[name] for name in names), strict=True)
+
+
+def _columns(part: datasets.Dataset | list[dict[str, Any]]) -> list[str]:
+    if isinstance(part, list):
+        return list(dict.fromkeys(name for sample in part for name in sample))
+    return list(part.column_names)
+
+
+def _sample_column(samples: Sequence[dict[str, Any]], name: str) -> list[Any]:
+    """Stored row keys hash a column that mixes 7 with "seven" as text."""
+    values = [sample.get(name) for sample in samples]
+    if any(isinstance(value, str) for value in values):
+        return [None if value is None else str(value) for value in values]
+    return values

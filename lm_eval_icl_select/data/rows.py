@@ -1,0 +1,131 @@
+"""Rows of a data set, in seeded orders that depend on their content and not on their place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import datasets
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.core.example import Example
+from lm_eval_icl_select.data.documents import Documents
+
+Render = Callable[[dict[str, Any]], Example]
+
+
+class Row(dict[str, Any]):
+    """A document that is rendered at most once."""
+
+    def __init__(self, doc: dict[str, Any], render: Render, key: str = "") -> None:
+        super().__init__(doc)
+        self.key = key
+        self.rendered: dict[tuple[str, object], Any] = {}
+        self.false_label: int | None = None
+        self._render = render
+
+    @cached_property
+    def example(self) -> Example:
+        return self._render(self)
+
+    def relabelled(self, label: int) -> Row:
+        row = Row(self, self._render, self.key)
+        row.false_label = label
+        return row
+
+
+@dataclass
+class Stratum:
+    size: int
+    rows: Iterator[Row]
+
+
+class Table:
+    """One split. Only the rows that a draw reaches are rendered."""
+
+    def __init__(
+        self,
+        dataset: datasets.Dataset | Documents,
+        input_columns: Sequence[str],
+        label_columns: Sequence[str],
+        render: Render,
+        shows_missing_value: Callable[[Row], bool] = lambda row: False,
+    ) -> None:
+        """`label_columns` is empty when choices differ by row, so that labels mean nothing."""
+        self.shows_missing_value = shows_missing_value
+        self._dataset = dataset if isinstance(dataset, Documents) else Documents([dataset])
+        self._input_columns = input_columns
+        self._label_columns = label_columns
+        self._render = render
+        self._rows: dict[int, Row] = {}
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def order(self, seed: object) -> NDArray[np.intp]:
+        return np.argsort(_scramble(self._keys ^ np.uint64(int(digest(seed), 16))), kind="stable")
+
+    def strata(self, seed: object, by_label: bool) -> dict[int | None, Stratum]:
+        """The labelled rows in the seed's order: a stratum for each label, or one of all."""
+        order = self.order(seed)
+        if not (by_label and self._label_columns):
+            return {None: Stratum(len(order), self._labelled(order))}
+        groups = {label: order[self._labels[order] == label] for label in np.unique(self._labels)}
+        return {
+            int(label): Stratum(len(group), self._labelled(group))
+            for label, group in groups.items()
+            if label >= 0
+        }
+
+    def find(self, keys: Sequence[str]) -> dict[str, list[Row]]:
+        """The usable rows with each key, labelled ones first."""
+        wanted = np.array([int(key, 16) for key in keys], dtype=np.uint64)
+        found = defaultdict(list)
+        rows = map(self.row, np.flatnonzero(np.isin(self._keys, wanted)).tolist())
+        usable = (row for row in rows if not self.shows_missing_value(row))
+        for row in sorted(usable, key=lambda row: row.example.label is None):
+            found[row.key].append(row)
+        return found
+
+    def _labelled(self, indices: NDArray[np.intp]) -> Iterator[Row]:
+        rows = (self.row(int(index)) for index in indices)
+        return (row for row in rows if row.example.label is not None)
+
+    def owns(self, row: Row) -> bool:
+        return any(own is row for own in self._rows.values())
+
+    def row(self, index: int) -> Row:
+        if index not in self._rows:
+            key = f"{self._keys[index]:016x}"
+            self._rows[index] = Row(self._dataset[index], self._render, key)
+        return self._rows[index]
+
+    @cached_property
+    def _keys(self) -> NDArray[np.uint64]:
+        inputs = self._dataset.values(self._input_columns)
+        hashes = (int(digest(values), 16) for values in inputs)
+        return np.fromiter(hashes, dtype=np.uint64, count=len(self._dataset))
+
+    @cached_property
+    def _labels(self) -> NDArray[np.intp]:
+        """Each row's label, or -1. One row is rendered for each distinct raw label."""
+        known: dict[str, int] = {}
+        labels = np.empty(len(self._dataset), dtype=np.intp)
+        for index, values in enumerate(map(repr, self._dataset.values(self._label_columns))):
+            if values not in known:
+                label = self.row(index).example.label
+                known[values] = -1 if label is None else label
+            labels[index] = known[values]
+        return labels
+
+
+def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The SplitMix64 finaliser, so that each seed gives an unrelated order."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

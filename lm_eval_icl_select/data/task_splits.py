@@ -1,0 +1,199 @@
+"""Pool and dev for a task that keeps its own test set."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.data.deduplication import (
+    ContainedQuestions,
+    NearCopyIndex,
+    duplicate_key,
+)
+from lm_eval_icl_select.data.rows import Row, Stratum, Table
+from lm_eval_icl_select.data.splits import Draw, Sizes, Splits, interleave
+from lm_eval_icl_select.errors import RowError, UsageError
+
+DEFAULT_POOL = DEFAULT_DEV = 100
+# So that a split of millions costs little more than one of thousands.
+ROWS_CONSIDERED = 10_000
+
+
+@dataclass
+class _Candidates:
+    rows: dict[str, Row] = field(default_factory=dict)
+    """By duplicate key."""
+    repeats_of_test: int = 0
+    first_fault: RowError | None = None
+    first_with_missing_value: Row | None = None
+
+
+class OwnSplits(Splits):
+    def __init__(
+        self,
+        name: str,
+        k: int,
+        pool: Table,
+        dev: Table | None,
+        test: Table,
+        *,
+        can_ask_pool: bool,
+        takes_unlabelled: bool,
+        has_choices: bool,
+    ) -> None:
+        self._name, self._k = name, k
+        self._pool, self._dev, self._test = pool, dev, test
+        self.can_ask_pool = can_ask_pool
+        self.takes_unlabelled = takes_unlabelled
+        self._has_choices = has_choices
+        self._known: dict[tuple[Table, int, int], _Candidates] = {}
+
+    @cached_property
+    def test(self) -> list[Row]:
+        rows = [self._test.row(index) for index in range(len(self._test))]
+        if count := sum(map(self._test.shows_missing_value, rows)):
+            logger.warning(
+                "%s: %d test rows lack a value that the template uses. They are tested as the "
+                "plain task tests them. To leave them out, filter them in process_docs.",
+                self._name,
+                count,
+            )
+        return rows
+
+    @cached_property
+    def labels(self) -> tuple[str, ...] | None:
+        rows = self._candidates(self._pool, DEFAULT_SCORE_SEED).rows.values()
+        choices = {row.example.choices for row in (*rows, *self.test)}
+        return choices.pop() if self._has_choices and len(choices) == 1 else None
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        """With few rows, half of them each, as long as the pool then fills a prompt."""
+        rows = self._candidates(self._pool, DEFAULT_SCORE_SEED).rows
+        if self.takes_unlabelled or self._dev is None:
+            return Sizes(min(DEFAULT_POOL, len(rows)), DEFAULT_DEV)
+        others = self._candidates(self._dev, DEFAULT_SCORE_SEED).rows
+        total = len(rows.keys() | others.keys())
+        pool = min(DEFAULT_POOL, len(rows), max((total + 1) // 2, self._k + 1))
+        return Sizes(pool, max(min(DEFAULT_DEV, total - pool), 1))
+
+    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
+        candidates = self._candidates(self._pool, seed, pool_size + dev_size)
+        pool = self._take([*candidates.rows.values()], pool_size, stratified, ["pool", seed])
+        repeats = candidates.repeats_of_test
+        return Draw(pool, self.draw_dev(dev_size, seed, pool), repeats)
+
+    def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
+        if self._dev is None:
+            return []
+        taken = {duplicate_key(*self._question(row)) for row in pool}
+        rows = self._candidates(self._dev, seed, len(pool) + size).rows
+        left = [row for key, row in rows.items() if key not in taken]
+        if not self.can_ask_pool:
+            questions = ContainedQuestions(_texts(left), _texts(self.test))
+            shown = {index for row in pool for index in questions.found_in(_whole(row))}
+            left = [row for index, row in enumerate(left) if index not in shown]
+        return self._take(left, size, True, ["dev", seed])
+
+    def is_tested(self, row: Row) -> bool:
+        return self._is_tested(row, is_shot=not self.can_ask_pool and self._pool.owns(row))
+
+    def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
+        return self._pool.find(keys)
+
+    def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
+        return {} if self._dev is None else self._dev.find(keys)
+
+    def _take(self, rows: Sequence[Row], size: int, stratified: bool, seed: object) -> list[Row]:
+        groups = defaultdict(list)
+        for row in rows:
+            if row.example.label is not None or not stratified:
+                groups[row.example.label if stratified and self.labels else None].append(row)
+        strata = {label: Stratum(len(group), iter(group)) for label, group in groups.items()}
+        return interleave(strata, size, excluded=[], balanced=False, seed=seed)
+
+    def _candidates(self, table: Table, seed: int, wanted: int = 0) -> _Candidates:
+        count = max(ROWS_CONSIDERED, 2 * wanted)
+        if (table, seed, count) not in self._known:
+            found = _Candidates()
+            for index in table.order(["candidates", seed])[:count].tolist():
+                self._consider(table, table.row(index), found)
+            if table is self._pool:
+                self._check_pool(found)
+            self._known[table, seed, count] = found
+        return self._known[table, seed, count]
+
+    def _consider(self, table: Table, row: Row, found: _Candidates) -> None:
+        try:
+            question = self._question(row)
+        except RowError as error:  # The plain task runs too, unless it draws this row.
+            found.first_fault = found.first_fault or error
+            return
+        if table.shows_missing_value(row):
+            found.first_with_missing_value = found.first_with_missing_value or row
+        elif self._is_tested(row, is_shot=table is self._pool):
+            found.repeats_of_test += 1
+        elif row.example.label is not None or self.takes_unlabelled:
+            found.rows.setdefault(duplicate_key(*question), row)
+
+    def _is_tested(self, row: Row, is_shot: bool) -> bool:
+        if self._test_index.has_copy_of(*self._question(row)):
+            return True
+        is_rendered_apart = is_shot and not self.can_ask_pool
+        return (
+            is_rendered_apart and next(self._test_questions.found_in(_whole(row)), None) is not None
+        )
+
+    def _check_pool(self, found: _Candidates) -> None:
+        if not found.rows:
+            raise found.first_fault or self._nothing_left(found)
+        answers = {row.example.answer for row in (*found.rows.values(), *self.test)}
+        if len(answers) == 1 < len(found.rows) and not self._has_choices:
+            raise UsageError(
+                f"{self._name} has no answers to show as examples: its doc_to_target gives "
+                f"{answers.pop()!r} for every row. A task whose rows hold their answers works."
+            )
+
+    def _nothing_left(self, found: _Candidates) -> UsageError:
+        if found.first_with_missing_value:
+            return UsageError(
+                f"{self._name} has no rows to take examples from: its template would show a "
+                "missing value as None. Fill in the values, or write an optional column as "
+                "{{column or ''}}. One such row: "
+                f"{str(found.first_with_missing_value)[:300]}"
+            )
+        if found.repeats_of_test:
+            return UsageError(
+                f"{self._name} has no rows to take examples from: all {found.repeats_of_test} "
+                "labelled rows of its other splits repeat a test row. Give it a split of its own."
+            )
+        return UsageError(
+            f"{self._name} has no labelled row to take examples from: its doc_to_target must give "
+            "an answer, and where there are choices one of them or its place. To choose rows to "
+            "label, put `icl_unlabelled: true` in the task's metadata and use cbs_maxig."
+        )
+
+    @cached_property
+    def _test_index(self) -> NearCopyIndex:
+        return NearCopyIndex(map(self._question, self.test))
+
+    @cached_property
+    def _test_questions(self) -> ContainedQuestions:
+        dev = self._candidates(self._dev, DEFAULT_SCORE_SEED).rows if self._dev else {}
+        return ContainedQuestions(_texts(self.test), _texts([*dev.values()]))
+
+    def _question(self, row: Row) -> tuple[str, tuple[str, ...]]:
+        """The input and its choices. With no choices, an example holds its answer there."""
+        return row.example.text, row.example.choices if self._has_choices else ()
+
+
+def _texts(rows: Sequence[Row]) -> list[str]:
+    return [row.example.text for row in rows]
+
+
+def _whole(row: Row) -> str:
+    return "\n".join([row.example.text, *row.example.choices])

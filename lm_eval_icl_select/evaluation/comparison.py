@@ -1,0 +1,226 @@
+"""What a comparison is made of: one entry for each task and k, with a job for each seed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select._util.workers import from_leader
+from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import CompareSpec
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import IclSelectError, UsageError
+from lm_eval_icl_select.evaluation.score_files import Contender, contenders
+from lm_eval_icl_select.evaluation.setting import metric_on_test, rows_on_test, variant_of
+from lm_eval_icl_select.harness.loading import TaskLoader
+from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
+from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, samples_answers
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.plan import Job, asked_sizes, plan_job
+from lm_eval_icl_select.selection.options import Options
+from lm_eval_icl_select.selection.policy import check_add_ons
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
+from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
+from lm_eval_icl_select.storage.store import Store
+
+if TYPE_CHECKING:
+    from lm_eval.api.model import LM
+
+
+class Failure(NamedTuple):
+    task: str
+    num_fewshot: int | None
+    message: str
+
+    @property
+    def where(self) -> str:
+        return self.task if self.num_fewshot is None else f"{self.task} at k={self.num_fewshot}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    task: SelectingTask
+    setting: Setting
+    options: Options
+    metric: Metric
+    jobs: dict[int, Job]
+    """By evaluation seed. One job serves them all, unless the score seed varies."""
+    stored: StoredScores | None
+    """The score file to test as it is. With None, the jobs are scored."""
+
+    @property
+    def first_job(self) -> Job:
+        return next(iter(self.jobs.values()))
+
+    def path(self, store: Store) -> Path:
+        return store.result_path(self.first_job.subject.identity, self.task.task_name, self.setting)
+
+    def result(self, store: Store) -> Result | None:
+        return read_result(path) if (path := self.path(store)).exists() else None
+
+    def reusable(
+        self, result: Result | None, scores: Mapping[Job, ScoreFile]
+    ) -> dict[int, Evaluation]:
+        """By seed, the stored evaluations that were made with these scores."""
+        current = {job: file.picks_hash for job, file in scores.items()}
+        stored = result.with_helpers(self.setting.helpers) if result else []
+        return {
+            seed: evaluation
+            for seed, evaluation in stored
+            if seed in self.jobs and evaluation.scores == current.get(self.jobs[seed])
+        }
+
+    def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
+        """`seeds`, grouped where they give the same prompt."""
+        selector = SELECTORS[self.task.template.selector]
+        is_fixed = (
+            (self.setting.num_fewshot == 1 or not self.options.shuffles(selector))
+            and selector.score is not None
+            and self.options.icl_labels != "random"
+            and not self.setting.varies_score_seed
+            and not samples_answers(self.task)
+        )
+        seeds = list(seeds)
+        return [seeds] if is_fixed and seeds else [[seed] for seed in seeds]
+
+
+class Contest(NamedTuple):
+    entries: list[Entry]
+    failures: list[Failure]
+    subject: Subject
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that need scoring."""
+        entries = (entry for entry in self.entries if entry.stored is None)
+        return list(dict.fromkeys(job for entry in entries for job in entry.jobs.values()))
+
+
+def plan_contest(model: LM | ModelSpec, spec: CompareSpec, dry_run: bool = False) -> Contest:
+    scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
+    if options.icl_dir or options.icl_scores:
+        raise UsageError(
+            "compare finds or makes its own scores. Use --dir, not icl_dir or icl_scores."
+        )
+    if options.icl_set_aside:
+        scoring = replace(scoring, set_aside=options.icl_set_aside)
+        spec = replace(spec, scoring=scoring)
+    metadata = {
+        **scoring.task_metadata,
+        **options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True),
+    }
+    loader = TaskLoader(
+        scoring.task_names,
+        scoring.selector_names,
+        scoring.include_path,
+        metadata,
+        scoring.gen_kwargs,
+    )
+    templates: dict[object, dict[str, SelectingTask]] = defaultdict(dict)
+    failures = []
+    for name in loader.names_with("random"):
+        try:
+            for task in loader.load(name).tasks:
+                SELECTORS[task.template.selector]  # Another package's selector may fail to load.
+                templates[task.template.name, config_hash(task)][task.template.selector] = task
+        except IclSelectError as error:
+            failures.append(Failure(name, None, str(error)))
+    every_task = [task for tasks in templates.values() for task in tasks.values()]
+    subject = Subject.load(model, scoring, every_task, dry_run)
+    entries = []
+    for tasks, k in product(templates.values(), spec.ks):
+        try:
+            k = check_add_ons(next(iter(tasks.values())), options, k)
+            given = replace(scoring, num_fewshot=k, limit=spec.limit)
+            found = from_leader(partial(contenders, list(tasks.values()), subject, given))
+        except IclSelectError as error:
+            failures += [Failure(task.task_name, k, str(error)) for task in tasks.values()]
+            continue
+        for contender in found:
+            task = tasks[contender.selector]
+            try:
+                entries.append(_entry(task, subject, spec, options, contender))
+            except IclSelectError as error:
+                failures.append(Failure(task.task_name, k, str(error)))
+    return Contest(_in_own_tables(entries), list(dict.fromkeys(failures)), subject)
+
+
+def _entry(
+    task: SelectingTask, subject: Subject, spec: CompareSpec, options: Options, contender: Contender
+) -> Entry:
+    scoring = contender.scoring
+    score_seeds = {
+        seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
+    }
+    jobs = {
+        score_seed: plan_job(task, subject, replace(scoring, score_seed=score_seed))
+        for score_seed in dict.fromkeys(score_seeds.values())
+    }
+    job, template = next(iter(jobs.values())), task.template
+    test = rows_on_test(task, spec.limit)
+    metric = Metric([]) if options.icl_calibrate else metric_on_test(task, scoring.metric, [])
+    score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
+    rows = task.splits.draw(*asked_sizes(task, scoring), score_seed, True)
+    setting = Setting(
+        model_key=subject.identity.key,
+        template=template.name,
+        num_fewshot=job.k,
+        variant=variant_of(job, options),
+        metric=CALIBRATED if options.icl_calibrate else metric.name,
+        test_rows=len(test),
+        varies_score_seed=spec.vary_score_seed,
+        details={
+            **job.planner.settings(test),
+            "token_limit": job.planner.prompter.limit,
+            "test": _whole_content(test) if task.is_plus else _content(test),
+            "pool": _content(rows.pool),
+            "dev": _content(rows.dev),
+            "score_seed": score_seed,
+            **({"metric": metric.identity} if metric.identity else {}),
+            **({"samples": True} if samples_answers(task) else {}),
+        },
+        helpers=helpers_hash(task),
+    )
+    by_seed = {seed: jobs[score_seed] for seed, score_seed in score_seeds.items()}
+    return Entry(
+        task, setting, options, metric, by_seed, None if spec.vary_score_seed else contender.stored
+    )
+
+
+def _in_own_tables(entries: Sequence[Entry]) -> list[Entry]:
+    """Name the sizes of entries that would otherwise compete for one table."""
+    distinct = {(entry.task.task_name, entry.setting.hash): entry for entry in entries}.values()
+    tables = defaultdict(set)
+    for entry in distinct:
+        tables[entry.setting.table].add(entry.setting.hash)
+
+    def with_sizes(entry: Entry) -> Entry:
+        job = entry.first_job
+        pool, dev = asked_sizes(entry.task, job.spec)
+        words = [entry.setting.variant, f"pool {pool}", f"dev {dev}"]
+        if job.spec.seed_of_scoring != DEFAULT_SCORE_SEED:
+            words.append(f"score seed {job.spec.seed_of_scoring}")
+        variant = ", ".join(filter(None, words))
+        return replace(entry, setting=entry.setting.model_copy(update={"variant": variant}))
+
+    return [
+        with_sizes(entry) if len(tables[entry.setting.table]) > 1 else entry for entry in distinct
+    ]
+
+
+def _content(rows: Iterable[Row]) -> str:
+    return digest([(row.key, row.example.label) for row in rows])
+
+
+def _whole_content(rows: Iterable[Row]) -> str:
+    """A task's own metrics may read any column."""
+    return digest([{**row, PLACE_COLUMN: None} for row in rows])

@@ -1,0 +1,85 @@
+"""Which prompts a comparison tests: those in use, or else new ones, and `random` beside each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from lm_eval_icl_select.core.specs import ScoreSpec
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from
+from lm_eval_icl_select.selection.mismatch import mismatch
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
+from lm_eval_icl_select.storage.store import Store
+
+
+class Contender(NamedTuple):
+    """One selector of a template, with its scoring flags."""
+
+    selector: str
+    scoring: ScoreSpec
+    stored: StoredScores | None = None
+    """The file to test as it is. With None, the selector is scored."""
+
+
+def contenders(
+    tasks: Sequence[SelectingTask], subject: Subject, given: ScoreSpec
+) -> list[Contender]:
+    """`tasks` are of one template.
+
+    A selector with no score file takes the sizes of one that has, so that they share a table.
+    """
+    selecting = [task for task in tasks if task.template.selector != "random"]
+    has_baseline = 0 < len(selecting) < len(tasks)
+    selecting = selecting or list(tasks)
+    files = {task.task_name: _stored_file(task, subject, given) for task in selecting}
+    known = [file.scores for file in files.values() if file]
+    found = []
+    for task in selecting:
+        file, scoring = files[task.task_name], given
+        if like := file.scores if file else _closest(task, known):
+            scoring = filled_from(given, like, task)
+        if not (scoring.metric or SELECTORS[task.template.selector].has_metric):
+            scoring = replace(
+                scoring, metric=next((s.made.metric for s in known if s.made.metric), None)
+            )
+        is_usable = file is not None and _can_be_tested(task, subject, file)
+        found.append(Contender(task.template.selector, scoring, file if is_usable else None))
+    if not has_baseline:
+        return found
+    # Once for each set of rows, since planning it again would repeat its warnings.
+    by_rows = {_rows_and_metric(other.scoring): other.scoring for other in found}
+    return [*(Contender("random", scoring) for scoring in by_rows.values()), *found]
+
+
+def _rows_and_metric(scoring: ScoreSpec) -> object:
+    return scoring.num_fewshot, scoring.pool, scoring.dev, scoring.score_seed, scoring.metric
+
+
+def _stored_file(task: SelectingTask, subject: Subject, given: ScoreSpec) -> StoredScores | None:
+    """The first file that agrees with the flags. One for other settings gives only its sizes."""
+    if given.sets_length or not Store(given.dir).score_files(task.task_name, subject.named, True):
+        return None
+    files = [
+        file
+        for file in subject.lookup(task).own_files()
+        if given.num_fewshot in (None, file.scores.num_fewshot) and agrees(given, file.scores, task)
+    ]
+    suitable = (file for file in files if not mismatch(subject.prompter(task), file.scores))
+    return next(suitable, next(iter(files), None))
+
+
+def _can_be_tested(task: SelectingTask, subject: Subject, file: StoredScores) -> bool:
+    if not file.scores.is_usable or mismatch(subject.prompter(task), file.scores):
+        return False
+    return subject.lookup(task).is_current(file)
+
+
+def _closest(task: SelectingTask, known: Sequence[ScoreFile]) -> ScoreFile | None:
+    """Rather one of a selector that shares this one's runs."""
+    needs = set(SELECTORS[task.template.selector].needs)
+    sharing = (scores for scores in known if needs & set(SELECTORS[scores.selector].needs))
+    return next(sharing, next(iter(known), None))

@@ -1,0 +1,37 @@
+"""What an evaluation is measured on and by, and its name among the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.analysis.metrics import Metric, Probability
+from lm_eval_icl_select.core.specs import rows_within
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.scoring.plan import Job
+from lm_eval_icl_select.selection.options import Options
+
+
+def rows_on_test(task: SelectingTask, limit: float | None) -> Sequence[Row]:
+    return task.splits.test[: rows_within(limit, len(task.eval_docs))]
+
+
+def metric_on_test(task: SelectingTask, scored_by: str | None, rows: Sequence[Row]) -> Metric:
+    return task.metric(None if scored_by == Probability.name else scored_by, rows)
+
+
+def variant_of(job: Job, options: Options) -> str:
+    format, task, words = job.subject.format, job.task, []
+    if job.spec.metric and task.metric(job.spec.metric, []).name != task.metric(None, []).name:
+        words.append(f"scored by {job.spec.metric}")
+    if task.set_aside:
+        words.append(f"{task.set_aside} test rows set aside")
+    if format.chat_template:
+        words.append("chat" if format.fewshot_as_multiturn else "single-turn chat")
+    if format.system_instruction:
+        words.append(f"instruction {digest(format.system_instruction)[:6]}")
+    for key, value in options.add_ons().items():
+        name, text = key.removeprefix("icl_"), "/".join(value) if isinstance(value, list) else value
+        words.append(name if value is True else f"{name}={text}")
+    return ", ".join(words)

@@ -1,0 +1,1 @@
+"""`icl-select export`: writing a task that runs in lm-eval without this plugin."""

@@ -1,0 +1,135 @@
+"""Which score file an export uses, and which model it was made for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.backends.loading import with_defaults
+from lm_eval_icl_select.core.identity import ModelIdentity, ModelSettings, PromptFormat
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import ScoreSpec
+from lm_eval_icl_select.errors import ScoresError, StorageError, UsageError
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.objective import config_hash
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.mismatch import other_objective
+from lm_eval_icl_select.selection.policy import Choice, check_add_ons
+from lm_eval_icl_select.storage.flags_file import read_flags
+from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
+from lm_eval_icl_select.storage.store import Store
+
+if TYPE_CHECKING:
+    from lm_eval.api.model import LM
+
+_DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+def as_scored(task: SelectingTask, load: Callable[[str], Sequence[SelectingTask]]) -> SelectingTask:
+    """The task with its group's overrides, if it was scored only with those."""
+    files = [file.scores.made for file in _files_of(task)]
+    if task.requested_as != task.task_name or not files:
+        return task
+    for made in files:
+        is_alike = made.task_config in (None, config_hash(task)) and not other_objective(task, made)
+        if is_alike or made.part_of is None:
+            return task
+    group = str(files[0].part_of)
+    logger.info(
+        "%s was scored as part of %s, and has that group's settings.", task.task_name, group
+    )
+    return next((member for member in load(group) if member.task_name == task.task_name), task)
+
+
+def export_lookup(task: SelectingTask, subject: Subject | None, given: ScoreSpec) -> Lookup:
+    """With no model, it is for the model and settings that the task was scored with."""
+    options, k = task.options, check_add_ons(task, task.options, given.num_fewshot)
+    if options.icl_calibrate:
+        raise UsageError("icl_calibrate changes no prompt, so it cannot be exported. Leave it out.")
+    if subject:
+        return Lookup(subject.prompter(task), subject.identity, options, k)
+    if options.icl_order == "probe":
+        raise UsageError("icl_order=probe asks the model. Name it with --model_args.")
+    files = _files_of(task)
+    files = [file for file in files if _has_chat_flags(file.scores.prompt_format, given)] or files
+    files = [file for file in files if file.scores.num_fewshot == k] or files
+    identity = files[0].scores.identity if files else ModelIdentity(name="MODEL")
+    format = files[0].scores.prompt_format if files else PromptFormat()
+    for other in (file.scores for file in files):
+        if not other.identity.same_as(identity) or other.prompt_format != format:
+            raise ScoresError(
+                f"{task.task_name} was scored for both {identity} with {format} and "
+                f"{other.identity} with {other.prompt_format}. Give the --model_args and chat "
+                f"flags of one, or its file, as in --metadata icl_scores={files[0].path}."
+            )
+    if not _has_chat_flags(format, given):
+        if given.apply_chat_template:
+            raise UsageError("--apply_chat_template needs the model. Name it with --model_args.")
+        format = PromptFormat(system_instruction=given.system_instruction)
+    if files and not given.gen_kwargs:
+        task.apply_gen_kwargs(files[0].scores.made.gen_kwargs)
+    return Lookup(Prompter(task, None, format), identity, options, k)
+
+
+def _files_of(task: SelectingTask) -> list[StoredScores]:
+    if task.options.icl_scores:
+        return [read_scores(Path(task.options.icl_scores).expanduser())]
+    return Store(task.options.icl_dir).score_files(task.task_name, None)
+
+
+def _has_chat_flags(format: PromptFormat, given: ScoreSpec) -> bool:
+    """Whether the format has each chat flag that is given."""
+    is_same_chat = (
+        format.chat_template and format.fewshot_as_multiturn == given.fewshot_as_multiturn
+    )
+    has_chat = bool(is_same_chat) or not given.apply_chat_template
+    return has_chat and (given.system_instruction or None) in (None, format.system_instruction)
+
+
+def model_to_evaluate(
+    given: LM | ModelSpec | None, lookups: Sequence[Lookup], choices: Sequence[Choice]
+) -> ModelSpec | None:
+    """The model that was named, or else the one that was scored, as it was loaded then."""
+    if isinstance(given, ModelSpec):
+        return _for_plain_lm_eval(with_defaults(given))
+    for lookup, choice in zip(lookups, choices, strict=True):
+        if choice.source is None:
+            continue
+        scores, template = choice.source.scores, lookup.prompter.task.template.name
+        try:
+            path = Store(lookup.options.icl_dir).flags_path(scores.identity, template)
+            model = _for_plain_lm_eval(read_flags(path).model_spec)
+        except StorageError:  # The score file has travelled without its logs.
+            model = ModelSpec.named(scores.model)
+        # The flags may leave the dtype to our default, or be those of a later run.
+        if model.model == "hf" and scores.made.dtype in _DTYPES:
+            model = replace(model, model_args={**model.model_args, "dtype": scores.made.dtype})
+        return _with_settings(model, scores.made.model_settings)
+    return None
+
+
+def _with_settings(model: ModelSpec, settings: ModelSettings | None) -> ModelSpec:
+    """The flags on record are the last command's, which may have had other settings."""
+    if settings is None:
+        return model
+    arguments = dict(model.model_args)
+    for name in ("think_end_token", "max_gen_toks", "eos_string"):
+        if str(arguments.get(name)) != str(settings.known.get(name)):
+            arguments.pop(name, None)
+            value = settings.known.get(name)
+            if value is not None:
+                arguments[name] = int(value) if value.isdigit() else value
+    return replace(model, model_args=arguments)
+
+
+def _for_plain_lm_eval(model: ModelSpec) -> ModelSpec:
+    """`lm_eval` has no `hf-shared`, and fails on a device or batch size among the arguments."""
+    arguments = dict(model.model_args)
+    device = arguments.pop("device", model.device)
+    batch_size = arguments.pop("batch_size", model.batch_size)
+    return ModelSpec(model.model.removesuffix("-shared"), arguments, device, batch_size)

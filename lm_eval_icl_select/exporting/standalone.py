@@ -1,0 +1,207 @@
+"""A task with its picked examples, as files that lm-eval reads without this package.
+
+This file uses a private module of lm-eval. tests/harness/test_lm_eval_contract.py pins it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.redaction import redact
+from lm_eval_icl_select._util.yaml_text import Function, as_yaml
+from lm_eval_icl_select.core.example import PLACE_COLUMN
+from lm_eval_icl_select.core.identity import PromptFormat
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.exporting import check
+from lm_eval_icl_select.exporting.code_copy import CodeCopy
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.contexts import context_of
+
+_DATA_KEYS = (
+    *("dataset_path", "dataset_name", "dataset_kwargs", "custom_dataset", "process_docs"),
+    *("training_split", "validation_split", "test_split"),
+)
+_FEW_SHOT_KEYS = (
+    *("doc_to_text", "doc_to_choice", "doc_to_target"),
+    *("gen_prefix", "fewshot_delimiter", "target_delimiter"),
+)
+_SECRETS = ("token", "use_auth_token", "storage_options")
+_LOADER = '''"""Loads the test rows that lie beside this file."""
+
+import json
+from pathlib import Path
+
+import datasets
+
+
+def load(**metadata):
+    with Path(__file__).with_suffix(".jsonl").open(encoding="utf-8") as lines:
+        return {"test": datasets.Dataset.from_list([json.loads(line) for line in lines])}
+'''
+
+
+def exported_name(name: str) -> str:
+    return re.sub(r"[^\w-]+", "_", name) + "_export"
+
+
+def task_files(task: SelectingTask, shots: Sequence[Row], comment: str) -> dict[str, bytes]:
+    """By path in the export. They have been loaded, and seen to give the task's prompts."""
+    source = Path(task.given_config["metadata"].get("config_source", ""))
+    written = load_yaml(source, resolve_func=False) if source.is_file() else {}
+    name = exported_name(task.task_name)
+    # If plain lm-eval finds other test rows, as after an unseeded shuffle, ours are written out.
+    for writes_rows in (False, True) if task.loads_without_us else (True,):
+        code = CodeCopy(name, source.resolve().parent if source.is_file() else None)
+        try:
+            config = _with_names(_config(task, shots, written, writes_rows), written, code)
+            files = _row_files(task) if writes_rows else {}
+            files[f"{name}.yaml"] = as_yaml(config, comment).encode()
+            cause = _difference(task, shots, files, code, writes_rows)
+        except check.CheckError as error:
+            cause = str(error)
+        except Exception as error:  # From the task's own functions, or a value YAML cannot hold.
+            cause = f"{type(error).__name__}: {error}"
+        if cause is None:
+            if writes_rows and task.loads_without_us:
+                logger.info("%s: lm-eval would load other test rows, so they are written.", name)
+            return files | _code_files(code)
+    advice = "Export its examples with --format jsonl, and put them in its fewshot_config.samples."
+    if code.withheld:
+        advice = (
+            f"A file that may hold a secret is never copied: {', '.join(map(str, code.withheld))}. "
+            "Read a secret from an environment variable, and rename a file that holds none."
+        )
+    cause = redact(str(cause), task.config.metadata or {})
+    raise UsageError(f"{task.task_name} cannot be written as a standalone task ({cause}). {advice}")
+
+
+def group_file(group: Any, comment: str) -> dict[str, bytes]:
+    config: dict[str, Any] = {
+        "group": (name := exported_name(group.name)),
+        "task": [exported_name(child) for child in group.child_names],
+    }
+    aggregates = [asdict(aggregate) for aggregate in group.aggregate_metric_list or ()]
+    config |= {"aggregate_metric_list": aggregates} if aggregates else {}
+    code = CodeCopy(name, None)
+    text = as_yaml(_with_names(config, {}, code), comment)
+    return {f"{name}.yaml": text.encode(), **_code_files(code)}
+
+
+def _config(
+    task: SelectingTask, shots: Sequence[Row], written: Mapping[str, Any], writes_rows: bool
+) -> dict[str, Any]:
+    name, given = exported_name(task.task_name), task.given_config
+    left_out = {"task", "task_alias", "metadata", "num_fewshot", "fewshot_split", "fewshot_config"}
+    config = {"task": name, **{key: given[key] for key in given if key not in left_out}}
+    if writes_rows:
+        config = {key: value for key, value in config.items() if key not in _DATA_KEYS}
+        config |= {"custom_dataset": Function(f"{name}_data.load"), "test_split": "test"}
+    elif isinstance(arguments := config.get("dataset_kwargs"), dict):
+        config["dataset_kwargs"] = {key: arguments[key] for key in arguments if key not in _SECRETS}
+    if task.gen_kwargs:
+        config["generation_kwargs"] = task.config.generation_kwargs
+    if task.set_aside:
+        config["task_alias"] = f"{name} ({task.set_aside} test rows set aside)"
+    return config | {
+        "num_fewshot": len(shots),
+        "fewshot_config": _examples(task, shots),
+        "metadata": _own_metadata(written),
+    }
+
+
+def _row_files(task: SelectingTask) -> dict[str, bytes]:
+    name = exported_name(task.task_name)
+    rows = (json.dumps(_plain(row), ensure_ascii=False, default=str) for row in task.splits.test)
+    return {
+        f"{name}_data.jsonl": "".join(f"{row}\n" for row in rows).encode(),
+        f"{name}_data.py": _LOADER.encode(),
+    }
+
+
+def _code_files(code: CodeCopy) -> dict[str, bytes]:
+    for path in code.withheld:
+        logger.warning(
+            "%s may hold a secret, so it is not copied. If judging an answer needs it, copy it to "
+            "the same place under %s in the export.",
+            path,
+            code.folder,
+        )
+    return code.files()
+
+
+def _examples(task: SelectingTask, shots: Sequence[Row]) -> dict[str, Any]:
+    templates = {key: getattr(task.fewshot_cfg, key) for key in _FEW_SHOT_KEYS}
+    own = {key: one for key, one in templates.items() if one != getattr(task.config, key)}
+    samples, target = [_plain(row) for row in shots], task.fewshot_cfg.doc_to_target
+    answers = [task.doc_to_target(row, target) for row in shots]
+    if answers != [ConfigurableTask.doc_to_target(task, row, target) for row in shots]:
+        own["doc_to_target"] = "{{shown_answer}}"
+        samples = [{**row, "shown_answer": one} for row, one in zip(samples, answers, strict=True)]
+    return {"sampler": "first_n", **own, "samples": samples}
+
+
+def _plain(row: Row) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if key != PLACE_COLUMN}
+
+
+def _own_metadata(written: Mapping[str, Any]) -> dict[str, Any]:
+    """As in the YAML. The loaded task's also holds `model_args`, and so any API key."""
+    own = written["metadata"] if isinstance(written.get("metadata"), dict) else {}
+    return {key: value for key, value in own.items() if not str(key).startswith("icl_")}
+
+
+def _with_names(value: Any, written: Any, code: CodeCopy) -> Any:
+    """Replace each function by its name. `written` is the same part of the YAML, unresolved."""
+    if isinstance(value, Mapping):
+        known = written if isinstance(written, Mapping) else {}
+        return {key: _with_names(item, known.get(key), code) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        known = dict(enumerate(written)) if isinstance(written, list) else {}
+        return [_with_names(item, known.get(index), code) for index, item in enumerate(value)]
+    return code.add_function(value, written) if callable(value) else value
+
+
+def _difference(
+    task: SelectingTask,
+    shots: Sequence[Row],
+    files: Mapping[str, bytes],
+    code: CodeCopy,
+    writes_rows: bool,
+) -> str | None:
+    """How the exported task differs from ours, if it does. Adds to `code` the files it opens."""
+    arguments = {} if writes_rows else task.config.dataset_kwargs or {}
+    secrets = {key: arguments[key] for key in _SECRETS if key in arguments}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in {**files, **code.files()}.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        yaml_path = Path(folder, f"{exported_name(task.task_name)}.yaml")
+        if code:
+            found, opened = check.describe_in_new_process(
+                yaml_path, secrets, Path(folder, code.folder), code.root
+            )
+            for name in opened:
+                code.add_data(name)
+        else:
+            found = check.describe_export(yaml_path, secrets)
+    test = task.splits.test
+    prompts = (
+        context_of(task, shots, row, PromptFormat(), None)
+        for row in test[: check.WHOLE_PROMPTS_CHECKED]
+    )
+    expected = check.describe(task, map(_plain, test), prompts)
+    if (found.rendered, found.prompts) != (expected.rendered, expected.prompts):
+        return "its prompts would differ"
+    # A metric may read a column that no prompt shows.
+    return None if writes_rows or found.rows == expected.rows else "its test rows would differ"

@@ -1,1 +1,0 @@
-"""What the commands share: planning each task's work, scoring it, and evaluating it."""

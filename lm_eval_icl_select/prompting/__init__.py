@@ -1,0 +1,1 @@
+"""Building few-shot prompts from a task's templates, and scoring the model's answers to them."""

@@ -1,0 +1,191 @@
+"""Build prompts. Scoring and evaluation both come here, so their prompts are the same bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.backends.info import (
+    answer_length,
+    generation_limit,
+    token_limit,
+    tokeniser,
+)
+from lm_eval_icl_select.backends.model_settings import model_settings
+from lm_eval_icl_select.backends.requests import NO_LOGLIKELIHOODS
+from lm_eval_icl_select.core.example import PLACE_COLUMN
+from lm_eval_icl_select.core.identity import ModelSettings, PromptFormat, Tokenisation
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import UsageError, WindowError
+from lm_eval_icl_select.prompting.contexts import PlainContexts, context_of
+from lm_eval_icl_select.prompting.objective import generates
+from lm_eval_icl_select.prompting.task import TemplateTask
+
+
+@dataclass(frozen=True)
+class Prompt:
+    requests: list[Instance]
+    shots: int
+    context: Any = None
+    """Text, or one text for each choice where the choices are contexts."""
+    choice_count: int = 1
+
+    @property
+    def choices(self) -> list[Instance]:
+        """Without the further requests of a metric such as `acc_mutual_info`."""
+        return self.requests[: self.choice_count]
+
+
+def prompt_format(
+    lm: LM, apply_chat_template: bool, fewshot_as_multiturn: bool, system_instruction: str | None
+) -> PromptFormat:
+    if not apply_chat_template:
+        return PromptFormat(system_instruction=system_instruction or None)
+    source = lm.chat_template(True)
+    if source is None:
+        raise UsageError(
+            "This model's tokenizer has no chat template. Leave out --apply_chat_template."
+        )
+    return PromptFormat(
+        chat_template=digest([source, getattr(lm, "chat_template_args", None) or {}]),
+        fewshot_as_multiturn=fewshot_as_multiturn,
+        system_instruction=system_instruction or None,
+    )
+
+
+def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
+    """Changes with anything in the template: instruction, wording, separators or choices."""
+    shot = query = min(rows, key=lambda row: row.key)
+    if not task.splits.can_ask_pool:
+        query = min(task.splits.test, key=lambda row: row.key)
+
+    def masked(row: Row) -> Row:
+        """With the first choice as its answer, because a changed label is no changed template."""
+        return row.relabelled(0) if task.shows_choices else row
+
+    context = context_of(task, [masked(shot)], query, PromptFormat(), None)
+    requests = _prompt(task, query, context, 1, PromptFormat()).requests
+    # How the answer is generated is no part of the prompt.
+    texts = [[one for one in request.args if isinstance(one, str)] for request in requests]
+    if task.is_plus:  # Its few-shot templates may treat each row in its own way.
+        texts.append(sorted(task.as_shown(masked(row)) for row in rows))
+    return digest(texts)
+
+
+@dataclass(frozen=True)
+class Prompter:
+    task: TemplateTask
+    lm: LM
+    """None for an export, which then knows of no window."""
+    format: PromptFormat
+    model_args: Mapping[str, Any] | None = field(default=None, repr=False)
+    """None for a model that came loaded."""
+
+    @cached_property
+    def model_settings(self) -> ModelSettings:
+        return model_settings(self.lm, self.model_args, generates(self.task))
+
+    @cached_property
+    def limit(self) -> int | None:
+        return token_limit(self.lm)
+
+    @property
+    def counts_tokens(self) -> bool:
+        return tokeniser(self.lm) is not None
+
+    def build(self, shots: Sequence[Row], query: Row) -> Prompt:
+        """The prompt with as many of the first `shots` as fit. Nothing is ever cut."""
+        for count in range(len(shots), -1, -1):
+            prompt = self._render(shots[:count], query)
+            if self.fits(prompt.requests):
+                return prompt
+        raise self._too_long(query)
+
+    def whole_example(self, row: Row) -> Prompt:
+        """A request for the likelihood of the example itself, with no context or chat template."""
+        text = self.task.as_shown(row)
+        if self.limit is not None and answer_length(self.lm, text) >= self.limit:
+            raise self._too_long(row)
+        metadata = (self.task.task_name, 0, 1)
+        return Prompt([Instance("loglikelihood", row, ("", text), 0, metadata)], 0)
+
+    def check_test_rows(self, rows: Sequence[Row]) -> None:
+        """Raise for the first test row that does not fit the window even with no examples."""
+        if self.limit is None:
+            return
+        for doc_id, row in enumerate(rows):
+            if not self.fits(self.render([], row)):
+                raise self._too_long(row, f"The test row with doc_id {doc_id}")
+
+    def _too_long(self, query: Row, name: str = "A row") -> WindowError:
+        place = f" ({query[PLACE_COLUMN]} of its file)" if PLACE_COLUMN in query else ""
+        return WindowError(
+            f"{name} of {self.task.template.title}{place} does not fit the model's "
+            f"{self.lm.max_length} tokens even with no examples: {query.example.text[:80]!r}... "
+            "Shorten or remove the row, use a model with a longer window, or raise max_length in "
+            "--model_args if the model allows more."
+        )
+
+    def render(self, shots: Sequence[Row], query: Row) -> list[Instance]:
+        return self._render(shots, query).requests
+
+    def _render(self, shots: Sequence[Row], query: Row) -> Prompt:
+        if self.format.chat_template is None and not self.task.multiple_input:
+            context = self._plain_contexts(shots, query)
+        else:
+            chat = self.lm.apply_chat_template if self.format.chat_template else None
+            context = context_of(self.task, shots, query, self.format, chat)
+        return _prompt(self.task, query, context, len(shots), self.format)
+
+    @cached_property
+    def _plain_contexts(self) -> PlainContexts:
+        return PlainContexts(self.task, self.format)
+
+    def fits(self, requests: Sequence[Instance]) -> bool:
+        encode, limit = tokeniser(self.lm), self.limit
+        context, is_generation = requests[0].args[0], requests[0].request_type == "generate_until"
+        if is_generation and encode and limit and isinstance(context, str):
+            return len(encode(context)) <= generation_limit(self.lm, requests[0].args[1])
+        if is_generation:
+            return True
+        if not isinstance(context, str):
+            raise UsageError(NO_LOGLIKELIHOODS)
+        if encode is None or limit is None:
+            return True
+        return all(len(encode("".join(request.args))) <= limit for request in requests)
+
+    def tokenisation(self, texts: Iterable[str]) -> Tokenisation | None:
+        """How the backend tokenises `texts`, and starts a prompt. None with no tokenizer."""
+        if (encode := tokeniser(self.lm)) is None:
+            return None
+        bos = getattr(getattr(self.lm, "tokenizer", None), "bos_token_id", None)
+        prompt: Any = "Text"
+        if self.format.chat_template:
+            prompt = self.lm.apply_chat_template([{"role": "user", "content": prompt}])
+        bos_tokens = None
+        if isinstance(prompt, str) and getattr(self.lm, "tokenized_requests", True):
+            bos_tokens = len(list(takewhile(lambda token: token == bos, encode(prompt))))
+        ids = [[token for token in encode(text) if token != bos] for text in sorted(texts)[:50]]
+        return Tokenisation(texts=digest(ids), bos_tokens=bos_tokens)
+
+    def tokeniser_hash(self, rows: Sequence[Row]) -> str | None:
+        """Changes if the tokenizer, or how the backend calls it, treats these rows differently."""
+        encode = tokeniser(self.lm)
+        texts = (" ".join([row.example.text, *row.example.choices]) for row in rows)
+        return encode and digest([list(encode(text)) for text in texts])
+
+
+def _prompt(
+    task: TemplateTask, query: Row, context: Any, shots: int, format: PromptFormat
+) -> Prompt:
+    metadata, chat = (task.task_name, 0, task.config.repeats), format.chat_template is not None
+    made = task.construct_requests(query, context, metadata=metadata, apply_chat_template=chat)
+    requests = made if isinstance(made, list) else [made]
+    return Prompt(requests, shots, context, len(query.example.choices))

@@ -1,0 +1,128 @@
+"""All that comes before the model's answer, as the harness's own `fewshot_context` gives it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lm_eval.api.model import LM
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.api.utils import maybe_delimit
+
+from lm_eval_icl_select.backends.system_role import shows_system_message
+from lm_eval_icl_select.core.identity import PromptFormat
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.prompting.task import TemplateTask
+
+
+class PlainContexts:
+    """With no chat template, a context is three parts end to end. Each is rendered once."""
+
+    def __init__(self, task: TemplateTask, format: PromptFormat) -> None:
+        self._task, self._format = task, format
+        self._shots: list[Row] = []
+        self._examples = ""
+
+    def __call__(self, shots: Sequence[Row], query: Row) -> str:
+        instruction, question = self._parts(query)
+        return instruction + self.examples_in(shots, query) + question
+
+    def opening(self, shots: Sequence[Row], query: Row) -> str:
+        return self._parts(query)[0] + self.examples_in(shots, query)
+
+    def _parts(self, query: Row) -> tuple[str, str]:
+        task, key = self._task, ("parts", self._format.system_instruction)
+        if key not in query.rendered:
+            description = task.resolve_field(query, task.config.description) or ""
+            instruction = maybe_delimit(key[1], description, task.config.fewshot_delimiter)
+            query.rendered[key] = instruction, self._whole((), query).removeprefix(instruction)
+        parts: tuple[str, str] = query.rendered[key]
+        return parts
+
+    def examples_in(self, shots: Sequence[Row], query: Row) -> str:
+        # By identity: a row with a false label is equal to the true one.
+        if [*map(id, shots)] != [*map(id, self._shots)]:
+            instruction, question = self._parts(query)
+            whole = self._whole(shots, query)
+            self._shots = list(shots)
+            self._examples = whole[len(instruction) : len(whole) - len(question)]
+        return self._examples
+
+    def _whole(self, shots: Sequence[Row], query: Row) -> str:
+        made = context_of(self._task, shots, query, self._format, None)
+        return str(made[0] if self._task.multiple_input else made)
+
+
+def opening_messages(
+    task: TemplateTask, shots: Sequence[Row], format: PromptFormat
+) -> list[dict[str, str]]:
+    """The instruction and the examples: all that comes before the question.
+
+    In single-turn chat the examples are the start of one user message, which the question ends.
+    """
+    query = _any_question(task, shots)
+    multiturn = format.model_copy(update={"fewshot_as_multiturn": True})
+    made = context_of(task, shots, query, multiturn, lambda messages, **_: messages)
+    messages: list[dict[str, str]] = made[0] if task.multiple_input else made
+    system = [message for message in messages if message["role"] == "system"]
+    if is_single_turn(format):
+        examples = PlainContexts(task, format).examples_in(shots, query)
+        turns = [{"role": "user", "content": examples}]
+    else:
+        question = max(index for index, turn in enumerate(messages) if turn["role"] == "user")
+        turns = messages[len(system) : question]
+    return system + turns
+
+
+def is_single_turn(format: PromptFormat) -> bool:
+    return format.chat_template is not None and not format.fewshot_as_multiturn
+
+
+def opening_text(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str:
+    """The same with no chat template."""
+    return PlainContexts(task, format).opening(shots, _any_question(task, shots))
+
+
+def has_one_opening(task: TemplateTask) -> bool:
+    """False if the instruction changes with the question."""
+    return not task.columns_in(task.config.description, task.features)
+
+
+def opening_to_copy(
+    task: TemplateTask, shots: Sequence[Row], format: PromptFormat, lm: LM | None = None
+) -> str | None:
+    """Text, or with a chat template a JSON list of the messages that `lm` is shown."""
+    if not has_one_opening(task) or any(row.example.label is None for row in shots):
+        return None
+    if format.chat_template is None:
+        return opening_text(task, shots, format)
+    messages = opening_messages(task, shots, format)
+    if lm is not None and messages and messages[0]["role"] == "system":
+        with_system = shows_system_message(lm.apply_chat_template)
+        messages = messages if with_system else messages[1:]
+    return json.dumps(messages, ensure_ascii=False, indent=1)
+
+
+def _any_question(task: TemplateTask, shots: Sequence[Row]) -> Row:
+    return next(iter(task.splits.test or shots))
+
+
+def context_of(
+    task: TemplateTask,
+    shots: Sequence[Row],
+    query: Row,
+    format: PromptFormat,
+    chat_template: Callable[..., Any] | None,
+) -> Any:
+    task.sampler.shots = shots
+    return ConfigurableTask.fewshot_context(
+        task,
+        doc=query,
+        num_fewshot=len(shots),
+        system_instruction=format.system_instruction,
+        apply_chat_template=chat_template is not None,
+        fewshot_as_multiturn=format.fewshot_as_multiturn,
+        chat_template=chat_template,
+        gen_prefix=task.doc_to_prefix(query),
+    )

@@ -1,0 +1,74 @@
+"""What a task's examples are selected for: how its answers are generated, and how judged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.task_code.hashing import code_hash
+
+# A group sets these on its members without changing what they measure.
+_LABELLING_KEYS = ("task", "task_alias", "tag", "group", "group_alias", "metadata")
+
+
+def generates(task: TemplateTask) -> bool:
+    return bool(task.OUTPUT_TYPE == "generate_until")
+
+
+def samples_answers(task: TemplateTask) -> bool:
+    """Whether the same prompt may get another answer with another seed."""
+    settings = task.config.generation_kwargs or {}
+    # The API backends drop `do_sample`, and go by the temperature alone.
+    return generates(task) and bool(settings.get("do_sample") or settings.get("temperature"))
+
+
+def objective_hash(
+    task: TemplateTask, metric: str | None, generation: Mapping[str, Any] | None
+) -> str | None:
+    """Changes with the metric's definition and with the generation settings."""
+    identity = task.metric(metric or Metric.name, []).identity
+    return (
+        digest([identity, digest([generation or None, task.config.repeats])])
+        if task.is_plus
+        else None
+    )
+
+
+def has_judging_code(task: TemplateTask) -> bool:
+    """Whether the task names Python functions for its metrics or filters."""
+
+    def holds_function(value: Any) -> bool:
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        return any(map(holds_function, value)) if isinstance(value, list) else callable(value)
+
+    return holds_function(_judging_config(task))
+
+
+def helpers_hash(task: TemplateTask) -> str | None:
+    """Changes with the code that those functions call. None if they call none."""
+    return code_hash(_judging_config(task))
+
+
+def _judging_config(task: TemplateTask) -> list[Any]:
+    return [task.config.metric_list, task.config.filter_list, task.config.process_results]
+
+
+def config_hash(task: TemplateTask) -> str:
+    """Differs between a task alone and in a group, if the group overrides any of its settings."""
+    config = {key: value for key, value in task.given_config.items() if key not in _LABELLING_KEYS}
+
+    def name_of(value: Any) -> str:
+        return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+    return digest([_with_text_keys(config), task.template.num_fewshot], name_of)
+
+
+def _with_text_keys(value: Any) -> Any:
+    """YAML allows keys of mixed types, which JSON cannot sort."""
+    if isinstance(value, Mapping):
+        return {str(key): _with_text_keys(inner) for key, inner in value.items()}
+    return [_with_text_keys(inner) for inner in value] if isinstance(value, list) else value

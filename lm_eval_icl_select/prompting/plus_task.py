@@ -1,0 +1,277 @@
+"""`TASK+selector`: any lm-eval task, with its own template, metrics and test set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import datasets
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.data.documents import Documents
+from lm_eval_icl_select.data.missing_values import shows_missing_value
+from lm_eval_icl_select.data.processing import ProcessDocs, default_seeds, process_split
+from lm_eval_icl_select.data.rows import Render, Row, Table
+from lm_eval_icl_select.data.splits import Splits, shared
+from lm_eval_icl_select.data.task_splits import DEFAULT_DEV, DEFAULT_POOL, OwnSplits
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.own_data import with_prefix_free_choices
+from lm_eval_icl_select.prompting.task import Template
+from lm_eval_icl_select.prompting.task_metric import task_metric
+from lm_eval_icl_select.selectors.task_names import task_name
+
+DEFAULT_NUM_FEWSHOT = 5
+# Other splits that a task does not name, such as a hidden test set, are left alone.
+_USUAL_SPARE_SPLITS = ("train", "validation", "dev")
+_TEMPLATES = ("doc_to_text", "doc_to_choice", "doc_to_target", "gen_prefix")
+# Of a spare split whose columns differ from the others', to see whether the template can use it.
+_ROWS_TRIED = 50
+
+
+class PlusTask(SelectingTask):
+    is_plus = True
+    _is_built = False
+
+    def __init__(self, config: dict[str, Any], selector: str, requested_as: str) -> None:
+        _check_config(config, selector)
+        config = with_prefix_free_choices(config)
+        # A task that pins zero shots gives way, since naming a selector asks for examples.
+        k = config.get("num_fewshot") or DEFAULT_NUM_FEWSHOT
+        template = Template(name=f"{config['task']}+", selector=selector, num_fewshot=k)
+        own = {"task": task_name(template.name, selector), "num_fewshot": None}
+        super().__init__({**config, **own}, template, requested_as)
+        self._is_built = True
+        alias = f"{config.get('task_alias') or config['task']}+{selector}"
+        aside = self.set_aside
+        self.config.task_alias = f"{alias} ({aside} test rows set aside)" if aside else alias
+        self._record["set_aside"] = aside
+
+    @cached_property
+    def splits(self) -> Splits:
+        shots, dev = self._sources()
+        if shots is None:
+            raise UsageError(
+                f"{self.task_name} has no rows to take examples from: its only split, "
+                f"{self._evaluated_split}, is the one that it is evaluated on. To take N rows out "
+                "of the test set for that, give --set_aside N to icl-select, and --metadata "
+                "icl_set_aside=N to lm_eval."
+            )
+        can_ask = shots is dev or not (self._has_samples or self._has_own_processing)
+        test = Documents([self._test])
+
+        def unfit_for_pool(row: Row) -> bool:
+            is_unfit_question = can_ask and self.question_shows_missing_value(row)
+            return is_unfit_question or self.shot_shows_missing_value(row)
+
+        def table(rows: Documents, render: Render, is_unfit: Callable[[Row], bool]) -> Table:
+            return Table(rows, self._input_columns(rows), (), render, is_unfit)
+
+        pool = table(shots, self.to_example if can_ask else self.to_shot, unfit_for_pool)
+        dev_table = None
+        if dev is not None:
+            dev_table = table(dev, self.to_example, self.question_shows_missing_value)
+        splits = OwnSplits(
+            self.template.title,
+            self.template.num_fewshot,
+            pool,
+            pool if shots is dev else dev_table,
+            table(test, self.to_example, self._lacks_value),
+            can_ask_pool=can_ask,
+            takes_unlabelled=self.options.icl_unlabelled,
+            has_choices=self.config.doc_to_choice is not None,
+        )
+        sources = [source for source in (shots, dev, test) if source is not None]
+        return shared(
+            splits,
+            self.config,
+            [self.template.name, self.template.num_fewshot, self.options.icl_unlabelled],
+            sources,
+        )
+
+    @property
+    def eval_docs(self) -> datasets.Dataset:
+        if len(self._test):
+            return self._test
+        # The harness looks at one row as it builds a task, and scoring needs no test set.
+        if not self._is_built and (stand_in := self._sources()[0]):
+            return datasets.Dataset.from_list([stand_in[0]])
+        raise UsageError(
+            f"{self.task_name} has no row to test on. Check its data. If that is your own file, "
+            "fill in the labels of some rows other than the candidate examples."
+        )
+
+    @property
+    def loads_without_us(self) -> bool:
+        loader = getattr(self.config.custom_dataset, "__module__", "")
+        is_our_loader = loader.startswith(__name__.partition(".")[0])
+        return not (self._set_aside or is_our_loader or self._evaluated.is_random)
+
+    @property
+    def set_aside(self) -> int:
+        return len(self._set_aside)
+
+    def metric(self, name: str | None, rows: Sequence[Row]) -> Metric:
+        return task_metric(self, name, rows)
+
+    def _dataset_arguments(self) -> dict[str, Any]:
+        return {**(self.config.metadata or {}), **super()._dataset_arguments()}
+
+    @cached_property
+    def _test(self) -> datasets.Dataset:
+        rows = self._evaluated.rows
+        if not self._set_aside:
+            return rows
+        return rows.select(sorted(set(range(len(rows))) - {*self._set_aside}))
+
+    @cached_property
+    def _spare_splits(self) -> list[str]:
+        def spare(*names: str | None) -> list[str]:
+            others = (name for name in dict.fromkeys(names) if name != self._evaluated_split)
+            return [name for name in others if name and len(self.dataset.get(name, ()))]
+
+        config = self.config
+        named = spare(self.fewshot_cfg.split, config.training_split, config.validation_split)
+        is_enough = sum(len(self.dataset[name]) for name in named) >= DEFAULT_POOL + DEFAULT_DEV
+        return named if is_enough else spare(*named, *_USUAL_SPARE_SPLITS)
+
+    @cached_property
+    def _set_aside(self) -> list[int]:
+        """Places in the evaluated split. They depend on the rows' content, and on no seed."""
+        count = self.options.icl_set_aside
+        if not count:
+            return []
+        rows = Documents([self._evaluated.rows])
+        if count >= len(rows):
+            raise UsageError(
+                f"{self.task_name} has {len(rows)} rows, so setting {count} aside "
+                "leaves none to test on. Set fewer aside."
+            )
+        table = Table(rows, self._input_columns(rows), (), self.to_example)
+        return [*map(int, table.order("set aside")[:count])]
+
+    def _sources(self) -> tuple[Documents | None, Documents | None]:
+        """The rows that examples may come from, and those that dev may. Often they are one."""
+        shots, process = self.fewshot_cfg, self.config.process_docs
+        aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []
+        dev = _joined([*aside, *self._processed(self._spare_splits, process, self.to_example)])
+        if self._has_samples:
+            with default_seeds():
+                samples = shots.samples() if callable(shots.samples) else shots.samples
+            return Documents([list(samples)]), dev
+        if shots.split in self._spare_splits and (
+            self._has_own_processing or self._few_shot_only_templates
+        ):
+            # Only that split is known to hold what they need, such as worked solutions.
+            return _joined(self._processed([shots.split], shots.process_docs, self.to_shot)), dev
+        if self._has_own_processing and self._spare_splits:
+            parts = self._processed(self._spare_splits, shots.process_docs, self.to_shot)
+            return _joined(parts), dev
+        return dev, dev
+
+    def _processed(
+        self, names: Sequence[str], process: ProcessDocs | None, render: Render
+    ) -> list[datasets.Dataset]:
+        """The splits after `process`. One that the template cannot use is left out, and named."""
+        parts, failures = {}, {}
+        for name in names:
+            try:
+                parts[name] = process_split(self.dataset[name], process)
+            except Exception as error:  # process_docs may be anyone's function.
+                failures[name] = f"process_docs fails on it ({type(error).__name__}: {error})"
+        features = [part.features for part in parts.values()]
+        if any(other != features[0] for other in features):
+            for name, part in parts.items():
+                if cause := self._why_unusable(part, render):
+                    failures[name] = cause
+        usable = [part for name, part in parts.items() if name not in failures]
+        notes = [f"The split {name} cannot be used: {cause}." for name, cause in failures.items()]
+        if notes and not usable:
+            raise UsageError(
+                f"{self.task_name} has no rows to take examples from. {' '.join(notes)} Give it a "
+                f"split with the columns of {self._evaluated_split}."
+            )
+        for note in notes:
+            logger.warning("%s: %s", self.template.title, note)
+        return usable
+
+    def _why_unusable(self, part: datasets.Dataset, render: Render) -> str | None:
+        tested = self._evaluated.rows.features
+        for column in self.columns_in(self.config.doc_to_target, part.column_names):
+            names = [
+                getattr(features.get(column), "names", None) for features in (part.features, tested)
+            ]
+            if all(names) and names[0] != names[1]:
+                return f"its column {column} numbers the classes differently"
+        for index in range(0, len(part), len(part) // _ROWS_TRIED + 1):
+            with suppress(UsageError):
+                if render(part[index]).label is not None or self.options.icl_unlabelled:
+                    return None
+        return (
+            f"the template finds no question and answer in its columns, {', '.join(part.features)}"
+        )
+
+    def _lacks_value(self, doc: dict[str, Any]) -> bool:
+        lacks_answer = shows_missing_value(doc, self.config.doc_to_target)
+        return lacks_answer or self.question_shows_missing_value(doc)
+
+    @property
+    def _has_samples(self) -> bool:
+        return self.fewshot_cfg.split is None and self.fewshot_cfg.samples is not None
+
+    @property
+    def _has_own_processing(self) -> bool:
+        shots = self.fewshot_cfg
+        return shots.split is not None and shots.process_docs is not self.config.process_docs
+
+    @property
+    def _few_shot_only_templates(self) -> list[object]:
+        pairs = ((getattr(self.fewshot_cfg, key), getattr(self.config, key)) for key in _TEMPLATES)
+        return [shown for shown, asked in pairs if shown != asked]
+
+    def _input_columns(self, rows: Documents) -> list[str]:
+        """The columns that a row's key is hashed from."""
+        config, available = self.config, rows.column_names
+        templates = [
+            config.doc_to_text,
+            config.doc_to_choice,
+            config.description,
+            config.gen_prefix,
+        ]
+        templates += self._few_shot_only_templates
+        read = {name for template in templates for name in self.columns_in(template, available)}
+        return sorted(read.intersection(available) or available)
+
+
+def _joined(parts: Sequence[datasets.Dataset]) -> Documents | None:
+    filled = [part for part in parts if len(part)]
+    return Documents(filled) if filled else None
+
+
+def _check_config(config: dict[str, Any], selector: str) -> None:
+    name = f"{config['task']}+{selector}"
+    if isinstance(template := config.get("icl"), dict):
+        raise UsageError(
+            f"{config['task']} has a selector already. Use {template.get('name')}_{selector}."
+        )
+    if "class" in config:
+        raise UsageError(
+            f"{name} cannot work: that task builds its prompts in a Python class of its own. A "
+            "task written as YAML alone, with doc_to_text and doc_to_target, takes a selector."
+        )
+    if config.get("output_type") == "loglikelihood_rolling":
+        raise UsageError(
+            f"{name} cannot work: a rolling log-likelihood has no prompt to put examples in. "
+            "Multiple-choice, loglikelihood and generate_until tasks take a selector."
+        )
+    if config.get("doc_to_image") or config.get("doc_to_audio"):
+        raise UsageError(f"{name} cannot work: only tasks of text alone take a selector.")
+    keys = list(choices) if isinstance(choices := config.get("doc_to_choice"), dict) else []
+    if all(isinstance(key, int) for key in keys) and keys != list(range(len(keys))):
+        raise UsageError(
+            f"lm-eval ignores the keys in the doc_to_choice of {config['task']}, so its labels "
+            "name the wrong choices. Write the choices as a list, in the order of the labels."
+        )

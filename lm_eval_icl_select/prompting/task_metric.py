@@ -1,0 +1,157 @@
+"""A task's own metric, computed from logged answers by its filters and `process_results`.
+
+This file uses `_filters`, a private name of lm-eval.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.metrics import mean
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.analysis.metrics import Metric, Probability
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.storage.run_log import Measurement
+
+_ACCURACIES = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
+_JUDGEMENTS_REMEMBERED = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskMetric(Metric):
+    task: TemplateTask
+    rows: Sequence[Row]
+    key: str
+    """The metric's name without its filter."""
+    pipeline: Any = field(repr=False)
+
+    @property
+    def has_choices(self) -> bool:
+        return self.task.has_choices
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.task.higher_is_better().get(self.key) is not False
+
+    @property
+    def is_mean(self) -> bool:
+        return getattr(self._aggregation, "__name__", None) == "mean"
+
+    @property
+    def follows_guide(self) -> bool:
+        if self.task.OUTPUT_TYPE == "generate_until":
+            return self.is_mean
+        is_stock = not (self.task.config.process_results or self.task.multiple_target)
+        is_accuracy = self.key in _ACCURACIES and self.is_mean and self.higher_is_better
+        return self.has_choices and is_stock and is_accuracy
+
+    @property
+    def identity(self) -> object:
+        config = self.task.config
+        metrics, filters = config.metric_list or (), config.filter_list or ()
+        own = [one for one in metrics if one["metric"] == self.key] or metrics
+        steps = [one for one in filters if one["name"] == self.pipeline.name]
+        return [self.name, digest([own, steps, config.process_results], default=_as_source)]
+
+    def item_in(self, results: Mapping[str, Any]) -> Any:
+        """A function named as a metric may give its figures under names of their own."""
+        declared = [one["metric"] for one in self.task.config.metric_list or ()]
+        is_function = any(getattr(one, "__name__", None) == self.key for one in declared)
+        names = [self.key, *(name for name in results if is_function and name not in declared)]
+        if (name := next((name for name in names if name in results), None)) is None:
+            raise UsageError(
+                f"{self.task.task_name} gives {', '.join(results)} for a row, and not {self.key}. "
+                "Name one that every row has with --metric."
+            )
+        return results[name]
+
+    def items(self, measurement: Measurement) -> list[Any]:
+        answers = zip(measurement.queries, measurement.responses or (), strict=True)
+        return [self._judge(query, tuple(map(tuple, responses))) for query, responses in answers]
+
+    def aggregate(self, items: Sequence[Any]) -> float:
+        return float(self._aggregation(list(items)))
+
+    def guide(self, measurement: Measurement) -> list[list[float]]:
+        if self.task.OUTPUT_TYPE == "generate_until":
+            return [[self.sign * self.aggregate([item])] for item in self.items(measurement)]
+        answers = zip(measurement.queries, measurement.responses or (), strict=True)
+        return [self._as_compared(query, responses) for query, responses in answers]
+
+    def item_if(self, query: int, choice: int) -> Any:
+        count = len(self.queries[query].choices)
+        answers = [(-1e-3 if one == choice else -1e3, one == choice) for one in range(count)]
+        if "acc_mutual_info" in self.task.aggregation():
+            answers += [(-1.0, False)] * count
+        return self._judge(query, tuple((answer,) for answer in answers))
+
+    @property
+    def _aggregation(self) -> Any:
+        return self.task.aggregation().get(self.key, mean)
+
+    def _as_compared(self, query: int, responses: Sequence[Sequence[Any]]) -> list[float]:
+        """The figures whose largest is the metric's prediction."""
+        choices, values = self.queries[query].choices, [one[0][0] for one in responses]
+        if self.key == "acc_mutual_info":
+            return [
+                value - bare for value, bare in zip(values, values[len(choices) :], strict=False)
+            ]
+        lengths = {"acc_norm": map(len, choices), "acc_bytes": (len(x.encode()) for x in choices)}
+        divisors = lengths.get(self.key, [1] * len(choices))
+        return [value / max(divisor, 1) for value, divisor in zip(values, divisors, strict=False)]
+
+    @cached_property
+    def _judge(self) -> Callable[[int, tuple[tuple[Any, ...], ...]], Any]:
+        # Remembered, because judging an answer may mean running it.
+        @functools.lru_cache(_JUDGEMENTS_REMEMBERED)
+        def judge(query: int, responses: tuple[tuple[Any, ...], ...]) -> Any:
+            doc = self.rows[query]
+            requests = [Instance("loglikelihood", doc, (), 0, resps=list(one)) for one in responses]
+            self.pipeline.apply(requests)
+            filtered = [request.filtered_resps[self.pipeline.name] for request in requests]
+            return self.item_in(self.task.process_results(doc, filtered))
+
+        return judge
+
+
+def _as_source(value: Any) -> object:
+    """The same in every process, which a function's `repr` is not."""
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    try:
+        return inspect.getsource(value)
+    except (TypeError, OSError):
+        return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def task_metric(task: TemplateTask, name: str | None, rows: Sequence[Row]) -> Metric:
+    """`name` is as in lm-eval's results: a metric, perhaps with a comma and a filter."""
+    queries, keys = [row.example for row in rows], list(task.aggregation())
+    pipelines = {pipeline.name: pipeline for pipeline in task._filters}
+    has_one_answer = task.has_choices and not task.multiple_target
+    if name == Probability.name and has_one_answer and name not in keys:
+        return Probability(queries)
+    key, _, filter = (name or next(iter(keys), "")).partition(",")
+    has_functions = any(callable(one["metric"]) for one in task.config.metric_list or ())
+    if not (key in keys or has_functions) or (filter and filter not in pipelines):
+        known = ", ".join([*keys, *[Probability.name] * has_one_answer])
+        filters = f" A filter may follow a comma: {', '.join(pipelines)}." * (len(pipelines) > 1)
+        raise UsageError(
+            f"{task.task_name} has no metric {name or 'at all'!r}. Give --metric one of {known}."
+            f"{filters}"
+        )
+    if key == "bypass":
+        raise UsageError(f"{task.task_name} only collects outputs. Give it a metric to select by.")
+    pipeline = pipelines[filter or next(iter(pipelines))]
+    name = key if pipeline.name == "none" else f"{key},{pipeline.name}"
+    metric = TaskMetric(queries, name, task=task, rows=rows, key=key, pipeline=pipeline)
+    return Metric(queries) if name == "acc" and metric.follows_guide and has_one_answer else metric

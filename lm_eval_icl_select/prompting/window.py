@@ -1,0 +1,117 @@
+"""How many examples fit the model's context window."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import replace
+from itertools import cycle, islice
+from random import Random
+from weakref import WeakKeyDictionary
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.core.specs import rows_within
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.data.splits import Draw, Splits
+from lm_eval_icl_select.errors import WindowError
+from lm_eval_icl_select.prompting.builder import Prompter
+
+_SAMPLED_PROMPTS = 200
+_ALLOWED_TOO_LONG = 10  # 5%
+# Remembered, since a comparison asks again for each selector and seed.
+_FITTING: WeakKeyDictionary[Splits, dict[object, int]] = WeakKeyDictionary()
+
+
+def settle_k(prompter: Prompter, explicit: int | None, default: int) -> int:
+    """An explicit k must fit. The default gives way to the largest k that does."""
+    wanted = default if explicit is None else explicit
+    splits = prompter.task.splits
+    known = _FITTING.setdefault(splits, {})
+    key = (prompter.tokeniser_hash(splits.test[:20]), prompter.format, prompter.limit, wanted)
+    if key not in known:
+        known[key] = _largest_fitting(prompter, wanted)
+    largest = known[key]
+    if largest == wanted:
+        return wanted
+    task, window = prompter.task.task_name, prompter.lm.max_length
+    if largest == 0:
+        raise WindowError(
+            f"{task}: not even one example fits the model's {window} tokens. Use a model with a "
+            "longer window, or raise max_length in --model_args if the model allows more."
+        )
+    if explicit is not None:
+        raise WindowError(
+            f"{task}: {explicit} examples do not fit the model's {window} tokens. The largest "
+            f"number that does is {largest}: pass --num_fewshot {largest}, or leave it out."
+        )
+    report_reduction(prompter, wanted, largest)
+    return largest
+
+
+def check_test_rows(prompter: Prompter, limit: float | None) -> None:
+    """Refuse a test row that is too long before any scoring is paid for."""
+    test = prompter.task.splits.test
+    known = _FITTING.setdefault(prompter.task.splits, {})
+    key = (prompter.tokeniser_hash(test[:20]), prompter.format, prompter.limit, "test", limit)
+    if key not in known:
+        prompter.check_test_rows(test[: rows_within(limit, len(test))])
+        known[key] = 0
+
+
+def draw_rows(prompter: Prompter, pool: int, dev: int, seed: int, stratified: bool) -> Draw:
+    """A task's own splits may hold a row that is too long by itself. It is left out."""
+    task = prompter.task
+    rows = task.splits.draw(pool, dev, seed, stratified)
+    if not (task.is_plus and prompter.limit):
+        return rows
+
+    def fits(row: Row) -> bool:
+        return prompter.fits(prompter.render([], row))
+
+    kept = [row for row in rows.pool if not task.splits.can_ask_pool or fits(row)]
+    fitting = replace(rows, pool=kept or rows.pool, dev=[*filter(fits, rows.dev)] or rows.dev)
+    if lost := len(rows.pool) + len(rows.dev) - len(fitting.pool) - len(fitting.dev):
+        logger.warning(
+            "%s: left out %d rows that do not fit the window.", task.template.title, lost
+        )
+    return fitting
+
+
+def report_reduction(prompter: Prompter, wanted: int, k: int) -> None:
+    logger.warning(
+        "%s: the default of %d examples does not fit the model's window. Using %d, the largest "
+        "number that does.",
+        prompter.task.template.title,
+        wanted,
+        k,
+    )
+
+
+def _largest_fitting(prompter: Prompter, ceiling: int) -> int:
+    """The largest k up to `ceiling` at which 95% of a seeded sample of prompts fit.
+
+    The sample is of the template's default pool and dev, whatever the flags and the selector,
+    so that every command finds the same k.
+    """
+    if prompter.limit is None or ceiling == 0:
+        return ceiling
+    splits = prompter.task.splits
+    rows = draw_rows(
+        prompter, *splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.takes_unlabelled
+    )
+    queries = rows.dev or (rows.pool if splits.can_ask_pool else splits.test)
+    pool = [row.relabelled(0) if row.example.label is None else row for row in rows.pool]
+    random = Random(0)
+    samples = [
+        (random.sample(pool, len(pool)), query)
+        for query in islice(cycle(queries), _SAMPLED_PROMPTS)
+    ]
+
+    def too_many(k: int) -> bool:
+        prompts = (prompter.render(list(islice(cycle(pool), k)), query) for pool, query in samples)
+        failures = (prompt for prompt in prompts if not prompter.fits(prompt))
+        return next(islice(failures, _ALLOWED_TOO_LONG, None), None) is not None
+
+    # No more examples fit than tokens, which keeps an absurd k quick to refuse.
+    highest = min(ceiling, prompter.limit)
+    return bisect_left(range(1, highest), True, key=too_many) if too_many(highest) else highest

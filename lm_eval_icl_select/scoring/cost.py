@@ -1,0 +1,68 @@
+"""What is left of a run, in tokens and in time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from lm_eval_icl_select.backends.info import estimate_tokens
+from lm_eval_icl_select.scoring.step_runner import Instrument, Step
+
+STEPS_SAMPLED = 5
+_SECONDS_TIMED = 3.0
+
+
+class Usage(NamedTuple):
+    tokens: int = 0
+    seconds: float | None = 0.0
+    requests: int = 0
+
+
+@dataclass(frozen=True)
+class Cost:
+    run: str
+    unit: str
+    steps: int
+    logged: int
+    """Steps that are measured already. The figures below are for the others."""
+    tokens: int
+    """Estimated from the length of the text, for a backend with no tokenizer."""
+    seconds: float | None
+    """None for a server, which a dry run does not call."""
+    requests: int
+
+
+def cost_of(instrument: Instrument, sample: Sequence[Step], steps: float) -> Usage:
+    """The cost of `steps` steps like those in `sample`."""
+    if not steps:
+        return Usage()
+    tokens = fmean(map(instrument.tokens, sample))
+    requests = [instrument.requests(step) for step in sample]
+    seconds = _seconds_for(instrument, sample[0], tokens) * steps if instrument.is_free else None
+    tokens = tokens or fmean(map(estimate_tokens, requests))
+    count = fmean(sum(request.repeats for request in of_step) for of_step in requests)
+    return Usage(round(tokens * steps), seconds, round(count * steps))
+
+
+def _seconds_for(instrument: Instrument, step: Step, tokens: float) -> float:
+    """Time the step on ever more of its queries, and extend the line to a step of `tokens`."""
+
+    def timed(queries: int) -> tuple[float, int]:
+        started = time.monotonic()
+        measurement = instrument.measure(Step(step.shots, step.queries[:queries]))
+        return time.monotonic() - started, measurement.tokens
+
+    timed(1)  # The first call pays for warming up.
+    seconds, counted = first_seconds, first_tokens = timed(1)
+    queries = 1
+    while queries < len(step.queries) and seconds - first_seconds < _SECONDS_TIMED:
+        queries = min(4 * queries, len(step.queries))
+        seconds, counted = timed(queries)
+    if not counted:
+        return seconds * len(step.queries) / queries
+    if queries == len(step.queries) or counted <= first_tokens:
+        return seconds * tokens / counted
+    return seconds + (tokens - counted) * (seconds - first_seconds) / (counted - first_tokens)

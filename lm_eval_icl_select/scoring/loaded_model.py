@@ -1,0 +1,148 @@
+"""The model that a command works on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from lm_eval_icl_select._util.files import replace_file
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.workers import from_leader, process_count
+from lm_eval_icl_select.backends.api_client import connection_arguments
+from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.fingerprint import identify
+from lm_eval_icl_select.backends.loading import alone, check_one_each, load_model, with_defaults
+from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat, ReferenceAnswers
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import ScoreSpec
+from lm_eval_icl_select.errors import IclSelectError, ModelError
+from lm_eval_icl_select.prompting.builder import Prompter, prompt_format
+from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.options import Options
+from lm_eval_icl_select.selection.recognition import Recogniser, hides_weights, is_remote
+from lm_eval_icl_select.selection.score_command import model_spec_of
+from lm_eval_icl_select.storage.store import Store
+
+if TYPE_CHECKING:
+    from lm_eval.api.model import LM
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """The loaded model, and how it is prompted."""
+
+    lm: LM
+    named: ModelIdentity
+    """As far as its name and its weight files tell."""
+    format: PromptFormat
+    spec: ModelSpec
+    """As given. For a model that came loaded, as far as it can be read from the model."""
+    model_args: Mapping[str, Any] | None
+    """None for a model that came loaded."""
+    scoring: ScoreSpec
+    tasks: Sequence[TemplateTask]
+    may_ask: bool
+    """False for a server in a dry run, where a request may cost money."""
+
+    @classmethod
+    def load(
+        cls,
+        model: LM | ModelSpec,
+        spec: ScoreSpec,
+        tasks: Sequence[TemplateTask],
+        dry_run: bool = False,
+    ) -> Subject:
+        given = model if isinstance(model, ModelSpec) else None
+        if given and process_count() > 1:
+            check_one_each(given)
+        if given and dry_run:
+            lm = _load_without_requests(with_defaults(given))
+        else:
+            lm = alone(load_model(with_defaults(given) if given else model))
+        model_args = given.model_args if given else None
+        named = identify(lm, model_args or {})
+        format = prompt_format(
+            lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
+        )
+        flags, may_ask = given or model_spec_of(lm, named, None), not (dry_run and is_remote(lm))
+        subject = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
+        if process_count() > 1 and tasks:
+            # Only the first process reads --dir, and all of them must plan under one identity.
+            vars(subject)["identity"] = from_leader(lambda: subject.identity)
+        return subject
+
+    @cached_property
+    def identity(self) -> ModelIdentity:
+        """Found on first use, since that may ask the model, and a mistake should cost nothing."""
+        if isinstance(self._recognised, IclSelectError):
+            raise self._recognised
+        return self._recognised
+
+    def prompter(self, task: TemplateTask) -> Prompter:
+        return Prompter(task, self.lm, self.format, self.model_args)
+
+    def lookup(self, task: TemplateTask, k: int | None = None) -> Lookup:
+        """As `lm_eval` would look for the task's score file, with no add-ons."""
+        options = Options.from_metadata({"icl_dir": self.scoring.dir, **self.scoring.task_metadata})
+        return Lookup(self.prompter(task), self.identity, options, k)
+
+    def reference(self, template: str) -> ReferenceAnswers | None:
+        return Store(self.scoring.dir).reference(self.identity, template)
+
+    def store_reference(self, template: str) -> None:
+        """Before anything else is stored for `template`, so that it can be told whose that is."""
+        if not hides_weights(self.lm, self.named):
+            return
+        stored = self.reference(template)
+        if stored is None or not self._recogniser.askable(stored):
+            with self.errors():
+                reference = self._recogniser.reference(template, self.identity)
+            path = Store(self.scoring.dir).reference_path(self.identity, template)
+            replace_file(path, (reference.model_dump_json(indent=1) + "\n").encode())
+
+    def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
+        resume = "What was measured is kept: the same command resumes."
+        arguments = {**connection_arguments(self.lm), **self.spec.model_args}
+        return foreign_errors(what, resume, arguments)
+
+    @cached_property
+    def _recogniser(self) -> Recogniser:
+        prompters = [self.prompter(task) for task in self.tasks]
+        return Recogniser(prompters, self.named, Store(self.scoring.dir))
+
+    @cached_property
+    def _recognised(self) -> ModelIdentity | IclSelectError:
+        """An error is kept too, so that each task does not wait for a dead server again."""
+        if not hides_weights(self.lm, self.named):
+            return self.named
+        try:
+            with self.errors():
+                if not self.may_ask:
+                    return self._recogniser.assumed_identity()
+                return self._recogniser.stored_identity() or self._recogniser.new_identity()
+        except IclSelectError as error:
+            return error
+
+
+def _load_without_requests(spec: ModelSpec) -> LM:
+    """`local-completions` asks the server for its tokenizer, unless it is told to use another."""
+    default = "auto" if spec.model == "local-completions" else None
+    if spec.model_args.get("tokenizer_backend", default) not in ("auto", "remote"):
+        return load_model(spec)
+
+    def with_tokenizer(backend: str) -> LM:
+        arguments = {**spec.model_args, "tokenizer_backend": backend}
+        return load_model(replace(spec, model_args=arguments))
+
+    try:
+        return with_tokenizer("huggingface")
+    except ModelError:
+        logger.warning(
+            "A dry run does not use the server's tokenizer, so it cannot tell what is measured "
+            "already. For exact counts, add tokenizer=NAME to --model_args."
+        )
+        return with_tokenizer("none")

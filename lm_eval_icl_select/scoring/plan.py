@@ -1,0 +1,189 @@
+"""Plan every task before any is measured, so that a mistake costs no model time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import ScoreSpec
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.data.splits import Draw, Sizes
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.loading import load_tasks
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.contexts import opening_to_copy
+from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.window import check_test_rows, draw_rows, settle_k
+from lm_eval_icl_select.scoring.fixed import FixedRun
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.planner import Request, RunPlanner
+from lm_eval_icl_select.scoring.runs import Run
+from lm_eval_icl_select.selection.advice import (
+    how_to_fill_prompts,
+    how_to_get_dev_rows,
+    smallest_pool,
+)
+from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.base import Need
+from lm_eval_icl_select.storage.run_log import read_log
+from lm_eval_icl_select.storage.store import Store
+
+if TYPE_CHECKING:
+    from lm_eval.api.model import LM
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One task at one k and score seed, and the runs that its selector needs."""
+
+    subject: Subject
+    spec: ScoreSpec
+    planner: RunPlanner
+    k: int
+    runs: dict[Need, Run]
+
+    @property
+    def task(self) -> SelectingTask:
+        return cast(SelectingTask, self.planner.prompter.task)
+
+    @property
+    def metric(self) -> Metric | None:
+        """None for a selector that ranks by no metric."""
+        return next((run.metric for run in self.runs.values() if run.metric), None)
+
+    @property
+    def logs(self) -> dict[Path, Run]:
+        return {self.planner.log_path(run.header): run for run in self.runs.values()}
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether its scores need nothing more from the model."""
+        for path, run in self.logs.items():
+            with read_log(path) as log:
+                if log is None or log.damaged() or not run.read(log).complete:
+                    return False
+        return True
+
+    @property
+    def pool(self) -> dict[str, Row]:
+        return {row.example.id: row for row in self.planner.rows.pool}
+
+    @property
+    def lookup(self) -> Lookup:
+        """With no add-ons."""
+        return self.subject.lookup(self.task)
+
+    def opening(self, shots: Sequence[Row]) -> str | None:
+        with self.subject.errors("Cannot build the prompts"):
+            return opening_to_copy(self.task, shots, self.subject.format, self.subject.lm)
+
+
+def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec, dry_run: bool = False) -> list[Job]:
+    tasks = load_tasks(
+        spec.task_names, spec.selector_names, spec.include_path, spec.task_metadata, spec.gen_kwargs
+    )
+    subject = Subject.load(model, spec, tasks, dry_run)
+    return [plan_job(task, subject, spec) for task in tasks]
+
+
+def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec) -> Job:
+    with subject.errors("Cannot build the prompts"):
+        _check_task(task, spec)
+        prompter = subject.prompter(task)
+        rows = _draw(prompter, spec)
+        k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
+        _check_pool(task, rows, k)
+        check_test_rows(prompter, spec.limit)
+        planner = RunPlanner(
+            prompter, subject.identity, rows, spec.seed_of_scoring, spec.metric, Store(spec.dir)
+        )
+        request = Request(k, spec.subsets, spec.seed_of_search, spec.encoder, spec.warm_start)
+        runs = {
+            need: planner.plan(need, request) for need in SELECTORS[task.template.selector].needs
+        }
+    return Job(subject, spec, planner, k, runs)
+
+
+def asked_sizes(task: TemplateTask, spec: ScoreSpec) -> Sizes:
+    return Sizes(spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev)
+
+
+def measuring_functions(jobs: Sequence[Job]) -> dict[Hashable, Callable[..., Any]]:
+    runs = (run for job in jobs for run in job.runs.values())
+    return {run.header.id: run.instrument.measure for run in runs if isinstance(run, FixedRun)}
+
+
+def distinct_runs(jobs: Sequence[Job]) -> dict[Path, Run]:
+    """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
+    wanted = [pair for job in jobs for pair in job.logs.items()]
+    longest = dict(sorted(wanted, key=lambda pair: pair[1].prompts))
+    return dict(
+        sorted(longest.items(), key=lambda pair: (pair[1].needs_other_run, pair[1].prompts))
+    )
+
+
+def _check_task(task: SelectingTask, spec: ScoreSpec) -> None:
+    if getattr(task, "UNSAFE_CODE", False) and not spec.confirm_run_unsafe_code:
+        raise UsageError(
+            f"{task.task_name} is marked as unsafe: judging an answer runs it as code. As with "
+            "lm_eval, pass --confirm_run_unsafe_code to allow that."
+        )
+    if spec.metric:
+        task.metric(spec.metric, [])
+    if "zero_shot" in SELECTORS[task.template.selector].needs and not (
+        task.has_choices and task.splits.can_ask_pool
+    ):
+        cause = "its examples cannot be asked as questions" if task.has_choices else "it has none"
+        raise UsageError(
+            f"{task.task_name} needs each example's log-likelihoods of several choices, and "
+            f"{cause}. search, influence, datamodel, best_set and one_shot work on any task."
+        )
+
+
+def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
+    task = prompter.task
+    template, selector = task.template, SELECTORS[task.template.selector]
+    pool, dev = asked_sizes(task, spec)
+    rows = draw_rows(prompter, pool, dev, spec.seed_of_scoring, task.draws_by_label)
+    if not rows.pool:
+        raise UsageError(
+            f"{task.task_name} needs labelled examples, and has none. cbs_maxig needs no labels, "
+            "and lists the rows worth labelling."
+        )
+    if rows.repeats_of_test:
+        logger.info(
+            "%s: left out %d copies or near copies of test rows.",
+            template.title,
+            rows.repeats_of_test,
+        )
+    if selector.uses_dev and not rows.dev:
+        raise UsageError(
+            f"{task.task_name}: a pool of {len(rows.pool)} leaves no rows for dev. "
+            f"{how_to_get_dev_rows(task)}"
+        )
+    for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
+        if found < wanted and (name == "pool" or selector.uses_dev):
+            logger.warning(
+                "%s: the %s set has %d rows, not %d: there are no more.",
+                template.title,
+                name,
+                found,
+                wanted,
+            )
+    return rows
+
+
+def _check_pool(task: SelectingTask, rows: Draw, k: int) -> None:
+    least = smallest_pool(task, k)
+    if len(rows.pool) < least:
+        raise UsageError(
+            f"{task.task_name}: prompts of {k} examples need a pool of at least {least}, and it "
+            f"has {len(rows.pool)}. {how_to_fill_prompts(task, k)}"
+        )

@@ -1,0 +1,223 @@
+"""For each thing that a selector may need: which steps measure it, and what identifies the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select._util.workers import is_leader
+from lm_eval_icl_select.backends.fingerprint import arithmetic_of, hash_folder
+from lm_eval_icl_select.backends.model_settings import sampling_seed
+from lm_eval_icl_select.core.identity import ModelIdentity
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.data.splits import Draw
+from lm_eval_icl_select.errors import DamagedMeasurementError
+from lm_eval_icl_select.prompting.builder import Prompter, template_hash
+from lm_eval_icl_select.prompting.calibration import content_free_rows
+from lm_eval_icl_select.prompting.objective import generates, helpers_hash
+from lm_eval_icl_select.scoring.fixed import FixedRun
+from lm_eval_icl_select.scoring.runs import Run
+from lm_eval_icl_select.scoring.searching import SearchRun
+from lm_eval_icl_select.scoring.step_runner import (
+    Embedder,
+    ExampleScorer,
+    Instrument,
+    Scorer,
+    Step,
+)
+from lm_eval_icl_select.scoring.subsets import Subsets
+from lm_eval_icl_select.search.policy import VERSION, Policy
+from lm_eval_icl_select.search.problem import Problem, search_queries
+from lm_eval_icl_select.selectors.base import Need
+from lm_eval_icl_select.storage.run_log import RunHeader, RunKind, read_log
+from lm_eval_icl_select.storage.store import Store
+
+# A multiple of three, so that a step holds all the content-free inputs of a list of choices.
+_QUERIES_PER_STEP = 24
+_SEARCH_SHARE = 1 / 5
+_PASSES_SAMPLED = 10
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. With no `subsets`, a run has its default length."""
+
+    k: int
+    subsets: int | None
+    search_seed: int
+    encoder: str
+    warm_start: int | None = None
+
+
+@dataclass(frozen=True)
+class RunPlanner:
+    prompter: Prompter
+    model: ModelIdentity
+    rows: Draw
+    score_seed: int
+    metric: str | None
+    store: Store
+
+    def plan(self, need: Need, request: Request) -> Run:
+        pool = self.rows.pool
+        match need:
+            case "subsets":
+                return replace(self._subsets(request.k, request.subsets), fewest_steps=2)
+            case "search":
+                return self._search(request)
+            case "one_shot":  # Each example once is what subsets of one are, so they share a log.
+                return self._subsets(1, len(pool))
+            case "embeddings":
+                return self._embeddings(request.encoder)
+            case "perplexity":
+                scorer: Scorer = ExampleScorer(self.prompter, (), pool)
+            case "zero_shot":
+                scorer = Scorer(self.prompter, (), pool)
+            case "content_free":
+                blanks = content_free_rows(self.prompter.task, pool)
+                scorer = Scorer(self.prompter, (), blanks)
+        return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
+
+    def log_path(self, header: RunHeader) -> Path:
+        return self.store.log_path(self.model, self.prompter.task.template.name, header)
+
+    def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """All that decides the model's answers about `rows`, other than the rows."""
+        config = self.prompter.task.config
+        # Only the pool is sure to suit the few-shot templates.
+        shots = self.rows.pool if self.prompter.task.is_plus else None
+        return {
+            **self._model_settings,
+            "tokenizer": self.prompter.tokeniser_hash(rows),
+            "prompt_format": self.prompter.format.model_dump(),
+            "template": template_hash(self.prompter.task, shots or rows),
+            **_if_set(
+                generation=config.generation_kwargs,
+                repeats=config.repeats if config.repeats != 1 else None,
+                responses=self.prompter.task.is_plus or None,
+            ),
+        }
+
+    @cached_property
+    def _model_settings(self) -> dict[str, Any]:
+        weights = [self.model.key, self.model.weights.signs]
+        lm, settings = self.prompter.lm, self.prompter.model_settings
+        seed = (
+            sampling_seed(lm, self.prompter.model_args) if generates(self.prompter.task) else None
+        )
+        arguments = {**(settings.unknown or {}), **settings.known}
+        return {
+            "model": weights,
+            **arithmetic_of(lm),
+            **_if_set(arguments=digest(arguments) if arguments else None, sampling_seed=seed),
+        }
+
+    def _search(self, request: Request) -> Run:
+        task, subsets = self.prompter.task, self._subsets(request.k, None)
+        queries = search_queries(self.rows.pool if task.splits.can_ask_pool else (), self.rows.dev)
+        metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
+        settings = {**subsets.header.settings, "policy": VERSION, "seed": request.search_seed}
+        settings |= _if_set(metric=metric.identity)
+
+        def header_with(settings: dict[str, Any]) -> RunHeader:
+            examples = [row.example for row in queries]
+            return RunHeader(
+                kind="search", settings=settings, pool=subsets.header.pool, queries=examples
+            )
+
+        header = header_with(settings | _start_of(request) | _if_set(helpers=helpers))
+        # Format 1 also has search logs whose ids say nothing of their start or of the helpers.
+        if not request.warm_start and self._is_same_search(header_with(settings), helpers):
+            header = header_with(settings)
+        return SearchRun(
+            f"{self.prompter.task.template.title} search for {request.k}",
+            header,
+            self._scorer(queries),
+            Policy(Problem(header.pool, metric), request.k, request.search_seed),
+            full_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
+            passes=request.subsets or _SEARCH_SHARE * subsets.length,
+            metric=metric,
+            subsets_log=self.log_path(subsets.header),
+            warm_start=request.warm_start or 0,
+        )
+
+    def _is_same_search(self, header: RunHeader, helpers: str | None) -> bool:
+        """Whether that log exists, had no warm start, and was not guided by other code."""
+        if not is_leader():
+            return False
+        with read_log(self.log_path(header)) as log, suppress(DamagedMeasurementError):
+            if not log or log.at(0).round == 0:
+                return False
+        files = self.store.score_files(self.prompter.task.task_name, self.model, skip_damaged=True)
+        made = (file.scores.made for file in files if header.id in file.scores.made.runs)
+        return all(provenance.helpers in (None, helpers) for provenance in made)
+
+    def _subsets(self, k: int, wanted: int | None) -> FixedRun:
+        pool, dev = self.rows.pool, self.rows.dev
+        subsets = Subsets([row.example for row in pool], k, self.score_seed)
+        header = RunHeader(
+            kind="subsets",
+            settings={
+                **self.settings([*pool, *dev]),
+                "k": k,
+                "score_seed": self.score_seed,
+                "token_limit": self.prompter.limit,
+            },
+            pool=[row.example for row in pool],
+            queries=[row.example for row in dev],
+        )
+        name = f"{self.prompter.task.template.title} subsets of {k}"
+        scorer, steps = self._scorer(dev), _OnAllQueries(subsets, len(dev))
+        metric = self.prompter.task.metric(self.metric, dev)
+        return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset", metric=metric)
+
+    def _scorer(self, queries: Sequence[Row]) -> Scorer:
+        return Scorer(self.prompter, self.rows.pool, queries, self.prompter.task.is_plus)
+
+    def _embeddings(self, encoder: str) -> Run:
+        # Dev first, because no example has a score until all of dev is embedded.
+        rows = [*self.rows.dev, *self.rows.pool]
+        device = getattr(self.prompter.lm, "device", None)
+        embedder = Embedder(encoder, device and str(device), rows)
+        settings = {"encoder": hash_folder(encoder) or encoder}
+        run = self._in_batches("embeddings", settings, embedder, rows)
+        return replace(run, fewest_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
+
+    def _in_batches(
+        self, kind: RunKind, settings: dict[str, Any], instrument: Instrument, rows: Sequence[Row]
+    ) -> FixedRun:
+        queries = [row.example for row in rows]
+        if kind != "perplexity":
+            queries = [replace(query, label=None) for query in queries]
+        header = RunHeader(kind=kind, settings=settings, pool=[], queries=queries)
+        indices = range(len(rows))
+        steps = [
+            Step((), indices[start : start + _QUERIES_PER_STEP])
+            for start in indices[::_QUERIES_PER_STEP]
+        ]
+        name = f"{self.prompter.task.template.title} {kind.replace('_', '-')}"
+        return FixedRun(name, header, instrument, steps, len(steps), "batch")
+
+
+def _start_of(request: Request) -> dict[str, object]:
+    return {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
+
+
+def _if_set(**settings: object) -> dict[str, object]:
+    """A setting that does not apply is left out, so that it leaves a run's id as it was."""
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class _OnAllQueries:
+    subsets: Subsets
+    query_count: int
+
+    def __iter__(self) -> Iterator[Step]:
+        return (Step(shots, range(self.query_count)) for shots in self.subsets)

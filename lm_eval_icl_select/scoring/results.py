@@ -1,0 +1,193 @@
+"""Turn a job's run logs into its score file."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import datetime, timezone
+from importlib.metadata import version
+from pathlib import Path
+from random import Random
+
+from lm_eval_icl_select.backends.fingerprint import dtype_of, public_name
+from lm_eval_icl_select.core.example import PLACE_COLUMN
+from lm_eval_icl_select.core.specs import DEFAULT_FEWSHOT_SEED
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
+from lm_eval_icl_select.prompting.builder import template_hash
+from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, objective_hash
+from lm_eval_icl_select.scoring.plan import Job, asked_sizes
+from lm_eval_icl_select.scoring.runs import Reading
+from lm_eval_icl_select.selection.picking import ranked
+from lm_eval_icl_select.selection.policy import pick_shots
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.base import Estimate, Evidence, Need, Recorded, Scoring
+from lm_eval_icl_select.storage.run_log import read_log
+from lm_eval_icl_select.storage.score_file import FORMAT, Provenance, ScoredExample, ScoreFile
+
+_LONGEST_ROWS_CHECKED = 100
+
+
+def scores_from_logs(job: Job, token_budgets: Mapping[Path, float] | None = None) -> ScoreFile:
+    """`token_budgets` says, for a log's path, how much of that log to read."""
+    name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
+    score = SELECTORS[name].score
+    readings, recorded = {}, {}
+    with ExitStack() as stack:
+        for need, run in job.runs.items():
+            path = job.planner.log_path(run.header)
+            if (log := stack.enter_context(read_log(path))) is None:
+                raise StorageError(f"The run log {path} is gone. Run the same command again.")
+            with job.subject.errors():
+                budget = (token_budgets or {}).get(path, math.inf)
+                readings[need] = replace(run, token_budget=budget).read(log)
+            recorded[need] = Recorded(run.header.queries, readings[need].measurements, run.metric)
+        try:
+            scoring = (
+                score(Evidence(pool, recorded)) if score else Scoring([Estimate()] * len(pool))
+            )
+            scores = _score_file(job, scoring, readings)
+        except IclSelectError:
+            raise
+        except Exception as error:  # It may be someone else's code.
+            raise UsageError(
+                f"The selector {name} failed: {type(error).__name__}: {error}\nIts runs are kept. "
+                "Report this to its authors, or choose another selector."
+            ) from error
+        shots = _default_shots(job, scores)
+        extras = {
+            "made": scores.made.model_copy(update={"fits_test": _fits_test(job, shots)}),
+            "prompt": job.opening(shots) if shots else None,
+            "subset_metrics": _subset_metrics(job, recorded),
+            "reference": job.subject.reference(job.task.template.name),
+        }
+    return scores.model_copy(update=extras)
+
+
+def stand_in_scores(job: Job, seed: object) -> ScoreFile:
+    """Made-up scores, to check and price a study before the real ones exist."""
+    random = Random(repr(seed))
+    return _score_file(job, Scoring([Estimate(random.random()) for _ in job.planner.rows.pool]), {})
+
+
+def _default_shots(job: Job, scores: ScoreFile) -> list[Row] | None:
+    """What `lm_eval` shows at its default seed. None if too few examples have a score."""
+    if scores.made.scored < job.k or len(scores.ordered_set or range(job.k)) != job.k:
+        return None
+    return pick_shots(job.lookup, scores, job.pool, job.k, DEFAULT_FEWSHOT_SEED, False)
+
+
+def _fits_test(job: Job, shots: Sequence[Row] | None) -> bool | None:
+    """Recorded so that an export can tell without loading the model."""
+    prompter = job.planner.prompter
+    if not shots or prompter.limit is None or any(row.example.label is None for row in shots):
+        return None
+
+    def length(row: Row) -> int:
+        return len(row.example.text.encode()) + max(map(len, row.example.choices))
+
+    longest = heapq.nlargest(_LONGEST_ROWS_CHECKED, job.task.splits.test, key=length)
+    return all(prompter.fits(prompter.render(shots, row)) for row in longest)
+
+
+def _subset_metrics(job: Job, recorded: Mapping[Need, Recorded]) -> list[float] | None:
+    run = recorded.get("subsets")
+    if run is None or not job.task.is_plus:
+        return None
+    values = [run.metric.overall(measurement) for measurement in run.measurements()]
+    return values if all(map(math.isfinite, values)) else None
+
+
+def _score_file(job: Job, scoring: Scoring, readings: Mapping[Need, Reading]) -> ScoreFile:
+    task, rows = job.task, job.planner.rows
+    selector = SELECTORS[task.template.selector]
+    examples = [
+        ScoredExample(
+            id=row.example.id,
+            text=row.example.text,
+            answer=row.example.answer,
+            score=estimate.score,
+            stderr=estimate.stderr,
+            count=estimate.subsets,
+            row=row.key,
+            place=row.get(PLACE_COLUMN),
+        )
+        for row, estimate in zip(rows.pool, scoring.estimates, strict=True)
+    ]
+    ordered_set = [examples[index].id for index in scoring.ordered_set or ()] or None
+    return ScoreFile(
+        format=FORMAT,
+        task=task.task_name,
+        selector=task.template.selector,
+        model=job.subject.identity.name,
+        weights=job.subject.identity.weights,
+        num_fewshot=job.k,
+        score_name=selector.score_name
+        and selector.score_name.replace("accuracy", job.metric.title if job.metric else "accuracy"),
+        created=datetime.now(timezone.utc),
+        prompt_format=job.subject.format,
+        template=template_hash(task, rows.pool),
+        made=_provenance(job, readings, examples),
+        diagnostics=dict(scoring.diagnostics),
+        ordered_set=ordered_set,
+        examples=ranked(examples, selector.highest_first, ordered_set),
+        dev_rows={row.key: row.example.answer for row in rows.dev if selector.uses_dev},
+    )
+
+
+def _provenance(
+    job: Job, readings: Mapping[Need, Reading], examples: list[ScoredExample]
+) -> Provenance:
+    default_k, rows = job.task.template.num_fewshot, job.planner.rows
+    progress = {need: reading.progress for need, reading in readings.items()}
+    subsets = progress["subsets"].steps if "subsets" in progress else None
+    asked = asked_sizes(job.task, job.spec)
+    has_length = SELECTORS[job.task.template.selector].has_length
+    prompter, search = job.planner.prompter, readings.get("search")
+    asks_model = bool(readings.keys() - {"embeddings"})
+    generation = job.task.config.generation_kwargs
+    more_dev = job.task.splits.draw_dev(asked.dev + 1, job.spec.seed_of_scoring, rows.pool)
+    return Provenance(
+        version=version("lm_eval_icl_select"),
+        dtype=dtype_of(job.subject.lm),
+        encoder=public_name(job.spec.encoder, True) if "embeddings" in progress else None,
+        score_seed=job.spec.seed_of_scoring,
+        pool=len(rows.pool),
+        dev=len(rows.dev),
+        scored=sum(example.score is not None for example in examples),
+        subsets=subsets,
+        coverage=subsets and sum(example.count or 0 for example in examples) / len(examples),
+        complete=all(reading.complete for reading in readings.values()),
+        shortened_prompts=sum(one.shortened_prompts for one in progress.values()),
+        reduced_from=default_k if job.spec.num_fewshot is None and job.k < default_k else None,
+        tokens=sum(one.tokens for one in progress.values()),
+        runs=[run.header.id for run in job.runs.values()],
+        metric=_metric_name(job),
+        objective=objective_hash(job.task, job.metric.name, generation) if job.metric else None,
+        part_of=job.task.requested_as if job.task.requested_as != job.task.task_name else None,
+        set_aside=job.task.set_aside or None,
+        repeats_of_test=rows.repeats_of_test,
+        asked_pool=asked.pool,
+        asked_dev=asked.dev,
+        asked_subsets=job.spec.subsets if has_length and job.spec.subsets != subsets else None,
+        search_seed=job.spec.seed_of_search if search else None,
+        budget=search.budget if search else None,
+        warm_start=job.spec.warm_start if search else None,
+        gen_kwargs=job.task.gen_kwargs or None,
+        model_settings=prompter.model_settings if asks_model else None,
+        tokenisation=prompter.tokenisation(example.text for example in examples)
+        if asks_model
+        else None,
+        helpers=helpers_hash(job.task) if job.metric else None,
+        task_config=config_hash(job.task),
+        has_spare_rows=len(more_dev) > asked.dev,
+    )
+
+
+def _metric_name(job: Job) -> str | None:
+    """None if accuracy is both the metric and the task's default."""
+    names = {job.metric.name, job.task.metric(None, []).name} if job.metric else {"acc"}
+    return job.metric.name if job.metric and names != {"acc"} else None

@@ -1,0 +1,101 @@
+"""Save a job's scores, and say so if that changes the prompt that `lm_eval` uses."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.errors import StorageError
+from lm_eval_icl_select.scoring.plan import Job
+from lm_eval_icl_select.selection.score_command import score_command
+from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
+
+
+def save_and_use(job: Job, scores: ScoreFile) -> StoredScores:
+    """For `score`, whose result becomes the prompt in use."""
+    before = _in_use(job)
+    at_k = before.get(job.k)
+    if at_k and not job.spec.sets_length and _goes_further(job, at_k, scores):
+        logger.info("%s: keeping the longer run in use (%s).", scores.task, at_k.scores.summary)
+        scores = at_k.scores.model_copy(update={"is_chosen": True, "created": scores.created})
+    stored = job.planner.store.save(scores)
+    _report_switches(job, before)
+    return stored
+
+
+def save_beside(job: Job, scores: ScoreFile, is_one_of_several: bool) -> StoredScores:
+    """For `compare`, whose result is used only where no file is, or that file is out of date."""
+    before = _in_use(job)
+    at_k = before.get(job.k)
+    is_outdated = at_k is not None and not (at_k.scores.is_usable and job.lookup.is_current(at_k))
+    stored = job.planner.store.save(scores.model_copy(update={"is_chosen": is_outdated}))
+    _report_switches(job, before)
+    in_use = _in_use(job).get(job.k)
+    if in_use and in_use.path != stored.path and not is_one_of_several:
+        logger.warning(
+            "%s: lm_eval still uses %s (%s), and not the scores compared here (%s). %s",
+            scores.task,
+            in_use.path,
+            in_use.scores.summary,
+            scores.summary,
+            _how_to_use(job, stored, "switch"),
+        )
+    return stored
+
+
+def _in_use(job: Job) -> dict[int | None, StoredScores]:
+    """The files that `lm_eval` takes with no --num_fewshot, and with the job's."""
+    with suppress(StorageError):  # Scoring again is the way to repair a damaged file.
+        files = {k: job.subject.lookup(job.task, k).in_use() for k in (None, job.k)}
+        return {k: file for k, file in files.items() if file}
+    return {}
+
+
+def _goes_further(job: Job, stored: StoredScores, scores: ScoreFile) -> bool:
+    is_longer = (
+        stored.scores.experiment == scores.experiment and stored.scores.length > scores.length
+    )
+    return is_longer and job.lookup.is_current(stored)
+
+
+def _report_switches(job: Job, before: dict[int | None, StoredScores]) -> None:
+    after, reported = _in_use(job), set()
+    for k, old in before.items():
+        new = after.get(k, old)
+        if old.path != new.path and old.path not in reported:
+            reported.add(old.path)
+            logger.warning(
+                "%s%s now uses %s (%s) in place of %s (%s), which is kept. %s",
+                job.task.task_name,
+                f" at k={k}" if k else "",
+                new.path,
+                new.scores.summary,
+                old.path,
+                old.scores.summary,
+                _how_to_use(job, old, "go back"),
+            )
+
+
+def _how_to_use(job: Job, stored: StoredScores, action: str) -> str:
+    scores, made = stored.scores, stored.scores.made
+    by_name = f"give lm_eval --metadata icl_scores={stored.path}"
+    if made.search_seed is None:
+        can_repeat = made.complete or bool(made.subsets)
+    else:
+        can_repeat = bool(made.budget or (made.complete and made.asked_subsets))
+    if not can_repeat:
+        return f"To {action}, {by_name}"
+    changes = {name: scores.flags[name] for name in ("subsets", "warm_start")}
+    if not (made.complete and made.asked_subsets):
+        changes["budget"] = made.budget  # With no length, a longer run would stay in use.
+    lookup = job.lookup
+    line = score_command(
+        lookup.prompter,
+        lookup.model,
+        lookup.options,
+        scores.num_fewshot,
+        scores,
+        changes,
+        job.subject.spec,
+    )
+    return f"To {action}, {by_name}, or run:\n{line}"

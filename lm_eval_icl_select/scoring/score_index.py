@@ -1,0 +1,91 @@
+"""The score files that suit a study, and the settings that it takes from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.specs import ScoreSpec, StudySpec
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from
+from lm_eval_icl_select.selection.mismatch import mismatch
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.task_names import task_name
+from lm_eval_icl_select.storage.score_file import StoredScores
+from lm_eval_icl_select.storage.store import Store
+
+
+class Shelf:
+    def __init__(self, subject: Subject, spec: StudySpec, tasks: Sequence[SelectingTask]) -> None:
+        self._subject, self._spec, self._tasks = subject, spec, tasks
+        self._given, self._store = spec.scoring, Store(spec.scoring.dir)
+        self._template, self._k = tasks[0].template.name, max(spec.ks, default=None)
+
+    def settings(self, task: SelectingTask) -> ScoreSpec:
+        """The flags given, and for the others those of the task's file or of the leading one."""
+        given, needs = self._given, SELECTORS[task.template.selector].needs
+        like = self._newest([task.task_name]) if needs else None
+        if (stored := like or self._leading) is None:
+            return replace(given, num_fewshot=self._k)
+        return filled_from(given, stored.scores, task)
+
+    def own(self, task: SelectingTask, k: int) -> StoredScores | None:
+        return _for_prompts_of(k, [x for x in self._files(task.task_name) if self._is_own(x)])
+
+    def has_only_other_settings(self, task: SelectingTask) -> bool:
+        files = self._store.score_files(task.task_name, self._subject.identity)
+        return any(map(self._is_of_model, files)) and not any(map(self._is_own, files))
+
+    def of_other_models(self, task: SelectingTask, k: int) -> list[StoredScores]:
+        by_model: dict[str, list[StoredScores]] = {}
+        for one in self._files(task.task_name):
+            if not self._is_of_model(one):
+                by_model.setdefault(one.scores.identity.key, []).append(one)
+        return [*filter(None, (_for_prompts_of(k, files) for files in by_model.values()))]
+
+    @cached_property
+    def _leading(self) -> StoredScores | None:
+        """Of the tasks named, or else of another selector, or for `transfer` of another model."""
+        named = [task.task_name for task in self._tasks if task.template.selector != "random"]
+        found = self._newest(named) or self._newest(
+            [task_name(self._template, x) for x in SELECTORS]
+        )
+        if found is None and self._spec.name == "transfer":
+            found = self._newest(named, is_own=False)
+        if found:
+            logger.info("Flags that were not given are as in %s", found.path)
+        return found
+
+    def _newest(self, tasks: Sequence[str], is_own: bool = True) -> StoredScores | None:
+        """At the k asked for if there is one, and rather of a selector that has a metric."""
+
+        def preference(one: StoredScores) -> tuple[bool, bool, object]:
+            return (
+                one.scores.num_fewshot == self._k,
+                SELECTORS[one.scores.selector].has_metric,
+                one.scores.precedence,
+            )
+
+        files = (one for task in tasks for one in self._files(task) if self._is_own(one) == is_own)
+        return max(files, key=preference, default=None)
+
+    def _files(self, task: str) -> list[StoredScores]:
+        """Every model's that agree with the flags given, by precedence."""
+        files = self._store.score_files(task, self._subject.identity)
+        return [one for one in files if agrees(self._given, one.scores, self._tasks[0])]
+
+    def _is_of_model(self, stored: StoredScores) -> bool:
+        return stored.scores.identity.same_as(self._subject.identity)
+
+    def _is_own(self, stored: StoredScores) -> bool:
+        prompter = self._subject.prompter(self._tasks[0])
+        return self._is_of_model(stored) and not mismatch(prompter, stored.scores)
+
+
+def _for_prompts_of(k: int, files: Sequence[StoredScores]) -> StoredScores | None:
+    """As `lm_eval` chooses: the first at that k, or else the first that ranks examples."""
+    at_k = [one for one in files if one.scores.num_fewshot == k]
+    return next(iter(at_k or [one for one in files if not one.scores.ordered_set]), None)

@@ -1,0 +1,49 @@
+"""The random k-subsets that influences are measured on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import islice
+from random import Random
+
+from lm_eval_icl_select.core.balance import BalancedDraw
+from lm_eval_icl_select.core.example import Example
+
+DEFAULT_COVERAGE = 30
+# An influence needs subsets without the example, so a rare label gives up some of its share.
+_MAX_FREQUENCY = Fraction(1, 2)
+
+
+class Subsets:
+    """Different ordered subsets, as pool indices. Asking for more never changes the first."""
+
+    def __init__(self, pool: Sequence[Example], k: int, seed: int) -> None:
+        self._draw = BalancedDraw(pool, k, _MAX_FREQUENCY)
+        self._seed = seed
+        self._singles = [(index,) for index in range(len(pool))] if k == 1 else []
+        self._default_count = math.ceil(DEFAULT_COVERAGE * len(pool) / k)
+
+    def __iter__(self) -> Iterator[tuple[int, ...]]:
+        random = Random(f"subsets {self._seed}")
+        seen: set[int] = set()
+        repeats = 0
+        # So long a streak of repeats means that every possible prompt has been drawn.
+        while repeats < 1000 + 50 * len(seen):
+            subset = self._draw(random)
+            repeats += 1
+            if hash(subset) not in seen:
+                seen.add(hash(subset))
+                repeats = 0
+                yield subset
+        # `one_shot` needs every example, however unlikely its draw.
+        yield from (single for single in self._singles if hash(single) not in seen)
+
+    def count(self, wanted: int | None) -> int:
+        """`wanted` or the default, capped at the number of different prompts."""
+        wanted = wanted or self._default_count
+        known = len(self._singles) or self._draw.fewest_outcomes()
+        if wanted <= known or self._singles or self._draw.has_fixed_counts:
+            return min(wanted, known)
+        return sum(1 for _ in islice(self, wanted))

@@ -1,0 +1,1 @@
+"""Deciding which examples a query gets at evaluation time, from a score file or without one."""

@@ -1,0 +1,90 @@
+"""Why a score file of the right model does not describe an evaluation."""
+
+from __future__ import annotations
+
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.objective import helpers_hash, objective_hash
+from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.storage.score_file import Provenance, ScoreFile
+
+
+def mismatch(prompter: Prompter, scores: ScoreFile) -> str | None:
+    """Ends a sentence that starts with the file and "was made". None if the file suits."""
+    return (
+        other_format(prompter, scores)
+        or other_objective(prompter.task, scores.made)
+        or _other_generation(prompter.task, scores.made)
+        or _other_model_settings(prompter, scores.made)
+        or _other_tokenisation(prompter, scores)
+    )
+
+
+def other_format(prompter: Prompter, scores: ScoreFile) -> str | None:
+    # The file of `random` is only a pool, which suits any format.
+    if not scores.made.runs or scores.prompt_format == prompter.format:
+        return None
+    return f"with {scores.prompt_format}, and this evaluation has {prompter.format}"
+
+
+def other_objective(task: TemplateTask, made: Provenance) -> str | None:
+    """Whether the task itself has changed, whatever `--gen_kwargs` either command had."""
+    if made.objective is None or "bypass" in task.aggregation():  # As with --predict_only.
+        return None
+    if not has_metric(task, made.metric):
+        return f"for the metric {made.metric or 'acc'}, which {task.task_name} does not have here"
+    generations = (task.config.generation_kwargs, task.generation_with(made.gen_kwargs))
+    if all(made.objective != objective_hash(task, made.metric, form) for form in generations):
+        return (
+            f"for another objective: the metric, filter or generation of {task.task_name} changed"
+        )
+    if made.helpers and made.helpers != helpers_hash(task):
+        return f"for another objective: code that judges the answers of {task.task_name} changed"
+    return None
+
+
+def has_metric(task: TemplateTask, name: str | None) -> bool:
+    try:
+        task.metric(name or "acc", [])
+    except UsageError:
+        return False
+    return True
+
+
+def _other_generation(task: TemplateTask, made: Provenance) -> str | None:
+    if made.objective is None:
+        return None
+    ours, theirs = task.config.generation_kwargs or {}, task.generation_with(made.gen_kwargs)
+    if "bypass" not in task.aggregation() and made.objective == objective_hash(
+        task, made.metric, ours
+    ):
+        return None
+    differences = [
+        f"{name} was {theirs.get(name)!r} and is now {ours.get(name)!r}"
+        for name in {**ours, **theirs}
+        if ours.get(name) != theirs.get(name)
+    ]
+    return f"with other --gen_kwargs: {', '.join(differences)}" if differences else None
+
+
+def _other_model_settings(prompter: Prompter, made: Provenance) -> str | None:
+    if prompter.lm is None or made.model_settings is None:
+        return None
+    names = made.model_settings.differences(prompter.model_settings)
+    return f"with another {', '.join(names)} in --model_args" if names else None
+
+
+def _other_tokenisation(prompter: Prompter, scores: ScoreFile) -> str | None:
+    theirs = scores.made.tokenisation
+    ours = theirs and prompter.tokenisation(example.text for example in scores.examples)
+    if theirs is None or ours is None:
+        return None
+    if ours.texts != theirs.texts:
+        return "with another tokenisation: check tokenizer and add_bos_token in --model_args"
+    if ours.bos_tokens is None or theirs.bos_tokens in (None, ours.bos_tokens):
+        return None
+    needs_more = (theirs.bos_tokens or 0) > ours.bos_tokens
+    return (
+        f"with {theirs.bos_tokens} BOS tokens before each prompt, and this evaluation has "
+        f"{ours.bos_tokens}. To match it, set add_bos_token={needs_more} in --model_args"
+    )

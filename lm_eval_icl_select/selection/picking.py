@@ -1,0 +1,97 @@
+"""The only place that picks examples."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import permutations
+from random import Random
+from typing import TypeVar
+
+from lm_eval_icl_select.core.balance import BalancedDraw
+from lm_eval_icl_select.core.example import Example
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.storage.score_file import ScoredExample
+
+T = TypeVar("T")
+MOST_ORDERS_PROBED = 24
+
+
+def ranked(
+    examples: Sequence[ScoredExample], highest_first: bool, ordered_set: Sequence[str] | None = None
+) -> list[ScoredExample]:
+    """In picking order: any `ordered_set`, then by score with ties by id, then the unscored."""
+    sign, first = -1 if highest_first else 1, {id: at for at, id in enumerate(ordered_set or ())}
+    return sorted(
+        examples,
+        key=lambda one: (
+            first.get(one.id, len(first)),
+            one.score is None,
+            sign * (one.score or 0),
+            one.id,
+        ),
+    )
+
+
+def random_ranking(pool: Sequence[Example], k: int, seed: int) -> list[Example]:
+    """The pool in an order drawn by the seed. The first k are balanced by label."""
+    first = [pool[index] for index in BalancedDraw(pool, k)(Random(seed))]
+    rest = sorted(set(pool) - set(first), key=lambda example: example.id)
+    return [*first, *shuffled(rest, seed)]
+
+
+def take_balanced(ranking: Sequence[Example], k: int) -> list[Example]:
+    """Each label's best, then each one's second best, and so on, while a label has any left."""
+    seen = Counter[int | None]()
+    rounds = []
+    for place, example in enumerate(ranking):
+        rounds.append((seen[example.label], place))
+        seen[example.label] += 1
+    return [ranking[place] for place in sorted(place for _, place in sorted(rounds)[:k])]
+
+
+def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
+    """The pattern in the task's own spelling, whatever the case that it was typed in."""
+    labels = {choice.casefold(): choice for choice in choices}
+    if unknown := [name for name in pattern if name.casefold() not in labels]:
+        raise UsageError(
+            f"icl_labels names {unknown[0]!r}, which is not a label. Give gold, random, or a "
+            f"pattern of {', '.join(choices)}, joined by /."
+        )
+    return [name if name in choices else labels[name.casefold()] for name in pattern]
+
+
+def take_pattern(ranking: Sequence[Example], pattern: Sequence[str]) -> list[Example]:
+    """For each place, the best example left with that label."""
+    left, taken = list(ranking), []
+    for label in as_labels(pattern, ranking[0].choices):
+        example = next((one for one in left if one.answer == label), None)
+        if example is None:
+            raise UsageError(
+                f"icl_labels asks for more examples of {label} than can be picked. Change the "
+                "pattern, or score more examples with that label."
+            )
+        left.remove(example)
+        taken.append(example)
+    return taken
+
+
+def shuffled(items: Sequence[T], seed: int) -> list[T]:
+    result = list(items)
+    Random(seed).shuffle(result)
+    return result
+
+
+def orders_to_probe(items: Sequence[T], seed: int) -> list[list[T]]:
+    """Every order of up to four items, and a seeded sample beyond. The given order is first."""
+    places = tuple(range(len(items)))
+    orders = dict.fromkeys(permutations(places) if len(items) <= 4 else [places])
+    random = Random(f"orders {seed}")
+    while len(items) > 4 and len(orders) < MOST_ORDERS_PROBED:
+        orders[tuple(random.sample(places, len(places)))] = None
+    return [[items[place] for place in order] for order in orders]
+
+
+def random_label(example: Example, seed: int) -> int:
+    """Any of its choices, the right one included."""
+    return Random(f"label {seed} {example.id}").randrange(len(example.choices))

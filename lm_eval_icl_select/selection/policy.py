@@ -1,0 +1,225 @@
+"""Choose the examples for one evaluation, and record where they came from."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN, Example
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import ScoresError, UsageError
+from lm_eval_icl_select.prompting.calibration import most_even_order
+from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.window import draw_rows, report_reduction, settle_k
+from lm_eval_icl_select.selection import picking
+from lm_eval_icl_select.selection.advice import (
+    how_to_fill_prompts,
+    how_to_get_dev_rows,
+    largest_pool,
+    smallest_pool,
+)
+from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.options import Options
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
+
+
+@dataclass(frozen=True)
+class Choice:
+    shots: list[Row]
+    source: StoredScores | None
+    repeats_of_test: int | None = None
+
+    def record(self) -> dict[str, Any]:
+        source = self.source
+        return {
+            "example_ids": [row.example.id for row in self.shots],
+            "example_answers": [row.example.answer for row in self.shots],
+            "score_file": source and str(source.path),
+            "score_file_sha256": source and source.sha256,
+            "scored_model": source and str(source.scores.identity),
+            "repeats_of_test_left_out": self.repeats_of_test,
+            "scored_num_fewshot": source and source.scores.num_fewshot,
+            "scored_pool": source and source.scores.made.pool,
+            "scored_dev": source and source.scores.made.dev,
+            "scored_tokens": source and source.scores.made.tokens,
+        }
+
+
+def check_add_ons(task: TemplateTask, options: Options, k: int | None) -> int | None:
+    """Refuse options that cannot apply. Gives the k asked for, which a pattern may imply."""
+    by_label = options.pattern or options.icl_balance or options.icl_order == "probe"
+    if by_label and not task.has_labels:
+        raise UsageError(
+            f"The questions of {task.task_name} share no list of choices, so it has no labels to "
+            "balance, arrange or probe. Leave out icl_balance, icl_order=probe and any pattern."
+        )
+    if (options.icl_calibrate or options.icl_order == "probe") and not task.has_choices:
+        raise UsageError(
+            f"{task.task_name} is not multiple-choice, so it has no probabilities to calibrate "
+            "or probe. Leave out icl_calibrate and icl_order=probe."
+        )
+    if options.icl_labels == "random" and not task.shows_choices:
+        raise UsageError(
+            f"The examples of {task.task_name} do not end in one of several choices, so they "
+            "cannot be given random labels. Leave out icl_labels."
+        )
+    if options.pattern and k not in (None, len(options.pattern)):
+        raise UsageError(
+            f"The pattern in icl_labels has {len(options.pattern)} labels, but --num_fewshot is "
+            f"{k}. Leave out --num_fewshot."
+        )
+    return len(picking.as_labels(options.pattern, task.splits.labels or ())) or k
+
+
+def choose(lookup: Lookup, seed: int, needs_labels: bool = True) -> Choice:
+    if lookup.explicit_k == 0:
+        return Choice([], None)
+    task, stored = lookup.prompter.task, lookup.find()
+    scores = stored.scores if stored else None
+    if stored:
+        rows, repeats = lookup.rows(stored), stored.scores.made.repeats_of_test
+        logger.info(
+            "%s: using %s (%s)",
+            task.task_name,
+            stored.path,
+            stored.scores.summary,
+            extra={"for_lm_eval": True},
+        )
+    else:
+        drawn = draw_rows(
+            lookup.prompter, task.splits.sizes.pool, 0, DEFAULT_SCORE_SEED, task.draws_by_label
+        )
+        rows, repeats = {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
+
+    k = settle_k(lookup.prompter, lookup.explicit_k, (scores or task.template).num_fewshot)
+    if scores:
+        _report(lookup, scores, k)
+    shots = pick_shots(lookup, scores, rows, k, seed, needs_labels)
+    if lookup.options.icl_order == "probe":
+        orders = picking.orders_to_probe(shots, seed)
+        shots = most_even_order(lookup.prompter, orders, probe_rows(task, scores, rows))
+    return Choice(shots, stored, repeats)
+
+
+def pick_shots(
+    lookup: Lookup,
+    scores: ScoreFile | None,
+    rows: Mapping[str, Row],
+    k: int,
+    seed: int,
+    needs_labels: bool = True,
+) -> list[Row]:
+    """All of the choice that needs no model. `rows` is the pool, by id."""
+    picked = _pick(lookup, _ranking(lookup, scores, rows, k, seed), k, seed)
+    shots = [rows[example.id] for example in picked]
+    if needs_labels:
+        require_labels(lookup.prompter.task, shots)
+    return with_random_labels(shots, seed) if lookup.options.icl_labels == "random" else shots
+
+
+def with_random_labels(shots: Sequence[Row], seed: int) -> list[Row]:
+    return [row.relabelled(picking.random_label(row.example, seed)) for row in shots]
+
+
+def probe_rows(task: TemplateTask, scores: ScoreFile | None, rows: Mapping[str, Row]) -> list[Row]:
+    size = scores.made.dev if scores else task.splits.sizes.dev
+    score_seed = scores.made.score_seed if scores else DEFAULT_SCORE_SEED
+    if probes := task.splits.draw_dev(size, score_seed, list(rows.values())):
+        return probes
+    raise UsageError(f"{task.task_name} has no dev rows to probe on. {how_to_get_dev_rows(task)}")
+
+
+def require_labels(task: TemplateTask, shots: Sequence[Row]) -> None:
+    if bare := [row for row in shots if row.example.label is None]:
+        rows = "".join(f"\n  {describe(row)}" for row in bare)
+        raise UsageError(
+            f"{task.task_name} picked rows that have no label yet. Fill in their labels and run "
+            f"the same command again. There is no need to score again.{rows}"
+        )
+
+
+def describe(row: Row) -> str:
+    """Enough to find the row. Those of a file read by `icl-select init` know their place."""
+    text = repr(row.example.text[:120])
+    return f"{row[PLACE_COLUMN]}: {text}" if PLACE_COLUMN in row else text
+
+
+def _ranking(
+    lookup: Lookup, scores: ScoreFile | None, rows: Mapping[str, Row], k: int, seed: int
+) -> list[Example]:
+    selector = SELECTORS[lookup.prompter.task.template.selector]
+    if not (scores and selector.score):
+        _require(lookup, scores, k, len(rows))
+        pool = [row.example for row in rows.values()]
+        if not lookup.prompter.task.draws_by_label:
+            pool = [replace(example, label=None) for example in pool]
+        return [rows[one.id].example for one in picking.random_ranking(pool, k, seed)]
+    if scores.ordered_set and len(scores.ordered_set) != k:
+        lookup.refuse(
+            f"{scores.task} is one whole prompt of {len(scores.ordered_set)} examples, so it says "
+            f"nothing about prompts of {k}.",
+            like=scores,
+            num_fewshot=k,
+            subsets=None,
+            **_larger_pool(lookup, scores.made.pool, k),
+        )
+    order = picking.ranked(scores.examples, selector.highest_first, scores.ordered_set)
+    usable = [one for one in order if one.score is not None or one.id in (scores.ordered_set or ())]
+    _require(lookup, scores, k, len(usable))
+    return [rows[one.id].example for one in usable]
+
+
+def _pick(lookup: Lookup, ranking: list[Example], k: int, seed: int) -> list[Example]:
+    task, options = lookup.prompter.task, lookup.options
+    if options.pattern:
+        return picking.take_pattern(ranking, options.pattern)
+    picked = picking.take_balanced(ranking, k) if options.icl_balance else ranking[:k]
+    if options.icl_balance:
+        counts = Counter(example.answer for example in picked)
+        if max(counts.values()) > 1 + min(counts[label] for label in picked[0].choices):
+            logger.warning("%s: some labels have too few examples to balance.", task.task_name)
+    selector = SELECTORS[task.template.selector]
+    return (
+        picking.shuffled(picked, seed) if selector.score and options.shuffles(selector) else picked
+    )
+
+
+def _report(lookup: Lookup, scores: ScoreFile, k: int) -> None:
+    if scores.made.reduced_from and lookup.explicit_k is None and k == scores.num_fewshot:
+        report_reduction(lookup.prompter, scores.made.reduced_from, k)
+    if not scores.made.complete and scores.made.search_seed is not None:
+        logger.info("%s: this is the best prompt of a search that could go on.", scores.task)
+    elif not scores.made.complete:
+        logger.warning(
+            "%s: a budget stopped the scoring early, with %d of %d examples scored.",
+            scores.task,
+            scores.made.scored,
+            scores.made.pool,
+        )
+
+
+def _require(lookup: Lookup, scores: ScoreFile | None, k: int, available: int) -> None:
+    if k <= available:
+        return
+    task = lookup.prompter.task
+    pool = scores.made.pool if scores else available
+    what = "have a score" if scores and scores.score_name else "are in the pool"
+    cause = f"{task.task_name}: {k} examples were asked for, but only {available} {what}."
+    smaller = f" Pass --num_fewshot {available} or less, or score more." if available else ""
+    lookup.refuse(cause + smaller, like=scores, subsets=None, **_larger_pool(lookup, pool, k))
+
+
+def _larger_pool(lookup: Lookup, pool: int, k: int) -> dict[str, int]:
+    """The `--pool` that scoring at `k` needs, if `pool` will not do. Raises if none will."""
+    task = lookup.prompter.task
+    if pool >= smallest_pool(task, k):
+        return {}
+    if (larger := largest_pool(task, 2 * k)) < smallest_pool(task, k):
+        raise ScoresError(
+            f"{task.task_name}: {k} examples were asked for. {how_to_fill_prompts(task, k)}"
+        )
+    return {"pool": larger}

@@ -1,0 +1,326 @@
+"""Recognise a model whose weights cannot be hashed, such as a server's, by its answers.
+
+A name does not say which checkpoint stands behind it. So a few requests are stored with their
+answers, and are asked again before anything stored under that name is reused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+from urllib.parse import urlsplit
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.backends.loading import is_hugging_face
+from lm_eval_icl_select.backends.requests import is_server, respond
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.core.identity import ModelIdentity, ReferenceAnswers, ReferenceRequest
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import IclSelectError, UsageError
+from lm_eval_icl_select.prompting.builder import Prompter, template_hash
+from lm_eval_icl_select.prompting.objective import samples_answers
+from lm_eval_icl_select.storage.run_log import RunLog, read_log
+from lm_eval_icl_select.storage.store import Store
+
+REFERENCE_DOC_ID = -1
+"""The `doc_id` of these requests, which belong to no evaluation."""
+_REQUESTS, _SHOTS, _CHOICES_PER_ROW = 8, 2, 2
+# Mean distances: nats for log-likelihoods, and the share that differ for texts.
+_TOLERANCE = 0.02
+# A log's answers were given under full load, where batching rounds differently.
+_TOLERANCE_FOR_LOGS = 0.13
+_ASKS_WHEN_IN_DOUBT, _NOISE_ALLOWED = 3, 3
+_UNSTORED = "new"
+_HOSTED_BACKENDS = ("lm_eval.models.ibm_watsonx_ai",)
+
+Answers = list[float | str]
+
+
+def is_remote(lm: LM) -> bool:
+    """Whether its requests go to a server or a hosted API, and so may cost money."""
+    has_client = hasattr(lm, "api_url") or hasattr(lm, "client")
+    return is_server(lm) or has_client or type(lm).__module__ in _HOSTED_BACKENDS
+
+
+def hides_weights(lm: LM, named: ModelIdentity) -> bool:
+    """A server or a user's class need not run the weights in the folder that it names."""
+    is_users_class = not (is_hugging_face(lm) or type(lm).__module__.startswith("lm_eval."))
+    return lm is not None and (not named.has_weight_hash or is_remote(lm) or is_users_class)
+
+
+def evaluated_identity(prompter: Prompter, named: ModelIdentity, store: Store) -> ModelIdentity:
+    """The identity under which to look for score files. It asks only if some may be its own."""
+    if not hides_weights(prompter.lm, named):
+        return named
+    files = store.score_files(prompter.task.task_name, named)
+    if not any(file.scores.identity.may_be(named) for file in files):
+        return named
+    return Recogniser([prompter], named, store).stored_identity() or named.with_answers(_UNSTORED)
+
+
+class Recogniser:
+    """Matches one loaded model against the stored models of its name."""
+
+    def __init__(self, prompters: Sequence[Prompter], named: ModelIdentity, store: Store) -> None:
+        """`prompters` has the model with each task of the command."""
+        self._task_names = [prompter.task.task_name for prompter in prompters]
+        self._lm, self._named, self._store = prompters[0].lm, named, store
+        self._answers: dict[str, list[Answers]] = {}
+        self._prompters: dict[str, Prompter] = {}
+        self._requests: dict[str, list[ReferenceRequest]] = {}
+        errors = []
+        for template, prompter in {each.task.template.name: each for each in prompters}.items():
+            try:
+                self._requests[template] = _requests_for(prompter)
+                self._prompters[template] = prompter
+            except IclSelectError as error:  # That task fails by itself, and the others go on.
+                errors.append(error)
+        if not self._prompters:
+            raise errors[0]
+
+    def stored_identity(self) -> ModelIdentity | None:
+        """The stored model that answers as this one does, if there is one."""
+        candidates = self._candidates()
+        unchecked = []
+        for identity, references in candidates.items():
+            verdict = self._verdict(identity, references)
+            if verdict:
+                return identity
+            if verdict is None:
+                unchecked.append(identity)
+        if candidates and not unchecked:
+            logger.info("%s differs from the stored model of that name.", self._named)
+        return next(iter(unchecked), None)
+
+    def new_identity(self) -> ModelIdentity:
+        requests = self._fresh_requests(next(iter(self._prompters)))
+        # The address only where it decides, so that a moved server gets the same identity.
+        address = self._address if isinstance(requests[0].answer, str) else None
+        return self._named.with_answers(digest([[found.answer for found in requests], address]))
+
+    def assumed_identity(self) -> ModelIdentity:
+        """With no request at all: the stored model at this address, or else a new one."""
+        for identity, references in self._candidates().items():
+            if all(reference.address == self._address for reference in references):
+                return identity
+        return self._named.with_answers(_UNSTORED)
+
+    def reference(self, template: str, identity: ModelIdentity) -> ReferenceAnswers:
+        requests = self._fresh_requests(template)
+        return ReferenceAnswers(
+            model=identity, template=template, address=self._address, requests=requests
+        )
+
+    def agrees_with(self, reference: ReferenceAnswers) -> bool | None:
+        """None if this model cannot be asked those requests."""
+        is_here = reference.address == self._address
+        is_own = reference.template in self._prompters
+        template = reference.template if is_own else next(iter(self._prompters))
+        if _kind(reference.requests[0]) != _kind(self._requests[template][0]):
+            return None if is_here else False
+        # Two checkpoints often write the same few labels, so texts alone cannot show a move.
+        if isinstance(reference.requests[0].answer, str) and not is_here:
+            return False
+        if not (requests := self.askable(reference)):
+            return None
+        try:
+            return self._agrees(self._prompters[template], requests, _TOLERANCE)
+        except Exception:
+            if is_own or is_server(self._lm):
+                raise
+            return None  # A user's class may need the rows of that other task.
+
+    def askable(self, reference: ReferenceAnswers) -> list[ReferenceRequest]:
+        """A user's class is given each request's row, so those whose row has changed are lost."""
+        if is_server(self._lm) or reference.template not in self._prompters:
+            return reference.requests
+        rows = _rows_of(self._prompters[reference.template], reference.requests)
+        return [request for request, row in zip(reference.requests, rows, strict=True) if row]
+
+    @property
+    def _address(self) -> str | None:
+        if not is_server(self._lm):
+            return None
+        # The path may hold a key, but may also be all that tells two deployments apart.
+        url = urlsplit(str(self._lm.base_url))
+        return digest([url.netloc.rpartition("@")[2], url.path.rstrip("/")])
+
+    def _candidates(self) -> dict[ModelIdentity, list[ReferenceAnswers]]:
+        """The stored models of this name, each with its references, those of our tasks first."""
+        files = [
+            file.scores
+            for task_name in self._task_names
+            for file in self._store.score_files(task_name, self._named, skip_damaged=True)
+        ]
+        references = self._store.references(self._named)
+        references += [file.reference for file in files if file.reference]
+        candidates: dict[ModelIdentity, list[ReferenceAnswers]] = {}
+        for reference in sorted(
+            references, key=lambda found: found.template not in self._prompters
+        ):
+            if reference.model.with_answers(None) == self._named:
+                candidates.setdefault(reference.model, []).append(reference)
+        if self._store.has_files_of(self._named) or self._named in (f.identity for f in files):
+            candidates.setdefault(self._named.with_answers(""), [])
+        return candidates
+
+    def _verdict(self, identity: ModelIdentity, references: list[ReferenceAnswers]) -> bool | None:
+        """None if nothing that is stored can tell."""
+        verdicts = [self.agrees_with(reference) for reference in references[:1]]
+        if not identity.weights.answers:
+            # Logs with no reference beside them are checked against their own first answers.
+            for template in self._prompters.keys() - {found.template for found in references}:
+                prompter = self._prompters[template]
+                if requests := next(self._logged_requests(prompter), None):
+                    verdicts.append(self._agrees(prompter, requests, _TOLERANCE_FOR_LOGS))
+        known = [verdict for verdict in verdicts if verdict is not None]
+        return all(known) if known else None
+
+    def _logged_requests(self, prompter: Prompter) -> Iterator[list[ReferenceRequest]]:
+        for path in self._store.logs_of(self._named, prompter.task.template.name):
+            with suppress(IclSelectError, KeyError), read_log(path) as log:
+                if log and (requests := _requests_in(log, prompter)):
+                    yield requests
+
+    def _agrees(
+        self, prompter: Prompter, requests: Sequence[ReferenceRequest], tolerance: float
+    ) -> bool:
+        """A model that disagrees with itself may differ from the stored answers by as much."""
+        stored = [request.answer for request in requests]
+        if _distance(stored, self._asked(prompter, requests, 1)[0]) <= tolerance:
+            return True
+        asks = self._asked(prompter, requests, _ASKS_WHEN_IN_DOUBT)
+        noise = fmean(_distance(first, second) for first, second in combinations(asks, 2))
+        return fmean(_distance(stored, ask) for ask in asks) <= tolerance + _NOISE_ALLOWED * noise
+
+    def _fresh_requests(self, template: str) -> list[ReferenceRequest]:
+        prompter, requests = self._prompters[template], self._requests[template]
+        pairs = zip(requests, self._asked(prompter, requests, 1)[0], strict=True)
+        return [request.model_copy(update={"answer": answer}) for request, answer in pairs]
+
+    def _asked(
+        self, prompter: Prompter, requests: Sequence[ReferenceRequest], times: int
+    ) -> list[Answers]:
+        """Remembered, since every checkpoint of one name has the same requests."""
+        key = digest([request.model_dump(exclude={"answer"}) for request in requests])
+        asks = self._answers.setdefault(key, [])
+        while len(asks) < times:
+            responses = respond(self._lm, _instances(prompter, requests))
+            asks.append([_answer(response[0]) for response in responses])
+        return asks[:times]
+
+
+def _requests_for(prompter: Prompter) -> list[ReferenceRequest]:
+    """Short prompts that depend on the task alone, and not on a command's sizes."""
+    splits = prompter.task.splits
+    rows = splits.draw(_REQUESTS, _REQUESTS, DEFAULT_SCORE_SEED, not splits.takes_unlabelled)
+    shots = [row for row in rows.pool[-_SHOTS:] if row.example.label is not None]
+    queries = (rows.dev or (rows.pool if splits.can_ask_pool else splits.test))[:_REQUESTS]
+    fitting = [query for query in queries if prompter.fits(prompter.render([], query))]
+    requests = [
+        _stored(prompter, query, request, answer=0.0)
+        for query in fitting or queries
+        for request in prompter.build(shots, query).choices[:_CHOICES_PER_ROW]
+    ]
+    if not requests:
+        raise UsageError(f"{prompter.task.task_name} has no labelled rows. Check its data.")
+    return requests[:_REQUESTS]
+
+
+def _requests_in(log: RunLog, prompter: Prompter) -> list[ReferenceRequest]:
+    """The first requests of a run of this task. Raises KeyError if it had other rows."""
+    header, task = log.header, prompter.task
+    settings = header.settings
+    is_comparable = (
+        header.kind in ("subsets", "search", "zero_shot")
+        and settings["prompt_format"] == prompter.format.model_dump()
+        and settings.get("generation") == task.config.generation_kwargs
+        and not samples_answers(task)
+    )
+    if not is_comparable:
+        return []
+    seed = settings.get("score_seed", DEFAULT_SCORE_SEED)
+    size = len(header.pool or header.queries)
+    drawn = task.splits.draw(size, len(header.queries), seed, stratified=bool(header.pool))
+    by_id = {row.example.id: row for row in (*drawn.pool, *drawn.dev)}
+    pool = [by_id[example.id] for example in header.pool]
+    queries = [by_id[example.id] for example in header.queries]
+    hashed = pool if pool and task.is_plus else [*pool, *queries]
+    if settings["template"] != template_hash(task, hashed):
+        return []
+    measurement, requests = log.at(0), []
+    shots = [pool[index] for index in measurement.shots]
+    for place, query in enumerate(measurement.queries[:_REQUESTS]):
+        prompt = prompter.build(shots[: measurement.shown[place]], queries[query])
+        answers: Answers = list(measurement.values[place])
+        if not answers and measurement.responses:  # A generated text has no log-likelihood.
+            answers = [_answer(measurement.responses[place][0])]
+        for request, answer in zip(prompt.choices[:_CHOICES_PER_ROW], answers, strict=False):
+            requests.append(_stored(prompter, queries[query], request, answer))
+    return requests[:_REQUESTS]
+
+
+def _stored(
+    prompter: Prompter, query: Row, request: Instance, answer: float | str
+) -> ReferenceRequest:
+    context, argument = request.args[:2]
+    if samples_answers(prompter.task):
+        argument = {**argument, "do_sample": False, "temperature": 0.0}
+    is_json_chat = isinstance(context, tuple)
+    return ReferenceRequest(
+        row=query.key,
+        label=query.example.label,
+        context=context[0] if is_json_chat else context,
+        is_json_chat=is_json_chat,
+        argument=argument,
+        answer=answer,
+    )
+
+
+def _rows_of(prompter: Prompter, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
+    """Each request's row, if the task still has it with the same label."""
+    splits, keys = prompter.task.splits, [request.row for request in requests]
+    found = [splits.find_in_dev_split(keys), splits.find_in_pool_split(keys)]
+    rows = [row for by_key in found for same_key in by_key.values() for row in same_key]
+    known = {(row.key, row.example.label): row for row in (*splits.test[:_REQUESTS], *rows[::-1])}
+    return [known.get((request.row, request.label)) for request in requests]
+
+
+def _instances(prompter: Prompter, requests: Sequence[ReferenceRequest]) -> list[list[Instance]]:
+    """One prompt for each request."""
+    prompts = []
+    for request, row in zip(requests, _rows_of(prompter, requests), strict=True):
+        context: Any = request.context
+        if request.is_json_chat:
+            from lm_eval.models.api_models import JsonChatStr
+
+            context = JsonChatStr(context)
+        request_type = "loglikelihood" if isinstance(request.argument, str) else "generate_until"
+        arguments = (context, deepcopy(request.argument))
+        metadata = (prompter.task.task_name, REFERENCE_DOC_ID, 1)
+        prompts.append([Instance(request_type, row or {}, arguments, 0, metadata)])
+    return prompts
+
+
+def _kind(request: ReferenceRequest) -> tuple[bool, bool]:
+    """A backend may take only chat messages, or only write text."""
+    return request.is_json_chat, isinstance(request.argument, str)
+
+
+def _answer(repeats: Sequence[Any]) -> float | str:
+    return repeats[0] if isinstance(repeats[0], str) else float(repeats[0][0])
+
+
+def _distance(first: Answers, second: Answers) -> float:
+    def between(ours: Any, theirs: Any) -> float:
+        return float(ours != theirs) if isinstance(ours, str) else float(abs(ours - theirs))
+
+    return fmean(map(between, first, second))

@@ -1,0 +1,84 @@
+"""How a model and a task were last named, so that the report can print commands that work.
+
+They may hold local paths, so they lie with the logs and not in the score files.
+"""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from lm_eval_icl_select._util.files import read_model, replace_file
+from lm_eval_icl_select._util.redaction import is_argument_name, public_arguments
+from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.core.specs import DEFAULT_ENCODER, ScoreSpec
+from lm_eval_icl_select.errors import IclSelectError
+
+FORMAT: Literal[1] = 1
+
+
+class Flags(BaseModel, frozen=True):
+    format: Literal[1] = FORMAT
+    model: str
+    model_args: dict[str, Any]
+    """An argument that may be a secret has no value."""
+    device: str | None = None
+    batch_size: int | str | None = None
+    encoder: str | None = None
+    earlier_encoders: list[str] = []
+    others: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, model: ModelSpec, spec: ScoreSpec, earlier: Flags | None) -> Flags:
+        given = [spec.encoder, *([earlier.encoder, *earlier.earlier_encoders] if earlier else [])]
+        encoders = [name for name in dict.fromkeys(given) if name and name != DEFAULT_ENCODER]
+        return cls(
+            model=model.model,
+            model_args=dict.fromkeys(filter(is_argument_name, model.model_args))
+            | public_arguments(model.model_args),
+            device=model.device,
+            batch_size=model.batch_size,
+            encoder=next(iter(encoders), None),
+            earlier_encoders=encoders[1:],
+            others={
+                "include_path": spec.include_path,
+                "confirm_run_unsafe_code": spec.confirm_run_unsafe_code,
+            },
+        )
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec(self.model, self.model_args, self.device, self.batch_size)
+
+
+def read_flags(path: Path) -> Flags:
+    return read_model(path, Flags, FORMAT, "record of flags", "Delete it.")
+
+
+def last_flags(path: Path) -> Flags | None:
+    """None if there is no record that can be read."""
+    with suppress(IclSelectError):
+        return read_flags(path)
+    return None
+
+
+def last_model(path: Path) -> ModelSpec | None:
+    return flags.model_spec if (flags := last_flags(path)) else None
+
+
+def encoder_path(path: Path, name: str | None) -> str | None:
+    """The `--encoder` that a score file calls `name`, or with no name the last one given.
+
+    A score file has only the name of a local folder, and not its path.
+    """
+    flags = last_flags(path)
+    given = [flags.encoder, *flags.earlier_encoders] if flags and flags.encoder else []
+    return next((found for found in given if name in (None, Path(found).resolve().name)), name)
+
+
+def write_flags(path: Path, flags: Flags) -> None:
+    replace_file(path, (json.dumps(flags.model_dump(), indent=1, default=str) + "\n").encode())

@@ -1,0 +1,104 @@
+"""The result file: one selector's predictions on the test rows, at each seed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, model_validator
+
+from lm_eval_icl_select._util.files import read_model, replace_file
+from lm_eval_icl_select._util.hashing import digest
+
+FORMAT: Literal[1] = 1
+
+
+class Setting(BaseModel, frozen=True):
+    """What must be equal for two selectors' results to be compared."""
+
+    model_key: str
+    template: str
+    num_fewshot: int
+    variant: str
+    """The add-ons and chat flags in use, in words. Empty if there are none."""
+    metric: str
+    test_rows: int
+    varies_score_seed: bool
+    details: dict[str, Any]
+    helpers: str | None = None
+    """Hash of the code that the task's judging functions call."""
+
+    @property
+    def table(self) -> tuple[str, str, int, str]:
+        """The leaderboard has one table for each of these."""
+        return self.model_key, self.template, self.num_fewshot, self.variant
+
+    @property
+    def hash(self) -> str:
+        """Names the file. It leaves out `helpers`, because stored answers can be judged again."""
+        return digest(self.model_dump(exclude={"helpers"}))
+
+
+class Evaluation(BaseModel, frozen=True):
+    scores: str
+    """Hash of the scores that picked the examples."""
+    scoring_tokens: int
+    scoring_complete: bool
+    example_ids: list[str]
+    predictions: list[int]
+    """Empty for a task with no choices."""
+    right: str | None = Field(None, pattern="^[01]+$")
+    shares: list[FiniteFloat] | None = None
+    """In place of `right`, for a metric that is more than right or wrong. It is their mean."""
+    prompt: str | None = None
+    """All that came before the question."""
+    shortened_prompts: int | None = None
+    """Test prompts that lost examples to fit the context window."""
+    responses: list[list[list[str | tuple[float, bool]]]] | None = None
+    """For a task that is judged by its own Python code: the answers, as in a run log."""
+
+    @property
+    def outcomes(self) -> list[float]:
+        return self.shares or [float(one) for one in self.right or ""]
+
+
+class Result(BaseModel, frozen=True):
+    format: Literal[1]
+    task: str
+    selector: str
+    model: str
+    setting: Setting
+    higher_is_better: bool = True
+    updated: AwareDatetime
+    seeds: list[int] = Field(min_length=1)
+    """Those that the latest command asked for. `evaluations` may hold fewer, or others too."""
+    evaluations: dict[int, Evaluation]
+    earlier: list[tuple[int, Evaluation]] = []
+    """Evaluations of other score files, with their seeds. Those files bring them back."""
+
+    @model_validator(mode="after")
+    def _covers_the_rows(self) -> Result:
+        evaluations = self.evaluations.values()
+        lengths = {len(x) for one in evaluations for x in (one.predictions, one.right) if x}
+        if lengths - {self.setting.test_rows} or not all(one.outcomes for one in evaluations):
+            raise ValueError("an evaluation does not cover the test rows")
+        return self
+
+    def with_helpers(self, helpers: str | None) -> list[tuple[int, Evaluation]]:
+        """All the evaluations, less those that other code judged and that have no answers."""
+        every = [*self.earlier, *self.evaluations.items()]
+        is_same = helpers == self.setting.helpers
+        return [pair for pair in every if is_same or pair[1].responses is not None]
+
+    @property
+    def is_finished(self) -> bool:
+        return all(seed in self.evaluations for seed in self.seeds)
+
+
+def read_result(path: Path) -> Result:
+    fix = "Delete it and run `icl-select compare` again, which evaluates that selector anew."
+    return read_model(path, Result, FORMAT, "result file", fix)
+
+
+def write_result(path: Path, result: Result) -> None:
+    replace_file(path, (result.model_dump_json() + "\n").encode())

@@ -1,0 +1,154 @@
+"""Where score files, run logs, results and studies go under `--dir`."""
+
+from __future__ import annotations
+
+import os
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Literal
+
+from lm_eval_icl_select._util.files import check_writable, read_model
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.core.identity import ModelIdentity, ReferenceAnswers
+from lm_eval_icl_select.errors import IclSelectError, NewerFormatError
+from lm_eval_icl_select.storage.result_file import Setting
+from lm_eval_icl_select.storage.run_log import RunHeader
+from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores, read_scores, write_scores
+from lm_eval_icl_select.storage.study_file import StudyFile
+
+DEFAULT_DIR = "icl_runs"
+DIR_VARIABLE = "ICL_SELECT_DIR"
+
+
+class Store:
+    def __init__(self, root: str | Path | None = None) -> None:
+        self.root = Path(root or os.environ.get(DIR_VARIABLE) or DEFAULT_DIR).expanduser()
+
+    def check_writable(self) -> None:
+        for folder in ("logs", "scores"):
+            check_writable(self.root / folder)
+
+    def log_path(self, model: ModelIdentity, template: str, header: RunHeader) -> Path:
+        # The id covers the weights, so a log made under another name of the model is this one.
+        name = f"{file_name(template)}-{header.kind}-{header.id}.sqlite"
+        known = (path for form in _name_forms(template) for path in self._logs(form, header))
+        return next(known, self.root / "logs" / _model_folder(model) / name)
+
+    def result_path(self, model: ModelIdentity, task: str, setting: Setting) -> Path:
+        name = f"k{setting.num_fewshot}-{setting.hash}.json"
+        known = (
+            path
+            for form in _name_forms(task)
+            for path in sorted(self.root.glob(f"results/*/{form}/{name}"))
+        )
+        return next(known, self.root / "results" / _model_folder(model) / file_name(task) / name)
+
+    def study_path(self, study: StudyFile) -> Path:
+        variant = digest([study.subject, study.size, study.seeds])[:8]
+        folder = self.root / "studies" / _model_folder(study.model) / file_name(study.template)
+        return folder / f"{study.name}-{variant}.json"
+
+    def flags_path(self, model: ModelIdentity, template: str) -> Path:
+        return self.root / "logs" / _model_folder(model) / f"{file_name(template)}-flags.json"
+
+    def reference_path(self, model: ModelIdentity, template: str) -> Path:
+        return self.root / "logs" / _model_folder(model) / f"{file_name(template)}-answers.json"
+
+    def reference(self, model: ModelIdentity, template: str) -> ReferenceAnswers | None:
+        path = self.reference_path(model, template)
+        return _read_reference(path) if path.is_file() else None
+
+    def references(self, model: ModelIdentity) -> list[ReferenceAnswers]:
+        """Those of every stored model that has this one's name."""
+        paths = self.root.glob(f"logs/{_ascii_name(model.name)}-????????/[!.]*-answers.json")
+        return [_read_reference(path) for path in sorted(paths)]
+
+    def has_files_of(self, model: ModelIdentity) -> bool:
+        return any(self.root.glob(f"*/{_model_folder(model)}"))
+
+    def logs_of(self, model: ModelIdentity, template: str) -> list[Path]:
+        folder = self.root / "logs" / _model_folder(model)
+        return [
+            path
+            for form in _name_forms(template)
+            for path in sorted(folder.glob(f"{form}-*.sqlite"))
+        ]
+
+    def paths_of(self, kind: Literal["scores", "results", "studies"]) -> list[Path]:
+        return sorted(self.root.glob(f"{kind}/*/*/[!.]*.json"))
+
+    def find_log(self, run_id: str) -> Path | None:
+        return min(self.root.glob(f"logs/*/*-{file_name(run_id)}.sqlite"), default=None)
+
+    def save(self, scores: ScoreFile) -> StoredScores:
+        """Write `scores`. They replace only a file of the same runs at the same length.
+
+        If `scores.is_chosen`, they become the task's file in use.
+        """
+        files = self.score_files(scores.task, scores.identity, skip_damaged=True)
+        own = [file for file in files if file.scores.identity.same_as(scores.identity)]
+        content = [scores.experiment, scores.length]
+        same = next((f for f in own if [f.scores.experiment, f.scores.length] == content), None)
+        if same and (not scores.is_chosen or (same is own[0] and same.scores.is_chosen)):
+            place = {"created": same.scores.created, "is_chosen": same.scores.is_chosen}
+            scores = scores.model_copy(update=place)
+            return same if scores == same.scores else write_scores(same.path, scores)
+        if own:
+            # Another file may come from a machine whose clock is ahead.
+            latest = max(file.scores.created for file in own) + timedelta(microseconds=1)
+            scores = scores.model_copy(update={"created": max(scores.created, latest)})
+        folder = self.root / "scores" / _model_folder(scores.identity) / file_name(scores.task)
+        name = f"k{scores.num_fewshot}-{digest(content)[:8]}.json"
+        return write_scores(same.path if same else folder / name, scores)
+
+    def score_files(
+        self, task: str, model: ModelIdentity | None, skip_damaged: bool = False
+    ) -> list[StoredScores]:
+        """Every model's files for `task`, highest precedence first.
+
+        An unreadable one raises if it may be `model`'s, so that no other silently takes its place.
+        """
+        own_name, _, own_key = (_model_folder(model) if model else "").rpartition("-")
+        found = []
+        for form in _name_forms(task):
+            for path in self.root.glob(f"scores/*/{form}/[!.]*.json"):
+                try:
+                    found.append(read_scores(path))
+                except IclSelectError as error:
+                    name, _, key = path.parents[1].name.rpartition("-")
+                    may_be_own = model is None or name == own_name or key == own_key
+                    if may_be_own and (not skip_damaged or isinstance(error, NewerFormatError)):
+                        raise
+        own = (file for file in found if file.scores.task == task)
+        return sorted(own, key=lambda file: (file.scores.precedence, file.path), reverse=True)
+
+    def _logs(self, template_name: str, header: RunHeader) -> list[Path]:
+        return sorted(self.root.glob(f"logs/*/{template_name}-{header.kind}-{header.id}.sqlite"))
+
+
+def _read_reference(path: Path) -> ReferenceAnswers:
+    fix = "Delete it and run the same command again."
+    return read_model(path, ReferenceAnswers, 1, "file of reference answers", fix)
+
+
+def _model_folder(model: ModelIdentity) -> str:
+    return f"{_ascii_name(model.name)}-{model.key[:8]}"
+
+
+def file_name(text: str) -> str:
+    """A name that is safe on any file system. Letters of any script stay."""
+    if text.isascii():
+        return _ascii_name(text)
+    # Such a letter takes up to four of the 255 bytes that a name may have.
+    readable = re.sub(r"[^\w.+-]+", "__", text)[-40:].strip("._")
+    return f"{readable}-{digest(text)[:6]}"
+
+
+def _ascii_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.+-]+", "__", text)[-100:].strip("._") or "unnamed"
+
+
+def _name_forms(text: str) -> list[str]:
+    """Format 1 also allows the ASCII name, which several tasks may share."""
+    return list(dict.fromkeys([file_name(text), _ascii_name(text)]))

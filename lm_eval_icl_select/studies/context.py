@@ -1,0 +1,187 @@
+"""What a study of one model and template draws on: scores, rows and the model's answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.specs import StudySpec
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.evaluation.evaluator import Bench
+from lm_eval_icl_select.evaluation.setting import rows_on_test
+from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.window import settle_k
+from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.plan import Job, plan_job
+from lm_eval_icl_select.scoring.results import scores_from_logs, stand_in_scores
+from lm_eval_icl_select.scoring.score_index import Shelf
+from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.picking import ranked
+from lm_eval_icl_select.selection.policy import check_add_ons, pick_shots, require_labels
+from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.task_names import task_name
+from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
+
+
+@dataclass(frozen=True)
+class Source:
+    """One selector's scores, ready to pick from."""
+
+    lookup: Lookup
+    scores: ScoreFile
+    rows: Mapping[str, Row]
+
+    @property
+    def name(self) -> str:
+        return self.scores.selector
+
+    def ranking(self, best_first: bool = False) -> list[Row]:
+        """The examples that have a score, as the selector picks them, or else the best first."""
+        selector = SELECTORS[self.name]
+        highest_first = selector.higher_is_better if best_first else selector.highest_first
+        order = ranked(self.scores.examples, highest_first)
+        return [self.rows[one.id] for one in order if one.score is not None]
+
+    def prompts(self, k: int, seeds: Sequence[int], **add_ons: Any) -> list[list[Row]]:
+        """What `lm_eval` would show at each seed."""
+        lookup = replace(self.lookup, options=self.lookup.options.model_copy(update=add_ons))
+        check_add_ons(lookup.prompter.task, lookup.options, k)
+        return [pick_shots(lookup, self.scores, self.rows, k, seed) for seed in seeds]
+
+    def labelled(self, shots: list[Row]) -> list[Row]:
+        require_labels(self.lookup.prompter.task, shots)
+        return shots
+
+
+class Lab:
+    """A study is designed twice. The rehearsal gets made-up scores where real ones would need the
+    model, and so finds both its mistakes and the jobs to score before any time is spent.
+    """
+
+    def __init__(
+        self, subject: Subject, spec: StudySpec, tasks: Sequence[SelectingTask], unlimited: bool
+    ) -> None:
+        """`unlimited` plans the jobs with no budget, as a dry run prices them."""
+        self._budget = None if unlimited else spec.scoring.budget
+        self.subject, self.spec, self.seeds = subject, spec, spec.seed_values
+        self._random = next(task for task in tasks if task.template.selector == "random")
+        self.tasks = [task for task in tasks if task is not self._random]
+        self.shelf = Shelf(subject, spec, [*self.tasks, self._random])
+        self.jobs: dict[object, Job] = {}
+        self.picks_hashes: dict[str, None] = {}
+        self._scored: Mapping[Job, ScoreFile] | None = None
+        self._pools, self._metrics = set[object](), set[str]()
+        self.random = self.scored_anew(self._random, num_fewshot=1)  # Its pool serves any k.
+        (self.random_job,) = self.jobs.values()
+
+    def end_rehearsal(self, scored: Mapping[Job, ScoreFile]) -> None:
+        self._scored = scored
+
+    @property
+    def template(self) -> str:
+        return self._random.template.name
+
+    @property
+    def title(self) -> str:
+        return self._random.template.title
+
+    @cached_property
+    def k(self) -> int:
+        stored_k = self.shelf.settings(self._random).num_fewshot
+        return self.k_or(stored_k or self._random.template.num_fewshot)
+
+    @property
+    def notes(self) -> list[str]:
+        pools = (
+            "The selectors were not all scored on one pool and dev set. --pool and --dev set those."
+        )
+        metrics = (
+            f"Selectors were scored by {' and '.join(sorted(self._metrics))}. --metric sets one."
+        )
+        return [pools] * (len(self._pools) > 1) + [metrics] * (len(self._metrics) > 1)
+
+    def k_or(self, default: int) -> int:
+        return settle_k(self.random_job.planner.prompter, max(self.spec.ks, default=None), default)
+
+    def selecting_tasks(self) -> list[SelectingTask]:
+        if not self.tasks:
+            raise UsageError(
+                f"{self.spec.name} compares a selector with random. Name one, as in --tasks "
+                f"{task_name(self.template, 'influence')}."
+            )
+        return self.tasks
+
+    def ranking_sources(self, k: int | None = None) -> list[Source]:
+        """Of the selectors that score each example, and not a whole prompt."""
+        whole = [
+            one for one in self.selecting_tasks() if SELECTORS[one.template.selector].picks_set
+        ]
+        names = ", ".join(task.task_name for task in whole)
+        if whole == self.tasks:
+            raise UsageError(
+                f"{self.spec.name} needs a ranking of the examples, and {names} picks a whole "
+                f"prompt. Use a selector that ranks, as in {task_name(self.template, 'influence')}."
+            )
+        if whole:
+            logger.info("Passing over %s: %s needs a ranking of examples.", names, self.spec.name)
+        return [self.source(task, k) for task in self.tasks if task not in whole]
+
+    def source(self, task: SelectingTask, k: int | None = None) -> Source:
+        """The scores in use that agree with the flags, or else new ones."""
+        selector, k = SELECTORS[task.template.selector], k or self.k
+        if not self.spec.scoring.sets_length:
+            if stored := self.shelf.own(task, k):
+                logger.info("%s: using %s", task.task_name, stored.path)
+                return self.stored(task, stored)
+            if self.shelf.has_only_other_settings(task):
+                self.subject.lookup(task).find()  # It raises, and names what differs.
+        return self.scored_anew(task, **({"num_fewshot": k} if selector.picks_set else {}))
+
+    def stored(self, task: SelectingTask, stored: StoredScores) -> Source:
+        lookup = self.subject.lookup(task)
+        self.picks_hashes[stored.scores.picks_hash] = None
+        return self._noted(Source(lookup, stored.scores, lookup.rows(stored)))
+
+    def scored_anew(self, task: SelectingTask, **changes: Any) -> Source:
+        """From the logs, and never saved, since that would change what `lm_eval` uses."""
+        key = (task.task_name, *sorted(changes.items()))
+        if key not in self.jobs:
+            self.jobs[key] = self.job(task, **changes)
+        job = self.jobs[key]
+        if self._scored is not None:
+            scores = self._scored[job]
+        elif job.is_logged:
+            scores = scores_from_logs(job)
+        else:
+            scores = stand_in_scores(job, key)
+            if any(example.answer is None for example in scores.examples):
+                cause = (
+                    f"{task.task_name} has unlabelled rows, so its picks must be labelled first."
+                )
+                job.lookup.refuse(cause, like=scores)
+        return self._noted(Source(job.lookup, scores, job.pool))
+
+    def job(self, task: SelectingTask, **changes: Any) -> Job:
+        spec = replace(
+            self.shelf.settings(task), budget=self._budget, limit=self.spec.limit, **changes
+        )
+        return plan_job(task, self.subject, spec)
+
+    @cached_property
+    def test(self) -> Bench:
+        return self.bench("test", rows_on_test(self._random, self.spec.limit))
+
+    def _noted(self, source: Source) -> Source:
+        made = source.scores.made
+        self._pools.add((made.pool_flag, made.dev_flag, made.score_seed))
+        if SELECTORS[source.name].has_metric:
+            self._metrics.add(made.metric or "acc")
+        return source
+
+    def bench(self, split: str, rows: Iterable[Row]) -> Bench:
+        name = f"{self.title} {self.spec.name} on {split}"
+        return Bench(name, self.random_job.planner, list(rows))

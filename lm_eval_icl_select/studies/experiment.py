@@ -1,0 +1,159 @@
+"""A study that tries prompts on the test rows, over several seeds, and compares them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.analysis.uncertainty import Mean, Table, between_seeds, paired
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.evaluation.evaluator import Ask, Bench
+from lm_eval_icl_select.evaluation.setting import metric_on_test
+from lm_eval_icl_select.prompting.calibration import evenness
+from lm_eval_icl_select.selection.picking import orders_to_probe
+from lm_eval_icl_select.storage.study_file import Conclusions, Finding, Point
+from lm_eval_icl_select.studies.context import Lab
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    series: str
+    level: str
+    prompts: Sequence[Sequence[Row]]
+    """One for each seed."""
+    x: float | None = None
+    text: str | None = None
+    calibrated: bool = False
+    probes: Bench | None = None
+    """Where each prompt's orders are tried, to keep the one with the most even predictions."""
+
+
+class Contrast(NamedTuple):
+    """The mean of some arms, less the mean of others."""
+
+    name: str
+    arms: Sequence[Arm]
+    baseline: Sequence[Arm]
+    luck: float = 0.0
+    """How much the picks may owe to chance, in variances between the seeds of `chance`."""
+    chance: Sequence[Arm] = ()
+
+
+def versus_random(
+    name: str, arms: Sequence[Arm], random: Sequence[Arm], picks: int = 1
+) -> Contrast:
+    """A useless selector's mean over `picks` prompts varies as that of so many random ones."""
+    return Contrast(name, arms, random, 1 / picks, random)
+
+
+@dataclass(frozen=True)
+class Trial:
+    lab: Lab
+    level_name: str
+    arms: Sequence[Arm]
+    contrasts: Sequence[Contrast]
+    x_name: str | None = None
+    notes: Sequence[str] = field(default=())
+
+    def work(self) -> Iterator[tuple[Bench, list[Ask]]]:
+        """All that may be asked. Any order of a prompt costs the same, so none is probed here."""
+        for bench, arms in self._to_probe().items():
+            yield bench, [Ask(order) for orders in self._orders(arms) for order in orders]
+        asks = [
+            Ask(shots[::-1] if arm.probes else shots, seed=seed)
+            for arm in self.arms
+            for shots, seed in zip(arm.prompts, self.lab.seeds, strict=True)
+        ]
+        yield self.lab.test, asks
+
+    def conclude(self) -> Conclusions:
+        lab, prompts, metric = self.lab, self._probed_prompts(), self._metric()
+        asks = [
+            Ask(shots, arm.calibrated, seed)
+            for arm in self.arms
+            for shots, seed in zip(prompts[arm], lab.seeds, strict=True)
+        ]
+        outcomes, shortened = [], 0
+        for answer in lab.test.answers(asks):
+            outcomes.append(np.array(metric.shares(metric.items(answer))))
+            shortened += sum(shown < len(answer.shots) for shown in answer.shown)
+        whole = np.reshape(outcomes, (len(self.arms), len(lab.seeds), -1))
+        tables = dict(zip(self.arms, whole, strict=True))
+        is_share_right = metric.is_share_right(np.unique(whole))
+        return Conclusions(
+            level_name=self.level_name,
+            x_name=self.x_name,
+            value_name=metric.heading,
+            is_share_right=is_share_right,
+            num_fewshot=sorted({len(ask.shots) for ask in asks}),
+            rows=len(lab.test.rows),
+            split="test",
+            seeds=lab.seeds,
+            points=[self._point(arm, prompts[arm], tables[arm], is_share_right) for arm in tables],
+            findings=[_finding(contrast, tables, is_share_right) for contrast in self.contrasts],
+            notes=[
+                *self.notes,
+                *[f"{shortened:,} prompts lost examples to fit the window."] * bool(shortened),
+            ],
+        )
+
+    def _metric(self) -> Metric:
+        rows = self.lab.test.rows
+        if any(arm.calibrated for arm in self.arms):
+            return Metric([row.example for row in rows])
+        return metric_on_test(self.lab.random_job.task, self.lab.random_job.spec.metric, rows)
+
+    def _to_probe(self) -> dict[Bench, list[Arm]]:
+        benches = dict.fromkeys(arm.probes for arm in self.arms if arm.probes)
+        return {bench: [arm for arm in self.arms if arm.probes is bench] for bench in benches}
+
+    def _orders(self, arms: Sequence[Arm]) -> list[list[list[Row]]]:
+        pairs = (pair for arm in arms for pair in zip(arm.prompts, self.lab.seeds, strict=True))
+        return [orders_to_probe(shots, seed) for shots, seed in pairs]
+
+    def _probed_prompts(self) -> dict[Arm, Sequence[Sequence[Row]]]:
+        prompts = {arm: arm.prompts for arm in self.arms}
+        for bench, arms in self._to_probe().items():
+            cases = self._orders(arms)
+            answers = bench.answers([Ask(order) for orders in cases for order in orders])
+            each = iter([evenness(answer.values) for answer in answers])
+            best = iter([orders[np.argmax([next(each) for _ in orders])] for orders in cases])
+            prompts |= {arm: [next(best) for _ in self.lab.seeds] for arm in arms}
+        return prompts
+
+    def _point(
+        self, arm: Arm, prompts: Sequence[Sequence[Row]], table: Table, is_share_right: bool
+    ) -> Point:
+        mean, seeds = Mean.of(table, is_share_right), self.lab.seeds
+        return Point(
+            series=arm.series,
+            level=arm.level,
+            x=arm.x,
+            mean=mean.value,
+            interval=mean.interval(lowest=0),
+            by_seed=dict(zip(seeds, table.mean(axis=1).tolist(), strict=True)),
+            example_ids={
+                seed: [row.example.id for row in shots]
+                for seed, shots in zip(seeds, prompts, strict=True)
+            },
+            text=arm.text,
+        )
+
+
+def _finding(contrast: Contrast, tables: dict[Arm, Table], is_share_right: bool) -> Finding:
+    def mean_of(arms: Sequence[Arm]) -> Table:
+        return np.asarray(np.mean([tables[arm] for arm in arms], axis=0))
+
+    luck = contrast.luck and contrast.luck * between_seeds(mean_of(contrast.chance))
+    difference = paired(mean_of(contrast.arms), mean_of(contrast.baseline), luck, is_share_right)
+    return Finding(
+        name=contrast.name,
+        difference=difference.mean.value,
+        interval=difference.mean.interval(lowest=-1),
+        p_value=difference.p_value,
+        prompt_p_value=difference.prompt_p_value,
+    )
