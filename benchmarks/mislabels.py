@@ -14,13 +14,13 @@ from random import Random
 from scipy.stats import hypergeom
 
 from lm_eval_icl_select import ModelSpec, ScoreSpec
-from lm_eval_icl_select._util.workers import Crew
+from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.backends.loading import load_model, with_defaults
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import score_jobs
-from lm_eval_icl_select.scoring.plan import Job, measuring_functions, plan_jobs
-from lm_eval_icl_select.scoring.planner import Request
+from lm_eval_icl_select.scoring.plan import ScoringJob, measuring_functions, plan_jobs
+from lm_eval_icl_select.scoring.planner import RunRequest
 from lm_eval_icl_select.scoring.saving import save_and_use
 
 MODELS = {"GPT-2": "gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M"}
@@ -30,7 +30,7 @@ FLIPPED, BOTTOM = POOL // 10, POOL // 5
 RANKINGS = (("influence", "acc"), ("influence", "probability"), ("datamodel", "acc"))
 
 
-def with_flipped_labels(job: Job) -> tuple[Job, set[str]]:
+def with_flipped_labels(job: ScoringJob) -> tuple[ScoringJob, set[str]]:
     random, pool = Random("mislabels"), list(job.planner.rows.pool)
     places = random.sample(range(POOL), FLIPPED)
     for place in places:
@@ -38,7 +38,7 @@ def with_flipped_labels(job: Job) -> tuple[Job, set[str]]:
         others = [label for label in range(len(example.choices)) if label != example.label]
         pool[place] = pool[place].relabelled(random.choice(others))
     planner = replace(job.planner, rows=replace(job.planner.rows, pool=pool))
-    run = planner.plan("subsets", Request(K, None, 0, ""))
+    run = planner.plan("subsets", RunRequest(K, None, 0, ""))
     flipped = {pool[place].example.id for place in places}
     return replace(job, planner=planner, runs={"subsets": run}), flipped
 
@@ -50,8 +50,8 @@ def found_in(cell: str, folder: Path) -> list[int]:
     for selector, metric in RANKINGS:
         spec = ScoreSpec(f"{template}_{selector}", (), K, POOL, DEV, dir=folder, metric=metric)
         job, flipped = with_flipped_labels(plan_jobs(lm, spec)[0])
-        crew = Crew(measuring_functions([job]), job.subject.errors)
-        ((_, stored),) = score_jobs([job], save_and_use, Budget(), crew)
+        workers = WorkerPool(measuring_functions([job]), job.loaded.errors)
+        ((_, stored),) = score_jobs([job], save_and_use, Budget(), workers)
         if isinstance(stored, IclSelectError):
             raise stored
         counts.append(sum(one.id in flipped for one in stored.scores.examples[-BOTTOM:]))

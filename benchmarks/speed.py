@@ -43,7 +43,7 @@ _SEVEN_BILLION = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_l
 
 
 @dataclass(frozen=True)
-class Case:
+class TaskResults:
     pretrained: str
     task: str
     dtype: str = "float32"
@@ -70,15 +70,15 @@ class Outcome:
         return np.abs(np.subtract(self.loglikelihoods[:count], other.loglikelihoods[:count]))
 
 
-class Bench:
-    def __init__(self, case: Case) -> None:
+class CachedEvaluator:
+    def __init__(self, case: TaskResults) -> None:
         self.stock = _load(case)
         (job,) = plan_jobs(self.stock, ScoreSpec(case.task, num_fewshot=case.k))
         run = job.runs["subsets"]
         assert isinstance(run, FixedRun)
-        self.instrument, self.prompter, self.rows = (
-            run.instrument,
-            job.planner.prompter,
+        self.runner, self.builder, self.rows = (
+            run.runner,
+            job.planner.builder,
             job.planner.rows,
         )
         self.whole, *self.later = islice(run.steps, 16)
@@ -88,27 +88,27 @@ class Bench:
 
     def requests(self, step: Step) -> list[Any]:
         shots = [self.rows.pool[index] for index in step.shots]
-        prompts = (self.prompter.render(shots, self.rows.dev[index]) for index in step.queries)
+        prompts = (self.builder.render(shots, self.rows.dev[index]) for index in step.queries)
         return [request for prompt in prompts for request in prompt]
 
     def planned(self, step: Step) -> list[Request]:
-        pairs = (self.prompter.lm._encode_pair(*one.args) for one in self.requests(step))
+        pairs = (self.builder.lm._encode_pair(*one.args) for one in self.requests(step))
         return [Request((context + targets)[:-1], targets) for context, targets in pairs]
 
 
-def shared(case: Case) -> Outcome:
-    bench = Bench(case)
+def shared(case: TaskResults) -> Outcome:
+    bench = CachedEvaluator(case)
     # Once in a run, the engine checks its longest prompt against stock.
-    bench.instrument.measure(Step(bench.whole.shots, bench.whole.queries[:1]))
+    bench.runner.measure(Step(bench.whole.shots, bench.whole.queries[:1]))
     rate = _matrix_rate(bench.stock.model)
     Path("/proc/self/clear_refs").write_text("5")
-    seconds, measurement = _timed(bench.instrument.measure, bench.step)
+    seconds, measurement = _timed(bench.runner.measure, bench.step)
     peak, rate = peak_mib(), max(rate, _matrix_rate(bench.stock.model))
-    assert bench.prompter.lm.shares_prefixes()
+    assert bench.builder.lm.shares_prefixes()
     limit = _flops(bench.stock.model, bench.planned(bench.step)) / rate
     with patch.object(forward._RowRunner, "run", lambda _, row: -torch.ones(2, len(row.reads))):
-        bench.prompter.lm._longest_checked = 2**30
-        outside = [1000 * _timed(bench.instrument.measure, one)[0] for one in bench.later]
+        bench.builder.lm._longest_checked = 2**30
+        outside = [1000 * _timed(bench.runner.measure, one)[0] for one in bench.later]
     remark = (
         f", {measurement.tokens:,} tokens\n    the limit is {limit:.1f} s at {rate / 1e9:.0f} "
         f"GFLOP/s, and this is {limit / seconds:.0%} of that rate\n    outside the model: "
@@ -117,15 +117,15 @@ def shared(case: Case) -> Outcome:
     return Outcome(seconds, peak, [one for row in measurement.values for one in row], remark)
 
 
-def shared_answers(case: Case) -> Outcome:
-    bench = Bench(case)
-    seconds, measurement = _timed(bench.instrument.measure, bench.step)
-    assert bench.prompter.lm.shares_prefixes()
+def shared_answers(case: TaskResults) -> Outcome:
+    bench = CachedEvaluator(case)
+    seconds, measurement = _timed(bench.runner.measure, bench.step)
+    assert bench.builder.lm.shares_prefixes()
     return Outcome(seconds, peak_mib(), [one for row in measurement.values for one in row])
 
 
-def stock(case: Case) -> Outcome:
-    bench = Bench(case)
+def stock(case: TaskResults) -> Outcome:
+    bench = CachedEvaluator(case)
     bench.stock.loglikelihood(bench.requests(Step(bench.whole.shots[:1], [0])), disable_tqdm=True)
     seconds, answers = _timed(lambda: bench.stock.loglikelihood(bench.requests(bench.step), True))
     peak = peak_mib()
@@ -136,9 +136,9 @@ def stock(case: Case) -> Outcome:
 
 
 @torch.no_grad()
-def copied_cache(case: Case) -> Outcome:
+def copied_cache(case: TaskResults) -> Outcome:
     """The obvious alternative: run the prefix once, and copy its cache for each padded batch."""
-    bench = Bench(case)
+    bench = CachedEvaluator(case)
     model, preparing, requests = bench.stock.model, *_timed(bench.planned, bench.step)
     everything = bench.planned(bench.whole)
     start = shared_length(*(end(one.inputs for one in everything) for end in (min, max)))
@@ -175,20 +175,20 @@ def copied_cache(case: Case) -> Outcome:
     return Outcome(once + (seconds + preparing) * scale, peak_mib(), values)
 
 
-def unshared(case: Case) -> tuple[float, float]:
+def unshared(case: TaskResults) -> tuple[float, float]:
     """Each row has examples of its own, or none. The seconds of stock and of the engine."""
-    bench, draw = Bench(replace(case, k=1)), Random(0)
+    bench, draw = CachedEvaluator(replace(case, k=1)), Random(0)
     pool = range(len(bench.rows.pool))
     steps = [Step(draw.sample(pool, case.k or 0), [row]) for row in bench.step.queries]
     requests = [request for step in steps for request in bench.requests(step)]
     seconds = []
-    for lm in (bench.stock, bench.prompter.lm):
+    for lm in (bench.stock, bench.builder.lm):
         lm.loglikelihood([max(requests, key=lambda one: len("".join(one.args)))], True)
         seconds.append(_timed(lm.loglikelihood, requests, True)[0])
     return seconds[0], seconds[1]
 
 
-def _load(case: Case) -> Any:
+def _load(case: TaskResults) -> Any:
     settings = {"dtype": case.dtype, "batch_size": case.batch_size, "device": case.device}
     if not case.is_7b:
         return HFLM(case.pretrained, **settings)
@@ -241,7 +241,7 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
         return process.submit(function, *arguments).result()
 
 
-def report_speed(base: Case) -> None:
+def report_speed(base: TaskResults) -> None:
     for task, rows in TASKS.items():
         case = replace(base, task=task)
         ours = isolated(shared, case)
@@ -258,7 +258,7 @@ def report_speed(base: Case) -> None:
                 )
 
 
-def report_unshared(base: Case) -> None:
+def report_unshared(base: TaskResults) -> None:
     for task, k, rows in (
         ("superglue_rte_influence", 0, 48),
         ("superglue_rte_influence", 4, 12),
@@ -276,7 +276,7 @@ def report_unshared(base: Case) -> None:
         )
 
 
-def report_16_bit(base: Case) -> None:
+def report_16_bit(base: TaskResults) -> None:
     """Stock's rounding noise is its distance from its own float32 result."""
     case = replace(base, task="trec_influence", k=8, rows=6)
     exact = isolated(stock, replace(case, dtype="float32"))
@@ -305,4 +305,4 @@ if __name__ == "__main__":
         "--7b", dest="is_7b", action="store_true", help="a 7B shape, random weights"
     )
     flags = parser.parse_args()
-    REPORTS[flags.report](Case(flags.pretrained, "", flags.dtype, flags.device, flags.is_7b))
+    REPORTS[flags.report](TaskResults(flags.pretrained, "", flags.dtype, flags.device, flags.is_7b))

@@ -32,7 +32,7 @@ class ModelError(IclSelectError):
     """The model failed to load, failed to answer, or gave numbers that cannot be right."""
 
 
-class CrewError(IclSelectError):
+class WorkerError(IclSelectError):
     """A process of a distributed run has gone. It ends the command, and not just one task."""
 
 

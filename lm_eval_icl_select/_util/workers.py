@@ -14,10 +14,10 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from lm_eval_icl_select.errors import CrewError, IclSelectError, UsageError
+from lm_eval_icl_select.errors import IclSelectError, UsageError, WorkerError
 
 T = TypeVar("T")
-Piece = tuple[Hashable, tuple[Any, ...]]
+WorkItem = tuple[Hashable, tuple[Any, ...]]
 """The key of a function that every process has, and its arguments."""
 
 # The others wait while the first runs a search, which may take days.
@@ -28,7 +28,7 @@ def process_count() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
-def is_leader() -> bool:
+def is_main_process() -> bool:
     return process_count() == 1 or os.environ["RANK"] == "0"
 
 
@@ -38,14 +38,14 @@ def go_alone() -> None:
         os.environ.pop(name, None)
 
 
-def from_leader(compute: Callable[[], T]) -> T:
+def from_main_process(compute: Callable[[], T]) -> T:
     """Run `compute` in the first process alone, and give every process its result or error."""
     if process_count() == 1:
         return compute()
     import torch.distributed as distributed
 
     group, box = _join(), list[Any]([None])
-    if is_leader():
+    if is_main_process():
         try:
             box[0] = compute()
         except IclSelectError as error:
@@ -57,7 +57,7 @@ def from_leader(compute: Callable[[], T]) -> T:
     return result
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
         functions: Mapping[Hashable, Callable[..., Any]],
@@ -68,23 +68,23 @@ class Crew:
         self._functions, self._errors = functions, errors
         self._group = _join() if self.size > 1 else None
 
-    def map(self, pieces: Sequence[Piece]) -> list[Any]:
+    def map(self, pieces: Sequence[WorkItem]) -> list[Any]:
         """Up to `size` pieces. Each gives its result, or the `IclSelectError` that it raised."""
         results = []
         try:
-            for rank, piece in enumerate(pieces[1:], 1):
-                self._send(piece, rank)
+            for rank, work_item in enumerate(pieces[1:], 1):
+                self._send(work_item, rank)
             results.append(self._do(pieces[0]))
             for rank in range(1, len(pieces)):
                 results.append(self._receive(rank))
-        except CrewError as error:
+        except WorkerError as error:
             results += [error] * (len(pieces) - len(results))
         return results
 
     def serve(self) -> None:
         """What the other processes do, until the first has ended."""
-        while (piece := self._receive(0)) is not None:
-            self._send(self._do(piece), 0)
+        while (work_item := self._receive(0)) is not None:
+            self._send(self._do(work_item), 0)
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -100,15 +100,15 @@ class Crew:
         for rank in range(1, self.size if self._group else 1):
             self._send(None, rank)
 
-    def _do(self, piece: Piece) -> Any:
-        if piece[0] not in self._functions:
+    def _do(self, work_item: WorkItem) -> Any:
+        if work_item[0] not in self._functions:
             return UsageError(
                 f"Process {os.environ.get('RANK')} did not plan the same work as the first. Give "
                 "every machine the same model, task files and data."
             )
         try:
             with self._errors():
-                return self._functions[piece[0]](*piece[1])
+                return self._functions[work_item[0]](*work_item[1])
         except IclSelectError as error:
             return error
 
@@ -130,7 +130,7 @@ class Crew:
             yield torch.distributed
         except RuntimeError:
             self._group = None
-            raise CrewError(
+            raise WorkerError(
                 "Another process of this run has stopped. What was measured is kept: the same "
                 "command resumes, with any number of processes."
             ) from None

@@ -85,7 +85,7 @@ class Leaderboard(BaseModel):
     """Stored results that are unfinished, or were made at settings since changed."""
 
 
-class Standing(NamedTuple):
+class RankedResult(NamedTuple):
     row: LeaderboardRow
     result: Result
 
@@ -94,7 +94,9 @@ def build_leaderboard(results: Sequence[Result]) -> Leaderboard:
     return leaderboard_and_tables(results)[0]
 
 
-def leaderboard_and_tables(results: Sequence[Result]) -> tuple[Leaderboard, list[list[Standing]]]:
+def leaderboard_and_tables(
+    results: Sequence[Result],
+) -> tuple[Leaderboard, list[list[RankedResult]]]:
     """With each table's rows, best first, beside the results that they come from."""
     groups = _comparable_groups(results)
     names = model_names({one.setting.model_key: one.model for group in groups for one in group})
@@ -128,7 +130,7 @@ def leaderboard_and_tables(results: Sequence[Result]) -> tuple[Leaderboard, list
         left_out=len(results) - len(rows),
     )
     return board, [
-        sorted(map(Standing, table, group), key=lambda one: (-one.row.merit, one.row.task))
+        sorted(map(RankedResult, table, group), key=lambda one: (-one.row.merit, one.row.task))
         for table, group in zip(tables, groups, strict=True)
     ]
 

@@ -55,8 +55,8 @@ class Metric:
         return True
 
     @property
-    def follows_guide(self) -> bool:
-        """Whether `guide` decides it, so that a search needs nothing else."""
+    def is_smoothable(self) -> bool:
+        """Whether `search_signal` decides it, so that a search needs nothing else."""
         return True
 
     @property
@@ -75,7 +75,7 @@ class Metric:
     def aggregate(self, items: Sequence[Any]) -> float:
         return fmean(items)
 
-    def guide(self, measurement: Measurement) -> list[list[float]]:
+    def search_signal(self, measurement: Measurement) -> list[list[float]]:
         """For each query: a figure for each choice, or with no choices one to be raised."""
         return measurement.values
 
@@ -93,7 +93,7 @@ class Metric:
             return [self.overall(measurement)] * len(measurement.queries)
         return [self.sign * float(item) for item in self.items(measurement)]
 
-    def shares(self, items: Sequence[Any]) -> list[float]:
+    def row_values(self, items: Sequence[Any]) -> list[float]:
         """Figures whose mean is the aggregate, and whose spread gives its standard error.
 
         They are the items, or else jackknife pseudo-values for groups of rows.
@@ -109,7 +109,7 @@ class Metric:
         ]
         return [whole + (groups - 1) * (fmean(without) - one) for one in without]
 
-    def is_share_right(self, items: Iterable[Any]) -> bool:
+    def is_binary(self, items: Iterable[Any]) -> bool:
         """Whether each row is simply right or wrong."""
         return self.is_mean and all(item in (0, 1) for item in items)
 
@@ -124,7 +124,7 @@ class Probability(Metric):
     name: str = "probability"
 
     @property
-    def follows_guide(self) -> bool:
+    def is_smoothable(self) -> bool:
         return False
 
     def _item(self, values: list[float], label: int | None) -> float:

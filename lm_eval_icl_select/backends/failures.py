@@ -21,7 +21,7 @@ _LOGGING_REQUESTS = (
 
 
 @contextmanager
-def foreign_errors(what: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
+def as_model_error(what: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
     """Backends raise anything, and their messages may quote a URL or a key."""
 
     def without_secrets(record: logging.LogRecord) -> bool:

@@ -58,7 +58,7 @@ def dtype_of(lm: LM) -> str | None:
     return dtype and str(dtype).removeprefix("torch.")
 
 
-def arithmetic_of(lm: LM) -> dict[str, Any]:
+def numeric_settings(lm: LM) -> dict[str, Any]:
     """What changes a model's numbers, although it is still the same model."""
     known = _arguments(lm, {})
     options = ("mixed_precision_dtype", "softmax_dtype", "quantization", "kv_cache_dtype")

@@ -19,7 +19,7 @@ from lm_eval_icl_select.engine.plan import count_distinct_tokens
 _TOKENIZER_LOGGER = logging.getLogger("transformers.tokenization_utils_base")
 
 
-def tokeniser(lm: LM) -> Callable[[str], Sequence[int]] | None:
+def tokenizer_of(lm: LM) -> Callable[[str], Sequence[int]] | None:
     encode = getattr(lm, "token_ids", None) or getattr(lm, "tok_encode", None)
     if encode is None or not getattr(lm, "tokenizer_backend", True):
         return None
@@ -38,7 +38,7 @@ def _encode_quietly(encode: Callable[[str], Sequence[int]], text: str) -> Sequen
 
 def answer_length(lm: LM, text: str) -> int:
     """How many tokens of `text` are scored after an empty context. Words, with no tokenizer."""
-    encode = tokeniser(lm)
+    encode = tokenizer_of(lm)
     if encode and isinstance(lm, TemplateLM):
         return len(lm.tok_encode(text, add_special_tokens=False))
     return len(encode(text) if encode else text.split())
@@ -47,7 +47,7 @@ def answer_length(lm: LM, text: str) -> int:
 def token_limit(lm: LM) -> int | None:
     """The longest prompt, with its answer, that the backend takes without cutting it."""
     window = getattr(lm, "max_length", None)
-    if not isinstance(window, int) or tokeniser(lm) is None:
+    if not isinstance(window, int) or tokenizer_of(lm) is None:
         return None
     if is_hugging_face(lm):
         # A causal model is never fed the answer's last token.
@@ -79,7 +79,7 @@ def estimate_tokens(requests: Sequence[Instance]) -> int:
 
 def count_tokens(lm: LM, requests: Sequence[Instance]) -> int:
     """What the requests cost. With `hf-shared`, a shared prefix counts once."""
-    encode = tokeniser(lm)
+    encode = tokenizer_of(lm)
     if encode is None:
         return 0
     if requests[0].request_type == "generate_until":

@@ -18,7 +18,7 @@ from lm_eval_icl_select._util.redaction import (
     runs_into_another_argument,
     without_url_credentials,
 )
-from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.registration import register
@@ -77,7 +77,7 @@ def load_model(model: LM | ModelSpec) -> LM:
     device = model.device or ("cuda:0" if model.model in _HUGGING_FACE else None)
     flags = {"device": device, "batch_size": model.batch_size}
     arguments = {name: value for name, value in flags.items() if value is not None}
-    with foreign_errors("Cannot load the model", "Check --model_args.", model.model_args):
+    with as_model_error("Cannot load the model", "Check --model_args.", model.model_args):
         backend = model_registry.get(model.model)
         return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
 
@@ -96,7 +96,7 @@ def _check_arguments(spec: ModelSpec) -> None:
         raise UsageError("Start base_url with http:// or https:// in --model_args.")
 
 
-def check_one_each(spec: ModelSpec) -> None:
+def check_replicable(spec: ModelSpec) -> None:
     """Refuse a model that several processes cannot each have a copy of."""
     if "tp_plan" in spec.model_args:
         raise UsageError(
@@ -116,7 +116,7 @@ def seed_sampling(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def alone(lm: LM) -> LM:
+def single_process_copy(lm: LM) -> LM:
     """A backend that takes itself for the only process, so that lm-eval gives it every row."""
     if lm.world_size == 1:
         return lm

@@ -43,7 +43,7 @@ _COVERED_ELSEWHERE = frozenset(
         "add_bos_token", "chat_template_args", "context_length", "max_length", "max_model_len",
         "tokenizer", "tokenizer_backend", "tokenizer_mode", "tokenizer_path", "tokenizer_revision",
         "use_fast_tokenizer",
-        # By `arithmetic_of` and `sampling_seed`
+        # By `numeric_settings` and `sampling_seed`
         "dtype", "kv_cache_dtype", "load_in_4bit", "load_in_8bit", "mixed_precision_dtype",
         "quantization", "seed", "softmax_dtype", "torch_dtype",
         # By `_known_settings`

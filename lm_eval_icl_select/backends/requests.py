@@ -16,7 +16,7 @@ from lm_eval.api.model import LM
 from tqdm import tqdm
 
 from lm_eval_icl_select.backends import api_client
-from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.replies import NO_ECHO
 from lm_eval_icl_select.errors import ModelError, UsageError
 
@@ -52,7 +52,7 @@ def answers_to(lm: LM, requests: list[Instance], show_progress: bool = False) ->
         return _call(lm, requests)
     title = "Requesting API"
     with (
-        foreign_errors("The model failed", _CHECK_THE_SERVER, api_client.connection_arguments(lm)),
+        as_model_error("The model failed", _CHECK_THE_SERVER, api_client.connection_arguments(lm)),
         tqdm(desc=title, total=len(requests), disable=not show_progress) as bar,
         # The API backends draw a progress bar for each call, whatever they are told.
         redirect_stderr(io.StringIO()),

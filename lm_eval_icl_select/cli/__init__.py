@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select._util.workers import go_alone, is_leader, process_count
+from lm_eval_icl_select._util.workers import go_alone, is_main_process, process_count
 from lm_eval_icl_select.cli.flags import parse
 from lm_eval_icl_select.cli.logs import showing_logs
 from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec, command
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if process_count() > 1 and (
         flags.command in ("init", "export", "study", "report") or getattr(flags, "dry_run", False)
     ):
-        if not is_leader():
+        if not is_main_process():
             return 0
         go_alone()
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.redaction import redact
-from lm_eval_icl_select._util.workers import is_leader
+from lm_eval_icl_select._util.workers import is_main_process
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def showing_logs(model_args: Mapping[str, Any]) -> Iterator[None]:
 
     handler, harness = Handler(), logging.getLogger("lm_eval")
     level, propagate = logger.level, harness.propagate
-    logger.setLevel(logging.INFO if is_leader() else logging.ERROR)
+    logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     harness.addHandler(handler)
     harness.propagate = False
     try:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from lm_eval_icl_select._util.files import check_writable, output_target, replace_file
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select._util.workers import Crew, is_leader
+from lm_eval_icl_select._util.workers import WorkerPool, is_main_process
 from lm_eval_icl_select.analysis.leaderboard import Leaderboard, build_leaderboard
 from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown
 from lm_eval_icl_select.commands.report import check_replaceable, report
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import REPORT_NAME, CompareSpec, ReportSpec
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.evaluation.comparison import Failure, plan_contest
+from lm_eval_icl_select.evaluation.comparison import Failure, plan_comparison
 from lm_eval_icl_select.evaluation.results import evaluate_entries, evaluating_functions
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import record_model, score_jobs
@@ -50,14 +50,14 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
     give an empty comparison.
     """
     budget, store = Budget.starting_now(spec.scoring.budget), Store(spec.scoring.dir)
-    if is_leader():
+    if is_main_process():
         store.check_writable()
         stem, page_path = _outputs(spec, store)
-    plan = plan_contest(model, spec)
+    plan = plan_comparison(model, spec)
     functions = measuring_functions(plan.jobs) | evaluating_functions(plan.entries)
-    crew = Crew(functions, plan.subject.errors)
-    if not is_leader():
-        crew.serve()
+    workers = WorkerPool(functions, plan.loaded.errors)
+    if not is_main_process():
+        workers.serve()
         return Comparison(build_leaderboard([]), [], [], [])
     failures: list[Failure] = []
 
@@ -72,15 +72,15 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
         logger.info("%s: testing %s (%s)", stored.scores.task, stored.path, stored.scores.summary)
     save = partial(save_beside, is_one_of_several=spec.vary_score_seed)
     own: dict[Path, Result] = {}
-    with crew.leading():
+    with workers.leading():
         record_model(list(scored))
-        for job, outcome in score_jobs(plan.jobs, save, budget, crew, is_comparison=True):
+        for job, outcome in score_jobs(plan.jobs, save, budget, workers, is_comparison=True):
             if isinstance(outcome, IclSelectError):
                 fail(Failure(job.task.task_name, job.k, str(outcome)))
             else:
                 scored[job] = outcome
         ready = [entry for entry in plan.entries if scored.keys() >= set(entry.jobs.values())]
-        for entry, result in evaluate_entries(ready, scored, store, crew):
+        for entry, result in evaluate_entries(ready, scored, store, workers):
             if isinstance(result, IclSelectError):
                 fail(Failure(entry.task.task_name, entry.setting.num_fewshot, str(result)))
             else:

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.evaluation.comparison import Contest, Failure, plan_contest
+from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, Failure, plan_comparison
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.cost import Cost, cost_of
-from lm_eval_icl_select.scoring.loaded_model import Subject
-from lm_eval_icl_select.scoring.plan import Job, distinct_runs, plan_jobs
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs, plan_jobs
 from lm_eval_icl_select.scoring.results import scores_from_logs
 from lm_eval_icl_select.scoring.runs import Run
-from lm_eval_icl_select.scoring.step_runner import Scorer, Step
+from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.selection.picking import orders_to_probe, shuffled
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
-from lm_eval_icl_select.studies.running import rehearse
+from lm_eval_icl_select.studies.running import plan_studies
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
@@ -49,35 +49,39 @@ def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec | StudySpec) -
         return Forecast(_scoring_costs(jobs), [])
     if isinstance(spec, StudySpec):
         return Forecast(_study_costs(model, spec), [])
-    plan = plan_contest(model, replace(spec, scoring=unlimited), dry_run=True)
+    plan = plan_comparison(model, replace(spec, scoring=unlimited), dry_run=True)
     costs, failures = [], list(plan.failures)
     for path, run in distinct_runs(plan.jobs).items():
         try:
-            costs.append(_run_cost(path, run, plan.entries[0].first_job.subject))
+            costs.append(_run_cost(path, run, plan.entries[0].first_job.loaded))
         except IclSelectError as error:
             failures.append(Failure(run.name, None, str(error)))
     return Forecast([*costs, *_evaluation_costs(plan, store)], failures)
 
 
-def _scoring_costs(jobs: Sequence[Job]) -> list[Cost]:
-    return [_run_cost(path, run, jobs[0].subject) for path, run in distinct_runs(jobs).items()]
+def _scoring_costs(jobs: Sequence[ScoringJob]) -> list[Cost]:
+    return [_run_cost(path, run, jobs[0].loaded) for path, run in distinct_runs(jobs).items()]
 
 
 def _study_costs(model: LM | ModelSpec, spec: StudySpec) -> list[Cost]:
     costs = []
-    for lab, design in rehearse(model, spec, dry_run=True).items():
-        costs += _scoring_costs(list(lab.jobs.values()))
-        with lab.subject.errors():
-            costs += [cost for bench, asks in design.work() for cost in bench.remaining_costs(asks)]
+    for context, design in plan_studies(model, spec, dry_run=True).items():
+        costs += _scoring_costs(list(context.jobs.values()))
+        with context.loaded.errors():
+            costs += [
+                cost
+                for evaluator, asks in design.work()
+                for cost in evaluator.remaining_costs(asks)
+            ]
     return costs
 
 
-def _run_cost(path: Path, run: Run, subject: Subject) -> Cost:
-    with read_log(path) as log, subject.errors():
+def _run_cost(path: Path, run: Run, loaded: LoadedModel) -> Cost:
+    with read_log(path) as log, loaded.errors():
         return run.remaining_cost(log)
 
 
-def _evaluation_costs(plan: Contest, store: Store) -> list[Cost]:
+def _evaluation_costs(plan: ComparisonPlan, store: Store) -> list[Cost]:
     groups = defaultdict(list)
     for entry in plan.entries:
         groups[entry.setting.template, entry.setting.num_fewshot].append(entry)
@@ -95,7 +99,7 @@ def _evaluation_costs(plan: Contest, store: Store) -> list[Cost]:
             left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
 
         job, options = entries[0].first_job, entries[0].options
-        prompter, rows = job.planner.prompter, job.planner.rows
+        builder, rows = job.planner.builder, job.planner.rows
         queries = job.task.splits.test[: entries[0].setting.test_rows]
         if options.icl_calibrate:
             queries += content_free_rows(job.task, queries)
@@ -105,8 +109,8 @@ def _evaluation_costs(plan: Contest, store: Store) -> list[Cost]:
         for unit, asked, each in parts:
             shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(_PROMPTS_SAMPLED))
             sample = [Step(one, range(len(asked))) for one in shots]
-            with job.subject.errors():
-                usage = cost_of(Scorer(prompter, rows.pool, asked), sample, left * each)
+            with job.loaded.errors():
+                usage = cost_of(PromptScorer(builder, rows.pool, asked), sample, left * each)
             costs.append(
                 Cost(f"{template} at k={k}", unit, total * each, (total - left) * each, *usage)
             )

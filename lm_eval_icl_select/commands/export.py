@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.system_role import (
     shows_system_message,
     tokenizer_shows_system_message,
@@ -23,16 +23,16 @@ from lm_eval_icl_select.exporting.source import as_scored, export_lookup, model_
 from lm_eval_icl_select.exporting.standalone import exported_name, group_file, task_files
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.contexts import (
-    has_one_opening,
+    has_fixed_prefix,
     is_single_turn,
-    opening_messages,
-    opening_text,
+    prefix_messages,
+    prefix_text,
 )
-from lm_eval_icl_select.scoring.loaded_model import Subject
-from lm_eval_icl_select.selection.lookup import Lookup
-from lm_eval_icl_select.selection.policy import Choice, choose
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.selection.lookup import ScoreLookup
+from lm_eval_icl_select.selection.policy import Selection, choose
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
@@ -76,9 +76,9 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
             f"--format {spec.format} holds the prompt of one task. Name one, such as "
             f"{tasks[0].task_name}, or use --format yaml."
         )
-    subject = None if model is None else Subject.load(model, scoring, tasks)
-    lookups = [export_lookup(task, subject, scoring) for task in tasks]
-    with foreign_errors("Cannot pick the examples", "Check the task and the model.", {}):
+    loaded_model = None if model is None else LoadedModel.load(model, scoring, tasks)
+    lookups = [export_lookup(task, loaded_model, scoring) for task in tasks]
+    with as_model_error("Cannot pick the examples", "Check the task and the model.", {}):
         choices = [choose(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
     for file in filter(None, (choice.source for choice in choices)):
         logger.info("%s: exporting %s (%s)", file.scores.task, file.path, file.scores.summary)
@@ -88,12 +88,12 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
         files=[],
         tasks=[],
         model=source.scores.model if source else None,
-        prompt_format=first.prompter.format,
+        prompt_format=first.builder.format,
         model_spec=model_to_evaluate(model, lookups, choices),
         runs_unsafe_code=any(getattr(task, "UNSAFE_CODE", False) for task in tasks),
     )
     if spec.format != "yaml":
-        text = _as_text(spec.format, first.prompter, choices[0], result.model_spec)
+        text = _as_text(spec.format, first.builder, choices[0], result.model_spec)
         paths = [Path(spec.output_path).expanduser()] if spec.output_path else []
         for path in paths:
             _check_not_a_source(path, tasks)
@@ -102,8 +102,8 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
 
     files: dict[str, bytes] = {}
     for lookup, choice in zip(lookups, choices, strict=True):
-        _check_standalone(lookup.prompter, choice)
-        files |= task_files(lookup.prompter.task, choice.shots, _comment(lookup, choice))
+        _check_standalone(lookup.builder, choice)
+        files |= task_files(lookup.builder.task, choice.shots, _comment(lookup, choice))
     names = []
     for one in loaded.values():
         for group in one.groups:
@@ -114,14 +114,16 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
     return replace(result, files=paths, tasks=[*map(exported_name, names)])
 
 
-def _as_text(format: str, prompter: Prompter, choice: Choice, model: ModelSpec | None) -> str:
-    task = prompter.task
-    if format != "jsonl" and not has_one_opening(task):
+def _as_text(
+    format: str, builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+) -> str:
+    task = builder.task
+    if format != "jsonl" and not has_fixed_prefix(task):
         raise UsageError(
             f"The description of {task.task_name} changes with the question, so no one opening "
             "serves them all. Use --format yaml or jsonl."
         )
-    is_chat = prompter.format.chat_template is not None
+    is_chat = builder.format.chat_template is not None
     if format != "jsonl" and choice.source and is_chat != (format == "messages"):
         logger.warning(
             "The examples were scored with %s. --format %s gives the prompt that was measured.",
@@ -129,22 +131,24 @@ def _as_text(format: str, prompter: Prompter, choice: Choice, model: ModelSpec |
             "messages" if is_chat else "text",
         )
     if format == "text":
-        return opening_text(task, choice.shots, prompter.format)
+        return prefix_text(task, choice.shots, builder.format)
     if format == "messages":
-        return _json(_messages(prompter, choice, model), indent=1)
+        return _json(_messages(builder, choice, model), indent=1)
     return "".join(
         _json({"id": one.id, "text": one.text, "answer": one.answer, "row": row})
         for row, one in ((row, row.example) for row in choice.shots)
     )
 
 
-def _messages(prompter: Prompter, choice: Choice, model: ModelSpec | None) -> list[dict[str, str]]:
+def _messages(
+    builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+) -> list[dict[str, str]]:
     """As the model was shown them."""
-    messages = opening_messages(prompter.task, choice.shots, prompter.format)
-    if is_single_turn(prompter.format):
+    messages = prefix_messages(builder.task, choice.shots, builder.format)
+    if is_single_turn(builder.format):
         logger.info("This chat is single-turn: append the question to the last message.")
     has_system = bool(messages) and messages[0]["role"] == "system"
-    if has_system and not _was_shown_system_message(prompter, choice, model):
+    if has_system and not _was_shown_system_message(builder, choice, model):
         logger.warning(
             "This model's chat template takes no system message, so the examples were measured "
             "without the description and the system instruction. They are left out here too."
@@ -153,17 +157,19 @@ def _messages(prompter: Prompter, choice: Choice, model: ModelSpec | None) -> li
     return messages
 
 
-def _was_shown_system_message(prompter: Prompter, choice: Choice, model: ModelSpec | None) -> bool:
-    if prompter.format.chat_template is None:
+def _was_shown_system_message(
+    builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+) -> bool:
+    if builder.format.chat_template is None:
         return True
-    if prompter.lm is not None:
-        return shows_system_message(prompter.lm.apply_chat_template)
+    if builder.lm is not None:
+        return shows_system_message(builder.lm.apply_chat_template)
     if model and model.model == "hf":
-        is_shown = tokenizer_shows_system_message(model.model_args, prompter.format)
+        is_shown = tokenizer_shows_system_message(model.model_args, builder.format)
         if is_shown is not None:
             return is_shown
     scores = choice.source.scores if choice.source else None
-    if scores and scores.prompt and scores.prompt_format == prompter.format:
+    if scores and scores.prompt and scores.prompt_format == builder.format:
         return any(message["role"] == "system" for message in json.loads(scores.prompt))
     raise UsageError(
         "Only the model can tell whether its chat template takes a system message. Name it with "
@@ -175,16 +181,16 @@ def _json(value: object, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str, **layout) + "\n"
 
 
-def _check_standalone(prompter: Prompter, choice: Choice) -> None:
+def _check_standalone(builder: PromptBuilder, choice: Selection) -> None:
     """Where we would drop whole examples, plain lm-eval cuts the prompt and does not say so."""
-    test, k = prompter.task.splits.test, len(choice.shots)
-    prompter.task.eval_docs  # noqa: B018 (It raises if there is no test row.)
+    test, k = builder.task.splits.test, len(choice.shots)
+    builder.task.eval_docs  # noqa: B018 (It raises if there is no test row.)
     scores = choice.source.scores if choice.source else None
-    if prompter.lm is not None:
-        is_too_long = any(prompter.build(choice.shots, row).shots < k for row in test)
+    if builder.lm is not None:
+        is_too_long = any(builder.build(choice.shots, row).shots < k for row in test)
     elif scores and scores.made.runs and k > scores.num_fewshot:
         raise UsageError(
-            f"{prompter.task.task_name} was scored at k={scores.num_fewshot}, so only the model "
+            f"{builder.task.task_name} was scored at k={scores.num_fewshot}, so only the model "
             f"can tell whether {k} examples fit its window. Name it with --model_args."
         )
     elif scores and scores.made.fits_test is not None and k <= scores.num_fewshot:
@@ -194,7 +200,7 @@ def _check_standalone(prompter: Prompter, choice: Choice) -> None:
         logger.info("To check that every test prompt fits the model's window, give --model_args.")
     if is_too_long:
         raise UsageError(
-            f"With {k} examples, some prompts of {prompter.task.task_name} do not fit the model's "
+            f"With {k} examples, some prompts of {builder.task.task_name} do not fit the model's "
             "window, and a standalone task would cut them. Use a smaller --num_fewshot, with "
             "--model_args so that every test prompt is checked."
         )
@@ -208,9 +214,9 @@ def _check_not_a_source(path: Path, tasks: Sequence[SelectingTask]) -> None:
             raise UsageError(f"{task.task_name} is read from {path}. Give another --output_path.")
 
 
-def _comment(lookup: Lookup, choice: Choice) -> str:
+def _comment(lookup: ScoreLookup, choice: Selection) -> str:
     scored = f", scored for {choice.source.scores.identity}" if choice.source else ""
-    return f"The examples of {lookup.prompter.task.task_name}{scored}. Exported by icl-select."
+    return f"The examples of {lookup.builder.task.task_name}{scored}. Exported by icl-select."
 
 
 def _write(files: dict[str, bytes], path: Path) -> list[Path]:

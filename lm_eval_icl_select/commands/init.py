@@ -21,7 +21,7 @@ from lm_eval_icl_select.own_data.choices import prefix_free
 from lm_eval_icl_select.own_data.columns import Columns
 from lm_eval_icl_select.own_data.encoding import codec_name
 from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options, read_columns
-from lm_eval_icl_select.own_data.source import Source, entries
+from lm_eval_icl_select.own_data.source import DataFile, entries
 from lm_eval_icl_select.own_data.splitting import LABEL_COLUMN, read_splits
 from lm_eval_icl_select.own_data.survey import Survey
 
@@ -74,7 +74,7 @@ def init(spec: InitSpec) -> NewTask:
     is_unlabelled = (
         bool(spec.choice_names) and _LABELLED_PER_BLANK * survey.unlabelled >= survey.labelled
     )
-    source = Source(
+    source = DataFile(
         path=Path(os.path.relpath(file.resolve(), path.parent.resolve())).as_posix(),
         inputs=dict(zip(_variables(spec.input_names), spec.input_names, strict=True)),
         label=label,
@@ -118,7 +118,7 @@ def _given_encoding(spec: InitSpec) -> str | None:
         raise UsageError(f"Correct --encoding: {error}.") from None
 
 
-def _config(name: str, source: Source, choices: list[str]) -> dict[str, Any]:
+def _config(name: str, source: DataFile, choices: list[str]) -> dict[str, Any]:
     table = {"path": source.path, **source.model_dump(exclude_defaults=True)}
     lines = [
         f"{_title(column)}: {{{{{variable}}}}}\n" for variable, column in source.inputs.items()

@@ -12,7 +12,7 @@ from lm_eval_icl_select.core.specs import REPORT_NAME, ReportSpec
 from lm_eval_icl_select.errors import UsageError, writing
 from lm_eval_icl_select.reporting.charts import render
 from lm_eval_icl_select.reporting.page import GENERATOR, Chapter, as_html, chapter_of
-from lm_eval_icl_select.reporting.run_directory import Archive
+from lm_eval_icl_select.reporting.run_directory import RunDirectory
 from lm_eval_icl_select.storage.store import Store, file_name
 
 
@@ -28,14 +28,14 @@ def report(spec: ReportSpec | None = None) -> Report:
     """One page for all that the folder holds. It needs no model, no data set and no network."""
     spec = spec or ReportSpec()
     path, store = _page_path(spec), Store(spec.dir)
-    archive = Archive(spec.dir, store)
-    if not archive.cases:
-        raise UsageError(archive.problems[0] if archive.problems else _nothing_in(store))
-    chapters = [*map(chapter_of, archive.cases)]
-    replace_file(path, as_html(archive, chapters).encode())
+    directory = RunDirectory(spec.dir, store)
+    if not directory.cases:
+        raise UsageError(directory.problems[0] if directory.problems else _nothing_in(store))
+    chapters = [*map(chapter_of, directory.cases)]
+    replace_file(path, as_html(directory, chapters).encode())
     folder = path.with_name(f"{path.stem}_figures")
     figures = list(_save_figures(chapters, folder, spec.figures)) if spec.figures else []
-    return Report(path, figures, archive.problems)
+    return Report(path, figures, directory.problems)
 
 
 def check_replaceable(path: Path) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select._util.workers import Crew, is_leader
+from lm_eval_icl_select._util.workers import WorkerPool, is_main_process
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError
@@ -26,18 +26,18 @@ def score(model: LM | ModelSpec, spec: ScoreSpec) -> list[StoredScores]:
     Of several processes, only the first gives them.
     """
     budget, store = Budget.starting_now(spec.budget), Store(spec.dir)
-    if is_leader():
+    if is_main_process():
         store.check_writable()
     jobs = plan_jobs(model, spec)
-    crew = Crew(measuring_functions(jobs), jobs[0].subject.errors)
-    if not is_leader():
-        crew.serve()
+    workers = WorkerPool(measuring_functions(jobs), jobs[0].loaded.errors)
+    if not is_main_process():
+        workers.serve()
         return []
     written = {}
-    with crew.leading():
+    with workers.leading():
         for path in distinct_runs(jobs):
             check_free(path)  # A clash should not appear hours into the command.
-        for job, outcome in score_jobs(jobs, save_and_use, budget, crew):
+        for job, outcome in score_jobs(jobs, save_and_use, budget, workers):
             if isinstance(outcome, IclSelectError):
                 raise outcome
             written[job] = outcome

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_eval_icl_select._util.files import check_writable, output_target, replace_file
-from lm_eval_icl_select._util.workers import Crew
+from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.analysis.study_tables import examples_as_csv, findings_as_csv, points_as_csv
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import FIGURE_FORMATS, StudySpec
@@ -19,7 +19,7 @@ from lm_eval_icl_select.scoring.execution import score_jobs
 from lm_eval_icl_select.scoring.plan import measuring_functions
 from lm_eval_icl_select.storage.store import Store, file_name
 from lm_eval_icl_select.storage.study_file import StudyFile
-from lm_eval_icl_select.studies.running import carry_out, rehearse
+from lm_eval_icl_select.studies.running import plan_studies, run_study
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
@@ -39,18 +39,18 @@ def study(model: LM | ModelSpec, spec: StudySpec) -> list[Study]:
     store.check_writable()
     if spec.output_path:
         check_writable(output_target(spec.output_path, *_ENDINGS)[0])
-    labs = list(rehearse(model, spec))
-    jobs = [job for lab in labs for job in lab.jobs.values()]
-    crew, scored = Crew(measuring_functions(jobs), labs[0].subject.errors), {}
-    for job, outcome in score_jobs(jobs, lambda _, scores: scores, budget, crew):
+    contexts = list(plan_studies(model, spec))
+    jobs = [job for context in contexts for job in context.jobs.values()]
+    workers, scored = WorkerPool(measuring_functions(jobs), contexts[0].loaded.errors), {}
+    for job, outcome in score_jobs(jobs, lambda _, scores: scores, budget, workers):
         if isinstance(outcome, IclSelectError):
             raise outcome
         scored[job] = outcome
     studies = []
-    for lab in labs:
-        lab.end_rehearsal(scored)
-        data = carry_out(lab)
-        studies.append(Study(data, _save(data, spec, store, is_alone=len(labs) == 1)))
+    for context in contexts:
+        context.end_planning(scored)
+        data = run_study(context)
+        studies.append(Study(data, _save(data, spec, store, is_alone=len(contexts) == 1)))
     return studies
 
 

@@ -46,7 +46,7 @@ class BalancedDraw:
     def has_fixed_counts(self) -> bool:
         return all(quota.denominator == 1 for _, quota in self._quotas)
 
-    def fewest_outcomes(self) -> int:
+    def min_outcomes(self) -> int:
         """The number of different draws if `has_fixed_counts`, and otherwise a lower bound."""
         counts = self._counts(Random(0))
         orders = math.factorial(sum(count for _, count in counts))

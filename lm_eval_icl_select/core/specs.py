@@ -32,7 +32,7 @@ STUDIES = {
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 REPORT_NAME = "report.html"
 _LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1, "warm_start": 2}
-MOST_SUBSETS = 1_000_000
+MAX_SUBSETS = 1_000_000
 _MOST_SEEDS, _MOST_COUNTED = 1_000, 2_000
 _COUNTED_STUDIES = ("position", "patterns", "top")
 
@@ -70,8 +70,8 @@ class ScoreSpec:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise UsageError(f"--{name} must be a whole number from {least} up, not {value!r}.")
-        if (self.subsets or 0) > MOST_SUBSETS:
-            raise UsageError(f"--subsets must be at most {MOST_SUBSETS:,}.")
+        if (self.subsets or 0) > MAX_SUBSETS:
+            raise UsageError(f"--subsets must be at most {MAX_SUBSETS:,}.")
         _check_limit(self.limit)
         if self.include_path and not Path(self.include_path).is_dir():
             raise UsageError(f"--include_path {self.include_path} is not a folder. Correct it.")

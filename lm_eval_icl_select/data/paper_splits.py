@@ -8,7 +8,7 @@ from itertools import chain
 
 from lm_eval_icl_select.data.deduplication import NearCopyIndex
 from lm_eval_icl_select.data.rows import Row, Stratum, Table
-from lm_eval_icl_select.data.splits import Draw, Sizes, Splits, interleave
+from lm_eval_icl_select.data.splits import DrawnRows, Sizes, Splits, interleave
 
 
 class PaperSplits(Splits):
@@ -52,13 +52,13 @@ class PaperSplits(Splits):
                 strata[label] = Stratum(own.size + extra.size, chain(own.rows, extra.rows))
         return interleave(strata, self._test_size, self._reserved, self._balanced)
 
-    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
+    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows:
         copies: set[int] = set()
         strata = self._candidates(self._train, ["pool", seed], stratified, copies)
         pool = interleave(strata, pool_size, self._reserved, self._balanced, ["pool", seed])
         dev = self._draw_dev(dev_size, seed, pool, copies)
         # Test rows that came from train are met again here, and are no copies.
-        return Draw(pool, dev, len(copies - set(map(id, self.test))) or None)
+        return DrawnRows(pool, dev, len(copies - set(map(id, self.test))) or None)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         return self._draw_dev(size, seed, pool, copies=set())

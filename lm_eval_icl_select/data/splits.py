@@ -18,7 +18,7 @@ from lm_eval_icl_select.data.rows import Row, Stratum
 
 
 @dataclass(frozen=True)
-class Draw:
+class DrawnRows:
     pool: list[Row]
     dev: list[Row]
     repeats_of_test: int | None = None
@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
 class Splits(ABC):
     takes_unlabelled = False
     """Whether the pool of a selector that reads no labels may hold rows that have none."""
-    can_ask_pool = True
+    pool_can_be_queries = True
     """False if only the few-shot templates can render the pool's rows."""
 
     @property
@@ -51,7 +51,7 @@ class Splits(ABC):
         """The defaults."""
 
     @abstractmethod
-    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw: ...
+    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows: ...
 
     @abstractmethod
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]: ...

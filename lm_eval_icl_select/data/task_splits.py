@@ -15,7 +15,7 @@ from lm_eval_icl_select.data.deduplication import (
     duplicate_key,
 )
 from lm_eval_icl_select.data.rows import Row, Stratum, Table
-from lm_eval_icl_select.data.splits import Draw, Sizes, Splits, interleave
+from lm_eval_icl_select.data.splits import DrawnRows, Sizes, Splits, interleave
 from lm_eval_icl_select.errors import RowError, UsageError
 
 DEFAULT_POOL = DEFAULT_DEV = 100
@@ -32,7 +32,7 @@ class _Candidates:
     first_with_missing_value: Row | None = None
 
 
-class OwnSplits(Splits):
+class TaskSplits(Splits):
     def __init__(
         self,
         name: str,
@@ -41,13 +41,13 @@ class OwnSplits(Splits):
         dev: Table | None,
         test: Table,
         *,
-        can_ask_pool: bool,
+        pool_can_be_queries: bool,
         takes_unlabelled: bool,
         has_choices: bool,
     ) -> None:
         self._name, self._k = name, k
         self._pool, self._dev, self._test = pool, dev, test
-        self.can_ask_pool = can_ask_pool
+        self.pool_can_be_queries = pool_can_be_queries
         self.takes_unlabelled = takes_unlabelled
         self._has_choices = has_choices
         self._known: dict[tuple[Table, int, int], _Candidates] = {}
@@ -81,11 +81,11 @@ class OwnSplits(Splits):
         pool = min(DEFAULT_POOL, len(rows), max((total + 1) // 2, self._k + 1))
         return Sizes(pool, max(min(DEFAULT_DEV, total - pool), 1))
 
-    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> Draw:
+    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows:
         candidates = self._candidates(self._pool, seed, pool_size + dev_size)
         pool = self._take([*candidates.rows.values()], pool_size, stratified, ["pool", seed])
         repeats = candidates.repeats_of_test
-        return Draw(pool, self.draw_dev(dev_size, seed, pool), repeats)
+        return DrawnRows(pool, self.draw_dev(dev_size, seed, pool), repeats)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         if self._dev is None:
@@ -93,14 +93,14 @@ class OwnSplits(Splits):
         taken = {duplicate_key(*self._question(row)) for row in pool}
         rows = self._candidates(self._dev, seed, len(pool) + size).rows
         left = [row for key, row in rows.items() if key not in taken]
-        if not self.can_ask_pool:
+        if not self.pool_can_be_queries:
             questions = ContainedQuestions(_texts(left), _texts(self.test))
             shown = {index for row in pool for index in questions.found_in(_whole(row))}
             left = [row for index, row in enumerate(left) if index not in shown]
         return self._take(left, size, True, ["dev", seed])
 
     def is_tested(self, row: Row) -> bool:
-        return self._is_tested(row, is_shot=not self.can_ask_pool and self._pool.owns(row))
+        return self._is_tested(row, is_shot=not self.pool_can_be_queries and self._pool.owns(row))
 
     def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
         return self._pool.find(keys)
@@ -143,7 +143,7 @@ class OwnSplits(Splits):
     def _is_tested(self, row: Row, is_shot: bool) -> bool:
         if self._test_index.has_copy_of(*self._question(row)):
             return True
-        is_rendered_apart = is_shot and not self.can_ask_pool
+        is_rendered_apart = is_shot and not self.pool_can_be_queries
         return (
             is_rendered_apart and next(self._test_questions.found_in(_whole(row)), None) is not None
         )

@@ -12,7 +12,7 @@ import torch
 
 from lm_eval_icl_select.engine import attention, support
 from lm_eval_icl_select.engine.cache import PathCache
-from lm_eval_icl_select.engine.plan import Request, Row, plan_rows
+from lm_eval_icl_select.engine.plan import PackedRow, Request, plan_rows
 
 # The logits of so many positions stay in a CPU's cache between the passes over them.
 _LOGITS_AT_ONCE_ON_CPU = 16
@@ -53,7 +53,7 @@ class _RowRunner:
         last = (one for name, one in reversed([*model.named_modules()]) if name.endswith(".mlp"))
         self._last_mlp = next(last, None)
 
-    def run(self, row: Row) -> torch.Tensor:
+    def run(self, row: PackedRow) -> torch.Tensor:
         """[2, reads]: log-probabilities, and 1 where the token is the likeliest."""
         # Some output layers reject an empty input, so a row of pure prefix reads one position too.
         read_nodes = sorted({read.node for read in row.reads}) or [row.start]

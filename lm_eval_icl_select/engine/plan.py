@@ -37,7 +37,7 @@ class Read(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
     """One forward pass over the nodes `start`, `start + 1`, ..., after those in the cache."""
 
     start: int
@@ -61,7 +61,7 @@ class _Tree:
     reads: list[Read] = field(default_factory=list)
 
 
-def plan_rows(requests: Sequence[Request], row_length: int) -> Iterator[Row]:
+def plan_rows(requests: Sequence[Request], row_length: int) -> Iterator[PackedRow]:
     tree = _build_tree(requests)
     cached: list[int] = []
     for start in range(0, len(tree.tokens), row_length):
@@ -73,7 +73,7 @@ def plan_rows(requests: Sequence[Request], row_length: int) -> Iterator[Row]:
         trunk = bisect_right(key_ends, -stop, hi=len(cached), key=neg)
         keep = [index for index, end in enumerate(key_ends) if end > stop]
         reads = tree.reads[bisect_left(tree.reads, (start,)) : bisect_left(tree.reads, (stop,))]
-        yield Row(
+        yield PackedRow(
             start, tree.tokens[start:stop], key_nodes, key_depths, trunk, key_ends, reads, keep
         )
         cached = [key_nodes[index] for index in keep]

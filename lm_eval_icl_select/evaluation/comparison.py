@@ -11,22 +11,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select._util.workers import from_leader
+from lm_eval_icl_select._util.workers import from_main_process
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import CompareSpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, UsageError
-from lm_eval_icl_select.evaluation.score_files import Contender, contenders
+from lm_eval_icl_select.evaluation.score_files import ComparedSelector, compared_selectors
 from lm_eval_icl_select.evaluation.setting import metric_on_test, rows_on_test, variant_of
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, samples_answers
-from lm_eval_icl_select.scoring.loaded_model import Subject
-from lm_eval_icl_select.scoring.plan import Job, asked_sizes, plan_job
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes, plan_job
 from lm_eval_icl_select.selection.options import Options
-from lm_eval_icl_select.selection.policy import check_add_ons
+from lm_eval_icl_select.selection.policy import check_options
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
@@ -47,28 +47,28 @@ class Failure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ComparisonEntry:
     task: SelectingTask
     setting: Setting
     options: Options
     metric: Metric
-    jobs: dict[int, Job]
+    jobs: dict[int, ScoringJob]
     """By evaluation seed. One job serves them all, unless the score seed varies."""
     stored: StoredScores | None
     """The score file to test as it is. With None, the jobs are scored."""
 
     @property
-    def first_job(self) -> Job:
+    def first_job(self) -> ScoringJob:
         return next(iter(self.jobs.values()))
 
     def path(self, store: Store) -> Path:
-        return store.result_path(self.first_job.subject.identity, self.task.task_name, self.setting)
+        return store.result_path(self.first_job.loaded.identity, self.task.task_name, self.setting)
 
     def result(self, store: Store) -> Result | None:
         return read_result(path) if (path := self.path(store)).exists() else None
 
     def reusable(
-        self, result: Result | None, scores: Mapping[Job, ScoreFile]
+        self, result: Result | None, scores: Mapping[ScoringJob, ScoreFile]
     ) -> dict[int, Evaluation]:
         """By seed, the stored evaluations that were made with these scores."""
         current = {job: file.picks_hash for job, file in scores.items()}
@@ -93,19 +93,21 @@ class Entry:
         return [seeds] if is_fixed and seeds else [[seed] for seed in seeds]
 
 
-class Contest(NamedTuple):
-    entries: list[Entry]
+class ComparisonPlan(NamedTuple):
+    entries: list[ComparisonEntry]
     failures: list[Failure]
-    subject: Subject
+    loaded: LoadedModel
 
     @property
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[ScoringJob]:
         """Those that need scoring."""
         entries = (entry for entry in self.entries if entry.stored is None)
         return list(dict.fromkeys(job for entry in entries for job in entry.jobs.values()))
 
 
-def plan_contest(model: LM | ModelSpec, spec: CompareSpec, dry_run: bool = False) -> Contest:
+def plan_comparison(
+    model: LM | ModelSpec, spec: CompareSpec, dry_run: bool = False
+) -> ComparisonPlan:
     scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
     if options.icl_dir or options.icl_scores:
         raise UsageError(
@@ -135,34 +137,40 @@ def plan_contest(model: LM | ModelSpec, spec: CompareSpec, dry_run: bool = False
         except IclSelectError as error:
             failures.append(Failure(name, None, str(error)))
     every_task = [task for tasks in templates.values() for task in tasks.values()]
-    subject = Subject.load(model, scoring, every_task, dry_run)
+    loaded = LoadedModel.load(model, scoring, every_task, dry_run)
     entries = []
     for tasks, k in product(templates.values(), spec.ks):
         try:
-            k = check_add_ons(next(iter(tasks.values())), options, k)
+            k = check_options(next(iter(tasks.values())), options, k)
             given = replace(scoring, num_fewshot=k, limit=spec.limit)
-            found = from_leader(partial(contenders, list(tasks.values()), subject, given))
+            found = from_main_process(
+                partial(compared_selectors, list(tasks.values()), loaded, given)
+            )
         except IclSelectError as error:
             failures += [Failure(task.task_name, k, str(error)) for task in tasks.values()]
             continue
-        for contender in found:
-            task = tasks[contender.selector]
+        for compared in found:
+            task = tasks[compared.selector]
             try:
-                entries.append(_entry(task, subject, spec, options, contender))
+                entries.append(_entry(task, loaded, spec, options, compared))
             except IclSelectError as error:
                 failures.append(Failure(task.task_name, k, str(error)))
-    return Contest(_in_own_tables(entries), list(dict.fromkeys(failures)), subject)
+    return ComparisonPlan(_in_own_tables(entries), list(dict.fromkeys(failures)), loaded)
 
 
 def _entry(
-    task: SelectingTask, subject: Subject, spec: CompareSpec, options: Options, contender: Contender
-) -> Entry:
-    scoring = contender.scoring
+    task: SelectingTask,
+    loaded: LoadedModel,
+    spec: CompareSpec,
+    options: Options,
+    compared: ComparedSelector,
+) -> ComparisonEntry:
+    scoring = compared.scoring
     score_seeds = {
         seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
     }
     jobs = {
-        score_seed: plan_job(task, subject, replace(scoring, score_seed=score_seed))
+        score_seed: plan_job(task, loaded, replace(scoring, score_seed=score_seed))
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template
@@ -171,7 +179,7 @@ def _entry(
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(*asked_sizes(task, scoring), score_seed, True)
     setting = Setting(
-        model_key=subject.identity.key,
+        model_key=loaded.identity.key,
         template=template.name,
         num_fewshot=job.k,
         variant=variant_of(job, options),
@@ -180,7 +188,7 @@ def _entry(
         varies_score_seed=spec.vary_score_seed,
         details={
             **job.planner.settings(test),
-            "token_limit": job.planner.prompter.limit,
+            "token_limit": job.planner.builder.limit,
             "test": _whole_content(test) if task.is_plus else _content(test),
             "pool": _content(rows.pool),
             "dev": _content(rows.dev),
@@ -191,19 +199,19 @@ def _entry(
         helpers=helpers_hash(task),
     )
     by_seed = {seed: jobs[score_seed] for seed, score_seed in score_seeds.items()}
-    return Entry(
-        task, setting, options, metric, by_seed, None if spec.vary_score_seed else contender.stored
+    return ComparisonEntry(
+        task, setting, options, metric, by_seed, None if spec.vary_score_seed else compared.stored
     )
 
 
-def _in_own_tables(entries: Sequence[Entry]) -> list[Entry]:
+def _in_own_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
     """Name the sizes of entries that would otherwise compete for one table."""
     distinct = {(entry.task.task_name, entry.setting.hash): entry for entry in entries}.values()
     tables = defaultdict(set)
     for entry in distinct:
         tables[entry.setting.table].add(entry.setting.hash)
 
-    def with_sizes(entry: Entry) -> Entry:
+    def with_sizes(entry: ComparisonEntry) -> ComparisonEntry:
         job = entry.first_job
         pool, dev = asked_sizes(entry.task, job.spec)
         words = [entry.setting.variant, f"pool {pool}", f"dev {dev}"]

@@ -19,11 +19,11 @@ from lm_eval_icl_select.prompting.calibration import log_biases
 from lm_eval_icl_select.prompting.objective import samples_answers
 from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, cost_of
 from lm_eval_icl_select.scoring.planner import RunPlanner
-from lm_eval_icl_select.scoring.step_runner import Scorer, Step
+from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.storage.run_log import Measurement, RunHeader, RunLog, extend_log, read_log
 
 
-class Ask(NamedTuple):
+class PromptSpec(NamedTuple):
     shots: Sequence[Row]
     calibrated: bool = False
     seed: int | None = None
@@ -31,12 +31,12 @@ class Ask(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Bench:
+class CachedEvaluator:
     name: str
     planner: RunPlanner
     rows: Sequence[Row]
 
-    def answers(self, asks: Sequence[Ask]) -> Iterator[Measurement]:
+    def answers(self, asks: Sequence[PromptSpec]) -> Iterator[Measurement]:
         """One for each ask. Those that the log lacks are measured, and stored at once."""
         keys = [self._key(ask) for ask in asks]
         with extend_log(self._path, self._header) as log:
@@ -60,7 +60,7 @@ class Bench:
                         store(bias_key, self._bias(shots, answer))
                     yield _less(answer, log.at(numbers[bias_key])) if calibrated else answer
 
-    def remaining_costs(self, asks: Sequence[Ask]) -> Iterator[Cost]:
+    def remaining_costs(self, asks: Sequence[PromptSpec]) -> Iterator[Cost]:
         """One for each k. Calibration adds three queries to a prompt, and is not counted."""
         with read_log(self._path) as log:
             known = {} if log is None else _index(log)
@@ -80,7 +80,7 @@ class Bench:
 
     @cached_property
     def _header(self) -> RunHeader:
-        settings = {**self.planner.settings(self.rows), "token_limit": self.planner.prompter.limit}
+        settings = {**self.planner.settings(self.rows), "token_limit": self.planner.builder.limit}
         queries = [row.example for row in self.rows]
         return RunHeader(kind="prompts", settings=settings, pool=[], queries=queries)
 
@@ -88,18 +88,18 @@ class Bench:
     def _path(self) -> Path:
         return self.planner.log_path(self._header)
 
-    def _key(self, ask: Ask) -> str:
-        task = self.planner.prompter.task
+    def _key(self, ask: PromptSpec) -> str:
+        task = self.planner.builder.task
         examples = [task.as_shown(row) for row in ask.shots]
         return digest([examples, ask.seed] if samples_answers(task) else examples)
 
-    def _scorer(self, shots: Sequence[Row], seed: int | None = None) -> Scorer:
-        prompter = self.planner.prompter
-        return Scorer(prompter, shots, self.rows, prompter.task.is_plus, seed)
+    def _scorer(self, shots: Sequence[Row], seed: int | None = None) -> PromptScorer:
+        builder = self.planner.builder
+        return PromptScorer(builder, shots, self.rows, builder.task.is_plus, seed)
 
     def _bias(self, shots: Sequence[Row], answer: Measurement) -> Measurement:
         started, queries = time.monotonic(), list(zip(self.rows, answer.shown, strict=True))
-        biases = log_biases(self.planner.prompter, shots, queries)
+        biases = log_biases(self.planner.builder, shots, queries)
         values, seconds = [biases[row.example] for row in self.rows], time.monotonic() - started
         return answer.model_copy(
             update={"values": values, "responses": None, "tokens": 0, "seconds": seconds}

@@ -11,7 +11,7 @@ import lm_eval
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.backends.loading import seed_sampling
 from lm_eval_icl_select.harness.selecting import CALIBRATED
-from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.selection.options import Options
 
 
@@ -27,10 +27,10 @@ class Outcome(NamedTuple):
 
 
 def evaluate(
-    prompter: Prompter, k: int, seed: int, options: Options, rows: int, metric: Metric
+    builder: PromptBuilder, k: int, seed: int, options: Options, rows: int, metric: Metric
 ) -> Outcome:
     """The prompter's task and model, on the first `rows` test rows."""
-    task, format = prompter.task, prompter.format
+    task, format = builder.task, builder.format
     task.options = options
     task.set_config("num_fewshot", k)
     task.set_fewshot_seed(seed)
@@ -39,7 +39,7 @@ def evaluate(
     # The harness draws three progress bars each time, and has no switch for them.
     with redirect_stderr(io.StringIO()):
         output = lm_eval.evaluate(
-            lm=prompter.lm,
+            lm=builder.lm,
             task_dict={"tasks": {task.task_name: task}},
             limit=rows,
             bootstrap_iters=0,
@@ -58,7 +58,7 @@ def evaluate(
     return Outcome(
         record["example_ids"],
         [task.prediction(one["doc"], one["filtered_resps"]) for one in samples if task.has_choices],
-        metric.shares(items),
+        metric.row_values(items),
         record["shortened_prompts"],
         [sample["resps"] for sample in samples],
     )

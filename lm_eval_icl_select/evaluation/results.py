@@ -14,15 +14,15 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.files import locked
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select._util.workers import Crew, Piece, is_leader
+from lm_eval_icl_select._util.workers import WorkerPool, WorkItem, is_main_process
 from lm_eval_icl_select.analysis.metrics import Metric
-from lm_eval_icl_select.errors import CrewError, IclSelectError
-from lm_eval_icl_select.evaluation.comparison import Entry
+from lm_eval_icl_select.errors import IclSelectError, WorkerError
+from lm_eval_icl_select.evaluation.comparison import ComparisonEntry
 from lm_eval_icl_select.evaluation.harness_run import evaluate
 from lm_eval_icl_select.evaluation.setting import metric_on_test
 from lm_eval_icl_select.prompting.objective import has_judging_code
 from lm_eval_icl_select.prompting.task_metric import TaskMetric
-from lm_eval_icl_select.scoring.plan import Job
+from lm_eval_icl_select.scoring.plan import ScoringJob
 from lm_eval_icl_select.selection.policy import with_random_labels
 from lm_eval_icl_select.storage.result_file import FORMAT, Evaluation, Result, write_result
 from lm_eval_icl_select.storage.run_log import Measurement
@@ -33,14 +33,16 @@ from lm_eval_icl_select.storage.store import Store
 class _Sheet:
     """One entry's result file."""
 
-    def __init__(self, entry: Entry, scored: Mapping[Job, StoredScores], store: Store) -> None:
+    def __init__(
+        self, entry: ComparisonEntry, scored: Mapping[ScoringJob, StoredScores], store: Store
+    ) -> None:
         self.entry, self._scored, self._store = entry, scored, store
         current = {job: scored[job].scores for job in entry.jobs.values()}
         reusable = entry.reusable(entry.result(store), current)
         self._evaluations = {seed: self._judged(found) for seed, found in reusable.items()}
         self.missing = [seed for seed in entry.jobs if seed not in self._evaluations]
 
-    def piece(self, seed: int) -> Piece:
+    def work_item(self, seed: int) -> WorkItem:
         return _key(self.entry), (seed, self._scored[self.entry.jobs[seed]])
 
     def save(self, evaluations: Mapping[int, Evaluation]) -> Result:
@@ -66,7 +68,7 @@ class _Sheet:
                 format=FORMAT,
                 task=entry.task.task_name,
                 selector=entry.task.template.selector,
-                model=str(entry.first_job.subject.identity),
+                model=str(entry.first_job.loaded.identity),
                 setting=entry.setting,
                 updated=datetime.now(timezone.utc),
                 higher_is_better=entry.metric.higher_is_better,
@@ -91,8 +93,8 @@ class _Sheet:
             seconds=0,
             responses=evaluation.responses,
         )
-        with self.entry.first_job.subject.errors("Cannot judge the stored answers"):
-            shares = self._metric.shares(self._metric.items(answers))
+        with self.entry.first_job.loaded.errors("Cannot judge the stored answers"):
+            shares = self._metric.row_values(self._metric.items(answers))
         return evaluation.model_copy(update=_outcome_fields(self._metric, shares))
 
     @cached_property
@@ -112,18 +114,21 @@ class _Sheet:
             shots = with_random_labels(shots, seed)
         if (shortened := evaluation.shortened_prompts) is None:
             rows = entry.task.splits.test[: entry.setting.test_rows]
-            shortened = sum(job.planner.prompter.build(shots, row).shots < job.k for row in rows)
+            shortened = sum(job.planner.builder.build(shots, row).shots < job.k for row in rows)
         changes = {"prompt": job.opening(shots), "shortened_prompts": shortened}
         return evaluation.model_copy(update=changes)
 
 
-def evaluating_functions(entries: Sequence[Entry]) -> dict[Hashable, Callable[..., Any]]:
+def evaluating_functions(entries: Sequence[ComparisonEntry]) -> dict[Hashable, Callable[..., Any]]:
     return {_key(entry): partial(_evaluate_seed, entry) for entry in entries}
 
 
 def evaluate_entries(
-    entries: Sequence[Entry], scored: Mapping[Job, StoredScores], store: Store, crew: Crew
-) -> Iterator[tuple[Entry, Result | IclSelectError]]:
+    entries: Sequence[ComparisonEntry],
+    scored: Mapping[ScoringJob, StoredScores],
+    store: Store,
+    workers: WorkerPool,
+) -> Iterator[tuple[ComparisonEntry, Result | IclSelectError]]:
     """Each entry as soon as all its seeds are evaluated, or one has failed."""
     sheets, failed = [], set[_Sheet]()
     for entry in entries:
@@ -144,8 +149,8 @@ def evaluate_entries(
     total = sum(len(sheet.entry.jobs) for sheet in sheets)
     done = total - sum(len(sheet.missing) for sheet in sheets)
     with tqdm(desc="Evaluating", total=total, initial=done, unit="seed") as bar:
-        while wave := list(islice(work, crew.size)):
-            outcomes = crew.map([sheet.piece(seeds[0]) for sheet, seeds in wave])
+        while wave := list(islice(work, workers.size)):
+            outcomes = workers.map([sheet.work_item(seeds[0]) for sheet, seeds in wave])
             for (sheet, seeds), outcome in zip(wave, outcomes, strict=True):
                 try:
                     if isinstance(outcome, IclSelectError):
@@ -153,7 +158,7 @@ def evaluate_entries(
                     if (result := sheet.save(dict.fromkeys(seeds, outcome))).is_finished:
                         yield sheet.entry, _finished(result)
                     bar.update(len(seeds))
-                except CrewError:
+                except WorkerError:
                     raise
                 except IclSelectError as error:
                     failed.add(sheet)
@@ -173,25 +178,27 @@ def _finished(result: Result) -> Result:
 
 
 def _outcome_fields(metric: Metric, shares: list[float]) -> dict[str, Any]:
-    if metric.is_share_right(shares):
+    if metric.is_binary(shares):
         return {"right": "".join(str(int(share)) for share in shares), "shares": None}
     return {"right": None, "shares": shares}
 
 
-def _key(entry: Entry) -> Hashable:
+def _key(entry: ComparisonEntry) -> Hashable:
     return entry.task.task_name, entry.setting.model_dump_json()
 
 
-def _evaluate_seed(entry: Entry, seed: int, stored: StoredScores) -> Evaluation:
+def _evaluate_seed(entry: ComparisonEntry, seed: int, stored: StoredScores) -> Evaluation:
     job, rows = entry.jobs[seed], entry.setting.test_rows
     own = entry.task.options.model_dump(include={"icl_set_aside", "icl_unlabelled"})
     with tempfile.TemporaryDirectory() as folder:
         # Another machine may not see the first one's folder, or not yet.
         file = (
-            stored if is_leader() else write_scores(Path(folder, stored.path.name), stored.scores)
+            stored
+            if is_main_process()
+            else write_scores(Path(folder, stored.path.name), stored.scores)
         )
         options = entry.options.model_copy(update={**own, "icl_scores": str(file.path)})
-        outcome = evaluate(job.planner.prompter, job.k, seed, options, rows, entry.metric)
+        outcome = evaluate(job.planner.builder, job.k, seed, options, rows, entry.metric)
     is_judged_by_own_code = isinstance(entry.metric, TaskMetric) and has_judging_code(entry.task)
     return Evaluation(
         scores=stored.scores.picks_hash,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
@@ -16,7 +16,7 @@ from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 from lm_eval_icl_select.storage.store import Store
 
 
-class Contender(NamedTuple):
+class ComparedSelector(NamedTuple):
     """One selector of a template, with its scoring flags."""
 
     selector: str
@@ -25,9 +25,9 @@ class Contender(NamedTuple):
     """The file to test as it is. With None, the selector is scored."""
 
 
-def contenders(
-    tasks: Sequence[SelectingTask], subject: Subject, given: ScoreSpec
-) -> list[Contender]:
+def compared_selectors(
+    tasks: Sequence[SelectingTask], loaded: LoadedModel, given: ScoreSpec
+) -> list[ComparedSelector]:
     """`tasks` are of one template.
 
     A selector with no score file takes the sizes of one that has, so that they share a table.
@@ -35,7 +35,7 @@ def contenders(
     selecting = [task for task in tasks if task.template.selector != "random"]
     has_baseline = 0 < len(selecting) < len(tasks)
     selecting = selecting or list(tasks)
-    files = {task.task_name: _stored_file(task, subject, given) for task in selecting}
+    files = {task.task_name: _stored_file(task, loaded, given) for task in selecting}
     known = [file.scores for file in files.values() if file]
     found = []
     for task in selecting:
@@ -46,36 +46,36 @@ def contenders(
             scoring = replace(
                 scoring, metric=next((s.made.metric for s in known if s.made.metric), None)
             )
-        is_usable = file is not None and _can_be_tested(task, subject, file)
-        found.append(Contender(task.template.selector, scoring, file if is_usable else None))
+        is_usable = file is not None and _can_be_tested(task, loaded, file)
+        found.append(ComparedSelector(task.template.selector, scoring, file if is_usable else None))
     if not has_baseline:
         return found
     # Once for each set of rows, since planning it again would repeat its warnings.
     by_rows = {_rows_and_metric(other.scoring): other.scoring for other in found}
-    return [*(Contender("random", scoring) for scoring in by_rows.values()), *found]
+    return [*(ComparedSelector("random", scoring) for scoring in by_rows.values()), *found]
 
 
 def _rows_and_metric(scoring: ScoreSpec) -> object:
     return scoring.num_fewshot, scoring.pool, scoring.dev, scoring.score_seed, scoring.metric
 
 
-def _stored_file(task: SelectingTask, subject: Subject, given: ScoreSpec) -> StoredScores | None:
+def _stored_file(task: SelectingTask, loaded: LoadedModel, given: ScoreSpec) -> StoredScores | None:
     """The first file that agrees with the flags. One for other settings gives only its sizes."""
-    if given.sets_length or not Store(given.dir).score_files(task.task_name, subject.named, True):
+    if given.sets_length or not Store(given.dir).score_files(task.task_name, loaded.named, True):
         return None
     files = [
         file
-        for file in subject.lookup(task).own_files()
+        for file in loaded.lookup(task).own_files()
         if given.num_fewshot in (None, file.scores.num_fewshot) and agrees(given, file.scores, task)
     ]
-    suitable = (file for file in files if not mismatch(subject.prompter(task), file.scores))
+    suitable = (file for file in files if not mismatch(loaded.builder(task), file.scores))
     return next(suitable, next(iter(files), None))
 
 
-def _can_be_tested(task: SelectingTask, subject: Subject, file: StoredScores) -> bool:
-    if not file.scores.is_usable or mismatch(subject.prompter(task), file.scores):
+def _can_be_tested(task: SelectingTask, loaded: LoadedModel, file: StoredScores) -> bool:
+    if not file.scores.is_usable or mismatch(loaded.builder(task), file.scores):
         return False
-    return subject.lookup(task).is_current(file)
+    return loaded.lookup(task).is_current(file)
 
 
 def _closest(task: SelectingTask, known: Sequence[ScoreFile]) -> ScoreFile | None:

@@ -9,7 +9,7 @@ from lm_eval_icl_select.analysis.metrics import Metric, Probability
 from lm_eval_icl_select.core.specs import rows_within
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.scoring.plan import Job
+from lm_eval_icl_select.scoring.plan import ScoringJob
 from lm_eval_icl_select.selection.options import Options
 
 
@@ -21,8 +21,8 @@ def metric_on_test(task: SelectingTask, scored_by: str | None, rows: Sequence[Ro
     return task.metric(None if scored_by == Probability.name else scored_by, rows)
 
 
-def variant_of(job: Job, options: Options) -> str:
-    format, task, words = job.subject.format, job.task, []
+def variant_of(job: ScoringJob, options: Options) -> str:
+    format, task, words = job.loaded.format, job.task, []
     if job.spec.metric and task.metric(job.spec.metric, []).name != task.metric(None, []).name:
         words.append(f"scored by {job.spec.metric}")
     if task.set_aside:
@@ -31,7 +31,7 @@ def variant_of(job: Job, options: Options) -> str:
         words.append("chat" if format.fewshot_as_multiturn else "single-turn chat")
     if format.system_instruction:
         words.append(f"instruction {digest(format.system_instruction)[:6]}")
-    for key, value in options.add_ons().items():
+    for key, value in options.non_default().items():
         name, text = key.removeprefix("icl_"), "/".join(value) if isinstance(value, list) else value
         words.append(name if value is True else f"{name}={text}")
     return ", ".join(words)

@@ -14,12 +14,12 @@ from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import ScoresError, StorageError, UsageError
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.objective import config_hash
-from lm_eval_icl_select.scoring.loaded_model import Subject
-from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.mismatch import other_objective
-from lm_eval_icl_select.selection.policy import Choice, check_add_ons
+from lm_eval_icl_select.selection.policy import Selection, check_options
 from lm_eval_icl_select.storage.flags_file import read_flags
 from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
 from lm_eval_icl_select.storage.store import Store
@@ -46,13 +46,13 @@ def as_scored(task: SelectingTask, load: Callable[[str], Sequence[SelectingTask]
     return next((member for member in load(group) if member.task_name == task.task_name), task)
 
 
-def export_lookup(task: SelectingTask, subject: Subject | None, given: ScoreSpec) -> Lookup:
+def export_lookup(task: SelectingTask, loaded: LoadedModel | None, given: ScoreSpec) -> ScoreLookup:
     """With no model, it is for the model and settings that the task was scored with."""
-    options, k = task.options, check_add_ons(task, task.options, given.num_fewshot)
+    options, k = task.options, check_options(task, task.options, given.num_fewshot)
     if options.icl_calibrate:
         raise UsageError("icl_calibrate changes no prompt, so it cannot be exported. Leave it out.")
-    if subject:
-        return Lookup(subject.prompter(task), subject.identity, options, k)
+    if loaded:
+        return ScoreLookup(loaded.builder(task), loaded.identity, options, k)
     if options.icl_order == "probe":
         raise UsageError("icl_order=probe asks the model. Name it with --model_args.")
     files = _files_of(task)
@@ -73,7 +73,7 @@ def export_lookup(task: SelectingTask, subject: Subject | None, given: ScoreSpec
         format = PromptFormat(system_instruction=given.system_instruction)
     if files and not given.gen_kwargs:
         task.apply_gen_kwargs(files[0].scores.made.gen_kwargs)
-    return Lookup(Prompter(task, None, format), identity, options, k)
+    return ScoreLookup(PromptBuilder(task, None, format), identity, options, k)
 
 
 def _files_of(task: SelectingTask) -> list[StoredScores]:
@@ -92,7 +92,7 @@ def _has_chat_flags(format: PromptFormat, given: ScoreSpec) -> bool:
 
 
 def model_to_evaluate(
-    given: LM | ModelSpec | None, lookups: Sequence[Lookup], choices: Sequence[Choice]
+    given: LM | ModelSpec | None, lookups: Sequence[ScoreLookup], choices: Sequence[Selection]
 ) -> ModelSpec | None:
     """The model that was named, or else the one that was scored, as it was loaded then."""
     if isinstance(given, ModelSpec):
@@ -100,7 +100,7 @@ def model_to_evaluate(
     for lookup, choice in zip(lookups, choices, strict=True):
         if choice.source is None:
             continue
-        scores, template = choice.source.scores, lookup.prompter.task.template.name
+        scores, template = choice.source.scores, lookup.builder.task.template.name
         try:
             path = Store(lookup.options.icl_dir).flags_path(scores.identity, template)
             model = _for_plain_lm_eval(read_flags(path).model_spec)

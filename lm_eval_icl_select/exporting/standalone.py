@@ -61,7 +61,7 @@ def task_files(task: SelectingTask, shots: Sequence[Row], comment: str) -> dict[
     written = load_yaml(source, resolve_func=False) if source.is_file() else {}
     name = exported_name(task.task_name)
     # If plain lm-eval finds other test rows, as after an unseeded shuffle, ours are written out.
-    for writes_rows in (False, True) if task.loads_without_us else (True,):
+    for writes_rows in (False, True) if task.loads_without_plugin else (True,):
         code = CodeCopy(name, source.resolve().parent if source.is_file() else None)
         try:
             config = _with_names(_config(task, shots, written, writes_rows), written, code)
@@ -73,7 +73,7 @@ def task_files(task: SelectingTask, shots: Sequence[Row], comment: str) -> dict[
         except Exception as error:  # From the task's own functions, or a value YAML cannot hold.
             cause = f"{type(error).__name__}: {error}"
         if cause is None:
-            if writes_rows and task.loads_without_us:
+            if writes_rows and task.loads_without_plugin:
                 logger.info("%s: lm-eval would load other test rows, so they are written.", name)
             return files | _code_files(code)
     advice = "Export its examples with --format jsonl, and put them in its fewshot_config.samples."

@@ -7,48 +7,48 @@ from typing import Any
 from lm_eval.api.model import CachingLM
 
 from lm_eval_icl_select.backends.fingerprint import dtype_of
-from lm_eval_icl_select.backends.info import tokeniser
+from lm_eval_icl_select.backends.info import tokenizer_of
 from lm_eval_icl_select.backends.model_settings import model_settings
 from lm_eval_icl_select.core.identity import ModelIdentity, ModelSettings, ReferenceAnswers
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.prompting.builder import Prompter
-from lm_eval_icl_select.selection.recognition import Recogniser, hides_weights
+from lm_eval_icl_select.prompting.builder import PromptBuilder
+from lm_eval_icl_select.selection.recognition import ModelRecogniser, hides_weights
 from lm_eval_icl_select.storage.store import Store
 
 _SAMPLE_TEXT = "Question: Which of 1,234 cafés opens first?\nAnswer:"
 
 
-def claim_cache(cache: CachingLM, prompter: Prompter, model: ModelIdentity) -> None:
+def claim_cache(cache: CachingLM, builder: PromptBuilder, model: ModelIdentity) -> None:
     """Mark the cache as this model's. Raises if it holds the answers of another."""
-    if cause := _other_owner(cache, prompter, model):
+    if cause := _other_owner(cache, builder, model):
         raise UsageError(
             f"The cache {cache.cache_db} holds the answers of {cause}. Give --use_cache a path of "
             "its own for each, or leave it out."
         )
 
 
-def _other_owner(cache: CachingLM, prompter: Prompter, model: ModelIdentity) -> str | None:
+def _other_owner(cache: CachingLM, builder: PromptBuilder, model: ModelIdentity) -> str | None:
     def first(name: str, value: object) -> Any:
         return cache.dbdict.setdefault(f"lm_eval_icl_select.{name}", value)
 
-    lm = prompter.lm
+    lm = builder.lm
     identity, dtype = first("model", (model.model_dump_json(), dtype_of(lm)))
     owner = ModelIdentity.model_validate_json(identity)
     if not owner.same_as(model) or dtype != dtype_of(lm):
         return f"another model or dtype ({owner}, {dtype})"
-    settings = model_settings(lm, prompter.model_args, generates=True)
+    settings = model_settings(lm, builder.model_args, generates=True)
     stored = ModelSettings.model_validate_json(first("settings", settings.model_dump_json()))
     if names := stored.differences(settings):
         return f"a model with another {', '.join(names)} in --model_args"
-    encode = tokeniser(lm)
+    encode = tokenizer_of(lm)
     if (tokens := encode and list(encode(_SAMPLE_TEXT))) != first("tokens", tokens):
         return "a model with another tokenizer or add_bos_token in --model_args"
     if not hides_weights(lm, model):
         return None
-    recogniser = Recogniser([prompter], model, Store())
+    recogniser = ModelRecogniser([builder], model, Store())
     if (reference := cache.dbdict.get("lm_eval_icl_select.reference")) is None:
         first(
-            "reference", recogniser.reference(prompter.task.template.name, model).model_dump_json()
+            "reference", recogniser.reference(builder.task.template.name, model).model_dump_json()
         )
     elif recogniser.agrees_with(ReferenceAnswers.model_validate_json(reference)) is False:
         return f"another model that is also called {model}"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lm_eval.tasks import TaskManager
 
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.catalog import selection_entries
 from lm_eval_icl_select.harness.registration import register
@@ -81,7 +81,7 @@ class TaskLoader:
 
     def load(self, name: str) -> Loaded:
         """A group or a tag gives several tasks."""
-        with foreign_errors(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
+        with as_model_error(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
             loaded = self._manager.load([name])
         for task in loaded["tasks"].values():
             task.apply_gen_kwargs(self._gen_kwargs)

@@ -29,12 +29,12 @@ from lm_eval_icl_select.harness.current_model import (
     shorten_tracebacks,
 )
 from lm_eval_icl_select.harness.registration import register
-from lm_eval_icl_select.prompting.builder import Prompter, prompt_format
+from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
 from lm_eval_icl_select.prompting.calibration import log_biases
 from lm_eval_icl_select.prompting.task import Template, TemplateTask
-from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.options import Options
-from lm_eval_icl_select.selection.policy import check_add_ons, choose
+from lm_eval_icl_select.selection.policy import check_options, choose
 from lm_eval_icl_select.selection.recognition import evaluated_identity
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import explain_unknown_selector
@@ -77,7 +77,7 @@ class SelectingTask(TemplateTask):
     def build_all_requests(self, **settings: Any) -> None:
         if self._explicit_k is not None and self._explicit_k < 0:
             raise UsageError(f"--num_fewshot must be 0 or more, not {self._explicit_k}.")
-        k = check_add_ons(self, self.options, self._explicit_k)
+        k = check_options(self, self.options, self._explicit_k)
         outer = evaluated_model(self.task_name)
         lm = load_model(outer)
         model = identify(lm, self.config.metadata or {})
@@ -87,12 +87,12 @@ class SelectingTask(TemplateTask):
             settings.get("fewshot_as_multiturn", False),
             settings.get("system_instruction"),
         )
-        prompter = Prompter(self, lm, format, evaluated_arguments())
+        builder = PromptBuilder(self, lm, format, evaluated_arguments())
         if isinstance(outer, CachingLM):
-            claim_cache(outer, prompter, model)
+            claim_cache(outer, builder, model)
         if k != 0 and not self.options.icl_scores:
-            model = evaluated_identity(prompter, model, Store(self.options.icl_dir))
-        choice = choose(Lookup(prompter, model, self.options, k), self._seed)
+            model = evaluated_identity(builder, model, Store(self.options.icl_dir))
+        choice = choose(ScoreLookup(builder, model, self.options, k), self._seed)
 
         # Every process goes through all rows, because only the first one writes the counts.
         docs = self.doc_iterator(limit=settings.get("limit"), samples=settings.get("samples"))
@@ -100,15 +100,15 @@ class SelectingTask(TemplateTask):
         with remembering_tokens(lm):
             for _, doc in docs:
                 query = Row(doc, self.to_example)
-                prompt = prompter.build(choice.shots, query)
+                prompt = builder.build(choice.shots, query)
                 self._contexts[digest(repr(doc))] = prompt.context
                 queries.append((query, prompt.shots))
         if self.options.icl_calibrate:
-            self._log_biases = log_biases(prompter, choice.shots, queries)
+            self._log_biases = log_biases(builder, choice.shots, queries)
         self._note_shots(len(choice.shots), Counter(shown for _, shown in queries))
         self._record |= {
             "fewshot_seed": self._seed,
-            "options": self.options.add_ons(),
+            "options": self.options.non_default(),
             **choice.record(),
         }
 

@@ -15,7 +15,7 @@ from lm_eval_icl_select._util.hashing import digest, sha256_of_file
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.choices import check_choices, choices_in
 from lm_eval_icl_select.own_data.opening import MAX_BYTES
-from lm_eval_icl_select.own_data.source import Source
+from lm_eval_icl_select.own_data.source import DataFile
 from lm_eval_icl_select.own_data.splitting import read_splits
 
 
@@ -31,7 +31,7 @@ def load(
     `shown_choices` is given where the task shows other choices than its YAML has.
     """
     try:
-        source = Source.model_validate(table)
+        source = DataFile.model_validate(table)
     except ValidationError as error:
         raise UsageError(
             f"Correct dataset_kwargs.table in {config_source}. {first_problem(error)}."
@@ -48,5 +48,5 @@ def load(
 def _splits(path: Path, settings: str, content: object) -> dict[str, datasets.Dataset]:
     return {
         name: datasets.Dataset(rows, fingerprint=digest([settings, content, name]))
-        for name, rows in read_splits(path, Source.model_validate_json(settings)).items()
+        for name, rows in read_splits(path, DataFile.model_validate_json(settings)).items()
     }

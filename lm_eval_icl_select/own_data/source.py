@@ -28,7 +28,7 @@ SPREADSHEET_ERRORS = frozenset(
 )
 
 
-class Source(ReadOptions, frozen=True, extra="forbid"):
+class DataFile(ReadOptions, frozen=True, extra="forbid"):
     path: str
     """From the YAML's folder."""
     inputs: dict[str, str] = Field(min_length=1)
@@ -48,7 +48,7 @@ class Source(ReadOptions, frozen=True, extra="forbid"):
         return as_fraction(row_hash) < sum(self.test_below) / max(len(self.test_below), 1)
 
 
-class Entry(NamedTuple):
+class FileRow(NamedTuple):
     """A row of the file."""
 
     place: str
@@ -58,12 +58,12 @@ class Entry(NamedTuple):
     """Of the seed and the inputs alone, so repeats of a row share it. It must not change."""
 
 
-def entries(wanted: Columns, options: ReadOptions, seed: int) -> Iterator[Entry]:
+def entries(wanted: Columns, options: ReadOptions, seed: int) -> Iterator[FileRow]:
     """The rows that are not blank. The last of the columns is the label's."""
     for place, (*inputs, label) in read_columns(wanted, options):
         if label or any(inputs):
             row_hash = digest("\n".join([str(seed), *map(normalised, inputs)]))
-            yield Entry(place, inputs, label, row_hash)
+            yield FileRow(place, inputs, label, row_hash)
 
 
 def as_fraction(row_hash: str) -> float:

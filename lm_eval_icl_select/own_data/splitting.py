@@ -20,8 +20,8 @@ from lm_eval_icl_select.own_data.columns import Columns, normalised
 from lm_eval_icl_select.own_data.findings import Finding, Findings
 from lm_eval_icl_select.own_data.source import (
     SPREADSHEET_ERRORS,
-    Entry,
-    Source,
+    DataFile,
+    FileRow,
     as_fraction,
     entries,
 )
@@ -32,7 +32,7 @@ _NO_LABEL = -1
 _ROWS_PER_BATCH = 50_000
 
 
-def read_splits(path: Path, source: Source) -> dict[str, Any]:
+def read_splits(path: Path, source: DataFile) -> dict[str, Any]:
     """An Arrow table for each of `train` and `test`. Doubtful rows are named in the log."""
     findings = Findings()
     train, test = _Split(source), _Split(source)
@@ -64,14 +64,14 @@ def read_splits(path: Path, source: Source) -> dict[str, Any]:
 class _Split:
     """Rows go into Arrow a batch at a time, where they take a third of the memory."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: DataFile) -> None:
         texts = [(name, pa.string()) for name in (*source.inputs, PLACE_COLUMN)]
         self._schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64())])
         self._batches: list[Any] = []
         self._rows: list[tuple[Any, ...]] = []
         self.hashes = array("Q")
 
-    def add(self, entry: Entry, label: int) -> None:
+    def add(self, entry: FileRow, label: int) -> None:
         self._rows.append((*entry.inputs, entry.place, label))
         self.hashes.append(int(entry.hash, 16))
         if len(self._rows) == _ROWS_PER_BATCH:
@@ -89,8 +89,8 @@ class _Split:
 
 
 def _usable_rows(
-    path: Path, source: Source, findings: Findings
-) -> Iterator[tuple[Entry, int, bool]]:
+    path: Path, source: DataFile, findings: Findings
+) -> Iterator[tuple[FileRow, int, bool]]:
     """Each row that belongs in a split, with the index of its label and whether it is tested."""
     indices = {normalised(label): index for index, label in enumerate(source.labels)}
     has_labels, candidates = source.candidates is None, set(source.candidates or ())
@@ -147,7 +147,7 @@ def _note_conflicts(
     rows: Any,
     hashes: NDArray[np.uint64],
     indices: NDArray[np.intp],
-    source: Source,
+    source: DataFile,
     findings: Findings,
 ) -> None:
     places: dict[int, dict[int, str]] = defaultdict(dict)
@@ -160,7 +160,7 @@ def _note_conflicts(
 
 
 def _note_rare_labels(
-    rows: Any, labels: NDArray[np.int64], source: Source, findings: Findings
+    rows: Any, labels: NDArray[np.int64], source: DataFile, findings: Findings
 ) -> None:
     for label, count in enumerate(np.bincount(labels)):
         if 0 < count <= MAX_RARE_ROWS:
@@ -172,7 +172,7 @@ def _note_rare_labels(
             )
 
 
-def _unknown_label(path: Path, entry: Entry, source: Source) -> UsageError:
+def _unknown_label(path: Path, entry: FileRow, source: DataFile) -> UsageError:
     close = get_close_matches(entry.label, source.labels, n=1)
     return UsageError(
         f"In {path}, {entry.place} has the label {entry.label[:60]!r}, which is not one of "

@@ -14,7 +14,7 @@ import numpy as np
 
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.columns import normalised
-from lm_eval_icl_select.own_data.source import SPREADSHEET_ERRORS, Entry, as_fraction
+from lm_eval_icl_select.own_data.source import SPREADSHEET_ERRORS, FileRow, as_fraction
 
 MAX_LABELS = 200
 MAX_RARE_ROWS = 2
@@ -37,7 +37,7 @@ class _Label:
 class Survey:
     """The labels of a file, and the hashes of the rows that have each."""
 
-    def __init__(self, path: Path, entries: Iterable[Entry], choices: Sequence[str]) -> None:
+    def __init__(self, path: Path, entries: Iterable[FileRow], choices: Sequence[str]) -> None:
         self._path = path
         self._found: dict[str, _Label] = defaultdict(_Label)
         self.unlabelled = 0

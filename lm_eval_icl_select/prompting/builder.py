@@ -16,7 +16,7 @@ from lm_eval_icl_select.backends.info import (
     answer_length,
     generation_limit,
     token_limit,
-    tokeniser,
+    tokenizer_of,
 )
 from lm_eval_icl_select.backends.model_settings import model_settings
 from lm_eval_icl_select.backends.requests import NO_LOGLIKELIHOODS
@@ -63,7 +63,7 @@ def prompt_format(
 def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
     """Changes with anything in the template: instruction, wording, separators or choices."""
     shot = query = min(rows, key=lambda row: row.key)
-    if not task.splits.can_ask_pool:
+    if not task.splits.pool_can_be_queries:
         query = min(task.splits.test, key=lambda row: row.key)
 
     def masked(row: Row) -> Row:
@@ -80,7 +80,7 @@ def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
 
 
 @dataclass(frozen=True)
-class Prompter:
+class PromptBuilder:
     task: TemplateTask
     lm: LM
     """None for an export, which then knows of no window."""
@@ -98,7 +98,7 @@ class Prompter:
 
     @property
     def counts_tokens(self) -> bool:
-        return tokeniser(self.lm) is not None
+        return tokenizer_of(self.lm) is not None
 
     def build(self, shots: Sequence[Row], query: Row) -> Prompt:
         """The prompt with as many of the first `shots` as fit. Nothing is ever cut."""
@@ -149,7 +149,7 @@ class Prompter:
         return PlainContexts(self.task, self.format)
 
     def fits(self, requests: Sequence[Instance]) -> bool:
-        encode, limit = tokeniser(self.lm), self.limit
+        encode, limit = tokenizer_of(self.lm), self.limit
         context, is_generation = requests[0].args[0], requests[0].request_type == "generate_until"
         if is_generation and encode and limit and isinstance(context, str):
             return len(encode(context)) <= generation_limit(self.lm, requests[0].args[1])
@@ -163,7 +163,7 @@ class Prompter:
 
     def tokenisation(self, texts: Iterable[str]) -> Tokenisation | None:
         """How the backend tokenises `texts`, and starts a prompt. None with no tokenizer."""
-        if (encode := tokeniser(self.lm)) is None:
+        if (encode := tokenizer_of(self.lm)) is None:
             return None
         bos = getattr(getattr(self.lm, "tokenizer", None), "bos_token_id", None)
         prompt: Any = "Text"
@@ -175,9 +175,9 @@ class Prompter:
         ids = [[token for token in encode(text) if token != bos] for text in sorted(texts)[:50]]
         return Tokenisation(texts=digest(ids), bos_tokens=bos_tokens)
 
-    def tokeniser_hash(self, rows: Sequence[Row]) -> str | None:
+    def tokenizer_hash(self, rows: Sequence[Row]) -> str | None:
         """Changes if the tokenizer, or how the backend calls it, treats these rows differently."""
-        encode = tokeniser(self.lm)
+        encode = tokenizer_of(self.lm)
         texts = (" ".join([row.example.text, *row.example.choices]) for row in rows)
         return encode and digest([list(encode(text)) for text in texts])
 

@@ -14,7 +14,7 @@ from lm_eval_icl_select.backends.requests import ask
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import RowError, UsageError
-from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import TemplateTask
 
 CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")
@@ -55,17 +55,17 @@ def _blanked(task: TemplateTask, row: Row, columns: Sequence[str], text: str) ->
 
 
 def log_biases(
-    prompter: Prompter, shots: Sequence[Row], queries: Sequence[tuple[Row, int]]
+    builder: PromptBuilder, shots: Sequence[Row], queries: Sequence[tuple[Row, int]]
 ) -> dict[Example, list[float]]:
     """For each query, log p_cf up to a constant, under as many of `shots` as it is shown."""
     cases = {(row.example.choices, shown): row for row, shown in queries}
-    with remembering_tokens(prompter.lm):
+    with remembering_tokens(builder.lm):
         prompts = [
-            prompter.build(shots[:shown], blank).choices
+            builder.build(shots[:shown], blank).choices
             for (_, shown), row in cases.items()
-            for blank in content_free_rows(prompter.task, [row])
+            for blank in content_free_rows(builder.task, [row])
         ]
-        answers = iter(ask(prompter.lm, prompts))
+        answers = iter(ask(builder.lm, prompts))
     biases = {
         case: logsumexp([next(answers) for _ in CONTENT_FREE_INPUTS], axis=0).tolist()
         for case in cases
@@ -74,14 +74,14 @@ def log_biases(
 
 
 def most_even_order(
-    prompter: Prompter, orders: Sequence[list[Row]], probes: Sequence[Row]
+    builder: PromptBuilder, orders: Sequence[list[Row]], probes: Sequence[Row]
 ) -> list[Row]:
     """GlobalE (Lu et al. 2022): the order whose predicted labels have the highest entropy."""
 
     def measured(order: list[Row]) -> float:
-        with remembering_tokens(prompter.lm):
-            return evenness(
-                ask(prompter.lm, [prompter.build(order, row).choices for row in probes])
+        with remembering_tokens(builder.lm):
+            return prediction_entropy(
+                ask(builder.lm, [builder.build(order, row).choices for row in probes])
             )
 
     if len(orders) == 1:
@@ -89,6 +89,6 @@ def most_even_order(
     return max(tqdm(orders, desc="Probing orders", unit="order"), key=measured)
 
 
-def evenness(answers: Sequence[Sequence[float]]) -> float:
+def prediction_entropy(answers: Sequence[Sequence[float]]) -> float:
     counts = Counter(values.index(max(values)) for values in answers)
     return float(entropy(sorted(counts.values())))

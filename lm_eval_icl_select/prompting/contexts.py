@@ -54,7 +54,7 @@ class PlainContexts:
         return str(made[0] if self._task.multiple_input else made)
 
 
-def opening_messages(
+def prefix_messages(
     task: TemplateTask, shots: Sequence[Row], format: PromptFormat
 ) -> list[dict[str, str]]:
     """The instruction and the examples: all that comes before the question.
@@ -79,25 +79,25 @@ def is_single_turn(format: PromptFormat) -> bool:
     return format.chat_template is not None and not format.fewshot_as_multiturn
 
 
-def opening_text(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str:
+def prefix_text(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str:
     """The same with no chat template."""
     return PlainContexts(task, format).opening(shots, _any_question(task, shots))
 
 
-def has_one_opening(task: TemplateTask) -> bool:
+def has_fixed_prefix(task: TemplateTask) -> bool:
     """False if the instruction changes with the question."""
     return not task.columns_in(task.config.description, task.features)
 
 
-def opening_to_copy(
+def prompt_prefix(
     task: TemplateTask, shots: Sequence[Row], format: PromptFormat, lm: LM | None = None
 ) -> str | None:
     """Text, or with a chat template a JSON list of the messages that `lm` is shown."""
-    if not has_one_opening(task) or any(row.example.label is None for row in shots):
+    if not has_fixed_prefix(task) or any(row.example.label is None for row in shots):
         return None
     if format.chat_template is None:
-        return opening_text(task, shots, format)
-    messages = opening_messages(task, shots, format)
+        return prefix_text(task, shots, format)
+    messages = prefix_messages(task, shots, format)
     if lm is not None and messages and messages[0]["role"] == "system":
         with_system = shows_system_message(lm.apply_chat_template)
         messages = messages if with_system else messages[1:]

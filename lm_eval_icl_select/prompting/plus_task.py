@@ -16,7 +16,7 @@ from lm_eval_icl_select.data.missing_values import shows_missing_value
 from lm_eval_icl_select.data.processing import ProcessDocs, default_seeds, process_split
 from lm_eval_icl_select.data.rows import Render, Row, Table
 from lm_eval_icl_select.data.splits import Splits, shared
-from lm_eval_icl_select.data.task_splits import DEFAULT_DEV, DEFAULT_POOL, OwnSplits
+from lm_eval_icl_select.data.task_splits import DEFAULT_DEV, DEFAULT_POOL, TaskSplits
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.own_data import with_prefix_free_choices
@@ -74,13 +74,13 @@ class PlusTask(SelectingTask):
         dev_table = None
         if dev is not None:
             dev_table = table(dev, self.to_example, self.question_shows_missing_value)
-        splits = OwnSplits(
+        splits = TaskSplits(
             self.template.title,
             self.template.num_fewshot,
             pool,
             pool if shots is dev else dev_table,
             table(test, self.to_example, self._lacks_value),
-            can_ask_pool=can_ask,
+            pool_can_be_queries=can_ask,
             takes_unlabelled=self.options.icl_unlabelled,
             has_choices=self.config.doc_to_choice is not None,
         )
@@ -105,7 +105,7 @@ class PlusTask(SelectingTask):
         )
 
     @property
-    def loads_without_us(self) -> bool:
+    def loads_without_plugin(self) -> bool:
         loader = getattr(self.config.custom_dataset, "__module__", "")
         is_our_loader = loader.startswith(__name__.partition(".")[0])
         return not (self._set_aside or is_our_loader or self._evaluated.is_random)

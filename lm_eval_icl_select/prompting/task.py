@@ -82,7 +82,7 @@ class TemplateTask(ConfigurableTask):
         raise NotImplementedError
 
     @property
-    def loads_without_us(self) -> bool:
+    def loads_without_plugin(self) -> bool:
         """Whether plain lm-eval would find the same test rows from the same YAML."""
         return False
 

@@ -47,7 +47,7 @@ class TaskMetric(Metric):
         return getattr(self._aggregation, "__name__", None) == "mean"
 
     @property
-    def follows_guide(self) -> bool:
+    def is_smoothable(self) -> bool:
         if self.task.OUTPUT_TYPE == "generate_until":
             return self.is_mean
         is_stock = not (self.task.config.process_results or self.task.multiple_target)
@@ -81,7 +81,7 @@ class TaskMetric(Metric):
     def aggregate(self, items: Sequence[Any]) -> float:
         return float(self._aggregation(list(items)))
 
-    def guide(self, measurement: Measurement) -> list[list[float]]:
+    def search_signal(self, measurement: Measurement) -> list[list[float]]:
         if self.task.OUTPUT_TYPE == "generate_until":
             return [[self.sign * self.aggregate([item])] for item in self.items(measurement)]
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
@@ -154,4 +154,4 @@ def task_metric(task: TemplateTask, name: str | None, rows: Sequence[Row]) -> Me
     pipeline = pipelines[filter or next(iter(pipelines))]
     name = key if pipeline.name == "none" else f"{key},{pipeline.name}"
     metric = TaskMetric(queries, name, task=task, rows=rows, key=key, pipeline=pipeline)
-    return Metric(queries) if name == "acc" and metric.follows_guide and has_one_answer else metric
+    return Metric(queries) if name == "acc" and metric.is_smoothable and has_one_answer else metric

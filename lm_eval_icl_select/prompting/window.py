@@ -12,9 +12,9 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.specs import rows_within
 from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.data.splits import Draw, Splits
+from lm_eval_icl_select.data.splits import DrawnRows, Splits
 from lm_eval_icl_select.errors import WindowError
-from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.builder import PromptBuilder
 
 _SAMPLED_PROMPTS = 200
 _ALLOWED_TOO_LONG = 10  # 5%
@@ -22,18 +22,18 @@ _ALLOWED_TOO_LONG = 10  # 5%
 _FITTING: WeakKeyDictionary[Splits, dict[object, int]] = WeakKeyDictionary()
 
 
-def settle_k(prompter: Prompter, explicit: int | None, default: int) -> int:
+def resolve_num_fewshot(builder: PromptBuilder, explicit: int | None, default: int) -> int:
     """An explicit k must fit. The default gives way to the largest k that does."""
     wanted = default if explicit is None else explicit
-    splits = prompter.task.splits
+    splits = builder.task.splits
     known = _FITTING.setdefault(splits, {})
-    key = (prompter.tokeniser_hash(splits.test[:20]), prompter.format, prompter.limit, wanted)
+    key = (builder.tokenizer_hash(splits.test[:20]), builder.format, builder.limit, wanted)
     if key not in known:
-        known[key] = _largest_fitting(prompter, wanted)
+        known[key] = _largest_fitting(builder, wanted)
     largest = known[key]
     if largest == wanted:
         return wanted
-    task, window = prompter.task.task_name, prompter.lm.max_length
+    task, window = builder.task.task_name, builder.lm.max_length
     if largest == 0:
         raise WindowError(
             f"{task}: not even one example fits the model's {window} tokens. Use a model with a "
@@ -44,31 +44,33 @@ def settle_k(prompter: Prompter, explicit: int | None, default: int) -> int:
             f"{task}: {explicit} examples do not fit the model's {window} tokens. The largest "
             f"number that does is {largest}: pass --num_fewshot {largest}, or leave it out."
         )
-    report_reduction(prompter, wanted, largest)
+    report_reduction(builder, wanted, largest)
     return largest
 
 
-def check_test_rows(prompter: Prompter, limit: float | None) -> None:
+def check_test_rows(builder: PromptBuilder, limit: float | None) -> None:
     """Refuse a test row that is too long before any scoring is paid for."""
-    test = prompter.task.splits.test
-    known = _FITTING.setdefault(prompter.task.splits, {})
-    key = (prompter.tokeniser_hash(test[:20]), prompter.format, prompter.limit, "test", limit)
+    test = builder.task.splits.test
+    known = _FITTING.setdefault(builder.task.splits, {})
+    key = (builder.tokenizer_hash(test[:20]), builder.format, builder.limit, "test", limit)
     if key not in known:
-        prompter.check_test_rows(test[: rows_within(limit, len(test))])
+        builder.check_test_rows(test[: rows_within(limit, len(test))])
         known[key] = 0
 
 
-def draw_rows(prompter: Prompter, pool: int, dev: int, seed: int, stratified: bool) -> Draw:
+def draw_rows(
+    builder: PromptBuilder, pool: int, dev: int, seed: int, stratified: bool
+) -> DrawnRows:
     """A task's own splits may hold a row that is too long by itself. It is left out."""
-    task = prompter.task
+    task = builder.task
     rows = task.splits.draw(pool, dev, seed, stratified)
-    if not (task.is_plus and prompter.limit):
+    if not (task.is_plus and builder.limit):
         return rows
 
     def fits(row: Row) -> bool:
-        return prompter.fits(prompter.render([], row))
+        return builder.fits(builder.render([], row))
 
-    kept = [row for row in rows.pool if not task.splits.can_ask_pool or fits(row)]
+    kept = [row for row in rows.pool if not task.splits.pool_can_be_queries or fits(row)]
     fitting = replace(rows, pool=kept or rows.pool, dev=[*filter(fits, rows.dev)] or rows.dev)
     if lost := len(rows.pool) + len(rows.dev) - len(fitting.pool) - len(fitting.dev):
         logger.warning(
@@ -77,29 +79,29 @@ def draw_rows(prompter: Prompter, pool: int, dev: int, seed: int, stratified: bo
     return fitting
 
 
-def report_reduction(prompter: Prompter, wanted: int, k: int) -> None:
+def report_reduction(builder: PromptBuilder, wanted: int, k: int) -> None:
     logger.warning(
         "%s: the default of %d examples does not fit the model's window. Using %d, the largest "
         "number that does.",
-        prompter.task.template.title,
+        builder.task.template.title,
         wanted,
         k,
     )
 
 
-def _largest_fitting(prompter: Prompter, ceiling: int) -> int:
+def _largest_fitting(builder: PromptBuilder, ceiling: int) -> int:
     """The largest k up to `ceiling` at which 95% of a seeded sample of prompts fit.
 
     The sample is of the template's default pool and dev, whatever the flags and the selector,
     so that every command finds the same k.
     """
-    if prompter.limit is None or ceiling == 0:
+    if builder.limit is None or ceiling == 0:
         return ceiling
-    splits = prompter.task.splits
+    splits = builder.task.splits
     rows = draw_rows(
-        prompter, *splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.takes_unlabelled
+        builder, *splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.takes_unlabelled
     )
-    queries = rows.dev or (rows.pool if splits.can_ask_pool else splits.test)
+    queries = rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test)
     pool = [row.relabelled(0) if row.example.label is None else row for row in rows.pool]
     random = Random(0)
     samples = [
@@ -108,10 +110,10 @@ def _largest_fitting(prompter: Prompter, ceiling: int) -> int:
     ]
 
     def too_many(k: int) -> bool:
-        prompts = (prompter.render(list(islice(cycle(pool), k)), query) for pool, query in samples)
-        failures = (prompt for prompt in prompts if not prompter.fits(prompt))
+        prompts = (builder.render(list(islice(cycle(pool), k)), query) for pool, query in samples)
+        failures = (prompt for prompt in prompts if not builder.fits(prompt))
         return next(islice(failures, _ALLOWED_TOO_LONG, None), None) is not None
 
     # No more examples fit than tokens, which keeps an absurd k quick to refuse.
-    highest = min(ceiling, prompter.limit)
+    highest = min(ceiling, builder.limit)
     return bisect_left(range(1, highest), True, key=too_many) if too_many(highest) else highest

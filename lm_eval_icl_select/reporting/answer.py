@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, Standing
+from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, RankedResult
 from lm_eval_icl_select.analysis.leaderboard_tables import legend, table_of
 from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.ranking import is_negative
@@ -13,7 +13,7 @@ from lm_eval_icl_select.analysis.score_notes import stated_gain, warnings_about
 from lm_eval_icl_select.analysis.text import Scale, counted, verdict
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
 _VERDICTS = {
@@ -28,7 +28,7 @@ _NO_PROMPT = "No prompt is stored for it. icl-select export writes it as a task.
 _PREFERRED = ("search", "best_set", "datamodel", "influence", "cbs_maxig", "maxig", "one_shot")
 
 
-def answer(case: Case) -> Panel:
+def answer(case: TaskResults) -> Panel:
     for table in case.tables:
         if panel := _best_of(case, table):
             return panel
@@ -39,20 +39,20 @@ def answer(case: Case) -> Panel:
     return Panel("No prompt has been picked yet", text, command=case.command("compare", "search"))
 
 
-def leaderboard(case: Case) -> Section | None:
+def leaderboard(case: TaskResults) -> Section | None:
     if not case.tables:
         return None
     panels: list[Panel] = []
     is_first = True
     for table in case.tables:
-        panels.append(_board(table, [] if panels else legend(case.archive.board)))
+        panels.append(_board(table, [] if panels else legend(case.directory.board)))
         if best := _best_of(case, table):
             panels += [] if is_first else [replace(best, is_wide=True)]
             is_first = False
     return Section("Leaderboard", panels=panels)
 
 
-def _board(table: Sequence[Standing], notes: Sequence[str]) -> Panel:
+def _board(table: Sequence[RankedResult], notes: Sequence[str]) -> Panel:
     rows = [one.row for one in table]
     first, text = rows[0], table_of(rows)
     factor, name = Scale(first.is_share_right).factor, heading(first.metric, first.higher_is_better)
@@ -67,7 +67,7 @@ def _board(table: Sequence[Standing], notes: Sequence[str]) -> Panel:
     return Panel(title, notes, chart, below=text, is_wide=True)
 
 
-def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
+def _best_of(case: TaskResults, table: Sequence[RankedResult]) -> Panel | None:
     rivals = [one for one in table if one.row.difference is not None]
     rivals = [one for one in rivals if not is_negative(one.row.selector)]
     if not rivals:
@@ -103,7 +103,7 @@ def _best_of(case: Case, table: Sequence[Standing]) -> Panel | None:
     return Panel(_headline(row, table), text, prompt=first.prompt)
 
 
-def _headline(row: LeaderboardRow, table: Sequence[Standing]) -> str:
+def _headline(row: LeaderboardRow, table: Sequence[RankedResult]) -> str:
     assert row.difference is not None and row.difference_interval
     scale = Scale(row.is_share_right)
     unit = " points" if row.is_share_right else ""
@@ -136,7 +136,7 @@ def _place_in_preference(scores: ScoreFile) -> int:
     return _PREFERRED.index(scores.selector) if scores.selector in _PREFERRED else len(_PREFERRED)
 
 
-def _unevaluated(case: Case, scores: ScoreFile) -> Panel:
+def _unevaluated(case: TaskResults, scores: ScoreFile) -> Panel:
     is_search, picks = scores.selector == "search", scores.examples[: scores.num_fewshot]
     text = [*([stated_gain(scores)] if is_search else []), *warnings_about(scores)]
     if bare := [one.place or repr(one.text[:60]) for one in picks if one.answer is None]:

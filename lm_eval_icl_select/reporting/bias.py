@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.selectors.base import Recorded
 from lm_eval_icl_select.selectors.maxig import log_template_bias
 from lm_eval_icl_select.storage.run_log import RunLog
@@ -17,9 +17,9 @@ _MOST_LABELS = 15
 _SERIES = ("content-free input", "pool, before calibration", "pool, after calibration")
 
 
-def template_bias(case: Case) -> Panel:
+def template_bias(case: TaskResults) -> Panel:
     scores = case.newest("cbs_maxig", "cbs_max_entropy")
-    runs = [case.archive.from_log(id, _whole) for id in scores.made.runs] if scores else []
+    runs = [case.directory.from_log(id, _whole) for id in scores.made.runs] if scores else []
     zero_shot, content_free = runs or (None, None)
     bias = log_template_bias(content_free) if content_free else {}
     answers = [

@@ -9,13 +9,13 @@ from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import coverage, warnings_about
 from lm_eval_icl_select.analysis.text import counted
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoredExample, ScoreFile
 
 _MEASURES_OF_HARM = ("influence", "datamodel", "one_shot")
 
 
-def examples(case: Case) -> Section | None:
+def examples(case: TaskResults) -> Section | None:
     if not case.current:
         return None
     judge = case.newest(*_MEASURES_OF_HARM)
@@ -54,7 +54,7 @@ def _most_harmful(scores: ScoreFile) -> list[ScoredExample]:
     return [one for one in scored[: max(len(scored) // 5, 1)] if _score(one) < harmless]
 
 
-def _without_twins(case: Case) -> list[ScoreFile]:
+def _without_twins(case: TaskResults) -> list[ScoreFile]:
     """A negative selector lists the scores of its positive one, backwards."""
     positives = {_run(one) for one in case.current if not is_negative(one.selector)}
     return [

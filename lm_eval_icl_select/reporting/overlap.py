@@ -9,7 +9,7 @@ from lm_eval_icl_select.analysis.overlap import Overlap, top_overlap
 from lm_eval_icl_select.analysis.text import TextTable
 from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.selectors import SELECTORS
 
 _TITLE = "Overlap with other models"
@@ -25,8 +25,8 @@ class _Found(NamedTuple):
     overlap: Overlap
 
 
-def overlap(case: Case) -> Panel:
-    rivals = (x for x in case.archive.cases if x is not case and x.template == case.template)
+def overlap(case: TaskResults) -> Panel:
+    rivals = (x for x in case.directory.cases if x is not case and x.template == case.template)
     found = [one for other in rivals for one in _between(case, other)]
     if not found:
         like = case.newest(*_METHODS)
@@ -50,7 +50,7 @@ def overlap(case: Case) -> Panel:
     )
 
 
-def _between(case: Case, other: Case) -> Iterator[_Found]:
+def _between(case: TaskResults, other: TaskResults) -> Iterator[_Found]:
     """By the first method that both have for one pool."""
     for method in _METHODS:
         own, direction = case.newest(method), 1 if SELECTORS[method].higher_is_better else -1

@@ -18,10 +18,10 @@ from lm_eval_icl_select.reporting.charts import Chart, render
 from lm_eval_icl_select.reporting.examples import examples
 from lm_eval_icl_select.reporting.overlap import overlap
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.reporting.run_directory import Archive
+from lm_eval_icl_select.reporting.run_directory import RunDirectory
 from lm_eval_icl_select.reporting.signal import signal_sections
 from lm_eval_icl_select.reporting.studies import studies
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.reporting.traits import traits
 
 GENERATOR = "icl-select report"
@@ -38,7 +38,7 @@ class Chapter:
         return (panel.chart for one in self.sections for panel in one.panels if panel.chart)
 
 
-def chapter_of(case: Case) -> Chapter:
+def chapter_of(case: TaskResults) -> Chapter:
     sections = [
         leaderboard(case),
         examples(case),
@@ -50,7 +50,7 @@ def chapter_of(case: Case) -> Chapter:
     return Chapter(case.title, answer(case), [*filter(None, sections)])
 
 
-def as_html(archive: Archive, chapters: list[Chapter]) -> str:
+def as_html(directory: RunDirectory, chapters: list[Chapter]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -61,8 +61,8 @@ def as_html(archive: Archive, chapters: list[Chapter]) -> str:
     return environment.from_string(_asset("page.html")).render(
         generator=GENERATOR,
         chapters=chapters,
-        ranks=rank_tables(archive.board),
-        problems=archive.problems,
+        ranks=rank_tables(directory.board),
+        problems=directory.problems,
         version=version("lm_eval_icl_select"),
         style=_asset("page.css"),
         script=script,

@@ -7,10 +7,14 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Literal, TypeVar
 
-from lm_eval_icl_select.analysis.leaderboard import Leaderboard, Standing, leaderboard_and_tables
+from lm_eval_icl_select.analysis.leaderboard import (
+    Leaderboard,
+    RankedResult,
+    leaderboard_and_tables,
+)
 from lm_eval_icl_select.core.identity import model_names
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.result_file import read_result
 from lm_eval_icl_select.storage.run_log import RunLog, read_log
 from lm_eval_icl_select.storage.score_file import read_scores
@@ -20,13 +24,13 @@ from lm_eval_icl_select.storage.study_file import read_study
 Stored = TypeVar("Stored")
 
 
-class Archive:
+class RunDirectory:
     def __init__(self, dir: object, store: Store) -> None:
         """`dir` is as the user gave it, for commands."""
         self.dir, self.store = dir, store
         self.problems: list[str] = []
-        self._cases: dict[tuple[str, str], Case] = {}
-        self._updated: dict[Case, datetime] = {}
+        self._cases: dict[tuple[str, str], TaskResults] = {}
+        self._updated: dict[TaskResults, datetime] = {}
         self._names: dict[str, str] = {}
 
         files = self._read_all("scores", lambda path: read_scores(path).scores)
@@ -72,12 +76,12 @@ class Archive:
                 found.append(read(path))
         return found
 
-    def _case(self, model_key: str, model: str, template: str, time: datetime) -> Case:
+    def _case(self, model_key: str, model: str, template: str, time: datetime) -> TaskResults:
         self._names.setdefault(model_key, model)
-        case = self._cases.setdefault((model_key, template), Case(self, model_key, template))
+        case = self._cases.setdefault((model_key, template), TaskResults(self, model_key, template))
         self._updated[case] = max(time, self._updated.get(case, time))
         return case
 
 
-def _last_update(table: list[Standing]) -> datetime:
+def _last_update(table: list[RankedResult]) -> datetime:
     return max(one.result.updated for one in table)

@@ -12,18 +12,18 @@ from lm_eval_icl_select.analysis.signal import WANTED_RELIABILITY, Signal
 from lm_eval_icl_select.analysis.subsets import Values, correlation
 from lm_eval_icl_select.analysis.text import counted
 from lm_eval_icl_select.analysis.uncertainty import ALPHA
-from lm_eval_icl_select.core.specs import MOST_SUBSETS
+from lm_eval_icl_select.core.specs import MAX_SUBSETS
 from lm_eval_icl_select.reporting.charts import histogram, scatter
 from lm_eval_icl_select.reporting.checks import Check
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
 _TITLE = "Are the scores signal?"
 _NOISE = "The scores cannot be told from noise"
 
 
-def signal_sections(case: Case) -> Iterator[Section]:
+def signal_sections(case: TaskResults) -> Iterator[Section]:
     for check in case.checks:
         run = f"{check.scores.setting}, {counted(check.scores.made.subsets or 0, 'subset')}"
         title = _TITLE if len(case.checks) == 1 else f"{_TITLE} ({run})"
@@ -36,12 +36,12 @@ def signal_sections(case: Case) -> Iterator[Section]:
     yield Section(_TITLE, panels=[*([_distribution(ranking, None)] if ranking else []), offer])
 
 
-def _verdict(case: Case, check: Check) -> Panel:
+def _verdict(case: TaskResults, check: Check) -> Panel:
     title, text, subsets = _finding(check)
     made, command = check.scores.made, None
     if check.table and made.complete and (made.asked_subsets or 0) > len(check.table):
         text += " The run has tried every different prompt, so more needs a larger pool or k."
-    elif subsets and subsets <= MOST_SUBSETS:
+    elif subsets and subsets <= MAX_SUBSETS:
         text += f" To measure {subsets:,} subsets in all:" * bool(check.table)
         command = case.command("score", check.scores.method, check.scores, subsets=subsets)
     return Panel(title, [text], command=command, is_wide=bool(check.signal))
@@ -75,7 +75,7 @@ def _finding(check: Check) -> tuple[str, str, float | None]:
         least = f"at least {fewest:,}" if math.isfinite(fewest) else "far more"
         text += f" Reliable scores would take {least} subsets, if the examples differ at all."
     doubled = 2 * signal.subsets
-    return _NOISE, text + advice, fewest if doubled < fewest <= MOST_SUBSETS else doubled
+    return _NOISE, text + advice, fewest if doubled < fewest <= MAX_SUBSETS else doubled
 
 
 def _how_reliable(signal: Signal) -> tuple[str, str, float | None]:

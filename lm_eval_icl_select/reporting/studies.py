@@ -16,7 +16,7 @@ from lm_eval_icl_select.analysis.text import Scale
 from lm_eval_icl_select.core.specs import STUDIES
 from lm_eval_icl_select.reporting.charts import Chart, Mark, curves, intervals
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.study_file import StudyFile
 
 _NEED_A_RANKING = ("quintiles", "patterns", "top")
@@ -29,7 +29,7 @@ _CONDITIONS = {
 }
 
 
-def studies(case: Case) -> Section:
+def studies(case: TaskResults) -> Section:
     shown = [one for at, one in enumerate(case.studies) if not _is_outdone(one, case.studies[:at])]
     done = [_found(case, one) for name in STUDIES for one in shown if one.name == name]
     offers = [_offer(case, name) for name in STUDIES if all(x.name != name for x in case.studies)]
@@ -58,12 +58,14 @@ def study_chart(study: StudyFile) -> Chart:
 
 def _is_outdone(study: StudyFile, newer: Sequence[StudyFile]) -> bool:
     """A quick trial gives way to the full study, and not the other way round."""
-    return any(one.subject == study.subject and all(map(ge, one.size, study.size)) for one in newer)
+    return any(
+        one.study_key == study.study_key and all(map(ge, one.size, study.size)) for one in newer
+    )
 
 
-def _found(case: Case, study: StudyFile) -> Panel:
+def _found(case: TaskResults, study: StudyFile) -> Panel:
     text = [f"{study_setting(study)}.", *study.notes]
-    rivals = [one for one in case.archive.cases if one.template == case.template]
+    rivals = [one for one in case.directory.cases if one.template == case.template]
     if not all(any(used in one.stored_hashes for one in rivals) for used in study.scores):
         text.append("Its scores have been replaced since. Run it again to study the new ones.")
     return Panel(
@@ -79,7 +81,7 @@ def _found(case: Case, study: StudyFile) -> Panel:
     )
 
 
-def _offer(case: Case, name: str) -> Panel:
+def _offer(case: TaskResults, name: str) -> Panel:
     methods = ["cbs_maxig"] * (name in _OF_THE_MAXIG_PAPER) + ["influence"]
     usable = (one for one in case.current if not (one.ordered_set and name in _NEED_A_RANKING))
     scores = case.newest(*methods) or next(usable, None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.analysis.leaderboard import Standing
+from lm_eval_icl_select.analysis.leaderboard import RankedResult
 from lm_eval_icl_select.core.shell import ModelSpec, command, format_flags
 from lm_eval_icl_select.reporting.checks import Check, check
 from lm_eval_icl_select.selectors import SELECTORS
@@ -17,25 +17,25 @@ from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.study_file import StudyFile
 
 if TYPE_CHECKING:
-    from lm_eval_icl_select.reporting.run_directory import Archive
+    from lm_eval_icl_select.reporting.run_directory import RunDirectory
 
 _OF_ONE_RUN = ("subsets", "budget", "warm_start", "search_seed", "encoder")
 
 
 @dataclass(eq=False)
-class Case:
+class TaskResults:
     """The scores are in order of precedence, and the other lists are newest first."""
 
-    archive: Archive
+    directory: RunDirectory
     model_key: str
     template: str
     scores: list[ScoreFile] = field(default_factory=list)
-    tables: list[list[Standing]] = field(default_factory=list)
+    tables: list[list[RankedResult]] = field(default_factory=list)
     studies: list[StudyFile] = field(default_factory=list)
 
     @property
     def model(self) -> str:
-        return self.archive.names[self.model_key]
+        return self.directory.names[self.model_key]
 
     @property
     def title(self) -> str:
@@ -71,7 +71,7 @@ class Case:
             if one.made.subsets and len(one.made.runs) == 1:
                 runs.setdefault(one.evidence, one)
         return [
-            self.archive.from_log(one.made.runs[0], partial(check, one)) or Check(one)
+            self.directory.from_log(one.made.runs[0], partial(check, one)) or Check(one)
             for one in runs.values()
         ]
 
@@ -100,10 +100,10 @@ class Case:
                 own |= {"subsets": None, "budget": None}
             words = own | words
         if like and "embeddings" in SELECTORS[selector].needs:
-            flags_path = self.archive.store.flags_path(like.identity, self.template)
+            flags_path = self.directory.store.flags_path(like.identity, self.template)
             words["encoder"] = encoder_path(flags_path, like.made.encoder)
         model = flags.model_spec if flags else ModelSpec.named(like.model if like else self.model)
-        words = {"tasks": None, **words, "dir": self.archive.dir, **changes}
+        words = {"tasks": None, **words, "dir": self.directory.dir, **changes}
         return command(f"icl-select {action}", model, words)
 
     @cached_property
@@ -121,7 +121,7 @@ class Case:
     @cached_property
     def _flags(self) -> Flags | None:
         models = [*(one.identity for one in self.scores), *(one.model for one in self.studies)]
-        if models and (path := self.archive.store.flags_path(models[0], self.template)).exists():
-            with self.archive.reading():
+        if models and (path := self.directory.store.flags_path(models[0], self.template)).exists():
+            with self.directory.reading():
                 return read_flags(path)
         return None

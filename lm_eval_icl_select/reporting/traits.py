@@ -9,7 +9,7 @@ import numpy as np
 from lm_eval_icl_select.analysis.subsets import correlation
 from lm_eval_icl_select.reporting.charts import scatter
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.reporting.task_results import Case
+from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
 _TITLE = "What goes with influence?"
@@ -20,7 +20,7 @@ _AXES = {
 }
 
 
-def traits(case: Case) -> Section | None:
+def traits(case: TaskResults) -> Section | None:
     if (influence := case.newest("influence", "datamodel")) is None:
         return None
     lengths = {one.id: len(one.text) + len(one.answer or "") for one in influence.examples}

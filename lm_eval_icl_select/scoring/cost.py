@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from lm_eval_icl_select.backends.info import estimate_tokens
-from lm_eval_icl_select.scoring.step_runner import Instrument, Step
+from lm_eval_icl_select.scoring.step_runner import Step, StepRunner
 
 STEPS_SAMPLED = 5
 _SECONDS_TIMED = 3.0
@@ -35,24 +35,24 @@ class Cost:
     requests: int
 
 
-def cost_of(instrument: Instrument, sample: Sequence[Step], steps: float) -> Usage:
+def cost_of(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:
     """The cost of `steps` steps like those in `sample`."""
     if not steps:
         return Usage()
-    tokens = fmean(map(instrument.tokens, sample))
-    requests = [instrument.requests(step) for step in sample]
-    seconds = _seconds_for(instrument, sample[0], tokens) * steps if instrument.is_free else None
+    tokens = fmean(map(runner.tokens, sample))
+    requests = [runner.requests(step) for step in sample]
+    seconds = _seconds_for(runner, sample[0], tokens) * steps if runner.is_free else None
     tokens = tokens or fmean(map(estimate_tokens, requests))
     count = fmean(sum(request.repeats for request in of_step) for of_step in requests)
     return Usage(round(tokens * steps), seconds, round(count * steps))
 
 
-def _seconds_for(instrument: Instrument, step: Step, tokens: float) -> float:
+def _seconds_for(runner: StepRunner, step: Step, tokens: float) -> float:
     """Time the step on ever more of its queries, and extend the line to a step of `tokens`."""
 
     def timed(queries: int) -> tuple[float, int]:
         started = time.monotonic()
-        measurement = instrument.measure(Step(step.shots, step.queries[:queries]))
+        measurement = runner.measure(Step(step.shots, step.queries[:queries]))
         return time.monotonic() - started, measurement.tokens
 
     timed(1)  # The first call pays for warming up.

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lm_eval_icl_select._util.workers import Crew
-from lm_eval_icl_select.errors import CrewError, IclSelectError, UsageError
+from lm_eval_icl_select._util.workers import WorkerPool
+from lm_eval_icl_select.errors import IclSelectError, UsageError, WorkerError
 from lm_eval_icl_select.scoring.budget import Budget
-from lm_eval_icl_select.scoring.plan import Job, distinct_runs
+from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs
 from lm_eval_icl_select.scoring.results import scores_from_logs
 from lm_eval_icl_select.storage.flags_file import Flags, last_flags, write_flags
 from lm_eval_icl_select.storage.run_log import extend_log, read_log
@@ -29,28 +29,28 @@ class Interrupted(KeyboardInterrupt):
 
 
 def score_jobs(
-    jobs: Sequence[Job],
-    keep: Callable[[Job, ScoreFile], Kept],
+    jobs: Sequence[ScoringJob],
+    keep: Callable[[ScoringJob, ScoreFile], Kept],
     budget: Budget,
-    crew: Crew,
+    workers: WorkerPool,
     is_comparison: bool = False,
-) -> Iterator[tuple[Job, Kept | IclSelectError]]:
+) -> Iterator[tuple[ScoringJob, Kept | IclSelectError]]:
     """Each job as soon as its runs are done, or one of them has failed.
 
     A comparison waits for a log that another command is writing. After Ctrl-C it keeps no score
     file, because the next comparison would test that file and not resume.
     """
-    if jobs and budget.tokens < math.inf and not jobs[0].planner.prompter.counts_tokens:
+    if jobs and budget.tokens < math.inf and not jobs[0].planner.builder.counts_tokens:
         raise UsageError("This backend cannot count tokens. Give --budget as a time, like 10min.")
     record_model(jobs)
     runs = distinct_runs(jobs)
     waiting = {job: set(job.logs) for job in jobs}
     token_budgets: dict[Path, float] = {}
 
-    def kept(job: Job) -> Kept:
+    def kept(job: ScoringJob) -> Kept:
         return keep(job, scores_from_logs(job, token_budgets))
 
-    def finished() -> Iterator[tuple[Job, Kept | IclSelectError]]:
+    def finished() -> Iterator[tuple[ScoringJob, Kept | IclSelectError]]:
         for job in [job for job, paths in waiting.items() if not paths]:
             del waiting[job]
             try:
@@ -63,15 +63,17 @@ def score_jobs(
         share = budget.share(len(runs) - place)
         token_budgets[path] = share.tokens
         try:
-            with extend_log(path, run.header, is_comparison) as log, jobs[0].subject.errors():
-                spent = replace(run, token_budget=share.tokens).collect(log, share.deadline, crew)
+            with extend_log(path, run.header, is_comparison) as log, jobs[0].loaded.errors():
+                spent = replace(run, token_budget=share.tokens).collect(
+                    log, share.deadline, workers
+                )
             budget = budget.after(spent)
         except KeyboardInterrupt:
             with read_log(path) as partial:
                 has_prompt = bool(partial) and run.header.kind == "search" and not is_comparison
             searches = [job for job, paths in waiting.items() if paths == {path} and has_prompt]
             raise Interrupted([kept(job) for job in searches]) from None
-        except CrewError:
+        except WorkerError:
             raise
         except IclSelectError as error:
             for job in [job for job, paths in waiting.items() if path in paths]:
@@ -82,9 +84,9 @@ def score_jobs(
         yield from finished()
 
 
-def record_model(jobs: Sequence[Job]) -> None:
+def record_model(jobs: Sequence[ScoringJob]) -> None:
     """For each template, store how the model was named, and the answers that identify it."""
     for template, job in {job.task.template.name: job for job in jobs}.items():
-        job.subject.store_reference(template)
-        path = job.planner.store.flags_path(job.subject.identity, template)
-        write_flags(path, Flags.of(job.subject.spec, job.spec, last_flags(path)))
+        job.loaded.store_reference(template)
+        path = job.planner.store.flags_path(job.loaded.identity, template)
+        write_flags(path, Flags.of(job.loaded.spec, job.spec, last_flags(path)))

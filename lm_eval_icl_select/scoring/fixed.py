@@ -12,37 +12,37 @@ from itertools import islice
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select._util.workers import Crew
+from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, cost_of
-from lm_eval_icl_select.scoring.runs import Progress, Reading, Run
-from lm_eval_icl_select.scoring.step_runner import Instrument, Step
+from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
+from lm_eval_icl_select.scoring.step_runner import Step, StepRunner
 from lm_eval_icl_select.storage.run_log import RunLog
 
 
 @dataclass(frozen=True)
 class FixedRun(Run):
-    instrument: Instrument
+    runner: StepRunner
     steps: Iterable[Step]
     """May go on past `length`."""
     length: int
     unit: str
-    fewest_steps: int = 1
+    min_steps: int = 1
     """With fewer, there is no score at all."""
 
     @property
     def prompts(self) -> float:
         return len(self.header.queries) * (self.length if self.header.pool else 1)
 
-    def collect(self, log: RunLog, deadline: float, crew: Crew) -> int:
+    def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
         self._repair(log)
         progress = Progress.of(log.first(self.length))
         done, steps = progress.steps, islice(self.steps, progress.steps, self.length)
         with tqdm(
             desc=self.name, total=self.length, initial=done, unit=self.unit, smoothing=0
         ) as bar:
-            while wave := self._within(deadline, progress, islice(steps, crew.size)):
-                for measurement in crew.map([(self.header.id, (step,)) for step in wave]):
+            while wave := self._within(deadline, progress, islice(steps, workers.size)):
+                for measurement in workers.map([(self.header.id, (step,)) for step in wave]):
                     if isinstance(measurement, IclSelectError):
                         raise measurement
                     log.write(progress.steps, measurement)
@@ -50,12 +50,12 @@ class FixedRun(Run):
                         self.metric.overall(measurement)  # If that fails, it should at once.
                     progress.add(measurement)
                     bar.update()
-                if len(wave) < crew.size:
+                if len(wave) < workers.size:
                     break
         if progress.tokens > self.token_budget:
             progress = self.read(log).progress
-        if progress.steps < min(self.fewest_steps, self.length):
-            needed = sum(map(self.instrument.tokens, islice(self.steps, self.fewest_steps)))
+        if progress.steps < min(self.min_steps, self.length):
+            needed = sum(map(self.runner.tokens, islice(self.steps, self.min_steps)))
             raise self._too_small(needed)
         return progress.tokens
 
@@ -64,35 +64,35 @@ class FixedRun(Run):
         for number, step in enumerate(islice(self.steps, min(len(log), self.length))):
             if number in damaged:
                 logger.warning("%s: measurement %d is damaged. Repeating it.", log.path, number)
-                log.write(number, self.instrument.measure(step))
+                log.write(number, self.runner.measure(step))
 
     def _within(self, deadline: float, progress: Progress, steps: Iterable[Step]) -> list[Step]:
         """The first of `steps` that the budget and the deadline allow."""
-        can_stop = progress.steps >= self.fewest_steps
+        can_stop = progress.steps >= self.min_steps
         if can_stop and time.monotonic() + progress.seconds / progress.steps > deadline:
             return []
         allowed: list[Step] = []
         left = self.token_budget - progress.tokens
         for step in steps:
-            cost = 0 if math.isinf(left) else self.instrument.tokens(step)
+            cost = 0 if math.isinf(left) else self.runner.tokens(step)
             if cost and cost > left:
                 break
             allowed.append(step)
             left -= cost
         return allowed
 
-    def read(self, log: RunLog) -> Reading:
+    def read(self, log: RunLog) -> RunSnapshot:
         progress = Progress()
         for measurement in log.first(self.length):
             if measurement.tokens and progress.tokens + measurement.tokens > self.token_budget:
                 break
             progress.add(measurement)
-        return Reading(partial(log.first, progress.steps), progress, progress.steps == self.length)
+        return RunSnapshot(
+            partial(log.first, progress.steps), progress, progress.steps == self.length
+        )
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         logged = 0 if log is None else self.read(log).progress.steps
         left = self.length - logged
         sample = list(islice(self.steps, logged, logged + min(left, STEPS_SAMPLED)))
-        return Cost(
-            self.name, self.unit, self.length, logged, *cost_of(self.instrument, sample, left)
-        )
+        return Cost(self.name, self.unit, self.length, logged, *cost_of(self.runner, sample, left))

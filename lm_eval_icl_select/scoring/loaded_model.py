@@ -10,20 +10,25 @@ from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select._util.files import replace_file
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select._util.workers import from_leader, process_count
+from lm_eval_icl_select._util.workers import from_main_process, process_count
 from lm_eval_icl_select.backends.api_client import connection_arguments
-from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.fingerprint import identify
-from lm_eval_icl_select.backends.loading import alone, check_one_each, load_model, with_defaults
+from lm_eval_icl_select.backends.loading import (
+    check_replicable,
+    load_model,
+    single_process_copy,
+    with_defaults,
+)
 from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat, ReferenceAnswers
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError, ModelError
-from lm_eval_icl_select.prompting.builder import Prompter, prompt_format
+from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
 from lm_eval_icl_select.prompting.task import TemplateTask
-from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.options import Options
-from lm_eval_icl_select.selection.recognition import Recogniser, hides_weights, is_remote
+from lm_eval_icl_select.selection.recognition import ModelRecogniser, hides_weights, is_remote
 from lm_eval_icl_select.selection.score_command import model_spec_of
 from lm_eval_icl_select.storage.store import Store
 
@@ -32,7 +37,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class LoadedModel:
     """The loaded model, and how it is prompted."""
 
     lm: LM
@@ -55,25 +60,25 @@ class Subject:
         spec: ScoreSpec,
         tasks: Sequence[TemplateTask],
         dry_run: bool = False,
-    ) -> Subject:
+    ) -> LoadedModel:
         given = model if isinstance(model, ModelSpec) else None
         if given and process_count() > 1:
-            check_one_each(given)
+            check_replicable(given)
         if given and dry_run:
             lm = _load_without_requests(with_defaults(given))
         else:
-            lm = alone(load_model(with_defaults(given) if given else model))
+            lm = single_process_copy(load_model(with_defaults(given) if given else model))
         model_args = given.model_args if given else None
         named = identify(lm, model_args or {})
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
         flags, may_ask = given or model_spec_of(lm, named, None), not (dry_run and is_remote(lm))
-        subject = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
+        loaded = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
         if process_count() > 1 and tasks:
             # Only the first process reads --dir, and all of them must plan under one identity.
-            vars(subject)["identity"] = from_leader(lambda: subject.identity)
-        return subject
+            vars(loaded)["identity"] = from_main_process(lambda: loaded.identity)
+        return loaded
 
     @cached_property
     def identity(self) -> ModelIdentity:
@@ -82,13 +87,13 @@ class Subject:
             raise self._recognised
         return self._recognised
 
-    def prompter(self, task: TemplateTask) -> Prompter:
-        return Prompter(task, self.lm, self.format, self.model_args)
+    def builder(self, task: TemplateTask) -> PromptBuilder:
+        return PromptBuilder(task, self.lm, self.format, self.model_args)
 
-    def lookup(self, task: TemplateTask, k: int | None = None) -> Lookup:
+    def lookup(self, task: TemplateTask, k: int | None = None) -> ScoreLookup:
         """As `lm_eval` would look for the task's score file, with no add-ons."""
         options = Options.from_metadata({"icl_dir": self.scoring.dir, **self.scoring.task_metadata})
-        return Lookup(self.prompter(task), self.identity, options, k)
+        return ScoreLookup(self.builder(task), self.identity, options, k)
 
     def reference(self, template: str) -> ReferenceAnswers | None:
         return Store(self.scoring.dir).reference(self.identity, template)
@@ -107,12 +112,12 @@ class Subject:
     def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
         resume = "What was measured is kept: the same command resumes."
         arguments = {**connection_arguments(self.lm), **self.spec.model_args}
-        return foreign_errors(what, resume, arguments)
+        return as_model_error(what, resume, arguments)
 
     @cached_property
-    def _recogniser(self) -> Recogniser:
-        prompters = [self.prompter(task) for task in self.tasks]
-        return Recogniser(prompters, self.named, Store(self.scoring.dir))
+    def _recogniser(self) -> ModelRecogniser:
+        prompters = [self.builder(task) for task in self.tasks]
+        return ModelRecogniser(prompters, self.named, Store(self.scoring.dir))
 
     @cached_property
     def _recognised(self) -> ModelIdentity | IclSelectError:

@@ -12,24 +12,24 @@ from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.data.splits import Draw, Sizes
+from lm_eval_icl_select.data.splits import DrawnRows, Sizes
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.loading import load_tasks
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.prompting.builder import Prompter
-from lm_eval_icl_select.prompting.contexts import opening_to_copy
+from lm_eval_icl_select.prompting.builder import PromptBuilder
+from lm_eval_icl_select.prompting.contexts import prompt_prefix
 from lm_eval_icl_select.prompting.task import TemplateTask
-from lm_eval_icl_select.prompting.window import check_test_rows, draw_rows, settle_k
+from lm_eval_icl_select.prompting.window import check_test_rows, draw_rows, resolve_num_fewshot
 from lm_eval_icl_select.scoring.fixed import FixedRun
-from lm_eval_icl_select.scoring.loaded_model import Subject
-from lm_eval_icl_select.scoring.planner import Request, RunPlanner
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.scoring.planner import RunPlanner, RunRequest
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.selection.advice import (
     how_to_fill_prompts,
     how_to_get_dev_rows,
     smallest_pool,
 )
-from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import read_log
@@ -40,10 +40,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class ScoringJob:
     """One task at one k and score seed, and the runs that its selector needs."""
 
-    subject: Subject
+    loaded: LoadedModel
     spec: ScoreSpec
     planner: RunPlanner
     k: int
@@ -51,7 +51,7 @@ class Job:
 
     @property
     def task(self) -> SelectingTask:
-        return cast(SelectingTask, self.planner.prompter.task)
+        return cast(SelectingTask, self.planner.builder.task)
 
     @property
     def metric(self) -> Metric | None:
@@ -76,51 +76,51 @@ class Job:
         return {row.example.id: row for row in self.planner.rows.pool}
 
     @property
-    def lookup(self) -> Lookup:
+    def lookup(self) -> ScoreLookup:
         """With no add-ons."""
-        return self.subject.lookup(self.task)
+        return self.loaded.lookup(self.task)
 
     def opening(self, shots: Sequence[Row]) -> str | None:
-        with self.subject.errors("Cannot build the prompts"):
-            return opening_to_copy(self.task, shots, self.subject.format, self.subject.lm)
+        with self.loaded.errors("Cannot build the prompts"):
+            return prompt_prefix(self.task, shots, self.loaded.format, self.loaded.lm)
 
 
-def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec, dry_run: bool = False) -> list[Job]:
+def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec, dry_run: bool = False) -> list[ScoringJob]:
     tasks = load_tasks(
         spec.task_names, spec.selector_names, spec.include_path, spec.task_metadata, spec.gen_kwargs
     )
-    subject = Subject.load(model, spec, tasks, dry_run)
-    return [plan_job(task, subject, spec) for task in tasks]
+    loaded = LoadedModel.load(model, spec, tasks, dry_run)
+    return [plan_job(task, loaded, spec) for task in tasks]
 
 
-def plan_job(task: SelectingTask, subject: Subject, spec: ScoreSpec) -> Job:
-    with subject.errors("Cannot build the prompts"):
+def plan_job(task: SelectingTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoringJob:
+    with loaded.errors("Cannot build the prompts"):
         _check_task(task, spec)
-        prompter = subject.prompter(task)
-        rows = _draw(prompter, spec)
-        k = settle_k(prompter, spec.num_fewshot, task.template.num_fewshot)
+        builder = loaded.builder(task)
+        rows = _draw(builder, spec)
+        k = resolve_num_fewshot(builder, spec.num_fewshot, task.template.num_fewshot)
         _check_pool(task, rows, k)
-        check_test_rows(prompter, spec.limit)
+        check_test_rows(builder, spec.limit)
         planner = RunPlanner(
-            prompter, subject.identity, rows, spec.seed_of_scoring, spec.metric, Store(spec.dir)
+            builder, loaded.identity, rows, spec.seed_of_scoring, spec.metric, Store(spec.dir)
         )
-        request = Request(k, spec.subsets, spec.seed_of_search, spec.encoder, spec.warm_start)
+        request = RunRequest(k, spec.subsets, spec.seed_of_search, spec.encoder, spec.warm_start)
         runs = {
             need: planner.plan(need, request) for need in SELECTORS[task.template.selector].needs
         }
-    return Job(subject, spec, planner, k, runs)
+    return ScoringJob(loaded, spec, planner, k, runs)
 
 
 def asked_sizes(task: TemplateTask, spec: ScoreSpec) -> Sizes:
     return Sizes(spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev)
 
 
-def measuring_functions(jobs: Sequence[Job]) -> dict[Hashable, Callable[..., Any]]:
+def measuring_functions(jobs: Sequence[ScoringJob]) -> dict[Hashable, Callable[..., Any]]:
     runs = (run for job in jobs for run in job.runs.values())
-    return {run.header.id: run.instrument.measure for run in runs if isinstance(run, FixedRun)}
+    return {run.header.id: run.runner.measure for run in runs if isinstance(run, FixedRun)}
 
 
-def distinct_runs(jobs: Sequence[Job]) -> dict[Path, Run]:
+def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
     """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
     wanted = [pair for job in jobs for pair in job.logs.items()]
     longest = dict(sorted(wanted, key=lambda pair: pair[1].prompts))
@@ -138,7 +138,7 @@ def _check_task(task: SelectingTask, spec: ScoreSpec) -> None:
     if spec.metric:
         task.metric(spec.metric, [])
     if "zero_shot" in SELECTORS[task.template.selector].needs and not (
-        task.has_choices and task.splits.can_ask_pool
+        task.has_choices and task.splits.pool_can_be_queries
     ):
         cause = "its examples cannot be asked as questions" if task.has_choices else "it has none"
         raise UsageError(
@@ -147,11 +147,11 @@ def _check_task(task: SelectingTask, spec: ScoreSpec) -> None:
         )
 
 
-def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
-    task = prompter.task
+def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
+    task = builder.task
     template, selector = task.template, SELECTORS[task.template.selector]
     pool, dev = asked_sizes(task, spec)
-    rows = draw_rows(prompter, pool, dev, spec.seed_of_scoring, task.draws_by_label)
+    rows = draw_rows(builder, pool, dev, spec.seed_of_scoring, task.draws_by_label)
     if not rows.pool:
         raise UsageError(
             f"{task.task_name} needs labelled examples, and has none. cbs_maxig needs no labels, "
@@ -180,7 +180,7 @@ def _draw(prompter: Prompter, spec: ScoreSpec) -> Draw:
     return rows
 
 
-def _check_pool(task: SelectingTask, rows: Draw, k: int) -> None:
+def _check_pool(task: SelectingTask, rows: DrawnRows, k: int) -> None:
     least = smallest_pool(task, k)
     if len(rows.pool) < least:
         raise UsageError(

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select._util.workers import is_leader
-from lm_eval_icl_select.backends.fingerprint import arithmetic_of, hash_folder
+from lm_eval_icl_select._util.workers import is_main_process
+from lm_eval_icl_select.backends.fingerprint import hash_folder, numeric_settings
 from lm_eval_icl_select.backends.model_settings import sampling_seed
 from lm_eval_icl_select.core.identity import ModelIdentity
 from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.data.splits import Draw
+from lm_eval_icl_select.data.splits import DrawnRows
 from lm_eval_icl_select.errors import DamagedMeasurementError
-from lm_eval_icl_select.prompting.builder import Prompter, template_hash
+from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.prompting.objective import generates, helpers_hash
 from lm_eval_icl_select.scoring.fixed import FixedRun
@@ -26,10 +26,10 @@ from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.scoring.searching import SearchRun
 from lm_eval_icl_select.scoring.step_runner import (
     Embedder,
-    ExampleScorer,
-    Instrument,
-    Scorer,
+    PerplexityScorer,
+    PromptScorer,
     Step,
+    StepRunner,
 )
 from lm_eval_icl_select.scoring.subsets import Subsets
 from lm_eval_icl_select.search.policy import VERSION, Policy
@@ -45,7 +45,7 @@ _PASSES_SAMPLED = 10
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """What the user asked for. With no `subsets`, a run has its default length."""
 
     k: int
@@ -57,18 +57,18 @@ class Request:
 
 @dataclass(frozen=True)
 class RunPlanner:
-    prompter: Prompter
+    builder: PromptBuilder
     model: ModelIdentity
-    rows: Draw
+    rows: DrawnRows
     score_seed: int
     metric: str | None
     store: Store
 
-    def plan(self, need: Need, request: Request) -> Run:
+    def plan(self, need: Need, request: RunRequest) -> Run:
         pool = self.rows.pool
         match need:
             case "subsets":
-                return replace(self._subsets(request.k, request.subsets), fewest_steps=2)
+                return replace(self._subsets(request.k, request.subsets), min_steps=2)
             case "search":
                 return self._search(request)
             case "one_shot":  # Each example once is what subsets of one are, so they share a log.
@@ -76,51 +76,51 @@ class RunPlanner:
             case "embeddings":
                 return self._embeddings(request.encoder)
             case "perplexity":
-                scorer: Scorer = ExampleScorer(self.prompter, (), pool)
+                scorer: PromptScorer = PerplexityScorer(self.builder, (), pool)
             case "zero_shot":
-                scorer = Scorer(self.prompter, (), pool)
+                scorer = PromptScorer(self.builder, (), pool)
             case "content_free":
-                blanks = content_free_rows(self.prompter.task, pool)
-                scorer = Scorer(self.prompter, (), blanks)
+                blanks = content_free_rows(self.builder.task, pool)
+                scorer = PromptScorer(self.builder, (), blanks)
         return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
 
     def log_path(self, header: RunHeader) -> Path:
-        return self.store.log_path(self.model, self.prompter.task.template.name, header)
+        return self.store.log_path(self.model, self.builder.task.template.name, header)
 
     def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
         """All that decides the model's answers about `rows`, other than the rows."""
-        config = self.prompter.task.config
+        config = self.builder.task.config
         # Only the pool is sure to suit the few-shot templates.
-        shots = self.rows.pool if self.prompter.task.is_plus else None
+        shots = self.rows.pool if self.builder.task.is_plus else None
         return {
             **self._model_settings,
-            "tokenizer": self.prompter.tokeniser_hash(rows),
-            "prompt_format": self.prompter.format.model_dump(),
-            "template": template_hash(self.prompter.task, shots or rows),
+            "tokenizer": self.builder.tokenizer_hash(rows),
+            "prompt_format": self.builder.format.model_dump(),
+            "template": template_hash(self.builder.task, shots or rows),
             **_if_set(
                 generation=config.generation_kwargs,
                 repeats=config.repeats if config.repeats != 1 else None,
-                responses=self.prompter.task.is_plus or None,
+                responses=self.builder.task.is_plus or None,
             ),
         }
 
     @cached_property
     def _model_settings(self) -> dict[str, Any]:
         weights = [self.model.key, self.model.weights.signs]
-        lm, settings = self.prompter.lm, self.prompter.model_settings
-        seed = (
-            sampling_seed(lm, self.prompter.model_args) if generates(self.prompter.task) else None
-        )
+        lm, settings = self.builder.lm, self.builder.model_settings
+        seed = sampling_seed(lm, self.builder.model_args) if generates(self.builder.task) else None
         arguments = {**(settings.unknown or {}), **settings.known}
         return {
             "model": weights,
-            **arithmetic_of(lm),
+            **numeric_settings(lm),
             **_if_set(arguments=digest(arguments) if arguments else None, sampling_seed=seed),
         }
 
-    def _search(self, request: Request) -> Run:
-        task, subsets = self.prompter.task, self._subsets(request.k, None)
-        queries = search_queries(self.rows.pool if task.splits.can_ask_pool else (), self.rows.dev)
+    def _search(self, request: RunRequest) -> Run:
+        task, subsets = self.builder.task, self._subsets(request.k, None)
+        queries = search_queries(
+            self.rows.pool if task.splits.pool_can_be_queries else (), self.rows.dev
+        )
         metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
         settings = {**subsets.header.settings, "policy": VERSION, "seed": request.search_seed}
         settings |= _if_set(metric=metric.identity)
@@ -136,7 +136,7 @@ class RunPlanner:
         if not request.warm_start and self._is_same_search(header_with(settings), helpers):
             header = header_with(settings)
         return SearchRun(
-            f"{self.prompter.task.template.title} search for {request.k}",
+            f"{self.builder.task.template.title} search for {request.k}",
             header,
             self._scorer(queries),
             Policy(Problem(header.pool, metric), request.k, request.search_seed),
@@ -149,12 +149,12 @@ class RunPlanner:
 
     def _is_same_search(self, header: RunHeader, helpers: str | None) -> bool:
         """Whether that log exists, had no warm start, and was not guided by other code."""
-        if not is_leader():
+        if not is_main_process():
             return False
         with read_log(self.log_path(header)) as log, suppress(DamagedMeasurementError):
             if not log or log.at(0).round == 0:
                 return False
-        files = self.store.score_files(self.prompter.task.task_name, self.model, skip_damaged=True)
+        files = self.store.score_files(self.builder.task.task_name, self.model, skip_damaged=True)
         made = (file.scores.made for file in files if header.id in file.scores.made.runs)
         return all(provenance.helpers in (None, helpers) for provenance in made)
 
@@ -167,30 +167,30 @@ class RunPlanner:
                 **self.settings([*pool, *dev]),
                 "k": k,
                 "score_seed": self.score_seed,
-                "token_limit": self.prompter.limit,
+                "token_limit": self.builder.limit,
             },
             pool=[row.example for row in pool],
             queries=[row.example for row in dev],
         )
-        name = f"{self.prompter.task.template.title} subsets of {k}"
+        name = f"{self.builder.task.template.title} subsets of {k}"
         scorer, steps = self._scorer(dev), _OnAllQueries(subsets, len(dev))
-        metric = self.prompter.task.metric(self.metric, dev)
+        metric = self.builder.task.metric(self.metric, dev)
         return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset", metric=metric)
 
-    def _scorer(self, queries: Sequence[Row]) -> Scorer:
-        return Scorer(self.prompter, self.rows.pool, queries, self.prompter.task.is_plus)
+    def _scorer(self, queries: Sequence[Row]) -> PromptScorer:
+        return PromptScorer(self.builder, self.rows.pool, queries, self.builder.task.is_plus)
 
     def _embeddings(self, encoder: str) -> Run:
         # Dev first, because no example has a score until all of dev is embedded.
         rows = [*self.rows.dev, *self.rows.pool]
-        device = getattr(self.prompter.lm, "device", None)
+        device = getattr(self.builder.lm, "device", None)
         embedder = Embedder(encoder, device and str(device), rows)
         settings = {"encoder": hash_folder(encoder) or encoder}
         run = self._in_batches("embeddings", settings, embedder, rows)
-        return replace(run, fewest_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
+        return replace(run, min_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
 
     def _in_batches(
-        self, kind: RunKind, settings: dict[str, Any], instrument: Instrument, rows: Sequence[Row]
+        self, kind: RunKind, settings: dict[str, Any], runner: StepRunner, rows: Sequence[Row]
     ) -> FixedRun:
         queries = [row.example for row in rows]
         if kind != "perplexity":
@@ -201,11 +201,11 @@ class RunPlanner:
             Step((), indices[start : start + _QUERIES_PER_STEP])
             for start in indices[::_QUERIES_PER_STEP]
         ]
-        name = f"{self.prompter.task.template.title} {kind.replace('_', '-')}"
-        return FixedRun(name, header, instrument, steps, len(steps), "batch")
+        name = f"{self.builder.task.template.title} {kind.replace('_', '-')}"
+        return FixedRun(name, header, runner, steps, len(steps), "batch")
 
 
-def _start_of(request: Request) -> dict[str, object]:
+def _start_of(request: RunRequest) -> dict[str, object]:
     return {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
 
 

@@ -19,8 +19,8 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.prompting.builder import template_hash
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, objective_hash
-from lm_eval_icl_select.scoring.plan import Job, asked_sizes
-from lm_eval_icl_select.scoring.runs import Reading
+from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes
+from lm_eval_icl_select.scoring.runs import RunSnapshot
 from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selection.policy import pick_shots
 from lm_eval_icl_select.selectors import SELECTORS
@@ -31,7 +31,9 @@ from lm_eval_icl_select.storage.score_file import FORMAT, Provenance, ScoredExam
 _LONGEST_ROWS_CHECKED = 100
 
 
-def scores_from_logs(job: Job, token_budgets: Mapping[Path, float] | None = None) -> ScoreFile:
+def scores_from_logs(
+    job: ScoringJob, token_budgets: Mapping[Path, float] | None = None
+) -> ScoreFile:
     """`token_budgets` says, for a log's path, how much of that log to read."""
     name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
     score = SELECTORS[name].score
@@ -41,7 +43,7 @@ def scores_from_logs(job: Job, token_budgets: Mapping[Path, float] | None = None
             path = job.planner.log_path(run.header)
             if (log := stack.enter_context(read_log(path))) is None:
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
-            with job.subject.errors():
+            with job.loaded.errors():
                 budget = (token_budgets or {}).get(path, math.inf)
                 readings[need] = replace(run, token_budget=budget).read(log)
             recorded[need] = Recorded(run.header.queries, readings[need].measurements, run.metric)
@@ -62,38 +64,38 @@ def scores_from_logs(job: Job, token_budgets: Mapping[Path, float] | None = None
             "made": scores.made.model_copy(update={"fits_test": _fits_test(job, shots)}),
             "prompt": job.opening(shots) if shots else None,
             "subset_metrics": _subset_metrics(job, recorded),
-            "reference": job.subject.reference(job.task.template.name),
+            "reference": job.loaded.reference(job.task.template.name),
         }
     return scores.model_copy(update=extras)
 
 
-def stand_in_scores(job: Job, seed: object) -> ScoreFile:
+def placeholder_scores(job: ScoringJob, seed: object) -> ScoreFile:
     """Made-up scores, to check and price a study before the real ones exist."""
     random = Random(repr(seed))
     return _score_file(job, Scoring([Estimate(random.random()) for _ in job.planner.rows.pool]), {})
 
 
-def _default_shots(job: Job, scores: ScoreFile) -> list[Row] | None:
+def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
     """What `lm_eval` shows at its default seed. None if too few examples have a score."""
     if scores.made.scored < job.k or len(scores.ordered_set or range(job.k)) != job.k:
         return None
     return pick_shots(job.lookup, scores, job.pool, job.k, DEFAULT_FEWSHOT_SEED, False)
 
 
-def _fits_test(job: Job, shots: Sequence[Row] | None) -> bool | None:
+def _fits_test(job: ScoringJob, shots: Sequence[Row] | None) -> bool | None:
     """Recorded so that an export can tell without loading the model."""
-    prompter = job.planner.prompter
-    if not shots or prompter.limit is None or any(row.example.label is None for row in shots):
+    builder = job.planner.builder
+    if not shots or builder.limit is None or any(row.example.label is None for row in shots):
         return None
 
     def length(row: Row) -> int:
         return len(row.example.text.encode()) + max(map(len, row.example.choices))
 
     longest = heapq.nlargest(_LONGEST_ROWS_CHECKED, job.task.splits.test, key=length)
-    return all(prompter.fits(prompter.render(shots, row)) for row in longest)
+    return all(builder.fits(builder.render(shots, row)) for row in longest)
 
 
-def _subset_metrics(job: Job, recorded: Mapping[Need, Recorded]) -> list[float] | None:
+def _subset_metrics(job: ScoringJob, recorded: Mapping[Need, Recorded]) -> list[float] | None:
     run = recorded.get("subsets")
     if run is None or not job.task.is_plus:
         return None
@@ -101,7 +103,9 @@ def _subset_metrics(job: Job, recorded: Mapping[Need, Recorded]) -> list[float] 
     return values if all(map(math.isfinite, values)) else None
 
 
-def _score_file(job: Job, scoring: Scoring, readings: Mapping[Need, Reading]) -> ScoreFile:
+def _score_file(
+    job: ScoringJob, scoring: Scoring, readings: Mapping[Need, RunSnapshot]
+) -> ScoreFile:
     task, rows = job.task, job.planner.rows
     selector = SELECTORS[task.template.selector]
     examples = [
@@ -122,13 +126,13 @@ def _score_file(job: Job, scoring: Scoring, readings: Mapping[Need, Reading]) ->
         format=FORMAT,
         task=task.task_name,
         selector=task.template.selector,
-        model=job.subject.identity.name,
-        weights=job.subject.identity.weights,
+        model=job.loaded.identity.name,
+        weights=job.loaded.identity.weights,
         num_fewshot=job.k,
         score_name=selector.score_name
         and selector.score_name.replace("accuracy", job.metric.title if job.metric else "accuracy"),
         created=datetime.now(timezone.utc),
-        prompt_format=job.subject.format,
+        prompt_format=job.loaded.format,
         template=template_hash(task, rows.pool),
         made=_provenance(job, readings, examples),
         diagnostics=dict(scoring.diagnostics),
@@ -139,20 +143,20 @@ def _score_file(job: Job, scoring: Scoring, readings: Mapping[Need, Reading]) ->
 
 
 def _provenance(
-    job: Job, readings: Mapping[Need, Reading], examples: list[ScoredExample]
+    job: ScoringJob, readings: Mapping[Need, RunSnapshot], examples: list[ScoredExample]
 ) -> Provenance:
     default_k, rows = job.task.template.num_fewshot, job.planner.rows
     progress = {need: reading.progress for need, reading in readings.items()}
     subsets = progress["subsets"].steps if "subsets" in progress else None
     asked = asked_sizes(job.task, job.spec)
     has_length = SELECTORS[job.task.template.selector].has_length
-    prompter, search = job.planner.prompter, readings.get("search")
+    builder, search = job.planner.builder, readings.get("search")
     asks_model = bool(readings.keys() - {"embeddings"})
     generation = job.task.config.generation_kwargs
     more_dev = job.task.splits.draw_dev(asked.dev + 1, job.spec.seed_of_scoring, rows.pool)
     return Provenance(
         version=version("lm_eval_icl_select"),
-        dtype=dtype_of(job.subject.lm),
+        dtype=dtype_of(job.loaded.lm),
         encoder=public_name(job.spec.encoder, True) if "embeddings" in progress else None,
         score_seed=job.spec.seed_of_scoring,
         pool=len(rows.pool),
@@ -177,8 +181,8 @@ def _provenance(
         budget=search.budget if search else None,
         warm_start=job.spec.warm_start if search else None,
         gen_kwargs=job.task.gen_kwargs or None,
-        model_settings=prompter.model_settings if asks_model else None,
-        tokenisation=prompter.tokenisation(example.text for example in examples)
+        model_settings=builder.model_settings if asks_model else None,
+        tokenisation=builder.tokenisation(example.text for example in examples)
         if asks_model
         else None,
         helpers=helpers_hash(job.task) if job.metric else None,
@@ -187,7 +191,7 @@ def _provenance(
     )
 
 
-def _metric_name(job: Job) -> str | None:
+def _metric_name(job: ScoringJob) -> str | None:
     """None if accuracy is both the metric and the task's default."""
     names = {job.metric.name, job.task.metric(None, []).name} if job.metric else {"acc"}
     return job.metric.name if job.metric and names != {"acc"} else None

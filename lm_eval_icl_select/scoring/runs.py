@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from lm_eval_icl_select._util.workers import Crew
+from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.scoring.cost import Cost
@@ -36,7 +36,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Reading:
+class RunSnapshot:
     """The part of a log that a run's scores rest on."""
 
     measurements: Callable[[], Iterable[Measurement]]
@@ -66,11 +66,11 @@ class Run(ABC):
         return False
 
     @abstractmethod
-    def collect(self, log: RunLog, deadline: float, crew: Crew) -> int:
+    def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
         """Add what `log` lacks, until the budget or the deadline. Gives the tokens to charge."""
 
     @abstractmethod
-    def read(self, log: RunLog) -> Reading: ...
+    def read(self, log: RunLog) -> RunSnapshot: ...
 
     @abstractmethod
     def remaining_cost(self, log: RunLog | None) -> Cost: ...

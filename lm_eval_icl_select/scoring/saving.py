@@ -6,12 +6,12 @@ from contextlib import suppress
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.errors import StorageError
-from lm_eval_icl_select.scoring.plan import Job
+from lm_eval_icl_select.scoring.plan import ScoringJob
 from lm_eval_icl_select.selection.score_command import score_command
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
 
-def save_and_use(job: Job, scores: ScoreFile) -> StoredScores:
+def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
     """For `score`, whose result becomes the prompt in use."""
     before = _in_use(job)
     at_k = before.get(job.k)
@@ -23,7 +23,7 @@ def save_and_use(job: Job, scores: ScoreFile) -> StoredScores:
     return stored
 
 
-def save_beside(job: Job, scores: ScoreFile, is_one_of_several: bool) -> StoredScores:
+def save_beside(job: ScoringJob, scores: ScoreFile, is_one_of_several: bool) -> StoredScores:
     """For `compare`, whose result is used only where no file is, or that file is out of date."""
     before = _in_use(job)
     at_k = before.get(job.k)
@@ -43,22 +43,22 @@ def save_beside(job: Job, scores: ScoreFile, is_one_of_several: bool) -> StoredS
     return stored
 
 
-def _in_use(job: Job) -> dict[int | None, StoredScores]:
+def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
     """The files that `lm_eval` takes with no --num_fewshot, and with the job's."""
     with suppress(StorageError):  # Scoring again is the way to repair a damaged file.
-        files = {k: job.subject.lookup(job.task, k).in_use() for k in (None, job.k)}
+        files = {k: job.loaded.lookup(job.task, k).in_use() for k in (None, job.k)}
         return {k: file for k, file in files.items() if file}
     return {}
 
 
-def _goes_further(job: Job, stored: StoredScores, scores: ScoreFile) -> bool:
+def _goes_further(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> bool:
     is_longer = (
         stored.scores.experiment == scores.experiment and stored.scores.length > scores.length
     )
     return is_longer and job.lookup.is_current(stored)
 
 
-def _report_switches(job: Job, before: dict[int | None, StoredScores]) -> None:
+def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) -> None:
     after, reported = _in_use(job), set()
     for k, old in before.items():
         new = after.get(k, old)
@@ -76,7 +76,7 @@ def _report_switches(job: Job, before: dict[int | None, StoredScores]) -> None:
             )
 
 
-def _how_to_use(job: Job, stored: StoredScores, action: str) -> str:
+def _how_to_use(job: ScoringJob, stored: StoredScores, action: str) -> str:
     scores, made = stored.scores, stored.scores.made
     by_name = f"give lm_eval --metadata icl_scores={stored.path}"
     if made.search_seed is None:
@@ -90,12 +90,12 @@ def _how_to_use(job: Job, stored: StoredScores, action: str) -> str:
         changes["budget"] = made.budget  # With no length, a longer run would stay in use.
     lookup = job.lookup
     line = score_command(
-        lookup.prompter,
+        lookup.builder,
         lookup.model,
         lookup.options,
         scores.num_fewshot,
         scores,
         changes,
-        job.subject.spec,
+        job.loaded.spec,
     )
     return f"To {action}, {by_name}, or run:\n{line}"

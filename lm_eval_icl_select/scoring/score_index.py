@@ -9,7 +9,7 @@ from functools import cached_property
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.specs import ScoreSpec, StudySpec
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
@@ -18,9 +18,11 @@ from lm_eval_icl_select.storage.score_file import StoredScores
 from lm_eval_icl_select.storage.store import Store
 
 
-class Shelf:
-    def __init__(self, subject: Subject, spec: StudySpec, tasks: Sequence[SelectingTask]) -> None:
-        self._subject, self._spec, self._tasks = subject, spec, tasks
+class ScoreIndex:
+    def __init__(
+        self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[SelectingTask]
+    ) -> None:
+        self._subject, self._spec, self._tasks = loaded, spec, tasks
         self._given, self._store = spec.scoring, Store(spec.scoring.dir)
         self._template, self._k = tasks[0].template.name, max(spec.ks, default=None)
 
@@ -81,8 +83,8 @@ class Shelf:
         return stored.scores.identity.same_as(self._subject.identity)
 
     def _is_own(self, stored: StoredScores) -> bool:
-        prompter = self._subject.prompter(self._tasks[0])
-        return self._is_of_model(stored) and not mismatch(prompter, stored.scores)
+        builder = self._subject.builder(self._tasks[0])
+        return self._is_of_model(stored) and not mismatch(builder, stored.scores)
 
 
 def _for_prompts_of(k: int, files: Sequence[StoredScores]) -> StoredScores | None:

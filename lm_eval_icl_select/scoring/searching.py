@@ -14,13 +14,13 @@ from statistics import fmean
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select._util.workers import Crew
+from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.scoring.cost import Cost, cost_of
-from lm_eval_icl_select.scoring.runs import Progress, Reading, Run
-from lm_eval_icl_select.scoring.step_runner import Scorer, Step
+from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
+from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.search.policy import Policy
-from lm_eval_icl_select.search.posterior import Belief, History
+from lm_eval_icl_select.search.posterior import History, Posterior
 from lm_eval_icl_select.search.problem import Shots
 from lm_eval_icl_select.storage.run_log import Measurement, RunLog, read_log
 
@@ -45,7 +45,7 @@ class _State:
 
 @dataclass(frozen=True)
 class SearchRun(Run):
-    scorer: Scorer
+    scorer: PromptScorer
     policy: Policy
     full_passes: Sequence[Step]
     """A sample of random subsets on all of dev, whose cost is the unit of `passes`."""
@@ -62,7 +62,7 @@ class SearchRun(Run):
     def needs_other_run(self) -> bool:
         return bool(self.warm_start)
 
-    def collect(self, log: RunLog, deadline: float, crew: Crew) -> int:
+    def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
         """In the first process alone, since each round waits for the one before."""
         if log.damaged():
             self._repair(log)
@@ -76,17 +76,17 @@ class SearchRun(Run):
             raise
         return self._check(log)
 
-    def read(self, log: RunLog) -> Reading:
+    def read(self, log: RunLog) -> RunSnapshot:
         state = self._replay(log)
-        check = state.checks.get(Belief(state.history).leader) if state.history.trials else None
+        check = state.checks.get(Posterior(state.history).leader) if state.history.trials else None
 
         def measurements() -> Iterator[Measurement]:
             yield from (one for one in log.first(state.entries) if one.round is not None)
             yield from [check] if check else []
 
         is_complete = not self._next_round(state)[0]
-        budget = state.spent + self._reserve if self.scorer.prompter.counts_tokens else None
-        return Reading(measurements, Progress.of(measurements()), is_complete, budget)
+        budget = state.spent + self._reserve if self.scorer.builder.counts_tokens else None
+        return RunSnapshot(measurements, Progress.of(measurements()), is_complete, budget)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         """An upper bound, since the search may stop early."""
@@ -135,12 +135,12 @@ class SearchRun(Run):
 
     def _check(self, log: RunLog) -> int:
         """Measure the leader on the held-aside rows. Gives the tokens of all that was needed."""
-        state, held_aside = self._replay(log), self.policy.problem.held_aside
-        if not (state.history.trials and held_aside):
+        state, held_out = self._replay(log), self.policy.problem.held_out
+        if not (state.history.trials and held_out):
             return state.spent
-        leader = Belief(state.history).leader
+        leader = Posterior(state.history).leader
         if leader not in state.checks:
-            state.checks[leader] = self.scorer.measure(Step(leader, held_aside))
+            state.checks[leader] = self.scorer.measure(Step(leader, held_out))
             log.write(len(log), state.checks[leader])
         return state.spent + state.checks[leader].tokens
 
@@ -205,10 +205,10 @@ class SearchRun(Run):
     @cached_property
     def _reserve(self) -> int:
         """What the check costs if the leader holds the longest examples."""
-        pool, held_aside = self.header.pool, self.policy.problem.held_aside
+        pool, held_out = self.header.pool, self.policy.problem.held_out
         lengths = [len(example.text) + len(example.answer or "") for example in pool]
         longest = sorted(range(len(pool)), key=lengths.__getitem__)[-self.policy.k :]
-        return self._cost(Step(longest, held_aside)) if held_aside else 0
+        return self._cost(Step(longest, held_out)) if held_out else 0
 
 
 def _charge(measurements: Sequence[Measurement]) -> int:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select.backends.failures import foreign_errors
+from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.info import answer_length, count_tokens, remembering_tokens
 from lm_eval_icl_select.backends.loading import seed_sampling
 from lm_eval_icl_select.backends.requests import loglikelihoods, respond
 from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.prompting.builder import Prompt, Prompter
+from lm_eval_icl_select.prompting.builder import Prompt, PromptBuilder
 from lm_eval_icl_select.selection.recognition import is_remote
 from lm_eval_icl_select.storage.run_log import Measurement
 
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     queries: Sequence[int]
 
 
-class Instrument(Protocol):
+class StepRunner(Protocol):
     def measure(self, step: Step) -> Measurement: ...
 
     def tokens(self, step: Step, /) -> int: ...
@@ -40,10 +40,10 @@ class Instrument(Protocol):
 
 
 @dataclass(frozen=True)
-class Scorer:
+class PromptScorer:
     """For each query, the model's answer: its choices' log-likelihoods, or what it generates."""
 
-    prompter: Prompter
+    builder: PromptBuilder
     pool: Sequence[Row]
     queries: Sequence[Row]
     keeps_responses: bool = False
@@ -56,13 +56,13 @@ class Scorer:
     def measure_all(self, steps: Sequence[Step]) -> list[Measurement]:
         """In one call, so that prompts share a common start. The first has the cost."""
         started = time.monotonic()
-        if self.prompter.task.OUTPUT_TYPE == "generate_until":
+        if self.builder.task.OUTPUT_TYPE == "generate_until":
             of_steps = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
             seed_sampling(of_steps if self.seed is None else self.seed)
-        with remembering_tokens(self.prompter.lm):
+        with remembering_tokens(self.builder.lm):
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
             tokens = self._cost(prompts)
-            responses = respond(self.prompter.lm, [prompt.requests for prompt in prompts])
+            responses = respond(self.builder.lm, [prompt.requests for prompt in prompts])
         values, measurements, start = self._values(prompts, responses), [], 0
         for step in steps:
             own = slice(start, start := start + len(step.queries))
@@ -73,20 +73,20 @@ class Scorer:
         return measurements
 
     def tokens(self, *steps: Step) -> int:
-        with remembering_tokens(self.prompter.lm):
+        with remembering_tokens(self.builder.lm):
             return self._cost([prompt for step in steps for prompt in self._prompts(step)])
 
     def requests(self, step: Step) -> list[Any]:
-        with remembering_tokens(self.prompter.lm):
+        with remembering_tokens(self.builder.lm):
             return [request for prompt in self._prompts(step) for request in prompt.requests]
 
     @property
     def is_free(self) -> bool:
-        return not is_remote(self.prompter.lm)
+        return not is_remote(self.builder.lm)
 
     def _prompts(self, step: Step) -> list[Prompt]:
         shots = [self.pool[index] for index in step.shots]
-        return [self.prompter.build(shots, self.queries[index]) for index in step.queries]
+        return [self.builder.build(shots, self.queries[index]) for index in step.queries]
 
     def _values(self, prompts: Sequence[Prompt], responses: Sequence[Any]) -> list[list[float]]:
         answers = zip(prompts, loglikelihoods(responses), strict=True)
@@ -94,18 +94,18 @@ class Scorer:
 
     def _cost(self, prompts: Sequence[Prompt]) -> int:
         requests = [request for prompt in prompts for request in prompt.requests]
-        return count_tokens(self.prompter.lm, requests)
+        return count_tokens(self.builder.lm, requests)
 
 
-class ExampleScorer(Scorer):
+class PerplexityScorer(PromptScorer):
     """For each query, the log-likelihood of its text and answer, and their number of tokens."""
 
     def _prompts(self, step: Step) -> list[Prompt]:
-        return [self.prompter.whole_example(self.queries[index]) for index in step.queries]
+        return [self.builder.whole_example(self.queries[index]) for index in step.queries]
 
     def _values(self, prompts: Sequence[Prompt], responses: Sequence[Any]) -> list[list[float]]:
         return [
-            [loglikelihood, answer_length(self.prompter.lm, prompt.requests[0].args[1])]
+            [loglikelihood, answer_length(self.builder.lm, prompt.requests[0].args[1])]
             for prompt, (loglikelihood,) in zip(prompts, loglikelihoods(responses), strict=True)
         ]
 
@@ -139,7 +139,7 @@ class Embedder:
 @functools.lru_cache(maxsize=1)
 def _load_encoder(name: str, device: str | None) -> Any:
     fix = "Name another sentence-transformers model with --encoder."
-    with foreign_errors(f"Cannot load the encoder {name}", fix, {}):
+    with as_model_error(f"Cannot load the encoder {name}", fix, {}):
         from sentence_transformers import SentenceTransformer
 
         return SentenceTransformer(name, device=device)

@@ -43,7 +43,7 @@ class Subsets:
     def count(self, wanted: int | None) -> int:
         """`wanted` or the default, capped at the number of different prompts."""
         wanted = wanted or self._default_count
-        known = len(self._singles) or self._draw.fewest_outcomes()
+        known = len(self._singles) or self._draw.min_outcomes()
         if wanted <= known or self._singles or self._draw.has_fixed_counts:
             return min(wanted, known)
         return sum(1 for _ in islice(self, wanted))

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from lm_eval_icl_select.search.kernel import Floats, Likeness
+from lm_eval_icl_select.search.kernel import Floats, Kernel
 
 Rows = Sequence[Mapping[int, Floats]]
 """For each row, its answer vectors by the prompt's index among the known ones."""
@@ -27,8 +27,8 @@ _SHARED_VARIANCES = np.logspace(-3, 2, 16)
 _LABEL_WEIGHTS = (1, 4, 16)
 
 
-class Surrogate:
-    def __init__(self, known: Likeness, rows: Rows) -> None:
+class GaussianProcess:
+    def __init__(self, known: Kernel, rows: Rows) -> None:
         self._usual = np.array([np.mean(list(row.values()), axis=0) for row in rows])
         centred = [
             np.array(list(row.values())) - usual
@@ -53,18 +53,18 @@ class Surrogate:
             self._own[seen[row], row] = inverse @ (centred[row] - fitted[seen[row]])
         self._usual += _USUAL_VARIANCE * self._own.sum(axis=0)
 
-    def predict(self, likeness: Likeness) -> Floats:
+    def predict(self, likeness: Kernel) -> Floats:
         """[prompts, rows, width], from each prompt's likeness to the known ones."""
         shared = (likeness.examples + self._label_weight * likeness.labels) @ self._shared
         own = np.tensordot(likeness.examples + likeness.labels, self._own, axes=1)
         return np.asarray(self._usual + shared[:, None] + own)
 
-    def predict_known(self, known: Likeness) -> Floats:
+    def predict_known(self, known: Kernel) -> Floats:
         """The same for the known prompts themselves, with what is peculiar to each."""
         return self.predict(known) + self._peculiar[:, None]
 
     @staticmethod
-    def _for_shared(known: Likeness, label_weight: float, noise: float) -> Floats:
+    def _for_shared(known: Kernel, label_weight: float, noise: float) -> Floats:
         return known.examples + label_weight * known.labels + noise * np.eye(len(known.labels))
 
 
@@ -72,7 +72,7 @@ class _RowFit:
     """All that the rows say about `shared`, with each row's `usual` and `own` integrated out."""
 
     def __init__(
-        self, known: Likeness, noise: float, seen: list[list[int]], answers: list[Floats]
+        self, known: Kernel, noise: float, seen: list[list[int]], answers: list[Floats]
     ) -> None:
         count = len(known.labels)
         among = known.examples + known.labels + noise * np.eye(count) + _USUAL_VARIANCE

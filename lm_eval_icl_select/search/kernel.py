@@ -27,7 +27,7 @@ _ZONES = 4
 _INTERACTIONS = 0.25
 
 
-class Likeness(NamedTuple):
+class Kernel(NamedTuple):
     """Each is [prompts, known]. In `examples`, a prompt's variance about an unrelated one is 1."""
 
     examples: Floats
@@ -47,11 +47,11 @@ class Comparer:
         shots = np.array(known)
         self._known = self._by_example(shots).T.tocsr(), self._by_label(shots).T
 
-    def __call__(self, prompts: Sequence[Shots]) -> Likeness:
+    def __call__(self, prompts: Sequence[Shots]) -> Kernel:
         shots = np.array(prompts)
         overlap = (self._by_example(shots) @ self._known[0]).toarray()
         examples = (1 - _INTERACTIONS) * overlap + _INTERACTIONS * np.exp(2 * (overlap - 1))
-        return Likeness(examples, self._by_label(shots) @ self._known[1])
+        return Kernel(examples, self._by_label(shots) @ self._known[1])
 
     def _by_example(self, shots: NDArray[np.intp]) -> Any:
         places, roles = np.nonzero(self._roles)

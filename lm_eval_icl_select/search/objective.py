@@ -22,9 +22,9 @@ from lm_eval_icl_select.search.problem import Problem
 class Objective:
     problem: Problem
 
-    def vector(self, query: int, guide: Sequence[float]) -> Floats:
+    def vector(self, query: int, search_signal: Sequence[float]) -> Floats:
         """With choices, their centred figures, or only the margin if they differ by row."""
-        answer = np.array(guide)
+        answer = np.array(search_signal)
         if not self.problem.metric.has_choices:
             return answer
         if self.problem.has_labels:
@@ -49,7 +49,7 @@ class Objective:
     def _worth(self) -> dict[int, float] | None:
         """What getting each row right adds to a metric such as F1, when half of all are right."""
         metric, guides = self.problem.metric, self.problem.guides
-        if metric.follows_guide:
+        if metric.is_smoothable:
             return None
         right, wrong = [], []
         for query in guides:

@@ -20,7 +20,7 @@ from random import Random
 
 from lm_eval_icl_select.core.balance import BalancedDraw
 from lm_eval_icl_select.search.kernel import Floats
-from lm_eval_icl_select.search.posterior import Belief, History
+from lm_eval_icl_select.search.posterior import History, Posterior
 from lm_eval_icl_select.search.problem import Problem, Shots
 
 Request = tuple[Shots, list[int]]
@@ -52,42 +52,44 @@ class Policy:
         if history.rounds < BASELINE_ROUNDS:
             # Drawn as `random` draws them, because the gain is measured against these.
             shots = BalancedDraw(self.problem.pool, self.k)(random)
-            return [(shots, self._probe(history, shots, random) + self.problem.held_aside)]
+            return [(shots, self._probe(history, shots, random) + self.problem.held_out)]
         if len(history.tried) < _OPENING_PROMPTS:
             # Not balanced, so that the surrogate sees what the number of each label does.
             draws = (tuple(random.sample(range(len(self.problem.pool)), self.k)) for _ in range(99))
             if shots := next((one for one in draws if one not in history.tried), ()):
                 return [(shots, self._probe(history, shots, random))]
-        belief = Belief(history)
-        if self._has_stalled(history, belief):
+        posterior = Posterior(history)
+        if self._has_stalled(history, posterior):
             return []
-        children = self._children(history, belief, random)
+        children = self._children(history, posterior, random)
         rows = self._probe(history, tuple(one for shots in children for one in shots), random)
-        return [*self._race(history, belief, random), *((shots, rows) for shots in children)]
+        return [*self._race(history, posterior, random), *((shots, rows) for shots in children)]
 
-    def _has_stalled(self, history: History, belief: Belief) -> bool:
-        since = history.trials[belief.leader].proven_in
+    def _has_stalled(self, history: History, posterior: Posterior) -> bool:
+        since = history.trials[posterior.leader].proven_in
         if since is None:
             return False
         patience = min(max(_LEAST_PATIENCE, since // 2), _MOST_PATIENCE)
         waited = history.rounds - max(since, _OPENING_PROMPTS)
-        is_accuracy = self.problem.metric.has_choices and self.problem.metric.follows_guide
-        return waited >= patience or (is_accuracy and belief.estimates[belief.leader] >= _PERFECT)
+        is_accuracy = self.problem.metric.has_choices and self.problem.metric.is_smoothable
+        return waited >= patience or (
+            is_accuracy and posterior.estimates[posterior.leader] >= _PERFECT
+        )
 
-    def _race(self, history: History, belief: Belief, random: Random) -> list[Request]:
+    def _race(self, history: History, posterior: Posterior, random: Random) -> list[Request]:
         """Half of the guide rows first, and the rest only if the prompt is still in contention."""
-        for shots in islice(belief.estimates, _CONTENDERS):
+        for shots in islice(posterior.estimates, _CONTENDERS):
             trial, guides = history.trials[shots], self.problem.guides_for(shots)
             if left := [query for query in guides if query not in trial.answers]:
                 half = math.ceil(len(guides) / 2) - len(trial.answers)
                 return [(shots, self._spread(history, left, random)[: half if half > 0 else None])]
         return []
 
-    def _children(self, history: History, belief: Belief, random: Random) -> list[Shots]:
-        parent = random.choice(list(islice(belief.estimates, _PARENTS)))
+    def _children(self, history: History, posterior: Posterior, random: Random) -> list[Shots]:
+        parent = random.choice(list(islice(posterior.estimates, _PARENTS)))
         kept = int(self.k * _KEPT_SHARES[history.rounds % len(_KEPT_SHARES)])
         # A better example usually upsets the balance of labels, which the next round can restore.
-        rate = partial(belief.predict, forgives_bias=history.rounds % 2 == 0)
+        rate = partial(posterior.predict, forgives_bias=history.rounds % 2 == 0)
         children: list[Shots] = []
         for _ in range(_CHILDREN):
             children += self._climb(parent, kept, rate, history.tried.union(children), random)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_eval_icl_select.search.gaussian_process import Surrogate
+from lm_eval_icl_select.search.gaussian_process import GaussianProcess
 from lm_eval_icl_select.search.kernel import Comparer, Floats
 from lm_eval_icl_select.search.objective import Objective
 from lm_eval_icl_select.search.problem import Problem, Shots
@@ -23,7 +23,7 @@ _FORGIVEN = 0.7
 
 
 @dataclass
-class Trial:
+class PromptResult:
     answers: dict[int, Floats] = field(default_factory=dict)
     """By guide row."""
     items: list[Any] = field(default_factory=list)
@@ -40,7 +40,7 @@ class History:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.objective = Objective(problem)
-        self.trials: dict[Shots, Trial] = {}
+        self.trials: dict[Shots, PromptResult] = {}
         self.tried: set[Shots] = set()
         self.rounds = 0
 
@@ -49,10 +49,10 @@ class History:
         guides = set(self.problem.guides_for(shots))
         self.rounds = measurement.round or 0
         self.tried.add(shots)
-        trial = self.trials[shots] = self.trials.pop(shots, Trial())
+        trial = self.trials[shots] = self.trials.pop(shots, PromptResult())
         metric = self.problem.metric
-        answers = metric.guide(measurement)
-        items = [] if metric.follows_guide else metric.items(measurement)
+        answers = metric.search_signal(measurement)
+        items = [] if metric.is_smoothable else metric.items(measurement)
         for place, query in enumerate(measurement.queries):
             if query in guides and query not in trial.answers:
                 trial.answers[query] = self.objective.vector(query, answers[place])
@@ -66,7 +66,7 @@ class History:
             del self.trials[next(iter(self.trials))]
 
 
-class Belief:
+class Posterior:
     def __init__(self, history: History) -> None:
         self._objective, self._trials = history.objective, dict(history.trials)
         self._likeness = Comparer(history.problem, list(self._trials))
@@ -76,7 +76,7 @@ class Belief:
                 rows.setdefault(query, {})[index] = answer
         self._rows = dict(sorted(rows.items()))
         self._among_known = self._likeness(list(self._trials))
-        self._surrogate = Surrogate(self._among_known, list(self._rows.values()))
+        self._surrogate = GaussianProcess(self._among_known, list(self._rows.values()))
 
     def predict(self, prompts: Sequence[Shots], forgives_bias: bool) -> Floats:
         vectors = self._surrogate.predict(self._likeness(prompts))

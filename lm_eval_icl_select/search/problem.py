@@ -38,14 +38,14 @@ class Problem:
         return len({example.choices for example in (*self.pool, *self.queries)}) == 1
 
     @cached_property
-    def held_aside(self) -> list[int]:
+    def held_out(self) -> list[int]:
         """Every second dev row of each label."""
         dev = [query for query, index in enumerate(self._in_pool) if index is None]
         return sorted(sorted(dev, key=lambda query: self.label(self.queries[query]))[1::2])
 
     @cached_property
     def guides(self) -> list[int]:
-        return sorted(set(range(len(self.queries))).difference(self.held_aside))
+        return sorted(set(range(len(self.queries))).difference(self.held_out))
 
     def guides_for(self, shots: Shots) -> list[int]:
         return [query for query in self.guides if self._in_pool[query] not in shots]

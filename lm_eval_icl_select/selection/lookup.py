@@ -10,7 +10,7 @@ from typing import NoReturn
 from lm_eval_icl_select.core.identity import ModelIdentity
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import ScoresError
-from lm_eval_icl_select.prompting.builder import Prompter, template_hash
+from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.objective import config_hash
 from lm_eval_icl_select.selection.mismatch import mismatch, other_format, other_objective
 from lm_eval_icl_select.selection.options import Options
@@ -22,8 +22,8 @@ from lm_eval_icl_select.storage.store import Store
 
 
 @dataclass(frozen=True)
-class Lookup:
-    prompter: Prompter
+class ScoreLookup:
+    builder: PromptBuilder
     model: ModelIdentity
     options: Options
     explicit_k: int | None
@@ -32,14 +32,14 @@ class Lookup:
         """The file in use. Only `random` may have none."""
         if self.options.icl_scores:
             return self._named(read_scores(Path(self.options.icl_scores).expanduser()))
-        task, store = self.prompter.task, Store(self.options.icl_dir)
+        task, store = self.builder.task, Store(self.options.icl_dir)
         if (stored := self.in_use()) or SELECTORS[task.template.selector].score is None:
             return stored
         everyone = store.score_files(task.task_name, self.model)
         # Another setting changes a server's answers too, so it is the likelier cause.
         namesakes = [file for file in everyone if file.scores.identity.may_be(self.model)]
         for file in self.own_files() or namesakes:
-            if cause := mismatch(self.prompter, file.scores):
+            if cause := mismatch(self.builder, file.scores):
                 self.rows(file)  # A changed template or row would be the cause behind it.
                 self.refuse(f"{file.path} was made {cause}.", like=file.scores)
         missing = f"There is no score file for {task.task_name} and {self.model} in {store.root}."
@@ -54,7 +54,7 @@ class Lookup:
 
     def own_files(self) -> list[StoredScores]:
         """This model's files for the task, in the order in which they are considered."""
-        task = self.prompter.task
+        task = self.builder.task
         group = task.requested_as if task.requested_as != task.task_name else None
 
         def has_other_overrides(file: StoredScores) -> bool:
@@ -69,7 +69,7 @@ class Lookup:
         """The first file that suits the evaluation, at the k asked for if there is one."""
         files = self.own_files()
         files.sort(key=lambda file: file.scores.num_fewshot != self.explicit_k)
-        return next((file for file in files if not mismatch(self.prompter, file.scores)), None)
+        return next((file for file in files if not mismatch(self.builder, file.scores)), None)
 
     def is_current(self, stored: StoredScores) -> bool:
         """Whether the task's template and data are still those that the file was made with."""
@@ -81,7 +81,7 @@ class Lookup:
 
     def rows(self, stored: StoredScores) -> dict[str, Row]:
         """The row of each example in the file, by id, as long as none of them has changed."""
-        scores, task = stored.scores, self.prompter.task
+        scores, task = stored.scores, self.builder.task
         reads_labels = task.draws_by_label
 
         def still_there(found: Mapping[str, list[Row]], key: str, answer: str | None) -> Row:
@@ -120,20 +120,18 @@ class Lookup:
 
     def refuse(self, cause: str, like: ScoreFile | None, **changes: object) -> NoReturn:
         """Raise with the command that scores for this evaluation, at the settings of `like`."""
-        line = score_command(
-            self.prompter, self.model, self.options, self.explicit_k, like, changes
-        )
+        line = score_command(self.builder, self.model, self.options, self.explicit_k, like, changes)
         raise ScoresError(f"{cause}\nTo score for this evaluation, run:\n{line}")
 
     def _named(self, stored: StoredScores) -> StoredScores:
-        scores, selector = stored.scores, self.prompter.task.template.selector
+        scores, selector = stored.scores, self.builder.task.template.selector
         if scores.selector != selector:
             raise ScoresError(
                 f"{stored.path} holds the scores of {scores.selector}, not of {selector}. "
                 f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
             )
         # Another model's file was never going to describe this one, whatever its chat template.
-        if scores.identity.may_be(self.model) and (cause := other_format(self.prompter, scores)):
+        if scores.identity.may_be(self.model) and (cause := other_format(self.builder, scores)):
             self.refuse(f"{stored.path} was made {cause}.", like=scores)
         return stored
 
@@ -144,7 +142,7 @@ class Lookup:
 
     def _scores_of_sibling(self, store: Store) -> ScoreFile | None:
         """A file of a selector that shares this one's runs: at its settings, scoring is free."""
-        template = self.prompter.task.template
+        template = self.builder.task.template
         needs = set(SELECTORS[template.selector].needs)
         files = (
             stored.scores

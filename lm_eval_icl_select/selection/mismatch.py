@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.objective import helpers_hash, objective_hash
 from lm_eval_icl_select.prompting.task import TemplateTask
 from lm_eval_icl_select.storage.score_file import Provenance, ScoreFile
 
 
-def mismatch(prompter: Prompter, scores: ScoreFile) -> str | None:
+def mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     """Ends a sentence that starts with the file and "was made". None if the file suits."""
     return (
-        other_format(prompter, scores)
-        or other_objective(prompter.task, scores.made)
-        or _other_generation(prompter.task, scores.made)
-        or _other_model_settings(prompter, scores.made)
-        or _other_tokenisation(prompter, scores)
+        other_format(builder, scores)
+        or other_objective(builder.task, scores.made)
+        or _other_generation(builder.task, scores.made)
+        or _other_model_settings(builder, scores.made)
+        or _other_tokenisation(builder, scores)
     )
 
 
-def other_format(prompter: Prompter, scores: ScoreFile) -> str | None:
+def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     # The file of `random` is only a pool, which suits any format.
-    if not scores.made.runs or scores.prompt_format == prompter.format:
+    if not scores.made.runs or scores.prompt_format == builder.format:
         return None
-    return f"with {scores.prompt_format}, and this evaluation has {prompter.format}"
+    return f"with {scores.prompt_format}, and this evaluation has {builder.format}"
 
 
 def other_objective(task: TemplateTask, made: Provenance) -> str | None:
@@ -67,16 +67,16 @@ def _other_generation(task: TemplateTask, made: Provenance) -> str | None:
     return f"with other --gen_kwargs: {', '.join(differences)}" if differences else None
 
 
-def _other_model_settings(prompter: Prompter, made: Provenance) -> str | None:
-    if prompter.lm is None or made.model_settings is None:
+def _other_model_settings(builder: PromptBuilder, made: Provenance) -> str | None:
+    if builder.lm is None or made.model_settings is None:
         return None
-    names = made.model_settings.differences(prompter.model_settings)
+    names = made.model_settings.differences(builder.model_settings)
     return f"with another {', '.join(names)} in --model_args" if names else None
 
 
-def _other_tokenisation(prompter: Prompter, scores: ScoreFile) -> str | None:
+def _other_tokenisation(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     theirs = scores.made.tokenisation
-    ours = theirs and prompter.tokenisation(example.text for example in scores.examples)
+    ours = theirs and builder.tokenisation(example.text for example in scores.examples)
     if theirs is None or ours is None:
         return None
     if ours.texts != theirs.texts:

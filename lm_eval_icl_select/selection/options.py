@@ -54,7 +54,7 @@ class Options(BaseModel, frozen=True):
             return not selector.keeps_order
         return self.icl_order != "ranked"
 
-    def add_ons(self) -> dict[str, Any]:
+    def non_default(self) -> dict[str, Any]:
         """The options in use that change the prompt or the metric."""
         return self.model_dump(
             mode="json",

@@ -14,7 +14,7 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.storage.score_file import ScoredExample
 
 T = TypeVar("T")
-MOST_ORDERS_PROBED = 24
+MAX_ORDERS_PROBED = 24
 
 
 def ranked(
@@ -87,7 +87,7 @@ def orders_to_probe(items: Sequence[T], seed: int) -> list[list[T]]:
     places = tuple(range(len(items)))
     orders = dict.fromkeys(permutations(places) if len(items) <= 4 else [places])
     random = Random(f"orders {seed}")
-    while len(items) > 4 and len(orders) < MOST_ORDERS_PROBED:
+    while len(items) > 4 and len(orders) < MAX_ORDERS_PROBED:
         orders[tuple(random.sample(places, len(places)))] = None
     return [[items[place] for place in order] for order in orders]
 

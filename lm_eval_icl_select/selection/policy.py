@@ -13,7 +13,7 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.prompting.calibration import most_even_order
 from lm_eval_icl_select.prompting.task import TemplateTask
-from lm_eval_icl_select.prompting.window import draw_rows, report_reduction, settle_k
+from lm_eval_icl_select.prompting.window import draw_rows, report_reduction, resolve_num_fewshot
 from lm_eval_icl_select.selection import picking
 from lm_eval_icl_select.selection.advice import (
     how_to_fill_prompts,
@@ -21,14 +21,14 @@ from lm_eval_icl_select.selection.advice import (
     largest_pool,
     smallest_pool,
 )
-from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.options import Options
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     shots: list[Row]
     source: StoredScores | None
     repeats_of_test: int | None = None
@@ -49,7 +49,7 @@ class Choice:
         }
 
 
-def check_add_ons(task: TemplateTask, options: Options, k: int | None) -> int | None:
+def check_options(task: TemplateTask, options: Options, k: int | None) -> int | None:
     """Refuse options that cannot apply. Gives the k asked for, which a pattern may imply."""
     by_label = options.pattern or options.icl_balance or options.icl_order == "probe"
     if by_label and not task.has_labels:
@@ -75,10 +75,10 @@ def check_add_ons(task: TemplateTask, options: Options, k: int | None) -> int | 
     return len(picking.as_labels(options.pattern, task.splits.labels or ())) or k
 
 
-def choose(lookup: Lookup, seed: int, needs_labels: bool = True) -> Choice:
+def choose(lookup: ScoreLookup, seed: int, needs_labels: bool = True) -> Selection:
     if lookup.explicit_k == 0:
-        return Choice([], None)
-    task, stored = lookup.prompter.task, lookup.find()
+        return Selection([], None)
+    task, stored = lookup.builder.task, lookup.find()
     scores = stored.scores if stored else None
     if stored:
         rows, repeats = lookup.rows(stored), stored.scores.made.repeats_of_test
@@ -91,22 +91,24 @@ def choose(lookup: Lookup, seed: int, needs_labels: bool = True) -> Choice:
         )
     else:
         drawn = draw_rows(
-            lookup.prompter, task.splits.sizes.pool, 0, DEFAULT_SCORE_SEED, task.draws_by_label
+            lookup.builder, task.splits.sizes.pool, 0, DEFAULT_SCORE_SEED, task.draws_by_label
         )
         rows, repeats = {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
 
-    k = settle_k(lookup.prompter, lookup.explicit_k, (scores or task.template).num_fewshot)
+    k = resolve_num_fewshot(
+        lookup.builder, lookup.explicit_k, (scores or task.template).num_fewshot
+    )
     if scores:
         _report(lookup, scores, k)
     shots = pick_shots(lookup, scores, rows, k, seed, needs_labels)
     if lookup.options.icl_order == "probe":
         orders = picking.orders_to_probe(shots, seed)
-        shots = most_even_order(lookup.prompter, orders, probe_rows(task, scores, rows))
-    return Choice(shots, stored, repeats)
+        shots = most_even_order(lookup.builder, orders, probe_rows(task, scores, rows))
+    return Selection(shots, stored, repeats)
 
 
 def pick_shots(
-    lookup: Lookup,
+    lookup: ScoreLookup,
     scores: ScoreFile | None,
     rows: Mapping[str, Row],
     k: int,
@@ -117,7 +119,7 @@ def pick_shots(
     picked = _pick(lookup, _ranking(lookup, scores, rows, k, seed), k, seed)
     shots = [rows[example.id] for example in picked]
     if needs_labels:
-        require_labels(lookup.prompter.task, shots)
+        require_labels(lookup.builder.task, shots)
     return with_random_labels(shots, seed) if lookup.options.icl_labels == "random" else shots
 
 
@@ -149,13 +151,13 @@ def describe(row: Row) -> str:
 
 
 def _ranking(
-    lookup: Lookup, scores: ScoreFile | None, rows: Mapping[str, Row], k: int, seed: int
+    lookup: ScoreLookup, scores: ScoreFile | None, rows: Mapping[str, Row], k: int, seed: int
 ) -> list[Example]:
-    selector = SELECTORS[lookup.prompter.task.template.selector]
+    selector = SELECTORS[lookup.builder.task.template.selector]
     if not (scores and selector.score):
         _require(lookup, scores, k, len(rows))
         pool = [row.example for row in rows.values()]
-        if not lookup.prompter.task.draws_by_label:
+        if not lookup.builder.task.draws_by_label:
             pool = [replace(example, label=None) for example in pool]
         return [rows[one.id].example for one in picking.random_ranking(pool, k, seed)]
     if scores.ordered_set and len(scores.ordered_set) != k:
@@ -173,8 +175,8 @@ def _ranking(
     return [rows[one.id].example for one in usable]
 
 
-def _pick(lookup: Lookup, ranking: list[Example], k: int, seed: int) -> list[Example]:
-    task, options = lookup.prompter.task, lookup.options
+def _pick(lookup: ScoreLookup, ranking: list[Example], k: int, seed: int) -> list[Example]:
+    task, options = lookup.builder.task, lookup.options
     if options.pattern:
         return picking.take_pattern(ranking, options.pattern)
     picked = picking.take_balanced(ranking, k) if options.icl_balance else ranking[:k]
@@ -188,9 +190,9 @@ def _pick(lookup: Lookup, ranking: list[Example], k: int, seed: int) -> list[Exa
     )
 
 
-def _report(lookup: Lookup, scores: ScoreFile, k: int) -> None:
+def _report(lookup: ScoreLookup, scores: ScoreFile, k: int) -> None:
     if scores.made.reduced_from and lookup.explicit_k is None and k == scores.num_fewshot:
-        report_reduction(lookup.prompter, scores.made.reduced_from, k)
+        report_reduction(lookup.builder, scores.made.reduced_from, k)
     if not scores.made.complete and scores.made.search_seed is not None:
         logger.info("%s: this is the best prompt of a search that could go on.", scores.task)
     elif not scores.made.complete:
@@ -202,10 +204,10 @@ def _report(lookup: Lookup, scores: ScoreFile, k: int) -> None:
         )
 
 
-def _require(lookup: Lookup, scores: ScoreFile | None, k: int, available: int) -> None:
+def _require(lookup: ScoreLookup, scores: ScoreFile | None, k: int, available: int) -> None:
     if k <= available:
         return
-    task = lookup.prompter.task
+    task = lookup.builder.task
     pool = scores.made.pool if scores else available
     what = "have a score" if scores and scores.score_name else "are in the pool"
     cause = f"{task.task_name}: {k} examples were asked for, but only {available} {what}."
@@ -213,9 +215,9 @@ def _require(lookup: Lookup, scores: ScoreFile | None, k: int, available: int) -
     lookup.refuse(cause + smaller, like=scores, subsets=None, **_larger_pool(lookup, pool, k))
 
 
-def _larger_pool(lookup: Lookup, pool: int, k: int) -> dict[str, int]:
+def _larger_pool(lookup: ScoreLookup, pool: int, k: int) -> dict[str, int]:
     """The `--pool` that scoring at `k` needs, if `pool` will not do. Raises if none will."""
-    task = lookup.prompter.task
+    task = lookup.builder.task
     if pool >= smallest_pool(task, k):
         return {}
     if (larger := largest_pool(task, 2 * k)) < smallest_pool(task, k):

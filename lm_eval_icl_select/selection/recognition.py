@@ -25,7 +25,7 @@ from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.identity import ModelIdentity, ReferenceAnswers, ReferenceRequest
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, UsageError
-from lm_eval_icl_select.prompting.builder import Prompter, template_hash
+from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.objective import samples_answers
 from lm_eval_icl_select.storage.run_log import RunLog, read_log
 from lm_eval_icl_select.storage.store import Store
@@ -56,31 +56,35 @@ def hides_weights(lm: LM, named: ModelIdentity) -> bool:
     return lm is not None and (not named.has_weight_hash or is_remote(lm) or is_users_class)
 
 
-def evaluated_identity(prompter: Prompter, named: ModelIdentity, store: Store) -> ModelIdentity:
+def evaluated_identity(builder: PromptBuilder, named: ModelIdentity, store: Store) -> ModelIdentity:
     """The identity under which to look for score files. It asks only if some may be its own."""
-    if not hides_weights(prompter.lm, named):
+    if not hides_weights(builder.lm, named):
         return named
-    files = store.score_files(prompter.task.task_name, named)
+    files = store.score_files(builder.task.task_name, named)
     if not any(file.scores.identity.may_be(named) for file in files):
         return named
-    return Recogniser([prompter], named, store).stored_identity() or named.with_answers(_UNSTORED)
+    return ModelRecogniser([builder], named, store).stored_identity() or named.with_answers(
+        _UNSTORED
+    )
 
 
-class Recogniser:
+class ModelRecogniser:
     """Matches one loaded model against the stored models of its name."""
 
-    def __init__(self, prompters: Sequence[Prompter], named: ModelIdentity, store: Store) -> None:
+    def __init__(
+        self, prompters: Sequence[PromptBuilder], named: ModelIdentity, store: Store
+    ) -> None:
         """`prompters` has the model with each task of the command."""
-        self._task_names = [prompter.task.task_name for prompter in prompters]
+        self._task_names = [builder.task.task_name for builder in prompters]
         self._lm, self._named, self._store = prompters[0].lm, named, store
         self._answers: dict[str, list[Answers]] = {}
-        self._prompters: dict[str, Prompter] = {}
+        self._prompters: dict[str, PromptBuilder] = {}
         self._requests: dict[str, list[ReferenceRequest]] = {}
         errors = []
-        for template, prompter in {each.task.template.name: each for each in prompters}.items():
+        for template, builder in {each.task.template.name: each for each in prompters}.items():
             try:
-                self._requests[template] = _requests_for(prompter)
-                self._prompters[template] = prompter
+                self._requests[template] = _requests_for(builder)
+                self._prompters[template] = builder
             except IclSelectError as error:  # That task fails by itself, and the others go on.
                 errors.append(error)
         if not self._prompters:
@@ -178,70 +182,70 @@ class Recogniser:
         if not identity.weights.answers:
             # Logs with no reference beside them are checked against their own first answers.
             for template in self._prompters.keys() - {found.template for found in references}:
-                prompter = self._prompters[template]
-                if requests := next(self._logged_requests(prompter), None):
-                    verdicts.append(self._agrees(prompter, requests, _TOLERANCE_FOR_LOGS))
+                builder = self._prompters[template]
+                if requests := next(self._logged_requests(builder), None):
+                    verdicts.append(self._agrees(builder, requests, _TOLERANCE_FOR_LOGS))
         known = [verdict for verdict in verdicts if verdict is not None]
         return all(known) if known else None
 
-    def _logged_requests(self, prompter: Prompter) -> Iterator[list[ReferenceRequest]]:
-        for path in self._store.logs_of(self._named, prompter.task.template.name):
+    def _logged_requests(self, builder: PromptBuilder) -> Iterator[list[ReferenceRequest]]:
+        for path in self._store.logs_of(self._named, builder.task.template.name):
             with suppress(IclSelectError, KeyError), read_log(path) as log:
-                if log and (requests := _requests_in(log, prompter)):
+                if log and (requests := _requests_in(log, builder)):
                     yield requests
 
     def _agrees(
-        self, prompter: Prompter, requests: Sequence[ReferenceRequest], tolerance: float
+        self, builder: PromptBuilder, requests: Sequence[ReferenceRequest], tolerance: float
     ) -> bool:
         """A model that disagrees with itself may differ from the stored answers by as much."""
         stored = [request.answer for request in requests]
-        if _distance(stored, self._asked(prompter, requests, 1)[0]) <= tolerance:
+        if _distance(stored, self._asked(builder, requests, 1)[0]) <= tolerance:
             return True
-        asks = self._asked(prompter, requests, _ASKS_WHEN_IN_DOUBT)
+        asks = self._asked(builder, requests, _ASKS_WHEN_IN_DOUBT)
         noise = fmean(_distance(first, second) for first, second in combinations(asks, 2))
         return fmean(_distance(stored, ask) for ask in asks) <= tolerance + _NOISE_ALLOWED * noise
 
     def _fresh_requests(self, template: str) -> list[ReferenceRequest]:
-        prompter, requests = self._prompters[template], self._requests[template]
-        pairs = zip(requests, self._asked(prompter, requests, 1)[0], strict=True)
+        builder, requests = self._prompters[template], self._requests[template]
+        pairs = zip(requests, self._asked(builder, requests, 1)[0], strict=True)
         return [request.model_copy(update={"answer": answer}) for request, answer in pairs]
 
     def _asked(
-        self, prompter: Prompter, requests: Sequence[ReferenceRequest], times: int
+        self, builder: PromptBuilder, requests: Sequence[ReferenceRequest], times: int
     ) -> list[Answers]:
         """Remembered, since every checkpoint of one name has the same requests."""
         key = digest([request.model_dump(exclude={"answer"}) for request in requests])
         asks = self._answers.setdefault(key, [])
         while len(asks) < times:
-            responses = respond(self._lm, _instances(prompter, requests))
+            responses = respond(self._lm, _instances(builder, requests))
             asks.append([_answer(response[0]) for response in responses])
         return asks[:times]
 
 
-def _requests_for(prompter: Prompter) -> list[ReferenceRequest]:
+def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
     """Short prompts that depend on the task alone, and not on a command's sizes."""
-    splits = prompter.task.splits
+    splits = builder.task.splits
     rows = splits.draw(_REQUESTS, _REQUESTS, DEFAULT_SCORE_SEED, not splits.takes_unlabelled)
     shots = [row for row in rows.pool[-_SHOTS:] if row.example.label is not None]
-    queries = (rows.dev or (rows.pool if splits.can_ask_pool else splits.test))[:_REQUESTS]
-    fitting = [query for query in queries if prompter.fits(prompter.render([], query))]
+    queries = (rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test))[:_REQUESTS]
+    fitting = [query for query in queries if builder.fits(builder.render([], query))]
     requests = [
-        _stored(prompter, query, request, answer=0.0)
+        _stored(builder, query, request, answer=0.0)
         for query in fitting or queries
-        for request in prompter.build(shots, query).choices[:_CHOICES_PER_ROW]
+        for request in builder.build(shots, query).choices[:_CHOICES_PER_ROW]
     ]
     if not requests:
-        raise UsageError(f"{prompter.task.task_name} has no labelled rows. Check its data.")
+        raise UsageError(f"{builder.task.task_name} has no labelled rows. Check its data.")
     return requests[:_REQUESTS]
 
 
-def _requests_in(log: RunLog, prompter: Prompter) -> list[ReferenceRequest]:
+def _requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
     """The first requests of a run of this task. Raises KeyError if it had other rows."""
-    header, task = log.header, prompter.task
+    header, task = log.header, builder.task
     settings = header.settings
     is_comparable = (
         header.kind in ("subsets", "search", "zero_shot")
-        and settings["prompt_format"] == prompter.format.model_dump()
+        and settings["prompt_format"] == builder.format.model_dump()
         and settings.get("generation") == task.config.generation_kwargs
         and not samples_answers(task)
     )
@@ -259,20 +263,20 @@ def _requests_in(log: RunLog, prompter: Prompter) -> list[ReferenceRequest]:
     measurement, requests = log.at(0), []
     shots = [pool[index] for index in measurement.shots]
     for place, query in enumerate(measurement.queries[:_REQUESTS]):
-        prompt = prompter.build(shots[: measurement.shown[place]], queries[query])
+        prompt = builder.build(shots[: measurement.shown[place]], queries[query])
         answers: Answers = list(measurement.values[place])
         if not answers and measurement.responses:  # A generated text has no log-likelihood.
             answers = [_answer(measurement.responses[place][0])]
         for request, answer in zip(prompt.choices[:_CHOICES_PER_ROW], answers, strict=False):
-            requests.append(_stored(prompter, queries[query], request, answer))
+            requests.append(_stored(builder, queries[query], request, answer))
     return requests[:_REQUESTS]
 
 
 def _stored(
-    prompter: Prompter, query: Row, request: Instance, answer: float | str
+    builder: PromptBuilder, query: Row, request: Instance, answer: float | str
 ) -> ReferenceRequest:
     context, argument = request.args[:2]
-    if samples_answers(prompter.task):
+    if samples_answers(builder.task):
         argument = {**argument, "do_sample": False, "temperature": 0.0}
     is_json_chat = isinstance(context, tuple)
     return ReferenceRequest(
@@ -285,19 +289,21 @@ def _stored(
     )
 
 
-def _rows_of(prompter: Prompter, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
+def _rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
     """Each request's row, if the task still has it with the same label."""
-    splits, keys = prompter.task.splits, [request.row for request in requests]
+    splits, keys = builder.task.splits, [request.row for request in requests]
     found = [splits.find_in_dev_split(keys), splits.find_in_pool_split(keys)]
     rows = [row for by_key in found for same_key in by_key.values() for row in same_key]
     known = {(row.key, row.example.label): row for row in (*splits.test[:_REQUESTS], *rows[::-1])}
     return [known.get((request.row, request.label)) for request in requests]
 
 
-def _instances(prompter: Prompter, requests: Sequence[ReferenceRequest]) -> list[list[Instance]]:
+def _instances(
+    builder: PromptBuilder, requests: Sequence[ReferenceRequest]
+) -> list[list[Instance]]:
     """One prompt for each request."""
     prompts = []
-    for request, row in zip(requests, _rows_of(prompter, requests), strict=True):
+    for request, row in zip(requests, _rows_of(builder, requests), strict=True):
         context: Any = request.context
         if request.is_json_chat:
             from lm_eval.models.api_models import JsonChatStr
@@ -305,7 +311,7 @@ def _instances(prompter: Prompter, requests: Sequence[ReferenceRequest]) -> list
             context = JsonChatStr(context)
         request_type = "loglikelihood" if isinstance(request.argument, str) else "generate_until"
         arguments = (context, deepcopy(request.argument))
-        metadata = (prompter.task.task_name, REFERENCE_DOC_ID, 1)
+        metadata = (builder.task.task_name, REFERENCE_DOC_ID, 1)
         prompts.append([Instance(request_type, row or {}, arguments, 0, metadata)])
     return prompts
 

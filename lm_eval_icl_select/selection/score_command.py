@@ -12,7 +12,7 @@ from lm_eval_icl_select._util.folders import is_installed
 from lm_eval_icl_select.backends.loading import is_hugging_face
 from lm_eval_icl_select.core.identity import ModelIdentity
 from lm_eval_icl_select.core.shell import ModelSpec, as_argument, command, format_flags
-from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import TemplateTask
 from lm_eval_icl_select.selection.mismatch import has_metric
 from lm_eval_icl_select.selection.options import Options
@@ -22,7 +22,7 @@ from lm_eval_icl_select.storage.store import Store
 
 
 def score_command(
-    prompter: Prompter,
+    builder: PromptBuilder,
     model: ModelIdentity,
     options: Options,
     k: int | None,
@@ -31,7 +31,7 @@ def score_command(
     spec: ModelSpec | None = None,
 ) -> str:
     """With the sizes of `like`, and then `changes`. `spec` names the model, if that is known."""
-    task, lm, store = prompter.task, prompter.lm, Store(options.icl_dir)
+    task, lm, store = builder.task, builder.lm, Store(options.icl_dir)
     source = Path((task.config.metadata or {}).get("config_source", "inline"))
     flags: dict[str, object] = {
         "tasks": task.requested_as,
@@ -42,12 +42,12 @@ def score_command(
         "set_aside": options.icl_set_aside or None,
         "confirm_run_unsafe_code": bool(getattr(task, "UNSAFE_CODE", False)),
         "dir": options.icl_dir,
-        **format_flags(prompter.format),
+        **format_flags(builder.format),
         **changes,
     }
     if lm is None:
         spec = last_model(store.flags_path(model, task.template.name))
-    line = command("icl-select score", spec or model_spec_of(lm, model, prompter.model_args), flags)
+    line = command("icl-select score", spec or model_spec_of(lm, model, builder.model_args), flags)
     if is_hugging_face(lm) and not isinstance(lm.pretrained, str):
         line += "\n  For a model held in memory, pass the LM to lm_eval_icl_select.score."
     return line

@@ -13,7 +13,7 @@ import numpy as np
 
 from lm_eval_icl_select.analysis.uncertainty import Mean
 from lm_eval_icl_select.search.policy import BASELINE_ROUNDS
-from lm_eval_icl_select.search.posterior import Belief, History
+from lm_eval_icl_select.search.posterior import History, Posterior
 from lm_eval_icl_select.search.problem import Problem
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scoring, Selector
 from lm_eval_icl_select.storage.run_log import Measurement
@@ -32,21 +32,21 @@ def best_prompt(evidence: Evidence) -> Scoring:
         if 0 < measurement.round <= BASELINE_ROUNDS:
             baselines.append(measurement)
 
-    belief = Belief(history)
+    posterior = Posterior(history)
     best: dict[int, float] = {}
-    for shots, estimate in belief.estimates.items():
+    for shots, estimate in posterior.estimates.items():
         for index in shots:
             best.setdefault(index, estimate)
     counts = Counter(index for shots in history.tried for index in shots)
     diagnostics = {
         "prompts_tried": len(history.tried),
         "prompts_from_log": borrowed,
-        "guide_rows": len(history.trials[belief.leader].answers),
-        "held_aside_rows": len(history.problem.held_aside),
-        **_gain(run, checks.get(belief.leader), baselines),
+        "guide_rows": len(history.trials[posterior.leader].answers),
+        "held_aside_rows": len(history.problem.held_out),
+        **_gain(run, checks.get(posterior.leader), baselines),
     }
     estimates = [Estimate(best.get(one), None, counts[one]) for one in range(len(evidence.pool))]
-    return Scoring(estimates, belief.leader, diagnostics)
+    return Scoring(estimates, posterior.leader, diagnostics)
 
 
 def _gain(
@@ -55,12 +55,12 @@ def _gain(
     if check is None or min(len(baselines), len(check.queries)) < 2:
         return {}
 
-    def held_aside(measurement: Measurement) -> list[float]:
+    def held_out(measurement: Measurement) -> list[float]:
         items = dict(zip(measurement.queries, run.metric.items(measurement), strict=True))
-        return run.metric.shares([items[query] for query in check.queries])
+        return run.metric.row_values([items[query] for query in check.queries])
 
-    found, *random = table = np.array([held_aside(one) for one in (check, *baselines)])
-    gain = Mean.of(run.metric.sign * (found - random), run.metric.is_share_right(table.flat))
+    found, *random = table = np.array([held_out(one) for one in (check, *baselines)])
+    gain = Mean.of(run.metric.sign * (found - random), run.metric.is_binary(table.flat))
     low, high = gain.interval(lowest=-1)
     return {
         "held_aside_found": float(found.mean()),

@@ -45,7 +45,7 @@ class Store:
         return next(known, self.root / "results" / _model_folder(model) / file_name(task) / name)
 
     def study_path(self, study: StudyFile) -> Path:
-        variant = digest([study.subject, study.size, study.seeds])[:8]
+        variant = digest([study.study_key, study.size, study.seeds])[:8]
         folder = self.root / "studies" / _model_folder(study.model) / file_name(study.template)
         return folder / f"{study.name}-{variant}.json"
 

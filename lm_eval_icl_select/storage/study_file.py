@@ -74,7 +74,7 @@ class StudyFile(Conclusions, frozen=True):
     created: AwareDatetime
 
     @property
-    def subject(self) -> list[object]:
+    def study_key(self) -> list[object]:
         """What was studied, of one model and template."""
         return [self.name, self.selectors, self.num_fewshot, self.variant]
 

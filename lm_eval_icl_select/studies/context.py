@@ -11,27 +11,27 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.evaluation.evaluator import Bench
+from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator
 from lm_eval_icl_select.evaluation.setting import rows_on_test
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.prompting.window import settle_k
-from lm_eval_icl_select.scoring.loaded_model import Subject
-from lm_eval_icl_select.scoring.plan import Job, plan_job
-from lm_eval_icl_select.scoring.results import scores_from_logs, stand_in_scores
-from lm_eval_icl_select.scoring.score_index import Shelf
-from lm_eval_icl_select.selection.lookup import Lookup
+from lm_eval_icl_select.prompting.window import resolve_num_fewshot
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job
+from lm_eval_icl_select.scoring.results import placeholder_scores, scores_from_logs
+from lm_eval_icl_select.scoring.score_index import ScoreIndex
+from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.picking import ranked
-from lm_eval_icl_select.selection.policy import check_add_ons, pick_shots, require_labels
+from lm_eval_icl_select.selection.policy import check_options, pick_shots, require_labels
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
 
 @dataclass(frozen=True)
-class Source:
+class SelectorScores:
     """One selector's scores, ready to pick from."""
 
-    lookup: Lookup
+    lookup: ScoreLookup
     scores: ScoreFile
     rows: Mapping[str, Row]
 
@@ -46,39 +46,39 @@ class Source:
         order = ranked(self.scores.examples, highest_first)
         return [self.rows[one.id] for one in order if one.score is not None]
 
-    def prompts(self, k: int, seeds: Sequence[int], **add_ons: Any) -> list[list[Row]]:
+    def prompts(self, k: int, seeds: Sequence[int], **non_default: Any) -> list[list[Row]]:
         """What `lm_eval` would show at each seed."""
-        lookup = replace(self.lookup, options=self.lookup.options.model_copy(update=add_ons))
-        check_add_ons(lookup.prompter.task, lookup.options, k)
+        lookup = replace(self.lookup, options=self.lookup.options.model_copy(update=non_default))
+        check_options(lookup.builder.task, lookup.options, k)
         return [pick_shots(lookup, self.scores, self.rows, k, seed) for seed in seeds]
 
     def labelled(self, shots: list[Row]) -> list[Row]:
-        require_labels(self.lookup.prompter.task, shots)
+        require_labels(self.lookup.builder.task, shots)
         return shots
 
 
-class Lab:
+class StudyContext:
     """A study is designed twice. The rehearsal gets made-up scores where real ones would need the
     model, and so finds both its mistakes and the jobs to score before any time is spent.
     """
 
     def __init__(
-        self, subject: Subject, spec: StudySpec, tasks: Sequence[SelectingTask], unlimited: bool
+        self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[SelectingTask], unlimited: bool
     ) -> None:
         """`unlimited` plans the jobs with no budget, as a dry run prices them."""
         self._budget = None if unlimited else spec.scoring.budget
-        self.subject, self.spec, self.seeds = subject, spec, spec.seed_values
+        self.loaded, self.spec, self.seeds = loaded, spec, spec.seed_values
         self._random = next(task for task in tasks if task.template.selector == "random")
         self.tasks = [task for task in tasks if task is not self._random]
-        self.shelf = Shelf(subject, spec, [*self.tasks, self._random])
-        self.jobs: dict[object, Job] = {}
+        self.score_index = ScoreIndex(loaded, spec, [*self.tasks, self._random])
+        self.jobs: dict[object, ScoringJob] = {}
         self.picks_hashes: dict[str, None] = {}
-        self._scored: Mapping[Job, ScoreFile] | None = None
+        self._scored: Mapping[ScoringJob, ScoreFile] | None = None
         self._pools, self._metrics = set[object](), set[str]()
         self.random = self.scored_anew(self._random, num_fewshot=1)  # Its pool serves any k.
         (self.random_job,) = self.jobs.values()
 
-    def end_rehearsal(self, scored: Mapping[Job, ScoreFile]) -> None:
+    def end_planning(self, scored: Mapping[ScoringJob, ScoreFile]) -> None:
         self._scored = scored
 
     @property
@@ -91,7 +91,7 @@ class Lab:
 
     @cached_property
     def k(self) -> int:
-        stored_k = self.shelf.settings(self._random).num_fewshot
+        stored_k = self.score_index.settings(self._random).num_fewshot
         return self.k_or(stored_k or self._random.template.num_fewshot)
 
     @property
@@ -105,7 +105,9 @@ class Lab:
         return [pools] * (len(self._pools) > 1) + [metrics] * (len(self._metrics) > 1)
 
     def k_or(self, default: int) -> int:
-        return settle_k(self.random_job.planner.prompter, max(self.spec.ks, default=None), default)
+        return resolve_num_fewshot(
+            self.random_job.planner.builder, max(self.spec.ks, default=None), default
+        )
 
     def selecting_tasks(self) -> list[SelectingTask]:
         if not self.tasks:
@@ -115,7 +117,7 @@ class Lab:
             )
         return self.tasks
 
-    def ranking_sources(self, k: int | None = None) -> list[Source]:
+    def ranking_sources(self, k: int | None = None) -> list[SelectorScores]:
         """Of the selectors that score each example, and not a whole prompt."""
         whole = [
             one for one in self.selecting_tasks() if SELECTORS[one.template.selector].picks_set
@@ -130,23 +132,23 @@ class Lab:
             logger.info("Passing over %s: %s needs a ranking of examples.", names, self.spec.name)
         return [self.source(task, k) for task in self.tasks if task not in whole]
 
-    def source(self, task: SelectingTask, k: int | None = None) -> Source:
+    def source(self, task: SelectingTask, k: int | None = None) -> SelectorScores:
         """The scores in use that agree with the flags, or else new ones."""
         selector, k = SELECTORS[task.template.selector], k or self.k
         if not self.spec.scoring.sets_length:
-            if stored := self.shelf.own(task, k):
+            if stored := self.score_index.own(task, k):
                 logger.info("%s: using %s", task.task_name, stored.path)
                 return self.stored(task, stored)
-            if self.shelf.has_only_other_settings(task):
-                self.subject.lookup(task).find()  # It raises, and names what differs.
+            if self.score_index.has_only_other_settings(task):
+                self.loaded.lookup(task).find()  # It raises, and names what differs.
         return self.scored_anew(task, **({"num_fewshot": k} if selector.picks_set else {}))
 
-    def stored(self, task: SelectingTask, stored: StoredScores) -> Source:
-        lookup = self.subject.lookup(task)
+    def stored(self, task: SelectingTask, stored: StoredScores) -> SelectorScores:
+        lookup = self.loaded.lookup(task)
         self.picks_hashes[stored.scores.picks_hash] = None
-        return self._noted(Source(lookup, stored.scores, lookup.rows(stored)))
+        return self._noted(SelectorScores(lookup, stored.scores, lookup.rows(stored)))
 
-    def scored_anew(self, task: SelectingTask, **changes: Any) -> Source:
+    def scored_anew(self, task: SelectingTask, **changes: Any) -> SelectorScores:
         """From the logs, and never saved, since that would change what `lm_eval` uses."""
         key = (task.task_name, *sorted(changes.items()))
         if key not in self.jobs:
@@ -157,31 +159,31 @@ class Lab:
         elif job.is_logged:
             scores = scores_from_logs(job)
         else:
-            scores = stand_in_scores(job, key)
+            scores = placeholder_scores(job, key)
             if any(example.answer is None for example in scores.examples):
                 cause = (
                     f"{task.task_name} has unlabelled rows, so its picks must be labelled first."
                 )
                 job.lookup.refuse(cause, like=scores)
-        return self._noted(Source(job.lookup, scores, job.pool))
+        return self._noted(SelectorScores(job.lookup, scores, job.pool))
 
-    def job(self, task: SelectingTask, **changes: Any) -> Job:
+    def job(self, task: SelectingTask, **changes: Any) -> ScoringJob:
         spec = replace(
-            self.shelf.settings(task), budget=self._budget, limit=self.spec.limit, **changes
+            self.score_index.settings(task), budget=self._budget, limit=self.spec.limit, **changes
         )
-        return plan_job(task, self.subject, spec)
+        return plan_job(task, self.loaded, spec)
 
     @cached_property
-    def test(self) -> Bench:
-        return self.bench("test", rows_on_test(self._random, self.spec.limit))
+    def test(self) -> CachedEvaluator:
+        return self.evaluator("test", rows_on_test(self._random, self.spec.limit))
 
-    def _noted(self, source: Source) -> Source:
+    def _noted(self, source: SelectorScores) -> SelectorScores:
         made = source.scores.made
         self._pools.add((made.pool_flag, made.dev_flag, made.score_seed))
         if SELECTORS[source.name].has_metric:
             self._metrics.add(made.metric or "acc")
         return source
 
-    def bench(self, split: str, rows: Iterable[Row]) -> Bench:
+    def evaluator(self, split: str, rows: Iterable[Row]) -> CachedEvaluator:
         name = f"{self.title} {self.spec.name} on {split}"
-        return Bench(name, self.random_job.planner, list(rows))
+        return CachedEvaluator(name, self.random_job.planner, list(rows))

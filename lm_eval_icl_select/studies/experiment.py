@@ -11,12 +11,12 @@ import numpy as np
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.analysis.uncertainty import Mean, Table, between_seeds, paired
 from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.evaluation.evaluator import Ask, Bench
+from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.setting import metric_on_test
-from lm_eval_icl_select.prompting.calibration import evenness
+from lm_eval_icl_select.prompting.calibration import prediction_entropy
 from lm_eval_icl_select.selection.picking import orders_to_probe
 from lm_eval_icl_select.storage.study_file import Conclusions, Finding, Point
-from lm_eval_icl_select.studies.context import Lab
+from lm_eval_icl_select.studies.context import StudyContext
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Arm:
     x: float | None = None
     text: str | None = None
     calibrated: bool = False
-    probes: Bench | None = None
+    probes: CachedEvaluator | None = None
     """Where each prompt's orders are tried, to keep the one with the most even predictions."""
 
 
@@ -51,48 +51,51 @@ def versus_random(
 
 
 @dataclass(frozen=True)
-class Trial:
-    lab: Lab
+class Experiment:
+    context: StudyContext
     level_name: str
     arms: Sequence[Arm]
     contrasts: Sequence[Contrast]
     x_name: str | None = None
     notes: Sequence[str] = field(default=())
 
-    def work(self) -> Iterator[tuple[Bench, list[Ask]]]:
+    def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]:
         """All that may be asked. Any order of a prompt costs the same, so none is probed here."""
-        for bench, arms in self._to_probe().items():
-            yield bench, [Ask(order) for orders in self._orders(arms) for order in orders]
+        for evaluator, arms in self._to_probe().items():
+            yield (
+                evaluator,
+                [PromptSpec(order) for orders in self._orders(arms) for order in orders],
+            )
         asks = [
-            Ask(shots[::-1] if arm.probes else shots, seed=seed)
+            PromptSpec(shots[::-1] if arm.probes else shots, seed=seed)
             for arm in self.arms
-            for shots, seed in zip(arm.prompts, self.lab.seeds, strict=True)
+            for shots, seed in zip(arm.prompts, self.context.seeds, strict=True)
         ]
-        yield self.lab.test, asks
+        yield self.context.test, asks
 
     def conclude(self) -> Conclusions:
-        lab, prompts, metric = self.lab, self._probed_prompts(), self._metric()
+        context, prompts, metric = self.context, self._probed_prompts(), self._metric()
         asks = [
-            Ask(shots, arm.calibrated, seed)
+            PromptSpec(shots, arm.calibrated, seed)
             for arm in self.arms
-            for shots, seed in zip(prompts[arm], lab.seeds, strict=True)
+            for shots, seed in zip(prompts[arm], context.seeds, strict=True)
         ]
         outcomes, shortened = [], 0
-        for answer in lab.test.answers(asks):
-            outcomes.append(np.array(metric.shares(metric.items(answer))))
+        for answer in context.test.answers(asks):
+            outcomes.append(np.array(metric.row_values(metric.items(answer))))
             shortened += sum(shown < len(answer.shots) for shown in answer.shown)
-        whole = np.reshape(outcomes, (len(self.arms), len(lab.seeds), -1))
+        whole = np.reshape(outcomes, (len(self.arms), len(context.seeds), -1))
         tables = dict(zip(self.arms, whole, strict=True))
-        is_share_right = metric.is_share_right(np.unique(whole))
+        is_share_right = metric.is_binary(np.unique(whole))
         return Conclusions(
             level_name=self.level_name,
             x_name=self.x_name,
             value_name=metric.heading,
             is_share_right=is_share_right,
             num_fewshot=sorted({len(ask.shots) for ask in asks}),
-            rows=len(lab.test.rows),
+            rows=len(context.test.rows),
             split="test",
-            seeds=lab.seeds,
+            seeds=context.seeds,
             points=[self._point(arm, prompts[arm], tables[arm], is_share_right) for arm in tables],
             findings=[_finding(contrast, tables, is_share_right) for contrast in self.contrasts],
             notes=[
@@ -102,33 +105,38 @@ class Trial:
         )
 
     def _metric(self) -> Metric:
-        rows = self.lab.test.rows
+        rows = self.context.test.rows
         if any(arm.calibrated for arm in self.arms):
             return Metric([row.example for row in rows])
-        return metric_on_test(self.lab.random_job.task, self.lab.random_job.spec.metric, rows)
+        return metric_on_test(
+            self.context.random_job.task, self.context.random_job.spec.metric, rows
+        )
 
-    def _to_probe(self) -> dict[Bench, list[Arm]]:
-        benches = dict.fromkeys(arm.probes for arm in self.arms if arm.probes)
-        return {bench: [arm for arm in self.arms if arm.probes is bench] for bench in benches}
+    def _to_probe(self) -> dict[CachedEvaluator, list[Arm]]:
+        evaluators = dict.fromkeys(arm.probes for arm in self.arms if arm.probes)
+        return {
+            evaluator: [arm for arm in self.arms if arm.probes is evaluator]
+            for evaluator in evaluators
+        }
 
     def _orders(self, arms: Sequence[Arm]) -> list[list[list[Row]]]:
-        pairs = (pair for arm in arms for pair in zip(arm.prompts, self.lab.seeds, strict=True))
+        pairs = (pair for arm in arms for pair in zip(arm.prompts, self.context.seeds, strict=True))
         return [orders_to_probe(shots, seed) for shots, seed in pairs]
 
     def _probed_prompts(self) -> dict[Arm, Sequence[Sequence[Row]]]:
         prompts = {arm: arm.prompts for arm in self.arms}
-        for bench, arms in self._to_probe().items():
+        for evaluator, arms in self._to_probe().items():
             cases = self._orders(arms)
-            answers = bench.answers([Ask(order) for orders in cases for order in orders])
-            each = iter([evenness(answer.values) for answer in answers])
+            answers = evaluator.answers([PromptSpec(order) for orders in cases for order in orders])
+            each = iter([prediction_entropy(answer.values) for answer in answers])
             best = iter([orders[np.argmax([next(each) for _ in orders])] for orders in cases])
-            prompts |= {arm: [next(best) for _ in self.lab.seeds] for arm in arms}
+            prompts |= {arm: [next(best) for _ in self.context.seeds] for arm in arms}
         return prompts
 
     def _point(
         self, arm: Arm, prompts: Sequence[Sequence[Row]], table: Table, is_share_right: bool
     ) -> Point:
-        mean, seeds = Mean.of(table, is_share_right), self.lab.seeds
+        mean, seeds = Mean.of(table, is_share_right), self.context.seeds
         return Point(
             series=arm.series,
             level=arm.level,

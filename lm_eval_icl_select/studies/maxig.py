@@ -12,8 +12,8 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.evaluation.setting import metric_on_test
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.selection.policy import probe_rows
-from lm_eval_icl_select.studies.context import Lab
-from lm_eval_icl_select.studies.experiment import Arm, Contrast, Trial, versus_random
+from lm_eval_icl_select.studies.context import StudyContext
+from lm_eval_icl_select.studies.experiment import Arm, Contrast, Experiment, versus_random
 
 _PATTERN_LENGTH = 4
 _PATTERNS = 16
@@ -21,29 +21,33 @@ _TOP_EXAMPLES = 10
 _DRAWS_PER_PATTERN = 50
 
 
-def patterns(lab: Lab) -> Trial:
+def patterns(context: StudyContext) -> Experiment:
     """Figs. 1 and 4: each place takes the best example left with its label."""
-    names = lab.random_job.task.splits.labels
-    if names is None or not lab.random_job.task.shows_choices:
+    names = context.random_job.task.splits.labels
+    if names is None or not context.random_job.task.shows_choices:
         raise UsageError(
-            f"The questions of {lab.title} share no list of labels, so it has no patterns. "
+            f"The questions of {context.title} share no list of labels, so it has no patterns. "
             "Choose another task or study."
         )
-    k = lab.k_or(_PATTERN_LENGTH)
-    sources, random = lab.ranking_sources(k), lab.random
+    k = context.k_or(_PATTERN_LENGTH)
+    sources, random = context.ranking_sources(k), context.random
     available = Counter(row.example.answer for row in random.rows.values())
     for source in sources:
         available &= Counter(row.example.answer for row in source.ranking())
     chosen = _patterns(
-        names, k, available, lab.spec.count or _PATTERNS, lab.random_job.spec.seed_of_scoring
+        names,
+        k,
+        available,
+        context.spec.count or _PATTERNS,
+        context.random_job.spec.seed_of_scoring,
     )
     if not chosen:
         raise UsageError(
-            f"{lab.title} has too few labelled examples for {k}. Score a larger --pool."
+            f"{context.title} has too few labelled examples for {k}. Score a larger --pool."
         )
     arms = {
         source.name: [
-            Arm(source.name, "/".join(one), source.prompts(k, lab.seeds, icl_labels=one))
+            Arm(source.name, "/".join(one), source.prompts(k, context.seeds, icl_labels=one))
             for one in chosen
         ]
         for source in (*sources, random)
@@ -57,68 +61,68 @@ def patterns(lab: Lab) -> Trial:
         f"These are {len(chosen)} of the {len(names) ** k:,} patterns, drawn from those that the "
         "pool can fill. --count asks for more."
     ] * (len(chosen) < len(names) ** k)
-    return Trial(
-        lab, "Pattern", [arm for own in arms.values() for arm in own], contrasts, notes=notes
+    return Experiment(
+        context, "Pattern", [arm for own in arms.values() for arm in own], contrasts, notes=notes
     )
 
 
-def labels(lab: Lab) -> Trial:
+def labels(context: StudyContext) -> Experiment:
     """Section 6.1: the same examples in the same order, with gold and with random labels."""
-    if not lab.random_job.task.shows_choices:
+    if not context.random_job.task.shows_choices:
         raise UsageError(
-            f"The examples of {lab.title} do not end in one of several choices, so they cannot be "
-            "given random labels. Choose another task or study."
+            f"The examples of {context.title} do not end in one of several choices, so they cannot "
+            "be given random labels. Choose another task or study."
         )
     arms, contrasts = [], []
-    for source in (*map(lab.source, lab.tasks), lab.random):
+    for source in (*map(context.source, context.tasks), context.random):
         gold, random = (
-            Arm(source.name, kind, source.prompts(lab.k, lab.seeds, icl_labels=kind))
+            Arm(source.name, kind, source.prompts(context.k, context.seeds, icl_labels=kind))
             for kind in ("gold", "random")
         )
         arms += [gold, random]
         contrasts.append(Contrast(f"{source.name}: random vs gold labels", [random], [gold]))
-    return Trial(lab, "Labels", arms, contrasts)
+    return Experiment(context, "Labels", arms, contrasts)
 
 
-def top(lab: Lab) -> Trial:
+def top(context: StudyContext) -> Experiment:
     """Section 6.2: each of the first examples of the ranking, as a prompt of one."""
-    random, arms, contrasts = Arm("random", "", lab.random.prompts(1, lab.seeds)), [], []
-    for source in lab.ranking_sources():
-        best = source.labelled(source.ranking()[: lab.spec.count or _TOP_EXAMPLES])
+    random, arms, contrasts = Arm("random", "", context.random.prompts(1, context.seeds)), [], []
+    for source in context.ranking_sources():
+        best = source.labelled(source.ranking()[: context.spec.count or _TOP_EXAMPLES])
         if not best:
             raise UsageError(f"{source.scores.task} has no scored example. Score it for longer.")
         own = [
             Arm(
                 source.name,
                 str(rank),
-                [[row]] * len(lab.seeds),
-                text=lab.random_job.task.as_shown(row),
+                [[row]] * len(context.seeds),
+                text=context.random_job.task.as_shown(row),
             )
             for rank, row in enumerate(best, 1)
         ]
         arms += own
         name = f"{source.name}: its top {len(own)} vs random"
         contrasts.append(versus_random(name, own, [random], len(own)))
-    return Trial(lab, "Rank", [*arms, random], contrasts)
+    return Experiment(context, "Rank", [*arms, random], contrasts)
 
 
-def addons(lab: Lab) -> Trial:
+def addons(context: StudyContext) -> Experiment:
     """Section 5.2: order probing, calibration, and both."""
-    task = lab.random_job.task
+    task = context.random_job.task
     if not task.has_choices:
         raise UsageError(
-            f"{lab.title} is not multiple-choice, so it has no probabilities to calibrate or "
+            f"{context.title} is not multiple-choice, so it has no probabilities to calibrate or "
             "probe. Choose another task or study."
         )
-    content_free_rows(task, lab.test.rows[:1])  # It raises if the task cannot be calibrated.
-    can_probe = task.has_labels and lab.k > 1
+    content_free_rows(task, context.test.rows[:1])  # It raises if the task cannot be calibrated.
+    can_probe = task.has_labels and context.k > 1
     arms, contrasts = [], []
-    for source in (*map(lab.source, lab.tasks), lab.random):
-        prompts = source.prompts(lab.k, lab.seeds)
+    for source in (*map(context.source, context.tasks), context.random):
+        prompts = source.prompts(context.k, context.seeds)
         plain = Arm(source.name, "neither", prompts)
         others = [Arm(source.name, "calibration", prompts, calibrated=True)]
         if can_probe:
-            dev = lab.bench("dev", probe_rows(task, source.scores, source.rows))
+            dev = context.evaluator("dev", probe_rows(task, source.scores, source.rows))
             others += [
                 Arm(source.name, "order probing", prompts, probes=dev),
                 Arm(source.name, "both", prompts, calibrated=True, probes=dev),
@@ -128,11 +132,11 @@ def addons(lab: Lab) -> Trial:
             Contrast(f"{one.series}: {one.level} vs neither", [one], [plain]) for one in others
         ]
     notes = ["Order probing needs two examples or more, and one list of labels."] * (not can_probe)
-    if metric_on_test(task, lab.random_job.spec.metric, []).name != Metric.name:
+    if metric_on_test(task, context.random_job.spec.metric, []).name != Metric.name:
         notes.append(
             "Calibration gives a choice and no more, so this is not the task's own metric."
         )
-    return Trial(lab, "Add-on", arms, contrasts, notes=notes)
+    return Experiment(context, "Add-on", arms, contrasts, notes=notes)
 
 
 def _by_variety(arms: Mapping[str, Sequence[Arm]], varieties: Sequence[int]) -> Iterator[Contrast]:

@@ -12,10 +12,10 @@ from lm_eval_icl_select.analysis.position import Layout, Trend
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError, WindowError
-from lm_eval_icl_select.evaluation.evaluator import Ask, Bench
+from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.selection.picking import shuffled
 from lm_eval_icl_select.storage.study_file import Conclusions, Finding, PlacedExample, Point
-from lm_eval_icl_select.studies.context import Lab
+from lm_eval_icl_select.studies.context import StudyContext
 
 _POSITIONS = 4
 _EXAMPLES = 100
@@ -23,17 +23,17 @@ _EXAMPLES = 100
 
 @dataclass(frozen=True)
 class PositionStudy:
-    lab: Lab
+    context: StudyContext
     examples: Sequence[Row]
     layout: Layout
-    dev: Bench
+    dev: CachedEvaluator
 
-    def work(self) -> Iterator[tuple[Bench, list[Ask]]]:
+    def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]:
         yield self.dev, self._asks()
 
     def conclude(self) -> Conclusions:
-        task, k = self.lab.random_job.task, self.layout.places.shape[1]
-        metric = task.metric(self.lab.random_job.spec.metric, self.dev.rows)
+        task, k = self.context.random_job.task, self.layout.places.shape[1]
+        metric = task.metric(self.context.random_job.spec.metric, self.dev.rows)
         items, guesses, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
         for answer in self.dev.answers(self._asks()):
             items.append(metric.items(answer))
@@ -42,7 +42,7 @@ class PositionStudy:
         # A prompt that lost its last example would credit a position that it did not have.
         if not len(kept := np.flatnonzero(fits)):
             raise WindowError(
-                f"No dev row of {self.lab.title} had room for every prompt of {k} examples. "
+                f"No dev row of {self.context.title} had room for every prompt of {k} examples. "
                 "Pass a smaller --num_fewshot."
             )
         worth = [metric.sign * metric.aggregate([own[row] for row in kept]) for own in items]
@@ -52,7 +52,7 @@ class PositionStudy:
             counts = [np.bincount(own[kept], minlength=len(labels)) for own in guesses]
             own_labels = np.array([row.example.label for row in self.examples])
             trends["pull to its label"] = self.layout.pull(np.divide(counts, len(kept)), own_labels)
-        is_share_right = metric.is_share_right(one for own in items for one in own)
+        is_share_right = metric.is_binary(one for own in items for one in own)
         return Conclusions(
             level_name="Position",
             value_name="Effect" if is_share_right else f"Effect on {metric.name}",
@@ -72,8 +72,10 @@ class PositionStudy:
             notes=self._notes(len(items), len(kept)),
         )
 
-    def _asks(self) -> list[Ask]:
-        return [Ask([self.examples[number] for number in one]) for one in self.layout.prompts()]
+    def _asks(self) -> list[PromptSpec]:
+        return [
+            PromptSpec([self.examples[number] for number in one]) for one in self.layout.prompts()
+        ]
 
     def _notes(self, prompts: int, rows: int) -> list[str]:
         lost = len(self.dev.rows) - rows
@@ -84,22 +86,22 @@ class PositionStudy:
         ]
 
 
-def position(lab: Lab) -> PositionStudy:
-    k = lab.k_or(_POSITIONS)
-    rows, seed = lab.random_job.planner.rows, lab.random_job.spec.seed_of_scoring
+def position(context: StudyContext) -> PositionStudy:
+    k = context.k_or(_POSITIONS)
+    rows, seed = context.random_job.planner.rows, context.random_job.spec.seed_of_scoring
     labelled = [row for row in rows.pool if row.example.label is not None]
-    examples = shuffled(labelled, seed)[: lab.spec.count or _EXAMPLES]
+    examples = shuffled(labelled, seed)[: context.spec.count or _EXAMPLES]
     if k < 2 or len(examples) < 2 * k or not rows.dev:
         raise UsageError(
             f"position needs a --num_fewshot of 2 or more, twice as many labelled examples, and "
             f"dev rows. It has {k}, {len(examples)} and {len(rows.dev)}. Change --num_fewshot, "
             "--pool or --count."
         )
-    if lab.spec.limit is not None or lab.spec.seeds != StudySpec.seeds:
+    if context.spec.limit is not None or context.spec.seeds != StudySpec.seeds:
         logger.info("position takes no --limit or seeds. --dev and --count set its size.")
     layout = Layout.draw(len(examples), k, seed)
     return PositionStudy(
-        lab, examples[: len(examples) // k * k], layout, lab.bench("dev", rows.dev)
+        context, examples[: len(examples) // k * k], layout, context.evaluator("dev", rows.dev)
     )
 
 

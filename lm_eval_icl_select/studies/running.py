@@ -11,27 +11,27 @@ from lm_eval_icl_select.analysis.uncertainty import holm
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.evaluation.evaluator import Ask, Bench
+from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.setting import variant_of
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.harness.selecting import SelectingTask
-from lm_eval_icl_select.scoring.loaded_model import Subject
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.options import Options
 from lm_eval_icl_select.storage.study_file import FORMAT, Conclusions, Finding, StudyFile
 from lm_eval_icl_select.studies import influences, maxig, position
-from lm_eval_icl_select.studies.context import Lab
+from lm_eval_icl_select.studies.context import StudyContext
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
 
 
 class Design(Protocol):
-    def work(self) -> Iterator[tuple[Bench, list[Ask]]]: ...
+    def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]: ...
 
     def conclude(self) -> Conclusions: ...
 
 
-_DESIGNS: dict[str, Callable[[Lab], Design]] = {
+_DESIGNS: dict[str, Callable[[StudyContext], Design]] = {
     "quintiles": influences.quintiles,
     "shots": influences.shots,
     "budget": influences.budget,
@@ -44,7 +44,9 @@ _DESIGNS: dict[str, Callable[[Lab], Design]] = {
 }
 
 
-def rehearse(model: LM | ModelSpec, spec: StudySpec, dry_run: bool = False) -> dict[Lab, Design]:
+def plan_studies(
+    model: LM | ModelSpec, spec: StudySpec, dry_run: bool = False
+) -> dict[StudyContext, Design]:
     """A lab for each template, with its design on whatever scores there are so far."""
     if process_count() > 1:
         raise UsageError("A study runs in one process. Start it with no launcher.")
@@ -61,26 +63,32 @@ def rehearse(model: LM | ModelSpec, spec: StudySpec, dry_run: bool = False) -> d
         for task in loader.load(name).tasks:
             templates.setdefault(task.template.name, {})[task.task_name] = task
     every_task = [task for tasks in templates.values() for task in tasks.values()]
-    subject = Subject.load(model, scoring, every_task, dry_run)
-    with subject.errors("Cannot build the prompts"):
-        labs = [Lab(subject, spec, list(tasks.values()), dry_run) for tasks in templates.values()]
-        return {lab: _DESIGNS[spec.name](lab) for lab in labs}
+    loaded = LoadedModel.load(model, scoring, every_task, dry_run)
+    with loaded.errors("Cannot build the prompts"):
+        contexts = [
+            StudyContext(loaded, spec, list(tasks.values()), dry_run)
+            for tasks in templates.values()
+        ]
+        return {context: _DESIGNS[spec.name](context) for context in contexts}
 
 
-def carry_out(lab: Lab) -> StudyFile:
+def run_study(context: StudyContext) -> StudyFile:
     """For a lab whose rehearsal has ended."""
-    with lab.subject.errors():
-        conclusions = _DESIGNS[lab.spec.name](lab).conclude()
-    changes = {"findings": _corrected(conclusions.findings), "notes": conclusions.notes + lab.notes}
+    with context.loaded.errors():
+        conclusions = _DESIGNS[context.spec.name](context).conclude()
+    changes = {
+        "findings": _corrected(conclusions.findings),
+        "notes": conclusions.notes + context.notes,
+    }
     return StudyFile(
         **dict(conclusions.model_copy(update=changes)),
         format=FORMAT,
-        name=lab.spec.name,
-        model=lab.subject.identity,
-        template=lab.template,
+        name=context.spec.name,
+        model=context.loaded.identity,
+        template=context.template,
         selectors=sorted({point.series for point in conclusions.points if point.example_ids}),
-        variant=variant_of(lab.random_job, Options()),
-        scores=list(lab.picks_hashes),
+        variant=variant_of(context.random_job, Options()),
+        scores=list(context.picks_hashes),
         created=datetime.now(timezone.utc),
     )
 

@@ -12,7 +12,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_icl_select import ExportSpec, ModelSpec, export
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import ScoresError, UsageError
-from lm_eval_icl_select.prompting.contexts import opening_to_copy
+from lm_eval_icl_select.prompting.contexts import prompt_prefix
 from lm_eval_icl_select.storage.score_file import write_scores
 from tests.support.models import CHAT_TEMPLATE, BiasedLM, ScriptedLM, save_tiny
 from tests.support.plain import GENERATING, WritingLM, requests_of
@@ -243,7 +243,7 @@ def test_messages_are_those_that_the_model_was_shown(plain, template, multiturn)
     rows = task.splits.find_in_pool_split([example.row for example in scores.examples])
     by_id = {row.example.id: row for found in rows.values() for row in found}
     shots = [by_id[name] for name in evaluation.record["example_ids"]]
-    prompt = opening_to_copy(task, shots, scores.prompt_format, lm)
+    prompt = prompt_prefix(task, shots, scores.prompt_format, lm)
     assert json.loads(prompt) == json.loads(text)
     write_scores(stored.path, scores.model_copy(update={"prompt": prompt}))
     shutil.rmtree(model)

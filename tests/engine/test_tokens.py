@@ -30,7 +30,7 @@ def encoder(kind, form="<s> $A"):
     tokenizer, random = tokenizers.Tokenizer(model()), Random(0)
     tokenizer.pre_tokenizer = splitter
     corpus = [
-        "".join(piece * random.randint(1, 4) for piece in random.choices(PIECES, k=30))
+        "".join(work_item * random.randint(1, 4) for work_item in random.choices(PIECES, k=30))
         for _ in range(200)
     ]
     settings = {"vocab_size": 120, "special_tokens": ["<s>", "</s>"], "show_progress": False}

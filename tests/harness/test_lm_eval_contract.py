@@ -11,7 +11,7 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, TaskIndex
 from lm_eval.tasks._yaml_loader import _import_func_in_yml, load_yaml
 
-from lm_eval_icl_select.backends.loading import alone
+from lm_eval_icl_select.backends.loading import single_process_copy
 from tests.support.models import ScriptedLM
 
 
@@ -45,6 +45,10 @@ def test_the_state_of_the_task_manager():
 def test_the_state_of_a_model_and_of_a_task(plain):
     lm = ScriptedLM()
     lm._rank, lm._world_size = 1, 2
-    assert (alone(lm).rank, alone(lm).world_size, lm.world_size) == (0, 1, 2)
+    assert (single_process_copy(lm).rank, single_process_copy(lm).world_size, lm.world_size) == (
+        0,
+        1,
+        2,
+    )
     plain.save()
     assert [pipeline.name for pipeline in plain.load("mine+random")._filters] == ["none"]

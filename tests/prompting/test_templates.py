@@ -8,7 +8,7 @@ from lm_eval_icl_select import CompareSpec, ScoreSpec, compare
 from lm_eval_icl_select.core.identity import PromptFormat
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
-from lm_eval_icl_select.prompting.builder import Prompter
+from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.selectors import SELECTORS
 from tests.support.models import ScriptedLM
 
@@ -119,7 +119,7 @@ def test_prompts_are_the_papers(hub, template):
     assert all(row["label"] != -1 for row in [*pool, *task.splits.test] if "label" in row)
 
     row = next(row for row in pool if row.example.label == 1)
-    requests = Prompter(task, ScriptedLM(), PromptFormat()).render([row], row)
+    requests = PromptBuilder(task, ScriptedLM(), PromptFormat()).render([row], row)
     context = f"{INSTRUCTIONS.get(template, '')}{text} {choices[1]}{separator}{text}"
     assert [(re.sub(r"tr\d+", "@", one.args[0]), one.args[1]) for one in requests] == [
         (context, f" {choice}") for choice in choices

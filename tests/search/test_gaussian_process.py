@@ -29,7 +29,7 @@ def test_the_fit_by_rows_equals_one_gaussian_process_over_all_answers(seed, k, w
         patch.setattr(gaussian_process, "_SHARED_VARIANCES", np.array([2.0]))
         patch.setattr(gaussian_process, "_NOISES", [0.1])
         patch.setattr(gaussian_process, "_LABEL_WEIGHTS", [4])
-        fitted = gaussian_process.Surrogate(likeness(known), rows)
+        fitted = gaussian_process.GaussianProcess(likeness(known), rows)
 
     row, prompt = np.array([(at, one) for at, seen in enumerate(rows) for one in seen]).T
     usual = np.array([np.mean(list(seen.values()), axis=0) for seen in rows])
@@ -60,6 +60,6 @@ def test_one_row_predicts_the_others_only_if_rows_are_seen_to_move_together(shar
     def predicted(first_answer):
         rows = [{one: answers[one, row] for one in range(1, len(known))} for row in range(20)]
         rows[0][0] = np.array([first_answer])
-        return gaussian_process.Surrogate(among, rows).predict_known(among)[0, 1:].mean()
+        return gaussian_process.GaussianProcess(among, rows).predict_known(among)[0, 1:].mean()
 
     assert predicted(0.5) - predicted(-0.5) == pytest.approx(carried_over, abs=0.15)
