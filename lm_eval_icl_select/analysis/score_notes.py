@@ -9,7 +9,7 @@ def coverage(scores: ScoreFile) -> str:
     made = scores.made
     if scores.score_name is None:
         return f"a pool of {made.pool}, with nothing to measure."
-    if scores.selector == "search":
+    if scores.is_search:
         tried, borrowed = (scores.diagnostics[f"prompts_{name}"] for name in ("tried", "from_log"))
         reused = f" {borrowed} of them, and their tokens, are its warm start." if borrowed else ""
         return f"the best of {tried} prompts, for {made.tokens:,} tokens.{reused}"
@@ -24,7 +24,7 @@ def coverage(scores: ScoreFile) -> str:
 
 def warnings_about(scores: ScoreFile) -> list[str]:
     made, warnings = scores.made, []
-    if not made.complete and scores.selector == "search":
+    if not made.complete and scores.is_search:
         warnings.append("The search could go on: it resumes with a larger --budget, or none.")
     elif not made.complete:
         warnings.append("The budget ended this run early. More, or no --budget, extends it.")

@@ -158,7 +158,7 @@ def _demo(flags: argparse.Namespace) -> int:
         model = replace(model, model_args={**SMALL_MODEL.model_args, **model.model_args})
     model = with_defaults(model)
     comparison = demo(model, flags.dir)
-    searches = [one for one in comparison.scores if one.scores.selector == "search"]
+    searches = [one for one in comparison.scores if one.scores.is_search]
     for stored in searches:
         scores.show_scores(stored)
     output.show_comparison(comparison)

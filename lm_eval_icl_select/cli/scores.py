@@ -23,7 +23,7 @@ def show_scores(stored: StoredScores) -> None:
     print(f"\n{scores.task}, {scores.model}, k={scores.num_fewshot}: {coverage(scores)}")
     for warning in warnings_about(scores):
         print(f"  {warning}")
-    if scores.selector == "search":
+    if scores.is_search:
         show_table(_picks(scores, "Place", count(1)))
         print(textwrap.fill(stated_gain(scores), 100))
     else:

@@ -137,7 +137,7 @@ def _place_in_preference(scores: ScoreFile) -> int:
 
 
 def _unevaluated(case: TaskResults, scores: ScoreFile) -> Panel:
-    is_search, picks = scores.selector == "search", scores.examples[: scores.num_fewshot]
+    is_search, picks = scores.is_search, scores.examples[: scores.num_fewshot]
     text = [*([stated_gain(scores)] if is_search else []), *warnings_about(scores)]
     if bare := [one.place or repr(one.text[:60]) for one in picks if one.answer is None]:
         text.append(f"These need a label, as do some others for a test set: {'; '.join(bare)}.")

@@ -9,7 +9,7 @@ from lm_eval_icl_select.reporting.charts import Mark, intervals
 from lm_eval_icl_select.reporting.panels import Panel
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.selectors.base import Recorded
-from lm_eval_icl_select.selectors.maxig import log_template_bias
+from lm_eval_icl_select.selectors.maxig import template_calibrators
 from lm_eval_icl_select.storage.run_log import RunLog
 
 _TITLE = "Template bias"
@@ -21,11 +21,11 @@ def template_bias(case: TaskResults) -> Panel:
     scores = case.newest("cbs_maxig", "cbs_max_entropy")
     runs = [case.directory.from_log(id, _whole) for id in scores.made.runs] if scores else []
     zero_shot, content_free = runs or (None, None)
-    bias = log_template_bias(content_free) if content_free else {}
+    calibrators = template_calibrators(content_free) if content_free else {}
     answers = [
-        (one.choices, np.array(logs))
+        (one.choices, logs)
         for one, logs in (zero_shot.by_query() if zero_shot else ())
-        if one.choices in bias
+        if one.choices in calibrators
     ]
     if not answers:
         text = [
@@ -37,12 +37,13 @@ def template_bias(case: TaskResults) -> Panel:
     width = min(_MOST_LABELS, *(len(choices) for choices, _ in answers))
     shares, wins = [], []
     for choices, logs in answers:
-        order = np.argsort(bias[choices], kind="stable")[::-1]
-        three = softmax([bias[choices], logs, logs - bias[choices]], axis=1)[:, order]
+        calibrator = calibrators[choices]
+        order = np.argsort(calibrator.log_bias, kind="stable")[::-1]
+        three = softmax([calibrator.log_bias, logs, calibrator.calibrate(logs)], axis=1)[:, order]
         shares.append(100 * three[:, :width])
         wins.append(three.argmax(axis=1) == 0)
     names = [f"choice {place} by bias" for place in range(1, width + 1)]
-    if len(bias) == 1:
+    if len(calibrators) == 1:
         names = [choices[index] for index in order[:width]]
     means, ends = np.mean(shares, axis=0), np.percentile(shares, [10, 90], axis=0)
     marks = [
@@ -51,7 +52,7 @@ def template_bias(case: TaskResults) -> Panel:
         for column, name in enumerate(names)
     ]
     _, before, after = np.mean(wins, axis=0)
-    favourite = f"“{names[0]}”" if len(bias) == 1 else "its favourite choice"
+    favourite = f"“{names[0]}”" if len(calibrators) == 1 else "its favourite choice"
     text = [
         f"Asked nothing, the model gives {favourite} {means[0, 0]:.0f}% of the probability. With "
         f"no examples it predicts that for {before:.0%} of the pool, and after calibration for "

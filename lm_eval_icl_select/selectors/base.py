@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -59,6 +60,32 @@ class Scoring:
     diagnostics: Mapping[str, float | None] = field(default_factory=dict)
 
 
+class ShotPolicy(ABC):
+    """The rule that decides which examples a query gets, and in which order."""
+
+    @abstractmethod
+    def shots_for(self, query: Example) -> Sequence[Example]:
+        """The examples to show before `query`.
+
+        Args:
+            query: The test question. Its `label` is always None.
+
+        Returns:
+            Up to k examples from the pool, in prompt order. If they do not all fit the model's
+            context window, the last ones are dropped.
+        """
+
+
+@dataclass(frozen=True)
+class FixedShots(ShotPolicy):
+    """The policy that gives every query the same examples."""
+
+    shots: Sequence[Example]
+
+    def shots_for(self, query: Example) -> Sequence[Example]:
+        return self.shots
+
+
 @dataclass(frozen=True)
 class Selector:
     score: Callable[[Evidence], Scoring] | None
@@ -73,6 +100,11 @@ class Selector:
     """Its ordered set is evaluated as it stands, and not shuffled by the seed."""
     picks_set: bool = False
     """It picks one whole prompt, so its scores do not rank examples, and hold for one k."""
+    policy: Callable[[Sequence[Example], int, int], ShotPolicy] | None = None
+    """For a selector that picks examples per query: a function of the ranked pool, k and the
+    few-shot seed. With None, every query gets the first k examples of the ranking."""
+    description: str = ""
+    """One line for `icl-select score --help`."""
 
     @property
     def highest_first(self) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
+from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scoring, Selector
 
 
@@ -26,24 +27,21 @@ def entropies(evidence: Evidence) -> Scoring:
 
 
 def calibrated_entropies(evidence: Evidence) -> Scoring:
-    bias = log_template_bias(evidence.runs["content_free"])
+    calibrators = template_calibrators(evidence.runs["content_free"])
     found = {
-        query.id: _entropy(np.subtract(logs, bias[query.choices]))
+        query.id: _entropy(calibrators[query.choices].calibrate(logs))
         for query, logs in evidence.runs["zero_shot"].by_query()
-        if query.choices in bias
+        if query.choices in calibrators
     }
     return Scoring([Estimate(found.get(example.id)) for example in evidence.pool])
 
 
-def log_template_bias(content_free: Recorded) -> dict[tuple[str, ...], list[float]]:
-    """log p_cf for each list of choices."""
+def template_calibrators(content_free: Recorded) -> dict[tuple[str, ...], Calibrator]:
+    """The zero-shot calibrator for each list of choices. Its log bias is log p_cf."""
     by_choices = defaultdict(list)
     for query, logs in content_free.by_query():
         by_choices[query.choices].append(logs)
-    return {
-        choices: (logsumexp(logs, axis=0) - logsumexp(logs)).tolist()
-        for choices, logs in by_choices.items()
-    }
+    return {choices: Calibrator.contextual(logs) for choices, logs in by_choices.items()}
 
 
 def _entropy(log_weights: ArrayLike) -> float:

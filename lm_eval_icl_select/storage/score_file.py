@@ -208,6 +208,11 @@ class ScoreFile(BaseModel, frozen=True):
         return ", ".join(parts)
 
     @property
+    def is_search(self) -> bool:
+        """Whether the examples are the best prompt that a search has found."""
+        return self.made.search_seed is not None
+
+    @property
     def is_usable(self) -> bool:
         return self.score_name is None or self.made.scored >= self.num_fewshot
 
@@ -220,7 +225,7 @@ class ScoreFile(BaseModel, frozen=True):
             "pool": made.pool_flag,
             "dev": made.dev_flag,
             "encoder": made.encoder,
-            "subsets": made.subsets or (None if made.search_seed is None else made.asked_subsets),
+            "subsets": made.subsets or (made.asked_subsets if self.is_search else None),
             "budget": None if made.complete else made.budget,
             "warm_start": made.warm_start,
             "gen_kwargs": as_argument(made.gen_kwargs or {}),
