@@ -12,7 +12,7 @@ from lm_eval_icl_select import ModelSpec, ScoreSpec, score
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
 from lm_eval_icl_select.selectors.base import Recorded
-from lm_eval_icl_select.selectors.maxig import log_template_bias
+from lm_eval_icl_select.selectors.maxig import template_calibrators
 from lm_eval_icl_select.storage.run_log import read_log
 from tests.support.texts import texts_that_start_alike
 
@@ -40,8 +40,8 @@ def lm(request):
 def test_template_bias_matches_the_reference(hub, tmp_path, lm, template):
     score(lm, ScoreSpec(f"{template}_cbs_maxig", pool=4))
     with read_log(next(tmp_path.glob("icl_runs/logs/*/*content_free*.sqlite"))) as log:
-        (bias,) = log_template_bias(Recorded(log.header.queries, lambda: log.first(1))).values()
-    assert np.exp(bias) == pytest.approx(TEMPLATE_BIAS[lm.pretrained][template], abs=6e-4)
+        (bias,) = template_calibrators(Recorded(log.header.queries, lambda: log.first(1))).values()
+    assert np.exp(bias.log_bias) == pytest.approx(TEMPLATE_BIAS[lm.pretrained][template], abs=6e-4)
 
 
 @given(texts_that_start_alike())

@@ -4,7 +4,7 @@ from scipy.stats import entropy
 
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.selectors.base import Evidence, Recorded
-from lm_eval_icl_select.selectors.maxig import calibrated_entropies, entropies, log_template_bias
+from lm_eval_icl_select.selectors.maxig import calibrated_entropies, entropies, template_calibrators
 from lm_eval_icl_select.storage.run_log import Measurement
 
 CHOICES = ("x", "y")
@@ -35,8 +35,8 @@ def test_calibration_swaps_the_picks_however_small_the_probabilities(offset):
 
 
 def test_raw_probabilities_are_averaged_before_they_are_normalised():
-    bias = log_template_bias(recorded(np.log([[0.6, 0.2], [0.01, 0.09], [0.01, 0.09]]).tolist()))
-    assert np.exp(bias[CHOICES]) == pytest.approx([0.62, 0.38])
+    bias = template_calibrators(recorded(np.log([[0.6, 0.2], [0.01, 0.09], [0.01, 0.09]]).tolist()))
+    assert np.exp(bias[CHOICES].log_bias) == pytest.approx([0.62, 0.38])
 
 
 def test_each_list_of_choices_has_its_own_bias():
