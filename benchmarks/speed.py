@@ -28,7 +28,7 @@ import transformers
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_icl_select import ScoreSpec
-from lm_eval_icl_select.backends.info import count_tokens
+from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.engine import forward
 from lm_eval_icl_select.engine.plan import Request, plan_rows, shared_length
 from lm_eval_icl_select.scoring.fixed import FixedRun
@@ -130,7 +130,8 @@ def stock(case: TaskResults) -> Outcome:
     seconds, answers = _timed(lambda: bench.stock.loglikelihood(bench.requests(bench.step), True))
     peak = peak_mib()
     whole, part = (
-        count_tokens(bench.stock, bench.requests(one)) for one in (bench.whole, bench.step)
+        backend_info(bench.stock).count_tokens(bench.requests(one))
+        for one in (bench.whole, bench.step)
     )
     return Outcome(seconds * whole / part, peak, [value for value, _ in answers])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,36 +14,38 @@ from lm_eval.api.model import LM
 
 from lm_eval_icl_select._util.hashing import digest, sha256_of_file
 from lm_eval_icl_select._util.redaction import without_url_credentials
-from lm_eval_icl_select.backends.loading import is_hugging_face
+from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.identity import ModelIdentity, Weights
 
 # In the order that transformers prefers them. The first pattern with a match is used.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors", "adapter_model.bin")
 _NAMING_ARGUMENTS = ("pretrained", "model", "model_path", "model_id", "path", "load", "base_url")
-_SAMPLED_PER_TENSOR = 4096
-_CONFIG_WITHOUT_EFFECT = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 
 
 def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
     """`model_args` names the model when the backend keeps no record of it."""
-    known = _arguments(lm, model_args)
+    backend = backend_info(lm)
+    known = backend.arguments
+    if any(isinstance(known.get(name), str) for name in ("pretrained", "model")):
+        model_args = {k: v for k, v in model_args.items() if k not in _NAMING_ARGUMENTS}
+    known = {**model_args, **known}
     sources = (known[name] for name in _NAMING_ARGUMENTS if isinstance(known.get(name), str))
     source = next(sources, None)
     revision = None if known.get("revision") in (None, "main") else str(known["revision"])
     lora = getattr(getattr(lm, "lora_request", None), "lora_path", None)
     adapter = known.get("peft") or known.get("delta") or lora
 
-    if is_hugging_face(lm) and not isinstance(lm.pretrained, str):
+    if backend.in_memory_name:
         # Passed as an object, it may have been trained since it left its files.
-        source, files = lm.config.name_or_path or type(lm.model).__name__, None
-    elif source is None or (hasattr(lm, "base_url") and not Path(source).is_dir()):
+        source, files = backend.in_memory_name, None
+    elif source is None or (backend.is_server and not Path(source).is_dir()):
         files = None  # A server's weights need not be the cached ones of that name.
     else:
         files = _hash_weights([source, adapter] if adapter else [source], revision, known)
     weights = Weights(
         files=files,
         # Adding delta weights rounds, so there the signs do depend on the dtype.
-        signs=None if known.get("delta") else _hash_sample(lm, signs_only=True),
+        signs=None if known.get("delta") else backend.hash_loaded_weights(signs_only=True),
         revision=revision,
         adapter=adapter and public_name(adapter, has_hash=bool(files)),
     )
@@ -52,41 +53,9 @@ def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
     return ModelIdentity(name=name, weights=weights)
 
 
-def dtype_of(lm: LM) -> str | None:
-    dtype = getattr(lm.model, "dtype", None) if is_hugging_face(lm) else None
-    dtype = dtype or _arguments(lm, {}).get("dtype")
-    return dtype and str(dtype).removeprefix("torch.")
-
-
-def numeric_settings(lm: LM) -> dict[str, Any]:
-    """What changes a model's numbers, although it is still the same model."""
-    known = _arguments(lm, {})
-    options = ("mixed_precision_dtype", "softmax_dtype", "quantization", "kv_cache_dtype")
-    settings = {name: str(known[name]) for name in options if known.get(name)}
-    if is_hugging_face(lm):
-        config = lm.model.config.to_diff_dict()
-        settings["config"] = digest(
-            {name: value for name, value in config.items() if name not in _CONFIG_WITHOUT_EFFECT}
-        )
-        if not isinstance(lm.pretrained, str):
-            settings["values"] = str(_hash_sample(lm, signs_only=False))
-        if not hasattr(lm, "shares_prefixes"):
-            settings["backend"] = type(lm).__name__
-    return {"dtype": dtype_of(lm), **settings}
-
-
 def hash_folder(source: str) -> str | None:
     """Hash of the weights in a local folder. None for a name on the Hub."""
     return _hash_weights([source], None, {}) if Path(source).is_dir() else None
-
-
-def _arguments(lm: LM, model_args: Mapping[str, Any]) -> dict[str, Any]:
-    """hf and the API backends keep their arguments as attributes, vLLM and SGLang in a dict."""
-    kept = getattr(lm, "model_args", None)
-    known = {**vars(lm), **(kept if isinstance(kept, dict) else {})}
-    if any(isinstance(known.get(name), str) for name in ("pretrained", "model")):
-        model_args = {k: v for k, v in model_args.items() if k not in _NAMING_ARGUMENTS}
-    return {**model_args, **known}
 
 
 def public_name(source: str, has_hash: bool) -> str:
@@ -132,23 +101,3 @@ def _sha256(file: Path) -> str:
 @functools.cache
 def _read_sha256(file: Path, *_version: int) -> str:
     return sha256_of_file(file)
-
-
-def _hash_sample(lm: LM, signs_only: bool) -> str | None:
-    """Casting to another float type keeps every weight's sign, and training does not."""
-    if not is_hugging_face(lm):
-        return None
-    import torch
-
-    if not isinstance(lm.model, torch.nn.Module) or getattr(lm.model, "is_quantized", False):
-        return None
-    hashes = []
-    for weight in lm.model.parameters():
-        if weight.is_meta or type(weight.data) is not torch.Tensor:
-            return None  # Offloaded, or spread over processes.
-        values = weight.detach().flatten()
-        sample = values[:: max(1, len(values) // _SAMPLED_PER_TENSOR) | 1].cpu().float()
-        sample = sample.signbit() if signs_only else sample
-        hashes.append(hashlib.sha256(sample.numpy().tobytes()).hexdigest())
-    # Sorted, because the order of parameters is up to each release of transformers.
-    return digest(sorted(hashes))

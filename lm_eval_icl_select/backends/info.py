@@ -1,70 +1,219 @@
-"""A backend's window, and what requests cost on it."""
+"""`BackendInfo`: what an lm-eval `LM` can do, and what its requests cost.
+
+`backend_info` is the one place that asks what kind of backend an `LM` is.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import logging
+import sys
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import LM, TemplateLM
+from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from lm_eval_icl_select.backends.loading import is_hugging_face
+from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.engine.plan import count_distinct_tokens
 
 _TOKENIZER_LOGGER = logging.getLogger("transformers.tokenization_utils_base")
+_HOSTED_BACKENDS = ("lm_eval.models.ibm_watsonx_ai",)
+_NUMERIC_OPTIONS = ("mixed_precision_dtype", "softmax_dtype", "quantization", "kv_cache_dtype")
+_CONFIG_WITHOUT_EFFECT = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
+_SAMPLED_PER_TENSOR = 4096
 
 
-def tokenizer_of(lm: LM) -> Callable[[str], Sequence[int]] | None:
-    encode = getattr(lm, "token_ids", None) or getattr(lm, "tok_encode", None)
-    if encode is None or not getattr(lm, "tokenizer_backend", True):
+@dataclass(frozen=True)
+class BackendInfo:
+    """A description of an `LM`. This base class fits vLLM, SGLang and users' own classes."""
+
+    lm: Any
+    """None for an export without a model, which then has no tokenizer and no token limit."""
+    is_hugging_face = False
+    is_server = False
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether requests go to a server or a hosted API, and so may cost money."""
+        has_client = hasattr(self.lm, "api_url") or hasattr(self.lm, "client")
+        return self.is_server or has_client or type(self.lm).__module__ in _HOSTED_BACKENDS
+
+    @property
+    def runs_named_weights(self) -> bool:
+        """False for a server or a user's class, which need not run the weights that it names."""
+        is_known_class = self.is_hugging_face or type(self.lm).__module__.startswith("lm_eval.")
+        return is_known_class and not self.is_remote
+
+    @property
+    def in_memory_name(self) -> str | None:
+        """The name of a model that was passed as an object, and not loaded from files."""
         return None
-    return partial(_encode_quietly, encode)
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """hf and the API backends keep their arguments as attributes, vLLM and SGLang in a dict."""
+        kept = getattr(self.lm, "model_args", None)
+        return {**vars(self.lm), **(kept if isinstance(kept, dict) else {})}
 
-def _encode_quietly(encode: Callable[[str], Sequence[int]], text: str) -> Sequence[int]:
-    """transformers warns of a text too long for the model. We measure it so as not to send it."""
-    chatty = _TOKENIZER_LOGGER
-    was_disabled, chatty.disabled = chatty.disabled, True
-    try:
-        return encode(text)
-    finally:
-        chatty.disabled = was_disabled
+    @property
+    def dtype(self) -> str | None:
+        dtype = self.arguments.get("dtype")
+        return str(dtype).removeprefix("torch.") if dtype else None
 
+    def numeric_settings(self) -> dict[str, Any]:
+        """The settings that change the model's numbers, although it is still the same model."""
+        arguments = self.arguments
+        options = {name: str(arguments[name]) for name in _NUMERIC_OPTIONS if arguments.get(name)}
+        return {"dtype": self.dtype, **options}
 
-def answer_length(lm: LM, text: str) -> int:
-    """How many tokens of `text` are scored after an empty context. Words, with no tokenizer."""
-    encode = tokenizer_of(lm)
-    if encode and isinstance(lm, TemplateLM):
-        return len(lm.tok_encode(text, add_special_tokens=False))
-    return len(encode(text) if encode else text.split())
-
-
-def token_limit(lm: LM) -> int | None:
-    """The longest prompt, with its answer, that the backend takes without cutting it."""
-    window = getattr(lm, "max_length", None)
-    if not isinstance(window, int) or tokenizer_of(lm) is None:
+    def hash_loaded_weights(self, signs_only: bool) -> str | None:
+        """A hash of a sample of the weights in memory, or None if they cannot be read."""
         return None
-    if is_hugging_face(lm):
+
+    @cached_property
+    def has_tokenizer(self) -> bool:
+        return hasattr(self.lm, "tok_encode") and bool(getattr(self.lm, "tokenizer_backend", True))
+
+    def encode(self, text: str) -> Sequence[int]:
+        """The token ids of a prompt. Call it only if `has_tokenizer`."""
+        # transformers warns of a text too long for the model. We measure it so as not to send it.
+        was_disabled, _TOKENIZER_LOGGER.disabled = _TOKENIZER_LOGGER.disabled, True
+        try:
+            ids: Sequence[int] = getattr(self.lm, "token_ids", self.lm.tok_encode)(text)
+        finally:
+            _TOKENIZER_LOGGER.disabled = was_disabled
+        return ids
+
+    def remembering_tokens(self) -> AbstractContextManager[None]:
+        """A context in which `hf-shared` tokenises each text only once."""
+        return getattr(self.lm, "remembering_tokens", nullcontext)()
+
+    def answer_length(self, text: str) -> int:
+        """How many tokens of `text` are scored after an empty context. Words, with no tokenizer."""
+        if not self.has_tokenizer:
+            return len(text.split())
+        if isinstance(self.lm, TemplateLM):
+            return len(self.lm.tok_encode(text, add_special_tokens=False))
+        return len(self.encode(text))
+
+    @cached_property
+    def token_limit(self) -> int | None:
+        """The longest prompt, with its answer, that the backend takes without cutting it."""
+        max_length = getattr(self.lm, "max_length", None)
+        if not (isinstance(max_length, int) and self.has_tokenizer):
+            return None
+        return self._token_limit(max_length)
+
+    def generation_limit(self, generation_kwargs: Mapping[str, Any]) -> int:
+        """The longest prompt that leaves room for the longest generated answer."""
+        default = getattr(self.lm, "max_gen_toks", 256)
+        settings = normalize_gen_kwargs(dict(generation_kwargs), default)
+        return int(self.lm.max_length - settings["max_gen_toks"])
+
+    def count_tokens(self, requests: Sequence[Instance]) -> int:
+        """The prompt tokens that the model computes for `requests`. 0 with no tokenizer."""
+        if not self.has_tokenizer:
+            return 0
+        if requests[0].request_type == "generate_until":
+            as_text = (request for request in requests if isinstance(request.args[0], str))
+            return sum(len(self.encode(request.args[0])) * request.repeats for request in as_text)
+        inputs = [array("i", self.encode("".join(request.args))[:-1]) for request in requests]
+        for ids, request in zip(inputs, requests, strict=True):
+            if not request.args[0]:
+                ids.insert(0, -1)  # An empty context is given as one token.
+        return self._computed_tokens(inputs)
+
+    def _token_limit(self, max_length: int) -> int:
+        return max_length - 1  # An inference engine generates one token for every request.
+
+    def _computed_tokens(self, inputs: list[array[int]]) -> int:
+        return sum(map(len, inputs))
+
+
+class _ServerInfo(BackendInfo):
+    """An API backend, such as `local-completions`."""
+
+    is_server = True
+
+    def _token_limit(self, max_length: int) -> int:
+        return max_length  # These backends have already subtracted the generated token.
+
+
+class _HuggingFaceInfo(BackendInfo):
+    """`hf`, `hf-shared` or another subclass of `HFLM`."""
+
+    is_hugging_face = True
+
+    @property
+    def in_memory_name(self) -> str | None:
+        if isinstance(self.lm.pretrained, str):
+            return None
+        return str(self.lm.config.name_or_path or type(self.lm.model).__name__)
+
+    @property
+    def dtype(self) -> str | None:
+        dtype = getattr(self.lm.model, "dtype", None)
+        return str(dtype).removeprefix("torch.") if dtype else super().dtype
+
+    def numeric_settings(self) -> dict[str, Any]:
+        settings, config = super().numeric_settings(), self.lm.model.config.to_diff_dict()
+        settings["config"] = digest(
+            {name: value for name, value in config.items() if name not in _CONFIG_WITHOUT_EFFECT}
+        )
+        if self.in_memory_name:
+            settings["values"] = str(self.hash_loaded_weights(signs_only=False))
+        if not self._is_shared_backend:
+            settings["backend"] = type(self.lm).__name__
+        return settings
+
+    def hash_loaded_weights(self, signs_only: bool) -> str | None:
+        """Casting to another float type keeps every weight's sign, and training does not."""
+        import torch
+
+        if not isinstance(self.lm.model, torch.nn.Module) or getattr(
+            self.lm.model, "is_quantized", False
+        ):
+            return None
+        hashes = []
+        for weight in self.lm.model.parameters():
+            if weight.is_meta or type(weight.data) is not torch.Tensor:
+                return None  # Offloaded, or spread over processes.
+            values = weight.detach().flatten()
+            sample = values[:: max(1, len(values) // _SAMPLED_PER_TENSOR) | 1].cpu().float()
+            sample = sample.signbit() if signs_only else sample
+            hashes.append(hashlib.sha256(sample.numpy().tobytes()).hexdigest())
+        # Sorted, because the order of parameters is up to each release of transformers.
+        return digest(sorted(hashes))
+
+    @property
+    def _is_shared_backend(self) -> bool:
+        return hasattr(self.lm, "shares_prefixes")
+
+    def _token_limit(self, max_length: int) -> int:
         # A causal model is never fed the answer's last token.
-        return window + 1 if lm.backend == "causal" else window
-    # Servers generate one token. The API backends have subtracted it already.
-    return window if hasattr(lm, "base_url") else window - 1
+        return max_length + 1 if self.lm.backend == "causal" else max_length
+
+    def _computed_tokens(self, inputs: list[array[int]]) -> int:
+        if self._is_shared_backend and self.lm.shares_prefixes():
+            return count_distinct_tokens(inputs)
+        if self.lm.logits_cache:
+            inputs = list({ids.tobytes(): ids for ids in inputs}.values())
+        return sum(map(len, inputs))
 
 
-def generation_limit(lm: LM, generation_kwargs: Mapping[str, Any]) -> int:
-    """The longest prompt that leaves room for the longest answer."""
-    settings = normalize_gen_kwargs(dict(generation_kwargs), getattr(lm, "max_gen_toks", 256))
-    return int(lm.max_length - settings["max_gen_toks"])
-
-
-def remembering_tokens(lm: LM) -> AbstractContextManager[None]:
-    """Within this, `hf-shared` tokenises each text once."""
-    return getattr(lm, "remembering_tokens", nullcontext)()
+def backend_info(lm: Any) -> BackendInfo:
+    """Describe `lm`."""
+    # Importing the Hugging Face backend only to ask this would load torch.
+    module = sys.modules.get("lm_eval.models.huggingface")
+    if module is not None and isinstance(lm, module.HFLM):
+        return _HuggingFaceInfo(lm)
+    return _ServerInfo(lm) if hasattr(lm, "base_url") else BackendInfo(lm)
 
 
 def estimate_tokens(requests: Sequence[Instance]) -> int:
@@ -75,24 +224,3 @@ def estimate_tokens(requests: Sequence[Instance]) -> int:
         return sum(len(str(text)) for text in texts) * int(request.repeats)
 
     return sum(map(characters, requests)) // 4
-
-
-def count_tokens(lm: LM, requests: Sequence[Instance]) -> int:
-    """What the requests cost. With `hf-shared`, a shared prefix counts once."""
-    encode = tokenizer_of(lm)
-    if encode is None:
-        return 0
-    if requests[0].request_type == "generate_until":
-        texts = (one for one in requests if isinstance(one.args[0], str))
-        return sum(len(encode(one.args[0])) * one.repeats for one in texts)
-    inputs = [encode("".join(one.args))[:-1] for one in requests]
-    if not is_hugging_face(lm):
-        return sum(map(len, inputs)) + sum(not one.args[0] for one in requests)
-    arrays = [array("i", ids) for ids in inputs]
-    for ids, request in zip(arrays, requests, strict=True):
-        if not request.args[0]:
-            ids.insert(0, -1)  # An empty context is given as one token.
-    if hasattr(lm, "shares_prefixes") and lm.shares_prefixes():
-        return count_distinct_tokens(arrays)
-    distinct = {ids.tobytes(): ids for ids in arrays}.values()
-    return sum(map(len, distinct if lm.logits_cache else arrays))

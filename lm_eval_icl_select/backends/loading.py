@@ -19,9 +19,10 @@ from lm_eval_icl_select._util.redaction import (
     without_url_credentials,
 )
 from lm_eval_icl_select.backends.failures import as_model_error
+from lm_eval_icl_select.backends.info import backend_info
+from lm_eval_icl_select.backends.registry import register_shared_backend
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.registration import register
 
 _BATCHING_THEMSELVES = ("vllm", "sglang")
 _SERVED = ("local-completions", "local-chat-completions")
@@ -66,7 +67,7 @@ def load_model(model: LM | ModelSpec) -> LM:
     if not isinstance(model, ModelSpec):
         # Not through `--use_cache`, whose keys leave out which model answered.
         return _with_shared_prefixes(model.lm if isinstance(model, CachingLM) else model)
-    register()
+    register_shared_backend()
     _check_arguments(model)
     if model.model not in model_registry:
         raise UsageError(
@@ -125,15 +126,9 @@ def single_process_copy(lm: LM) -> LM:
     return own
 
 
-def is_hugging_face(lm: LM) -> bool:
-    # Importing the backend only to ask this would load torch.
-    module = sys.modules.get("lm_eval.models.huggingface")
-    return module is not None and isinstance(lm, module.HFLM)
-
-
 def _with_shared_prefixes(lm: LM) -> LM:
     # A subclass may compute something else, so it keeps its own path.
-    if is_hugging_face(lm) and type(lm).__module__ == "lm_eval.models.huggingface":
+    if backend_info(lm).is_hugging_face and type(lm).__module__ == "lm_eval.models.huggingface":
         from lm_eval_icl_select.engine.backend import SharedPrefixLM
 
         return SharedPrefixLM.around(lm)

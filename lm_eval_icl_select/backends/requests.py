@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import io
 import math
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr
 from itertools import islice
 from typing import Any
 from weakref import WeakSet
@@ -17,6 +15,7 @@ from tqdm import tqdm
 
 from lm_eval_icl_select.backends import api_client
 from lm_eval_icl_select.backends.failures import as_model_error
+from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.replies import NO_ECHO
 from lm_eval_icl_select.errors import ModelError, UsageError
 
@@ -42,20 +41,14 @@ def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any
     return responses
 
 
-def is_server(lm: LM) -> bool:
-    return hasattr(lm, "base_url")
-
-
 def answers_to(lm: LM, requests: list[Instance], show_progress: bool = False) -> list[Any]:
     """The backend's answer to each request, all of one type. A failure raises `ModelError`."""
-    if not is_server(lm):
+    if not backend_info(lm).is_server:
         return _call(lm, requests)
     title = "Requesting API"
     with (
         as_model_error("The model failed", _CHECK_THE_SERVER, api_client.connection_arguments(lm)),
         tqdm(desc=title, total=len(requests), disable=not show_progress) as bar,
-        # The API backends draw a progress bar for each call, whatever they are told.
-        redirect_stderr(io.StringIO()),
     ):
         needs_probe = not api_client.counts_reply_tokens(lm) and lm not in _SERVERS_CHECKED
         if needs_probe and requests[0].request_type != "generate_until":

@@ -14,12 +14,13 @@ from typing import Any
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CachingLM, hash_args
 
-from lm_eval_icl_select.backends.requests import answers_to, is_server
+from lm_eval_icl_select.backends.info import backend_info
+from lm_eval_icl_select.backends.requests import answers_to
 
 
 def check_server_answers(model: LM | CachingLM, requests: Sequence[Instance]) -> None:
     """Have the evaluation under way check the answers to `requests`, if a server gives them."""
-    if not requests or not is_server(model):
+    if not requests or not backend_info(model).is_server:
         return
     name = requests[0].request_type
     call = vars(model).get(name)

@@ -76,13 +76,13 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
         record_model(list(scored))
         for job, outcome in score_jobs(plan.jobs, save, budget, workers, is_comparison=True):
             if isinstance(outcome, IclSelectError):
-                fail(Failure(job.task.task_name, job.k, str(outcome)))
+                fail(Failure(job.task.name, job.k, str(outcome)))
             else:
                 scored[job] = outcome
         ready = [entry for entry in plan.entries if scored.keys() >= set(entry.jobs.values())]
         for entry, result in evaluate_entries(ready, scored, store, workers):
             if isinstance(result, IclSelectError):
-                fail(Failure(entry.task.task_name, entry.setting.num_fewshot, str(result)))
+                fail(Failure(entry.task.name, entry.setting.num_fewshot, str(result)))
             else:
                 own[entry.path(store)] = result
 

@@ -20,7 +20,8 @@ from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs, plan_jobs
 from lm_eval_icl_select.scoring.results import scores_from_logs
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
-from lm_eval_icl_select.selection.picking import orders_to_probe, shuffled
+from lm_eval_icl_select.selection.order_probing import orders_to_probe
+from lm_eval_icl_select.selection.picking import shuffled
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
 from lm_eval_icl_select.studies.running import plan_studies

@@ -22,7 +22,6 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.exporting.source import as_scored, export_lookup, model_to_evaluate
 from lm_eval_icl_select.exporting.standalone import exported_name, group_file, task_files
 from lm_eval_icl_select.harness.loading import TaskLoader
-from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.contexts import (
     has_fixed_prefix,
@@ -30,9 +29,10 @@ from lm_eval_icl_select.prompting.contexts import (
     prefix_messages,
     prefix_text,
 )
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.policy import Selection, choose
+from lm_eval_icl_select.selection.policy import Selection, select
 
 if TYPE_CHECKING:
     from lm_eval.api.model import LM
@@ -65,7 +65,7 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
     def loader_of(names: Sequence[str]) -> TaskLoader:
         return TaskLoader(names, (), scoring.include_path, metadata, scoring.gen_kwargs)
 
-    def members_of(group: str) -> list[SelectingTask]:
+    def members_of(group: str) -> list[FewShotTask]:
         return loader_of([group]).load(group).tasks
 
     loader = loader_of(scoring.task_names)
@@ -74,12 +74,12 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
     if spec.format != "yaml" and len(tasks) > 1:
         raise UsageError(
             f"--format {spec.format} holds the prompt of one task. Name one, such as "
-            f"{tasks[0].task_name}, or use --format yaml."
+            f"{tasks[0].name}, or use --format yaml."
         )
     loaded_model = None if model is None else LoadedModel.load(model, scoring, tasks)
     lookups = [export_lookup(task, loaded_model, scoring) for task in tasks]
     with as_model_error("Cannot pick the examples", "Check the task and the model.", {}):
-        choices = [choose(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
+        choices = [select(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
     for file in filter(None, (choice.source for choice in choices)):
         logger.info("%s: exporting %s (%s)", file.scores.task, file.path, file.scores.summary)
     first, source = lookups[0], choices[0].source
@@ -90,7 +90,7 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
         model=source.scores.model if source else None,
         prompt_format=first.builder.format,
         model_spec=model_to_evaluate(model, lookups, choices),
-        runs_unsafe_code=any(getattr(task, "UNSAFE_CODE", False) for task in tasks),
+        runs_unsafe_code=any(task.is_unsafe for task in tasks),
     )
     if spec.format != "yaml":
         text = _as_text(spec.format, first.builder, choices[0], result.model_spec)
@@ -108,7 +108,7 @@ def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
     for one in loaded.values():
         for group in one.groups:
             files |= group_file(group, f"The group {group.name}, exported by icl-select.")
-        names += [one.groups[0].name] if one.groups else [task.task_name for task in one.tasks]
+        names += [one.groups[0].name] if one.groups else [task.name for task in one.tasks]
     _check_not_a_source(path := Path(spec.output_path or DEFAULT_FOLDER).expanduser(), tasks)
     paths = _write(files, path)
     return replace(result, files=paths, tasks=[*map(exported_name, names)])
@@ -120,7 +120,7 @@ def _as_text(
     task = builder.task
     if format != "jsonl" and not has_fixed_prefix(task):
         raise UsageError(
-            f"The description of {task.task_name} changes with the question, so no one opening "
+            f"The description of {task.name} changes with the question, so no one opening "
             "serves them all. Use --format yaml or jsonl."
         )
     is_chat = builder.format.chat_template is not None
@@ -184,13 +184,13 @@ def _json(value: object, **layout: Any) -> str:
 def _check_standalone(builder: PromptBuilder, choice: Selection) -> None:
     """Where we would drop whole examples, plain lm-eval cuts the prompt and does not say so."""
     test, k = builder.task.splits.test, len(choice.shots)
-    builder.task.eval_docs  # noqa: B018 (It raises if there is no test row.)
+    builder.task.test_docs  # noqa: B018 (It raises if there is no test row.)
     scores = choice.source.scores if choice.source else None
     if builder.lm is not None:
         is_too_long = any(builder.build(choice.shots, row).shots < k for row in test)
     elif scores and scores.made.runs and k > scores.num_fewshot:
         raise UsageError(
-            f"{builder.task.task_name} was scored at k={scores.num_fewshot}, so only the model "
+            f"{builder.task.name} was scored at k={scores.num_fewshot}, so only the model "
             f"can tell whether {k} examples fit its window. Name it with --model_args."
         )
     elif scores and scores.made.fits_test is not None and k <= scores.num_fewshot:
@@ -200,23 +200,23 @@ def _check_standalone(builder: PromptBuilder, choice: Selection) -> None:
         logger.info("To check that every test prompt fits the model's window, give --model_args.")
     if is_too_long:
         raise UsageError(
-            f"With {k} examples, some prompts of {builder.task.task_name} do not fit the model's "
+            f"With {k} examples, some prompts of {builder.task.name} do not fit the model's "
             "window, and a standalone task would cut them. Use a smaller --num_fewshot, with "
             "--model_args so that every test prompt is checked."
         )
 
 
-def _check_not_a_source(path: Path, tasks: Sequence[SelectingTask]) -> None:
+def _check_not_a_source(path: Path, tasks: Sequence[FewShotTask]) -> None:
     for task in tasks:
         source = Path(task.config.metadata.get("config_source", "inline"))
         data = (task.config.dataset_kwargs or {}).get("table", {}).get("path", source.name)
         if path.resolve() in (source.resolve(), (source.parent / data).resolve()):
-            raise UsageError(f"{task.task_name} is read from {path}. Give another --output_path.")
+            raise UsageError(f"{task.name} is read from {path}. Give another --output_path.")
 
 
 def _comment(lookup: ScoreLookup, choice: Selection) -> str:
     scored = f", scored for {choice.source.scores.identity}" if choice.source else ""
-    return f"The examples of {lookup.builder.task.task_name}{scored}. Exported by icl-select."
+    return f"The examples of {lookup.builder.task.name}{scored}. Exported by icl-select."
 
 
 def _write(files: dict[str, bytes], path: Path) -> list[Path]:

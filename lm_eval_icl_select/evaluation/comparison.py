@@ -5,29 +5,30 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.workers import from_main_process
+from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN
+from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import CompareSpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, UsageError
+from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.score_files import ComparedSelector, compared_selectors
 from lm_eval_icl_select.evaluation.setting import metric_on_test, rows_on_test, variant_of
 from lm_eval_icl_select.harness.loading import TaskLoader
-from lm_eval_icl_select.harness.selecting import CALIBRATED, SelectingTask
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, samples_answers
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes, plan_job
-from lm_eval_icl_select.selection.options import Options
-from lm_eval_icl_select.selection.policy import check_options
-from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selection.policy import check_options, with_random_labels
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 from lm_eval_icl_select.storage.store import Store
@@ -48,10 +49,11 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class ComparisonEntry:
-    task: SelectingTask
+    task: FewShotTask
     setting: Setting
     options: Options
     metric: Metric
+    evaluator: CachedEvaluator
     jobs: dict[int, ScoringJob]
     """By evaluation seed. One job serves them all, unless the score seed varies."""
     stored: StoredScores | None
@@ -62,7 +64,7 @@ class ComparisonEntry:
         return next(iter(self.jobs.values()))
 
     def path(self, store: Store) -> Path:
-        return store.result_path(self.first_job.loaded.identity, self.task.task_name, self.setting)
+        return store.result_path(self.first_job.loaded.identity, self.task.name, self.setting)
 
     def result(self, store: Store) -> Result | None:
         return read_result(path) if (path := self.path(store)).exists() else None
@@ -70,21 +72,38 @@ class ComparisonEntry:
     def reusable(
         self, result: Result | None, scores: Mapping[ScoringJob, ScoreFile]
     ) -> dict[int, Evaluation]:
-        """By seed, the stored evaluations that were made with these scores."""
+        """By seed, the stored evaluations of these scores that need nothing from the model."""
+        if result is None or self.task.selector.policy:  # No hash covers a policy's code.
+            return {}
         current = {job: file.picks_hash for job, file in scores.items()}
-        stored = result.with_helpers(self.setting.helpers) if result else []
+        same_code = result.setting.helpers == self.setting.helpers
         return {
             seed: evaluation
-            for seed, evaluation in stored
-            if seed in self.jobs and evaluation.scores == current.get(self.jobs[seed])
+            for seed, evaluation in result.all_evaluations
+            if seed in self.jobs
+            and evaluation.scores == current.get(self.jobs[seed])
+            and (same_code or self.evaluator.logged(self.prompt(seed, evaluation.example_ids)))
         }
+
+    def prompt(self, seed: int, example_ids: Sequence[str]) -> PromptSpec:
+        """The prompt that shows these examples at this seed."""
+        shots = [self._pools[self.jobs[seed]][id] for id in example_ids]
+        if self.options.icl_labels == "random":
+            shots = with_random_labels(shots, seed)
+        return PromptSpec(shots, self.options.icl_calibrate, seed)
+
+    @cached_property
+    def _pools(self) -> dict[ScoringJob, dict[str, Row]]:
+        jobs = set(self.jobs.values())
+        return {job: job.lookup.rows(self.stored) if self.stored else job.pool for job in jobs}
 
     def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
         """`seeds`, grouped where they give the same prompt."""
-        selector = SELECTORS[self.task.template.selector]
+        selector = self.task.selector
         is_fixed = (
-            (self.setting.num_fewshot == 1 or not self.options.shuffles(selector))
+            (self.setting.num_fewshot == 1 or not self.options.shuffles(selector.keeps_order))
             and selector.score is not None
+            and selector.policy is None
             and self.options.icl_labels != "random"
             and not self.setting.varies_score_seed
             and not samples_answers(self.task)
@@ -127,12 +146,12 @@ def plan_comparison(
         metadata,
         scoring.gen_kwargs,
     )
-    templates: dict[object, dict[str, SelectingTask]] = defaultdict(dict)
+    templates: dict[object, dict[str, FewShotTask]] = defaultdict(dict)
     failures = []
     for name in loader.names_with("random"):
         try:
             for task in loader.load(name).tasks:
-                SELECTORS[task.template.selector]  # Another package's selector may fail to load.
+                task.selector  # noqa: B018 (Another package's selector may fail to load.)
                 templates[task.template.name, config_hash(task)][task.template.selector] = task
         except IclSelectError as error:
             failures.append(Failure(name, None, str(error)))
@@ -147,19 +166,22 @@ def plan_comparison(
                 partial(compared_selectors, list(tasks.values()), loaded, given)
             )
         except IclSelectError as error:
-            failures += [Failure(task.task_name, k, str(error)) for task in tasks.values()]
+            failures += [Failure(task.name, k, str(error)) for task in tasks.values()]
             continue
         for compared in found:
             task = tasks[compared.selector]
             try:
                 entries.append(_entry(task, loaded, spec, options, compared))
             except IclSelectError as error:
-                failures.append(Failure(task.task_name, k, str(error)))
+                failures.append(Failure(task.name, k, str(error)))
+    # Entries with one log share its evaluator, so that the log is indexed only once.
+    evaluators = {entry.evaluator.path: entry.evaluator for entry in entries}
+    entries = [replace(entry, evaluator=evaluators[entry.evaluator.path]) for entry in entries]
     return ComparisonPlan(_in_own_tables(entries), list(dict.fromkeys(failures)), loaded)
 
 
 def _entry(
-    task: SelectingTask,
+    task: FewShotTask,
     loaded: LoadedModel,
     spec: CompareSpec,
     options: Options,
@@ -175,7 +197,10 @@ def _entry(
     }
     job, template = next(iter(jobs.values())), task.template
     test = rows_on_test(task, spec.limit)
-    metric = Metric([]) if options.icl_calibrate else metric_on_test(task, scoring.metric, [])
+    if options.icl_calibrate:
+        metric = Metric([row.example for row in test])
+    else:
+        metric = metric_on_test(task, scoring.metric, test)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(*asked_sizes(task, scoring), score_seed, True)
     setting = Setting(
@@ -183,12 +208,12 @@ def _entry(
         template=template.name,
         num_fewshot=job.k,
         variant=variant_of(job, options),
-        metric=CALIBRATED if options.icl_calibrate else metric.name,
+        metric=CALIBRATED_ACCURACY if options.icl_calibrate else metric.name,
         test_rows=len(test),
         varies_score_seed=spec.vary_score_seed,
         details={
             **job.planner.settings(test),
-            "token_limit": job.planner.builder.limit,
+            "token_limit": job.planner.builder.backend.token_limit,
             "test": _whole_content(test) if task.is_plus else _content(test),
             "pool": _content(rows.pool),
             "dev": _content(rows.dev),
@@ -199,14 +224,14 @@ def _entry(
         helpers=helpers_hash(task),
     )
     by_seed = {seed: jobs[score_seed] for seed, score_seed in score_seeds.items()}
-    return ComparisonEntry(
-        task, setting, options, metric, by_seed, None if spec.vary_score_seed else compared.stored
-    )
+    stored = None if spec.vary_score_seed else compared.stored
+    evaluator = CachedEvaluator(template.title, job.planner, test)
+    return ComparisonEntry(task, setting, options, metric, evaluator, by_seed, stored)
 
 
 def _in_own_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
     """Name the sizes of entries that would otherwise compete for one table."""
-    distinct = {(entry.task.task_name, entry.setting.hash): entry for entry in entries}.values()
+    distinct = {(entry.task.name, entry.setting.hash): entry for entry in entries}.values()
     tables = defaultdict(set)
     for entry in distinct:
         tables[entry.setting.table].add(entry.setting.hash)

@@ -1,22 +1,30 @@
-"""Any prompts, each on the same rows. Every study of a model and template shares their log."""
+"""`CachedEvaluator`: the model's answers to any prompt on a fixed list of rows.
+
+`compare` and every study evaluate through it, and share one run log for each list of rows. So a
+prompt that one of them has evaluated is never sent to the model again.
+"""
 
 from __future__ import annotations
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select._util.workers import is_main_process
+from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.prompting.calibration import log_biases
+from lm_eval_icl_select.errors import StorageError
+from lm_eval_icl_select.prompting.calibration import contextual_calibrators
 from lm_eval_icl_select.prompting.objective import samples_answers
+from lm_eval_icl_select.prompting.rendering import columns_in
 from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, cost_of
 from lm_eval_icl_select.scoring.planner import RunPlanner
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
@@ -24,92 +32,168 @@ from lm_eval_icl_select.storage.run_log import Measurement, RunHeader, RunLog, e
 
 
 class PromptSpec(NamedTuple):
+    """A prompt to evaluate."""
+
     shots: Sequence[Row]
     calibrated: bool = False
     seed: int | None = None
-    """The evaluation seed. Only a task that samples its answers depends on it."""
+    """The few-shot seed. Only a task that samples its answers depends on it."""
+    shots_by_query: Sequence[Sequence[Row]] = ()
+    """For a per-query selector: each row's examples. `shots` is then empty."""
 
 
-@dataclass(frozen=True, eq=False)
+class Answers(NamedTuple):
+    """What the log holds for one prompt."""
+
+    raw: Measurement
+    bias: Measurement | None
+    """For a calibrated prompt. Its values are each row's log bias."""
+
+    @property
+    def final(self) -> Measurement:
+        """The answers, after calibration if the prompt is calibrated."""
+        if self.bias is None:
+            return self.raw
+        rows = zip(self.raw.values, self.bias.values, strict=True)
+        values = [Calibrator(bias).calibrate(loglikelihoods) for loglikelihoods, bias in rows]
+        return self.raw.model_copy(update={"values": values, "responses": None})
+
+
+@dataclass(eq=False)
 class CachedEvaluator:
+    """Evaluates prompts on `rows`, asking the model only for what the run log lacks."""
+
     name: str
     planner: RunPlanner
     rows: Sequence[Row]
+    _numbers: dict[str | None, int] = field(default_factory=dict)
+    """Each logged prompt's measurement number, by the prompt's key."""
+    _indexed: int = 0
 
-    def answers(self, asks: Sequence[PromptSpec]) -> Iterator[Measurement]:
-        """One for each ask. Those that the log lacks are measured, and stored at once."""
-        keys = [self._key(ask) for ask in asks]
-        with extend_log(self._path, self._header) as log:
-            numbers = _index(log)
-            total, missing = len(set(keys)), set(keys) - numbers.keys()
+    def answers(self, prompts: Sequence[PromptSpec]) -> Iterator[Measurement]:
+        """The answers to each prompt. New ones are stored as soon as they are measured."""
+        with extend_log(self.path, self._header, wait=True) as log:
+            for prompt in tqdm(prompts, desc=self.name, unit="prompt"):
+                answers = self._complete(prompt, *self._read(log, prompt))
+                self._append(log, answers)
+                yield answers.final
 
-            def store(key: str, measurement: Measurement) -> None:
-                numbers[key] = len(log)
-                log.write(numbers[key], measurement.model_copy(update={"prompt": key}))
+    def logged(self, prompt: PromptSpec) -> Answers | None:
+        """The answers if the log holds them all. This neither asks the model nor writes."""
+        raw, bias = self._peek(prompt)
+        return Answers(raw, bias) if raw and (bias or not prompt.calibrated) else None
 
-            with tqdm(
-                desc=self.name, total=total, initial=total - len(missing), unit="prompt"
-            ) as bar:
-                for key, (shots, calibrated, seed) in zip(keys, asks, strict=True):
-                    if key not in numbers:
-                        step = Step(range(len(shots)), range(len(self.rows)))
-                        store(key, self._scorer(shots, seed).measure(step))
-                        bar.update()
-                    answer, bias_key = log.at(numbers[key]), f"{key} bias"
-                    if calibrated and bias_key not in numbers:
-                        store(bias_key, self._bias(shots, answer))
-                    yield _less(answer, log.at(numbers[bias_key])) if calibrated else answer
+    def measure(self, prompt: PromptSpec) -> Answers:
+        """The answers, without storing them. Any worker may call this."""
+        return self._complete(prompt, *self._peek(prompt))
 
-    def remaining_costs(self, asks: Sequence[PromptSpec]) -> Iterator[Cost]:
-        """One for each k. Calibration adds three queries to a prompt, and is not counted."""
-        with read_log(self._path) as log:
-            known = {} if log is None else _index(log)
+    def store(self, answers: Answers) -> None:
+        """Add a worker's answers to the log."""
+        with extend_log(self.path, self._header, wait=True) as log:
+            self._append(log, answers)
+
+    def remaining_costs(self, prompts: Sequence[PromptSpec]) -> Iterator[Cost]:
+        """One cost for each k. Calibration adds three queries to a prompt, and is not counted."""
+        with read_log(self.path) as log:
+            self._update_index(log)
         by_k: dict[int, dict[str, Sequence[Row]]] = defaultdict(dict)
-        for ask in asks:
-            by_k[len(ask.shots)][self._key(ask)] = ask.shots
-        for k, prompts in sorted(by_k.items()):
-            left = [shots for key, shots in prompts.items() if key not in known]
-            sample = left[:: max(len(left) // STEPS_SAMPLED, 1)]
-            scorer = self._scorer([row for shots in sample for row in shots])
-            steps = [
-                Step(range(k * at, k * at + k), range(len(self.rows))) for at in range(len(sample))
-            ]
-            usage = cost_of(scorer, steps, len(left))
-            name, logged = f"{self.name} at k={k}", len(prompts) - len(left)
-            yield Cost(name, "prompt", len(prompts), logged, *usage)
+        for prompt in prompts:
+            by_k[len(prompt.shots)][self._key(prompt)] = prompt.shots
+        for k, distinct in sorted(by_k.items()):
+            missing = [shots for key, shots in distinct.items() if key not in self._numbers]
+            sample = missing[:: max(len(missing) // STEPS_SAMPLED, 1)]
+            scorer = self._scorer(PromptSpec([row for shots in sample for row in shots]))
+            queries = range(len(self.rows))
+            steps = [Step(range(k * i, k * i + k), queries) for i in range(len(sample))]
+            usage = cost_of(scorer, steps, len(missing))
+            logged = len(distinct) - len(missing)
+            yield Cost(f"{self.name} at k={k}", "prompt", len(distinct), logged, *usage)
+
+    @property
+    def path(self) -> Path:
+        return self.planner.log_path(self._header)
 
     @cached_property
     def _header(self) -> RunHeader:
-        settings = {**self.planner.settings(self.rows), "token_limit": self.planner.builder.limit}
+        builder = self.planner.builder
+        settings = {**self.planner.settings(self.rows), "token_limit": builder.backend.token_limit}
+        # The queries below leave out these two parts of a prompt, which may differ by row.
+        templates = (builder.task.config.description, builder.task.config.gen_prefix)
+        columns = [name for part in templates for name in columns_in(part, list(self.rows[0]))]
+        if columns:
+            settings["columns"] = digest([[row.get(name) for name in columns] for row in self.rows])
         queries = [row.example for row in self.rows]
         return RunHeader(kind="prompts", settings=settings, pool=[], queries=queries)
 
-    @property
-    def _path(self) -> Path:
-        return self.planner.log_path(self._header)
-
-    def _key(self, ask: PromptSpec) -> str:
+    def _key(self, prompt: PromptSpec) -> str:
         task = self.planner.builder.task
-        examples = [task.as_shown(row) for row in ask.shots]
-        return digest([examples, ask.seed] if samples_answers(task) else examples)
+        shown: list[object] = [task.as_shown(row) for row in prompt.shots]
+        shown += [[task.as_shown(row) for row in shots] for shots in prompt.shots_by_query]
+        return digest([shown, prompt.seed] if samples_answers(task) else shown)
 
-    def _scorer(self, shots: Sequence[Row], seed: int | None = None) -> PromptScorer:
+    def _peek(self, prompt: PromptSpec) -> tuple[Measurement | None, Measurement | None]:
+        if is_main_process():  # The others never touch --dir.
+            with suppress(StorageError), read_log(self.path) as log:  # `store` repairs a log.
+                if log:
+                    return self._read(log, prompt)
+        return None, None
+
+    def _read(
+        self, log: RunLog, prompt: PromptSpec
+    ) -> tuple[Measurement | None, Measurement | None]:
+        """The prompt's raw answers and bias, or None for each that the log lacks."""
+        self._update_index(log)
+
+        def at(key: str) -> Measurement | None:
+            return log.at(self._numbers[key]) if key in self._numbers else None
+
+        key = self._key(prompt)
+        return at(key), at(f"{key} bias") if prompt.calibrated else None
+
+    def _update_index(self, log: RunLog | None) -> None:
+        """Read what has been added since the last call, perhaps by another command."""
+        while log and self._indexed < len(log):
+            with suppress(StorageError):  # A damaged measurement is made again.
+                self._numbers[log.at(self._indexed).prompt] = self._indexed
+            self._indexed += 1
+
+    def _append(self, log: RunLog, answers: Answers) -> None:
+        self._update_index(log)
+        if new := [part for part in answers if part and part.prompt not in self._numbers]:
+            log.write(len(log), *new)
+
+    def _complete(
+        self, prompt: PromptSpec, raw: Measurement | None, bias: Measurement | None
+    ) -> Answers:
+        """Ask the model for the parts that are missing."""
+        key = self._key(prompt)
+        if raw is None:
+            step = Step(range(len(prompt.shots)), range(len(self.rows)))
+            raw = self._scorer(prompt).measure(step).model_copy(update={"prompt": key})
+        if prompt.calibrated and bias is None:
+            started = time.monotonic()
+            selected = prompt.shots_by_query or [prompt.shots] * len(self.rows)
+            shown = [shots[:count] for shots, count in zip(selected, raw.shown, strict=True)]
+            calibrators = contextual_calibrators(
+                self.planner.builder, list(zip(shown, self.rows, strict=True))
+            )
+            changes = {
+                "prompt": f"{key} bias",
+                "values": [calibrator.log_bias for calibrator in calibrators],
+                "responses": None,
+                "tokens": 0,
+                "seconds": time.monotonic() - started,
+            }
+            bias = raw.model_copy(update=changes)
+        return Answers(raw, bias)
+
+    def _scorer(self, prompt: PromptSpec) -> PromptScorer:
         builder = self.planner.builder
-        return PromptScorer(builder, shots, self.rows, builder.task.is_plus, seed)
-
-    def _bias(self, shots: Sequence[Row], answer: Measurement) -> Measurement:
-        started, queries = time.monotonic(), list(zip(self.rows, answer.shown, strict=True))
-        biases = log_biases(self.planner.builder, shots, queries)
-        values, seconds = [biases[row.example] for row in self.rows], time.monotonic() - started
-        return answer.model_copy(
-            update={"values": values, "responses": None, "tokens": 0, "seconds": seconds}
+        return PromptScorer(
+            builder,
+            prompt.shots,
+            self.rows,
+            builder.task.is_plus,
+            prompt.seed,
+            prompt.shots_by_query,
         )
-
-
-def _index(log: RunLog) -> dict[str | None, int]:
-    return {one.prompt: number for number, one in log.intact()}
-
-
-def _less(answer: Measurement, bias: Measurement) -> Measurement:
-    values = [np.subtract(*pair).tolist() for pair in zip(answer.values, bias.values, strict=True)]
-    return answer.model_copy(update={"values": values, "responses": None})

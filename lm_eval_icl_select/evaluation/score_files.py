@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lm_eval_icl_select.core.specs import ScoreSpec
-from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from
 from lm_eval_icl_select.selection.mismatch import mismatch
@@ -26,7 +26,7 @@ class ComparedSelector(NamedTuple):
 
 
 def compared_selectors(
-    tasks: Sequence[SelectingTask], loaded: LoadedModel, given: ScoreSpec
+    tasks: Sequence[FewShotTask], loaded: LoadedModel, given: ScoreSpec
 ) -> list[ComparedSelector]:
     """`tasks` are of one template.
 
@@ -35,14 +35,14 @@ def compared_selectors(
     selecting = [task for task in tasks if task.template.selector != "random"]
     has_baseline = 0 < len(selecting) < len(tasks)
     selecting = selecting or list(tasks)
-    files = {task.task_name: _stored_file(task, loaded, given) for task in selecting}
+    files = {task.name: _stored_file(task, loaded, given) for task in selecting}
     known = [file.scores for file in files.values() if file]
     found = []
     for task in selecting:
-        file, scoring = files[task.task_name], given
+        file, scoring = files[task.name], given
         if like := file.scores if file else _closest(task, known):
             scoring = filled_from(given, like, task)
-        if not (scoring.metric or SELECTORS[task.template.selector].has_metric):
+        if not (scoring.metric or task.selector.has_metric):
             scoring = replace(
                 scoring, metric=next((s.made.metric for s in known if s.made.metric), None)
             )
@@ -59,9 +59,9 @@ def _rows_and_metric(scoring: ScoreSpec) -> object:
     return scoring.num_fewshot, scoring.pool, scoring.dev, scoring.score_seed, scoring.metric
 
 
-def _stored_file(task: SelectingTask, loaded: LoadedModel, given: ScoreSpec) -> StoredScores | None:
+def _stored_file(task: FewShotTask, loaded: LoadedModel, given: ScoreSpec) -> StoredScores | None:
     """The first file that agrees with the flags. One for other settings gives only its sizes."""
-    if given.sets_length or not Store(given.dir).score_files(task.task_name, loaded.named, True):
+    if given.sets_length or not Store(given.dir).score_files(task.name, loaded.named, True):
         return None
     files = [
         file
@@ -72,14 +72,14 @@ def _stored_file(task: SelectingTask, loaded: LoadedModel, given: ScoreSpec) -> 
     return next(suitable, next(iter(files), None))
 
 
-def _can_be_tested(task: SelectingTask, loaded: LoadedModel, file: StoredScores) -> bool:
+def _can_be_tested(task: FewShotTask, loaded: LoadedModel, file: StoredScores) -> bool:
     if not file.scores.is_usable or mismatch(loaded.builder(task), file.scores):
         return False
     return loaded.lookup(task).is_current(file)
 
 
-def _closest(task: SelectingTask, known: Sequence[ScoreFile]) -> ScoreFile | None:
+def _closest(task: FewShotTask, known: Sequence[ScoreFile]) -> ScoreFile | None:
     """Rather one of a selector that shares this one's runs."""
-    needs = set(SELECTORS[task.template.selector].needs)
+    needs = set(task.selector.needs)
     sharing = (scores for scores in known if needs & set(SELECTORS[scores.selector].needs))
     return next(sharing, next(iter(known), None))

@@ -13,13 +13,13 @@ from lm_eval_icl_select.core.identity import ModelIdentity, ModelSettings, Promp
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import ScoresError, StorageError, UsageError
-from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.objective import config_hash
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.mismatch import other_objective
-from lm_eval_icl_select.selection.policy import Selection, check_options
+from lm_eval_icl_select.selection.policy import Selection, check_options, require_fixed_shots
 from lm_eval_icl_select.storage.flags_file import read_flags
 from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
 from lm_eval_icl_select.storage.store import Store
@@ -30,24 +30,23 @@ if TYPE_CHECKING:
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
-def as_scored(task: SelectingTask, load: Callable[[str], Sequence[SelectingTask]]) -> SelectingTask:
+def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -> FewShotTask:
     """The task with its group's overrides, if it was scored only with those."""
     files = [file.scores.made for file in _files_of(task)]
-    if task.requested_as != task.task_name or not files:
+    if task.requested_as != task.name or not files:
         return task
     for made in files:
         is_alike = made.task_config in (None, config_hash(task)) and not other_objective(task, made)
         if is_alike or made.part_of is None:
             return task
     group = str(files[0].part_of)
-    logger.info(
-        "%s was scored as part of %s, and has that group's settings.", task.task_name, group
-    )
-    return next((member for member in load(group) if member.task_name == task.task_name), task)
+    logger.info("%s was scored as part of %s, and has that group's settings.", task.name, group)
+    return next((member for member in load(group) if member.name == task.name), task)
 
 
-def export_lookup(task: SelectingTask, loaded: LoadedModel | None, given: ScoreSpec) -> ScoreLookup:
+def export_lookup(task: FewShotTask, loaded: LoadedModel | None, given: ScoreSpec) -> ScoreLookup:
     """With no model, it is for the model and settings that the task was scored with."""
+    require_fixed_shots(task, "an export")
     options, k = task.options, check_options(task, task.options, given.num_fewshot)
     if options.icl_calibrate:
         raise UsageError("icl_calibrate changes no prompt, so it cannot be exported. Leave it out.")
@@ -63,7 +62,7 @@ def export_lookup(task: SelectingTask, loaded: LoadedModel | None, given: ScoreS
     for other in (file.scores for file in files):
         if not other.identity.same_as(identity) or other.prompt_format != format:
             raise ScoresError(
-                f"{task.task_name} was scored for both {identity} with {format} and "
+                f"{task.name} was scored for both {identity} with {format} and "
                 f"{other.identity} with {other.prompt_format}. Give the --model_args and chat "
                 f"flags of one, or its file, as in --metadata icl_scores={files[0].path}."
             )
@@ -76,10 +75,10 @@ def export_lookup(task: SelectingTask, loaded: LoadedModel | None, given: ScoreS
     return ScoreLookup(PromptBuilder(task, None, format), identity, options, k)
 
 
-def _files_of(task: SelectingTask) -> list[StoredScores]:
+def _files_of(task: FewShotTask) -> list[StoredScores]:
     if task.options.icl_scores:
         return [read_scores(Path(task.options.icl_scores).expanduser())]
-    return Store(task.options.icl_dir).score_files(task.task_name, None)
+    return Store(task.options.icl_dir).score_files(task.name, None)
 
 
 def _has_chat_flags(format: PromptFormat, given: ScoreSpec) -> bool:

@@ -25,8 +25,8 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.exporting import check
 from lm_eval_icl_select.exporting.code_copy import CodeCopy
-from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.prompting.contexts import context_of
+from lm_eval_icl_select.prompting.task import FewShotTask
 
 _DATA_KEYS = (
     *("dataset_path", "dataset_name", "dataset_kwargs", "custom_dataset", "process_docs"),
@@ -55,11 +55,11 @@ def exported_name(name: str) -> str:
     return re.sub(r"[^\w-]+", "_", name) + "_export"
 
 
-def task_files(task: SelectingTask, shots: Sequence[Row], comment: str) -> dict[str, bytes]:
+def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[str, bytes]:
     """By path in the export. They have been loaded, and seen to give the task's prompts."""
     source = Path(task.given_config["metadata"].get("config_source", ""))
     written = load_yaml(source, resolve_func=False) if source.is_file() else {}
-    name = exported_name(task.task_name)
+    name = exported_name(task.name)
     # If plain lm-eval finds other test rows, as after an unseeded shuffle, ours are written out.
     for writes_rows in (False, True) if task.loads_without_plugin else (True,):
         code = CodeCopy(name, source.resolve().parent if source.is_file() else None)
@@ -83,7 +83,7 @@ def task_files(task: SelectingTask, shots: Sequence[Row], comment: str) -> dict[
             "Read a secret from an environment variable, and rename a file that holds none."
         )
     cause = redact(str(cause), task.config.metadata or {})
-    raise UsageError(f"{task.task_name} cannot be written as a standalone task ({cause}). {advice}")
+    raise UsageError(f"{task.name} cannot be written as a standalone task ({cause}). {advice}")
 
 
 def group_file(group: Any, comment: str) -> dict[str, bytes]:
@@ -99,9 +99,9 @@ def group_file(group: Any, comment: str) -> dict[str, bytes]:
 
 
 def _config(
-    task: SelectingTask, shots: Sequence[Row], written: Mapping[str, Any], writes_rows: bool
+    task: FewShotTask, shots: Sequence[Row], written: Mapping[str, Any], writes_rows: bool
 ) -> dict[str, Any]:
-    name, given = exported_name(task.task_name), task.given_config
+    name, given = exported_name(task.name), task.given_config
     left_out = {"task", "task_alias", "metadata", "num_fewshot", "fewshot_split", "fewshot_config"}
     config = {"task": name, **{key: given[key] for key in given if key not in left_out}}
     if writes_rows:
@@ -120,8 +120,8 @@ def _config(
     }
 
 
-def _row_files(task: SelectingTask) -> dict[str, bytes]:
-    name = exported_name(task.task_name)
+def _row_files(task: FewShotTask) -> dict[str, bytes]:
+    name = exported_name(task.name)
     rows = (json.dumps(_plain(row), ensure_ascii=False, default=str) for row in task.splits.test)
     return {
         f"{name}_data.jsonl": "".join(f"{row}\n" for row in rows).encode(),
@@ -140,12 +140,12 @@ def _code_files(code: CodeCopy) -> dict[str, bytes]:
     return code.files()
 
 
-def _examples(task: SelectingTask, shots: Sequence[Row]) -> dict[str, Any]:
-    templates = {key: getattr(task.fewshot_cfg, key) for key in _FEW_SHOT_KEYS}
+def _examples(task: FewShotTask, shots: Sequence[Row]) -> dict[str, Any]:
+    templates = {key: getattr(task.fewshot_config, key) for key in _FEW_SHOT_KEYS}
     own = {key: one for key, one in templates.items() if one != getattr(task.config, key)}
-    samples, target = [_plain(row) for row in shots], task.fewshot_cfg.doc_to_target
-    answers = [task.doc_to_target(row, target) for row in shots]
-    if answers != [ConfigurableTask.doc_to_target(task, row, target) for row in shots]:
+    samples, target = [_plain(row) for row in shots], task.fewshot_config.doc_to_target
+    answers = [task.lm_eval_task.doc_to_target(row, target) for row in shots]
+    if answers != [ConfigurableTask.doc_to_target(task.lm_eval_task, row, target) for row in shots]:
         own["doc_to_target"] = "{{shown_answer}}"
         samples = [{**row, "shown_answer": one} for row, one in zip(samples, answers, strict=True)]
     return {"sampler": "first_n", **own, "samples": samples}
@@ -173,7 +173,7 @@ def _with_names(value: Any, written: Any, code: CodeCopy) -> Any:
 
 
 def _difference(
-    task: SelectingTask,
+    task: FewShotTask,
     shots: Sequence[Row],
     files: Mapping[str, bytes],
     code: CodeCopy,
@@ -186,7 +186,7 @@ def _difference(
         for name, content in {**files, **code.files()}.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
-        yaml_path = Path(folder, f"{exported_name(task.task_name)}.yaml")
+        yaml_path = Path(folder, f"{exported_name(task.name)}.yaml")
         if code:
             found, opened = check.describe_in_new_process(
                 yaml_path, secrets, Path(folder, code.folder), code.root
@@ -200,7 +200,7 @@ def _difference(
         context_of(task, shots, row, PromptFormat(), None)
         for row in test[: check.WHOLE_PROMPTS_CHECKED]
     )
-    expected = check.describe(task, map(_plain, test), prompts)
+    expected = check.describe(task.lm_eval_task, map(_plain, test), prompts)
     if (found.rendered, found.prompts) != (expected.rendered, expected.prompts):
         return "its prompts would differ"
     # A metric may read a column that no prompt shows.

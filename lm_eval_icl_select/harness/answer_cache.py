@@ -6,8 +6,6 @@ from typing import Any
 
 from lm_eval.api.model import CachingLM
 
-from lm_eval_icl_select.backends.fingerprint import dtype_of
-from lm_eval_icl_select.backends.info import tokenizer_of
 from lm_eval_icl_select.backends.model_settings import model_settings
 from lm_eval_icl_select.core.identity import ModelIdentity, ModelSettings, ReferenceAnswers
 from lm_eval_icl_select.errors import UsageError
@@ -31,17 +29,17 @@ def _other_owner(cache: CachingLM, builder: PromptBuilder, model: ModelIdentity)
     def first(name: str, value: object) -> Any:
         return cache.dbdict.setdefault(f"lm_eval_icl_select.{name}", value)
 
-    lm = builder.lm
-    identity, dtype = first("model", (model.model_dump_json(), dtype_of(lm)))
+    lm, backend = builder.lm, builder.backend
+    identity, dtype = first("model", (model.model_dump_json(), backend.dtype))
     owner = ModelIdentity.model_validate_json(identity)
-    if not owner.same_as(model) or dtype != dtype_of(lm):
+    if not owner.same_as(model) or dtype != backend.dtype:
         return f"another model or dtype ({owner}, {dtype})"
     settings = model_settings(lm, builder.model_args, generates=True)
     stored = ModelSettings.model_validate_json(first("settings", settings.model_dump_json()))
     if names := stored.differences(settings):
         return f"a model with another {', '.join(names)} in --model_args"
-    encode = tokenizer_of(lm)
-    if (tokens := encode and list(encode(_SAMPLE_TEXT))) != first("tokens", tokens):
+    tokens = list(backend.encode(_SAMPLE_TEXT)) if backend.has_tokenizer else None
+    if tokens != first("tokens", tokens):
         return "a model with another tokenizer or add_bos_token in --model_args"
     if not hides_weights(lm, model):
         return None

@@ -52,9 +52,9 @@ class _PlusFactory(TaskFactory):
 
     def _task(self, config: dict[str, Any]) -> Any:
         # Here, because every lm-eval process imports this file, and few need that one.
-        from lm_eval_icl_select.prompting.plus_task import PlusTask
+        from lm_eval_icl_select.harness.task import SelectionTask
 
-        return PlusTask(config, self._selector, self._requested_as)
+        return SelectionTask(config, self._selector, self._requested_as)
 
     def _with_selector(self, built: Any) -> Any:
         if isinstance(built, Group):
@@ -182,11 +182,19 @@ def _match_plus(manager: Any, pattern: str) -> list[str]:
     return [f"{one}+{name}" for one in bases for name in fnmatch.filter(SELECTORS, selector)]
 
 
+def explain_plus_on_template(name: str, meant: str) -> str:
+    return f"Write {meant}, not {name}: a plus follows only the name of an lm-eval task."
+
+
 def _hint(manager: Any, name: str) -> None:
     """lm-eval's own error for an unknown task names no alternative."""
     base, _, selector = name.rpartition("+")
     if base in manager._index:
         logger.warning("In %s: %s", name, explain_unknown_selector(selector))
+        return
+    # `trec+search` is a natural way to write `trec_search`.
+    if (meant := task_name(base, selector)) in selection_entries(manager):
+        logger.warning("%s", explain_plus_on_template(name, meant))
         return
     templates = {entry.template for entry in selection_entries(manager).values() if entry.selector}
     if name.startswith(tuple(f"{template}_" for template in templates)) and not (

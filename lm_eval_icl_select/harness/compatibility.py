@@ -9,6 +9,9 @@ import inspect
 import re
 import sys
 from functools import reduce
+from importlib import import_module
+
+from lm_eval_icl_select.errors import UsageError
 
 REQUIREMENT = "lm-eval>=0.4.12,<0.5"
 _OLDEST, _TOO_NEW = (0, 4, 12), (0, 5)
@@ -31,6 +34,16 @@ SIGNATURES = {
         "simple_evaluate": "model model_args ...",
     },
 }
+
+
+def check_supported() -> None:
+    """Raise a `UsageError` unless the installed lm-eval is one that this package can extend."""
+    if problem := version_problem():
+        raise UsageError(problem)
+    for name in SIGNATURES:
+        import_module(name)
+        if problem := signature_problem(name):
+            raise UsageError(problem)
 
 
 def version_problem() -> str | None:

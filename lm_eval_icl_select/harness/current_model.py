@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from types import TracebackType
+from types import ModuleType
 from typing import Any
 
-from lm_eval_icl_select.errors import IclSelectError, UsageError
+from lm_eval_icl_select.errors import UsageError
 
 _model: ContextVar[Any] = ContextVar("evaluated model", default=None)
 _tasks: ContextVar[Any] = ContextVar("evaluated tasks", default=None)
 _arguments: ContextVar[str | Mapping[str, Any] | None] = ContextVar("model_args", default=None)
 
 
-def watching(evaluate: Callable[..., Any]) -> Callable[..., Any]:
+def watch_evaluator(evaluator: ModuleType) -> None:
+    """Wrap the two entry points of `lm_eval.evaluator`, unless that has been done."""
+    if not vars(evaluator).get("_icl_select_extended"):
+        vars(evaluator).update(
+            evaluate=_noting_model(evaluator.evaluate),
+            simple_evaluate=_noting_arguments(evaluator.simple_evaluate),
+            _icl_select_extended=True,
+        )
+
+
+def _noting_model(evaluate: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(evaluate)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         token = _model.set(args[0] if args else kwargs.get("lm"))
@@ -30,7 +39,7 @@ def watching(evaluate: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def noting_arguments(simple_evaluate: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_arguments(simple_evaluate: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(simple_evaluate)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(("model", "model_args"), args, strict=False)), **kwargs}
@@ -68,16 +77,3 @@ def evaluated_model(task: str) -> Any:
             "lm_eval_icl_select.register() before you import it."
         )
     return lm
-
-
-def shorten_tracebacks() -> None:
-    """Let an error of ours end the stock command with its message alone."""
-    if sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _report
-
-
-def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    if isinstance(error, IclSelectError):
-        print(f"\nError: {error}", file=sys.stderr)
-    else:
-        sys.__excepthook__(kind, error, trace)

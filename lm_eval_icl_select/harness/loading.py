@@ -12,9 +12,9 @@ from lm_eval.tasks import TaskManager
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.catalog import selection_entries
+from lm_eval_icl_select.harness.catalog import explain_plus_on_template, selection_entries
 from lm_eval_icl_select.harness.registration import register
-from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import (
     explain_unknown,
@@ -24,7 +24,7 @@ from lm_eval_icl_select.selectors.task_names import (
 
 
 class Loaded(NamedTuple):
-    tasks: list[SelectingTask]
+    tasks: list[FewShotTask]
     groups: list[Any]
 
 
@@ -43,7 +43,7 @@ def load_tasks(
     include_path: str | Path | None = None,
     metadata: dict[str, Any] | None = None,
     gen_kwargs: Mapping[str, Any] | None = None,
-) -> list[SelectingTask]:
+) -> list[FewShotTask]:
     loader = TaskLoader(patterns, selectors, include_path, metadata, gen_kwargs)
     return [task for name in loader.names for task in loader.load(name).tasks]
 
@@ -83,9 +83,10 @@ class TaskLoader:
         """A group or a tag gives several tasks."""
         with as_model_error(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
             loaded = self._manager.load([name])
-        for task in loaded["tasks"].values():
+        tasks = [task.few_shot for task in loaded["tasks"].values()]
+        for task in tasks:
             task.apply_gen_kwargs(self._gen_kwargs)
-        return Loaded([*loaded["tasks"].values()], [*loaded["groups"].values()])
+        return Loaded(tasks, [*loaded["groups"].values()])
 
     def _needs_no_built_in(self, pattern: str) -> bool:
         index = self._manager.task_index
@@ -142,7 +143,10 @@ class TaskLoader:
             yield from sorted(self._ours[name].tags) if is_our_tag else [name]
 
     def _explain_unknown(self, pattern: str) -> str:
-        if base := pattern.rpartition("+")[0]:
+        base, _, selector = pattern.rpartition("+")
+        if (meant := task_name(base, selector)) in self._ours:
+            return explain_plus_on_template(pattern, meant)
+        if base:
             return (
                 f"In {pattern}: lm-eval has no task {base!r}. For a task of your own, name its "
                 "folder with --include_path, and check that its YAML can be read."

@@ -5,13 +5,16 @@ from __future__ import annotations
 from importlib import import_module
 from types import ModuleType
 
+from lm_eval_icl_select.backends.registry import register_shared_backend
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.compatibility import (
-    SIGNATURES,
+    check_supported,
     signature_problem,
     unsupported,
     version_problem,
 )
+from lm_eval_icl_select.harness.current_model import watch_evaluator
+from lm_eval_icl_select.harness.tracebacks import explain_at_exit
 
 _problem: str | None = None
 """Why lm-eval cannot be extended. Once it is set, nothing more is patched."""
@@ -22,15 +25,12 @@ def register() -> None:
 
     Raises a `UsageError` under an lm-eval that this package does not support.
     """
-    problem = _problem or version_problem()
-    if not problem:
-        modules = [import_module(name) for name in _EXTENSIONS]
-        # Every check comes before the first patch.
-        problem = next(filter(None, map(signature_problem, SIGNATURES)), None)
-        for module in [] if problem else modules:
-            extend(module)
-    if problem := problem or _problem:
-        raise UsageError(problem)
+    if _problem is None:
+        check_supported()
+        for name in _EXTENSIONS:
+            extend(import_module(name))
+    if _problem:
+        raise UsageError(_problem)
 
 
 def extend(module: ModuleType) -> None:
@@ -46,18 +46,7 @@ def extend(module: ModuleType) -> None:
         except Exception as error:  # A fault of ours must not stop lm-eval's own tasks.
             _problem = unsupported(f"extending {module.__name__} gave {error!r}")
     if _problem:
-        from lm_eval_icl_select.harness.unsupported import explain_at_exit
-
         explain_at_exit(_problem)
-
-
-def _add_backend(_: ModuleType) -> None:
-    from lm_eval.api.registry import model_registry
-
-    if "hf-shared" not in model_registry:
-        model_registry.register(
-            "hf-shared", target="lm_eval_icl_select.engine.backend:SharedPrefixLM"
-        )
 
 
 def _add_tasks(module: ModuleType) -> None:
@@ -66,16 +55,8 @@ def _add_tasks(module: ModuleType) -> None:
     extend_task_manager(module.TaskManager)
 
 
-def _watch_evaluate(module: ModuleType) -> None:
-    from lm_eval_icl_select.harness.current_model import noting_arguments, watching
-
-    vars(module).update(
-        evaluate=watching(module.evaluate), simple_evaluate=noting_arguments(module.simple_evaluate)
-    )
-
-
 _EXTENSIONS = {
-    "lm_eval.models": _add_backend,
+    "lm_eval.models": lambda _: register_shared_backend(),
     "lm_eval.tasks.manager": _add_tasks,
-    "lm_eval.evaluator": _watch_evaluate,
+    "lm_eval.evaluator": watch_evaluator,
 }

@@ -12,12 +12,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select.backends.info import (
-    answer_length,
-    generation_limit,
-    token_limit,
-    tokenizer_of,
-)
+from lm_eval_icl_select.backends.info import BackendInfo, backend_info
 from lm_eval_icl_select.backends.model_settings import model_settings
 from lm_eval_icl_select.backends.requests import NO_LOGLIKELIHOODS
 from lm_eval_icl_select.core.example import PLACE_COLUMN
@@ -25,8 +20,7 @@ from lm_eval_icl_select.core.identity import ModelSettings, PromptFormat, Tokeni
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError, WindowError
 from lm_eval_icl_select.prompting.contexts import PlainContexts, context_of
-from lm_eval_icl_select.prompting.objective import generates
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 
 
 @dataclass(frozen=True)
@@ -60,7 +54,7 @@ def prompt_format(
     )
 
 
-def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
+def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
     """Changes with anything in the template: instruction, wording, separators or choices."""
     shot = query = min(rows, key=lambda row: row.key)
     if not task.splits.pool_can_be_queries:
@@ -81,7 +75,7 @@ def template_hash(task: TemplateTask, rows: Sequence[Row]) -> str:
 
 @dataclass(frozen=True)
 class PromptBuilder:
-    task: TemplateTask
+    task: FewShotTask
     lm: LM
     """None for an export, which then knows of no window."""
     format: PromptFormat
@@ -90,15 +84,11 @@ class PromptBuilder:
 
     @cached_property
     def model_settings(self) -> ModelSettings:
-        return model_settings(self.lm, self.model_args, generates(self.task))
+        return model_settings(self.lm, self.model_args, self.task.generates)
 
     @cached_property
-    def limit(self) -> int | None:
-        return token_limit(self.lm)
-
-    @property
-    def counts_tokens(self) -> bool:
-        return tokenizer_of(self.lm) is not None
+    def backend(self) -> BackendInfo:
+        return backend_info(self.lm)
 
     def build(self, shots: Sequence[Row], query: Row) -> Prompt:
         """The prompt with as many of the first `shots` as fit. Nothing is ever cut."""
@@ -111,14 +101,15 @@ class PromptBuilder:
     def whole_example(self, row: Row) -> Prompt:
         """A request for the likelihood of the example itself, with no context or chat template."""
         text = self.task.as_shown(row)
-        if self.limit is not None and answer_length(self.lm, text) >= self.limit:
+        limit = self.backend.token_limit
+        if limit is not None and self.backend.answer_length(text) >= limit:
             raise self._too_long(row)
-        metadata = (self.task.task_name, 0, 1)
+        metadata = (self.task.name, 0, 1)
         return Prompt([Instance("loglikelihood", row, ("", text), 0, metadata)], 0)
 
     def check_test_rows(self, rows: Sequence[Row]) -> None:
         """Raise for the first test row that does not fit the window even with no examples."""
-        if self.limit is None:
+        if self.backend.token_limit is None:
             return
         for doc_id, row in enumerate(rows):
             if not self.fits(self.render([], row)):
@@ -137,7 +128,7 @@ class PromptBuilder:
         return self._render(shots, query).requests
 
     def _render(self, shots: Sequence[Row], query: Row) -> Prompt:
-        if self.format.chat_template is None and not self.task.multiple_input:
+        if self.format.chat_template is None and not self.task.choices_are_contexts:
             context = self._plain_contexts(shots, query)
         else:
             chat = self.lm.apply_chat_template if self.format.chat_template else None
@@ -149,22 +140,27 @@ class PromptBuilder:
         return PlainContexts(self.task, self.format)
 
     def fits(self, requests: Sequence[Instance]) -> bool:
-        encode, limit = tokenizer_of(self.lm), self.limit
-        context, is_generation = requests[0].args[0], requests[0].request_type == "generate_until"
-        if is_generation and encode and limit and isinstance(context, str):
-            return len(encode(context)) <= generation_limit(self.lm, requests[0].args[1])
-        if is_generation:
-            return True
+        """Whether the backend takes the requests of one prompt without cutting any."""
+        backend, limit, (context, *arguments) = (
+            self.backend,
+            self.backend.token_limit,
+            requests[0].args,
+        )
+        if requests[0].request_type == "generate_until":
+            if limit is None or not isinstance(context, str):
+                return True
+            return len(backend.encode(context)) <= backend.generation_limit(arguments[0])
         if not isinstance(context, str):
             raise UsageError(NO_LOGLIKELIHOODS)
-        if encode is None or limit is None:
+        if limit is None:
             return True
-        return all(len(encode("".join(request.args))) <= limit for request in requests)
+        return all(len(backend.encode("".join(request.args))) <= limit for request in requests)
 
     def tokenisation(self, texts: Iterable[str]) -> Tokenisation | None:
         """How the backend tokenises `texts`, and starts a prompt. None with no tokenizer."""
-        if (encode := tokenizer_of(self.lm)) is None:
+        if not self.backend.has_tokenizer:
             return None
+        encode = self.backend.encode
         bos = getattr(getattr(self.lm, "tokenizer", None), "bos_token_id", None)
         prompt: Any = "Text"
         if self.format.chat_template:
@@ -176,16 +172,19 @@ class PromptBuilder:
         return Tokenisation(texts=digest(ids), bos_tokens=bos_tokens)
 
     def tokenizer_hash(self, rows: Sequence[Row]) -> str | None:
-        """Changes if the tokenizer, or how the backend calls it, treats these rows differently."""
-        encode = tokenizer_of(self.lm)
+        """A hash that changes if the backend tokenises these rows differently."""
+        if not self.backend.has_tokenizer:
+            return None
         texts = (" ".join([row.example.text, *row.example.choices]) for row in rows)
-        return encode and digest([list(encode(text)) for text in texts])
+        return digest([list(self.backend.encode(text)) for text in texts])
 
 
 def _prompt(
-    task: TemplateTask, query: Row, context: Any, shots: int, format: PromptFormat
+    task: FewShotTask, query: Row, context: Any, shots: int, format: PromptFormat
 ) -> Prompt:
-    metadata, chat = (task.task_name, 0, task.config.repeats), format.chat_template is not None
-    made = task.construct_requests(query, context, metadata=metadata, apply_chat_template=chat)
+    metadata, chat = (task.name, 0, task.config.repeats), format.chat_template is not None
+    made = task.lm_eval_task.construct_requests(
+        query, context, metadata=metadata, apply_chat_template=chat
+    )
     requests = made if isinstance(made, list) else [made]
     return Prompt(requests, shots, context, len(query.example.choices))

@@ -7,19 +7,36 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lm_eval.api.model import LM
+from lm_eval.api.samplers import ContextSampler
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.api.utils import maybe_delimit
 
 from lm_eval_icl_select.backends.system_role import shows_system_message
 from lm_eval_icl_select.core.identity import PromptFormat
 from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.prompting.rendering import columns_in
+from lm_eval_icl_select.prompting.task import FewShotTask
+
+
+class FixedSampler(ContextSampler):
+    """Gives the examples that it was last told to."""
+
+    shots: Sequence[Row] = ()
+
+    def sample(self, n: int, *args: Any, **kwargs: Any) -> Sequence[Row]:
+        if n != len(self.shots):
+            raise UsageError(
+                f"{n} examples were asked for, but {len(self.shots)} were picked. Set the number "
+                "with num_fewshot and evaluate through lm_eval."
+            )
+        return self.shots
 
 
 class PlainContexts:
     """With no chat template, a context is three parts end to end. Each is rendered once."""
 
-    def __init__(self, task: TemplateTask, format: PromptFormat) -> None:
+    def __init__(self, task: FewShotTask, format: PromptFormat) -> None:
         self._task, self._format = task, format
         self._shots: list[Row] = []
         self._examples = ""
@@ -34,7 +51,7 @@ class PlainContexts:
     def _parts(self, query: Row) -> tuple[str, str]:
         task, key = self._task, ("parts", self._format.system_instruction)
         if key not in query.rendered:
-            description = task.resolve_field(query, task.config.description) or ""
+            description = task.lm_eval_task.resolve_field(query, task.config.description) or ""
             instruction = maybe_delimit(key[1], description, task.config.fewshot_delimiter)
             query.rendered[key] = instruction, self._whole((), query).removeprefix(instruction)
         parts: tuple[str, str] = query.rendered[key]
@@ -51,11 +68,11 @@ class PlainContexts:
 
     def _whole(self, shots: Sequence[Row], query: Row) -> str:
         made = context_of(self._task, shots, query, self._format, None)
-        return str(made[0] if self._task.multiple_input else made)
+        return str(made[0] if self._task.choices_are_contexts else made)
 
 
 def prefix_messages(
-    task: TemplateTask, shots: Sequence[Row], format: PromptFormat
+    task: FewShotTask, shots: Sequence[Row], format: PromptFormat
 ) -> list[dict[str, str]]:
     """The instruction and the examples: all that comes before the question.
 
@@ -64,7 +81,7 @@ def prefix_messages(
     query = _any_question(task, shots)
     multiturn = format.model_copy(update={"fewshot_as_multiturn": True})
     made = context_of(task, shots, query, multiturn, lambda messages, **_: messages)
-    messages: list[dict[str, str]] = made[0] if task.multiple_input else made
+    messages: list[dict[str, str]] = made[0] if task.choices_are_contexts else made
     system = [message for message in messages if message["role"] == "system"]
     if is_single_turn(format):
         examples = PlainContexts(task, format).examples_in(shots, query)
@@ -79,18 +96,18 @@ def is_single_turn(format: PromptFormat) -> bool:
     return format.chat_template is not None and not format.fewshot_as_multiturn
 
 
-def prefix_text(task: TemplateTask, shots: Sequence[Row], format: PromptFormat) -> str:
+def prefix_text(task: FewShotTask, shots: Sequence[Row], format: PromptFormat) -> str:
     """The same with no chat template."""
     return PlainContexts(task, format).opening(shots, _any_question(task, shots))
 
 
-def has_fixed_prefix(task: TemplateTask) -> bool:
+def has_fixed_prefix(task: FewShotTask) -> bool:
     """False if the instruction changes with the question."""
-    return not task.columns_in(task.config.description, task.features)
+    return not columns_in(task.config.description, task.lm_eval_task.features)
 
 
 def prompt_prefix(
-    task: TemplateTask, shots: Sequence[Row], format: PromptFormat, lm: LM | None = None
+    task: FewShotTask, shots: Sequence[Row], format: PromptFormat, lm: LM | None = None
 ) -> str | None:
     """Text, or with a chat template a JSON list of the messages that `lm` is shown."""
     if not has_fixed_prefix(task) or any(row.example.label is None for row in shots):
@@ -104,25 +121,25 @@ def prompt_prefix(
     return json.dumps(messages, ensure_ascii=False, indent=1)
 
 
-def _any_question(task: TemplateTask, shots: Sequence[Row]) -> Row:
+def _any_question(task: FewShotTask, shots: Sequence[Row]) -> Row:
     return next(iter(task.splits.test or shots))
 
 
 def context_of(
-    task: TemplateTask,
+    task: FewShotTask,
     shots: Sequence[Row],
     query: Row,
     format: PromptFormat,
     chat_template: Callable[..., Any] | None,
 ) -> Any:
-    task.sampler.shots = shots
+    task.lm_eval_task.sampler.shots = shots
     return ConfigurableTask.fewshot_context(
-        task,
+        task.lm_eval_task,
         doc=query,
         num_fewshot=len(shots),
         system_instruction=format.system_instruction,
         apply_chat_template=chat_template is not None,
         fewshot_as_multiturn=format.fewshot_as_multiturn,
         chat_template=chat_template,
-        gen_prefix=task.doc_to_prefix(query),
+        gen_prefix=task.lm_eval_task.resolve_field(query, task.config.gen_prefix),
     )

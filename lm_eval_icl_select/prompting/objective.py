@@ -7,26 +7,22 @@ from typing import Any
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.analysis.metrics import Metric
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.task_code.hashing import code_hash
 
 # A group sets these on its members without changing what they measure.
 _LABELLING_KEYS = ("task", "task_alias", "tag", "group", "group_alias", "metadata")
 
 
-def generates(task: TemplateTask) -> bool:
-    return bool(task.OUTPUT_TYPE == "generate_until")
-
-
-def samples_answers(task: TemplateTask) -> bool:
+def samples_answers(task: FewShotTask) -> bool:
     """Whether the same prompt may get another answer with another seed."""
     settings = task.config.generation_kwargs or {}
     # The API backends drop `do_sample`, and go by the temperature alone.
-    return generates(task) and bool(settings.get("do_sample") or settings.get("temperature"))
+    return task.generates and bool(settings.get("do_sample") or settings.get("temperature"))
 
 
 def objective_hash(
-    task: TemplateTask, metric: str | None, generation: Mapping[str, Any] | None
+    task: FewShotTask, metric: str | None, generation: Mapping[str, Any] | None
 ) -> str | None:
     """Changes with the metric's definition and with the generation settings."""
     identity = task.metric(metric or Metric.name, []).identity
@@ -37,7 +33,7 @@ def objective_hash(
     )
 
 
-def has_judging_code(task: TemplateTask) -> bool:
+def has_judging_code(task: FewShotTask) -> bool:
     """Whether the task names Python functions for its metrics or filters."""
 
     def holds_function(value: Any) -> bool:
@@ -48,16 +44,16 @@ def has_judging_code(task: TemplateTask) -> bool:
     return holds_function(_judging_config(task))
 
 
-def helpers_hash(task: TemplateTask) -> str | None:
+def helpers_hash(task: FewShotTask) -> str | None:
     """Changes with the code that those functions call. None if they call none."""
     return code_hash(_judging_config(task))
 
 
-def _judging_config(task: TemplateTask) -> list[Any]:
+def _judging_config(task: FewShotTask) -> list[Any]:
     return [task.config.metric_list, task.config.filter_list, task.config.process_results]
 
 
-def config_hash(task: TemplateTask) -> str:
+def config_hash(task: FewShotTask) -> str:
     """Differs between a task alone and in a group, if the group overrides any of its settings."""
     config = {key: value for key, value in task.given_config.items() if key not in _LABELLING_KEYS}
 

@@ -18,9 +18,9 @@ from lm_eval_icl_select.data.rows import Render, Row, Table
 from lm_eval_icl_select.data.splits import Splits, shared
 from lm_eval_icl_select.data.task_splits import DEFAULT_DEV, DEFAULT_POOL, TaskSplits
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.own_data import with_prefix_free_choices
-from lm_eval_icl_select.prompting.task import Template
+from lm_eval_icl_select.prompting.rendering import columns_in
+from lm_eval_icl_select.prompting.task import FewShotTask, Template
 from lm_eval_icl_select.prompting.task_metric import task_metric
 from lm_eval_icl_select.selectors.task_names import task_name
 
@@ -32,35 +32,42 @@ _TEMPLATES = ("doc_to_text", "doc_to_choice", "doc_to_target", "gen_prefix")
 _ROWS_TRIED = 50
 
 
-class PlusTask(SelectingTask):
-    is_plus = True
-    _is_built = False
+class PlusTask(FewShotTask):
+    """A task that keeps its own test set. Pool and dev are drawn from its other splits."""
 
-    def __init__(self, config: dict[str, Any], selector: str, requested_as: str) -> None:
+    is_plus = True
+    _is_loaded = False
+
+    def __init__(
+        self, lm_eval_task: Any, config: dict[str, Any], selector: str, requested_as: str
+    ) -> None:
         _check_config(config, selector)
         config = with_prefix_free_choices(config)
         # A task that pins zero shots gives way, since naming a selector asks for examples.
         k = config.get("num_fewshot") or DEFAULT_NUM_FEWSHOT
         template = Template(name=f"{config['task']}+", selector=selector, num_fewshot=k)
-        own = {"task": task_name(template.name, selector), "num_fewshot": None}
-        super().__init__({**config, **own}, template, requested_as)
-        self._is_built = True
-        alias = f"{config.get('task_alias') or config['task']}+{selector}"
-        aside = self.set_aside
-        self.config.task_alias = f"{alias} ({aside} test rows set aside)" if aside else alias
-        self._record["set_aside"] = aside
+        self._alias = f"{config.get('task_alias') or config['task']}+{selector}"
+        config = {**config, "task": task_name(template.name, selector), "num_fewshot": None}
+        super().__init__(lm_eval_task, config, template, requested_as)
+
+    def finish_loading(self) -> None:
+        super().finish_loading()
+        self._is_loaded = True
+        self.config.task_alias = self._alias
+        if self.set_aside:
+            self.config.task_alias += f" ({self.set_aside} test rows set aside)"
 
     @cached_property
     def splits(self) -> Splits:
         shots, dev = self._sources()
         if shots is None:
             raise UsageError(
-                f"{self.task_name} has no rows to take examples from: its only split, "
+                f"{self.name} has no rows to take examples from: its only split, "
                 f"{self._evaluated_split}, is the one that it is evaluated on. To take N rows out "
                 "of the test set for that, give --set_aside N to icl-select, and --metadata "
                 "icl_set_aside=N to lm_eval."
             )
-        can_ask = shots is dev or not (self._has_samples or self._has_own_processing)
+        can_ask = shots is dev or not (self.has_fixed_samples or self._has_own_processing)
         test = Documents([self._test])
 
         def unfit_for_pool(row: Row) -> bool:
@@ -93,14 +100,14 @@ class PlusTask(SelectingTask):
         )
 
     @property
-    def eval_docs(self) -> datasets.Dataset:
+    def test_docs(self) -> datasets.Dataset:
         if len(self._test):
             return self._test
         # The harness looks at one row as it builds a task, and scoring needs no test set.
-        if not self._is_built and (stand_in := self._sources()[0]):
+        if not self._is_loaded and (stand_in := self._sources()[0]):
             return datasets.Dataset.from_list([stand_in[0]])
         raise UsageError(
-            f"{self.task_name} has no row to test on. Check its data. If that is your own file, "
+            f"{self.name} has no row to test on. Check its data. If that is your own file, "
             "fill in the labels of some rows other than the candidate examples."
         )
 
@@ -117,8 +124,8 @@ class PlusTask(SelectingTask):
     def metric(self, name: str | None, rows: Sequence[Row]) -> Metric:
         return task_metric(self, name, rows)
 
-    def _dataset_arguments(self) -> dict[str, Any]:
-        return {**(self.config.metadata or {}), **super()._dataset_arguments()}
+    def dataset_arguments(self) -> dict[str, Any]:
+        return {**(self.config.metadata or {}), **super().dataset_arguments()}
 
     @cached_property
     def _test(self) -> datasets.Dataset:
@@ -131,11 +138,16 @@ class PlusTask(SelectingTask):
     def _spare_splits(self) -> list[str]:
         def spare(*names: str | None) -> list[str]:
             others = (name for name in dict.fromkeys(names) if name != self._evaluated_split)
-            return [name for name in others if name and len(self.dataset.get(name, ()))]
+            return [
+                name for name in others if name and len(self.lm_eval_task.dataset.get(name, ()))
+            ]
 
         config = self.config
-        named = spare(self.fewshot_cfg.split, config.training_split, config.validation_split)
-        is_enough = sum(len(self.dataset[name]) for name in named) >= DEFAULT_POOL + DEFAULT_DEV
+        named = spare(self.fewshot_config.split, config.training_split, config.validation_split)
+        is_enough = (
+            sum(len(self.lm_eval_task.dataset[name]) for name in named)
+            >= DEFAULT_POOL + DEFAULT_DEV
+        )
         return named if is_enough else spare(*named, *_USUAL_SPARE_SPLITS)
 
     @cached_property
@@ -147,7 +159,7 @@ class PlusTask(SelectingTask):
         rows = Documents([self._evaluated.rows])
         if count >= len(rows):
             raise UsageError(
-                f"{self.task_name} has {len(rows)} rows, so setting {count} aside "
+                f"{self.name} has {len(rows)} rows, so setting {count} aside "
                 "leaves none to test on. Set fewer aside."
             )
         table = Table(rows, self._input_columns(rows), (), self.to_example)
@@ -155,10 +167,10 @@ class PlusTask(SelectingTask):
 
     def _sources(self) -> tuple[Documents | None, Documents | None]:
         """The rows that examples may come from, and those that dev may. Often they are one."""
-        shots, process = self.fewshot_cfg, self.config.process_docs
+        shots, process = self.fewshot_config, self.config.process_docs
         aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []
         dev = _joined([*aside, *self._processed(self._spare_splits, process, self.to_example)])
-        if self._has_samples:
+        if self.has_fixed_samples:
             with default_seeds():
                 samples = shots.samples() if callable(shots.samples) else shots.samples
             return Documents([list(samples)]), dev
@@ -179,7 +191,7 @@ class PlusTask(SelectingTask):
         parts, failures = {}, {}
         for name in names:
             try:
-                parts[name] = process_split(self.dataset[name], process)
+                parts[name] = process_split(self.lm_eval_task.dataset[name], process)
             except Exception as error:  # process_docs may be anyone's function.
                 failures[name] = f"process_docs fails on it ({type(error).__name__}: {error})"
         features = [part.features for part in parts.values()]
@@ -191,7 +203,7 @@ class PlusTask(SelectingTask):
         notes = [f"The split {name} cannot be used: {cause}." for name, cause in failures.items()]
         if notes and not usable:
             raise UsageError(
-                f"{self.task_name} has no rows to take examples from. {' '.join(notes)} Give it a "
+                f"{self.name} has no rows to take examples from. {' '.join(notes)} Give it a "
                 f"split with the columns of {self._evaluated_split}."
             )
         for note in notes:
@@ -200,7 +212,7 @@ class PlusTask(SelectingTask):
 
     def _why_unusable(self, part: datasets.Dataset, render: Render) -> str | None:
         tested = self._evaluated.rows.features
-        for column in self.columns_in(self.config.doc_to_target, part.column_names):
+        for column in columns_in(self.config.doc_to_target, part.column_names):
             names = [
                 getattr(features.get(column), "names", None) for features in (part.features, tested)
             ]
@@ -219,17 +231,15 @@ class PlusTask(SelectingTask):
         return lacks_answer or self.question_shows_missing_value(doc)
 
     @property
-    def _has_samples(self) -> bool:
-        return self.fewshot_cfg.split is None and self.fewshot_cfg.samples is not None
-
-    @property
     def _has_own_processing(self) -> bool:
-        shots = self.fewshot_cfg
+        shots = self.fewshot_config
         return shots.split is not None and shots.process_docs is not self.config.process_docs
 
     @property
     def _few_shot_only_templates(self) -> list[object]:
-        pairs = ((getattr(self.fewshot_cfg, key), getattr(self.config, key)) for key in _TEMPLATES)
+        pairs = (
+            (getattr(self.fewshot_config, key), getattr(self.config, key)) for key in _TEMPLATES
+        )
         return [shown for shown, asked in pairs if shown != asked]
 
     def _input_columns(self, rows: Documents) -> list[str]:
@@ -242,7 +252,7 @@ class PlusTask(SelectingTask):
             config.gen_prefix,
         ]
         templates += self._few_shot_only_templates
-        read = {name for template in templates for name in self.columns_in(template, available)}
+        read = {name for template in templates for name in columns_in(template, available)}
         return sorted(read.intersection(available) or available)
 
 

@@ -19,7 +19,7 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.analysis.metrics import Metric, Probability
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.storage.run_log import Measurement
 
 _ACCURACIES = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
@@ -28,7 +28,7 @@ _JUDGEMENTS_REMEMBERED = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class TaskMetric(Metric):
-    task: TemplateTask
+    task: FewShotTask
     rows: Sequence[Row]
     key: str
     """The metric's name without its filter."""
@@ -40,7 +40,7 @@ class TaskMetric(Metric):
 
     @property
     def higher_is_better(self) -> bool:
-        return self.task.higher_is_better().get(self.key) is not False
+        return self.task.lm_eval_task.higher_is_better().get(self.key) is not False
 
     @property
     def is_mean(self) -> bool:
@@ -48,9 +48,9 @@ class TaskMetric(Metric):
 
     @property
     def is_smoothable(self) -> bool:
-        if self.task.OUTPUT_TYPE == "generate_until":
+        if self.task.generates:
             return self.is_mean
-        is_stock = not (self.task.config.process_results or self.task.multiple_target)
+        is_stock = not (self.task.config.process_results or self.task.lm_eval_task.multiple_target)
         is_accuracy = self.key in _ACCURACIES and self.is_mean and self.higher_is_better
         return self.has_choices and is_stock and is_accuracy
 
@@ -69,7 +69,7 @@ class TaskMetric(Metric):
         names = [self.key, *(name for name in results if is_function and name not in declared)]
         if (name := next((name for name in names if name in results), None)) is None:
             raise UsageError(
-                f"{self.task.task_name} gives {', '.join(results)} for a row, and not {self.key}. "
+                f"{self.task.name} gives {', '.join(results)} for a row, and not {self.key}. "
                 "Name one that every row has with --metric."
             )
         return results[name]
@@ -82,7 +82,7 @@ class TaskMetric(Metric):
         return float(self._aggregation(list(items)))
 
     def search_signal(self, measurement: Measurement) -> list[list[float]]:
-        if self.task.OUTPUT_TYPE == "generate_until":
+        if self.task.generates:
             return [[self.sign * self.aggregate([item])] for item in self.items(measurement)]
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
         return [self._as_compared(query, responses) for query, responses in answers]
@@ -90,13 +90,13 @@ class TaskMetric(Metric):
     def item_if(self, query: int, choice: int) -> Any:
         count = len(self.queries[query].choices)
         answers = [(-1e-3 if one == choice else -1e3, one == choice) for one in range(count)]
-        if "acc_mutual_info" in self.task.aggregation():
+        if "acc_mutual_info" in self.task.lm_eval_task.aggregation():
             answers += [(-1.0, False)] * count
         return self._judge(query, tuple((answer,) for answer in answers))
 
     @property
     def _aggregation(self) -> Any:
-        return self.task.aggregation().get(self.key, mean)
+        return self.task.lm_eval_task.aggregation().get(self.key, mean)
 
     def _as_compared(self, query: int, responses: Sequence[Sequence[Any]]) -> list[float]:
         """The figures whose largest is the metric's prediction."""
@@ -118,7 +118,7 @@ class TaskMetric(Metric):
             requests = [Instance("loglikelihood", doc, (), 0, resps=list(one)) for one in responses]
             self.pipeline.apply(requests)
             filtered = [request.filtered_resps[self.pipeline.name] for request in requests]
-            return self.item_in(self.task.process_results(doc, filtered))
+            return self.item_in(self.task.lm_eval_task.process_results(doc, filtered))
 
         return judge
 
@@ -133,11 +133,11 @@ def _as_source(value: Any) -> object:
         return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def task_metric(task: TemplateTask, name: str | None, rows: Sequence[Row]) -> Metric:
+def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Metric:
     """`name` is as in lm-eval's results: a metric, perhaps with a comma and a filter."""
-    queries, keys = [row.example for row in rows], list(task.aggregation())
-    pipelines = {pipeline.name: pipeline for pipeline in task._filters}
-    has_one_answer = task.has_choices and not task.multiple_target
+    queries, keys = [row.example for row in rows], list(task.lm_eval_task.aggregation())
+    pipelines = {pipeline.name: pipeline for pipeline in task.lm_eval_task._filters}
+    has_one_answer = task.has_choices and not task.lm_eval_task.multiple_target
     if name == Probability.name and has_one_answer and name not in keys:
         return Probability(queries)
     key, _, filter = (name or next(iter(keys), "")).partition(",")
@@ -146,11 +146,11 @@ def task_metric(task: TemplateTask, name: str | None, rows: Sequence[Row]) -> Me
         known = ", ".join([*keys, *[Probability.name] * has_one_answer])
         filters = f" A filter may follow a comma: {', '.join(pipelines)}." * (len(pipelines) > 1)
         raise UsageError(
-            f"{task.task_name} has no metric {name or 'at all'!r}. Give --metric one of {known}."
+            f"{task.name} has no metric {name or 'at all'!r}. Give --metric one of {known}."
             f"{filters}"
         )
     if key == "bypass":
-        raise UsageError(f"{task.task_name} only collects outputs. Give it a metric to select by.")
+        raise UsageError(f"{task.name} only collects outputs. Give it a metric to select by.")
     pipeline = pipelines[filter or next(iter(pipelines))]
     name = key if pipeline.name == "none" else f"{key},{pipeline.name}"
     metric = TaskMetric(queries, name, task=task, rows=rows, key=key, pipeline=pipeline)

@@ -27,13 +27,18 @@ def resolve_num_fewshot(builder: PromptBuilder, explicit: int | None, default: i
     wanted = default if explicit is None else explicit
     splits = builder.task.splits
     known = _FITTING.setdefault(splits, {})
-    key = (builder.tokenizer_hash(splits.test[:20]), builder.format, builder.limit, wanted)
+    key = (
+        builder.tokenizer_hash(splits.test[:20]),
+        builder.format,
+        builder.backend.token_limit,
+        wanted,
+    )
     if key not in known:
         known[key] = _largest_fitting(builder, wanted)
     largest = known[key]
     if largest == wanted:
         return wanted
-    task, window = builder.task.task_name, builder.lm.max_length
+    task, window = builder.task.name, builder.lm.max_length
     if largest == 0:
         raise WindowError(
             f"{task}: not even one example fits the model's {window} tokens. Use a model with a "
@@ -52,7 +57,13 @@ def check_test_rows(builder: PromptBuilder, limit: float | None) -> None:
     """Refuse a test row that is too long before any scoring is paid for."""
     test = builder.task.splits.test
     known = _FITTING.setdefault(builder.task.splits, {})
-    key = (builder.tokenizer_hash(test[:20]), builder.format, builder.limit, "test", limit)
+    key = (
+        builder.tokenizer_hash(test[:20]),
+        builder.format,
+        builder.backend.token_limit,
+        "test",
+        limit,
+    )
     if key not in known:
         builder.check_test_rows(test[: rows_within(limit, len(test))])
         known[key] = 0
@@ -64,7 +75,7 @@ def draw_rows(
     """A task's own splits may hold a row that is too long by itself. It is left out."""
     task = builder.task
     rows = task.splits.draw(pool, dev, seed, stratified)
-    if not (task.is_plus and builder.limit):
+    if not (task.is_plus and builder.backend.token_limit):
         return rows
 
     def fits(row: Row) -> bool:
@@ -95,7 +106,7 @@ def _largest_fitting(builder: PromptBuilder, ceiling: int) -> int:
     The sample is of the template's default pool and dev, whatever the flags and the selector,
     so that every command finds the same k.
     """
-    if builder.limit is None or ceiling == 0:
+    if builder.backend.token_limit is None or ceiling == 0:
         return ceiling
     splits = builder.task.splits
     rows = draw_rows(
@@ -115,5 +126,5 @@ def _largest_fitting(builder: PromptBuilder, ceiling: int) -> int:
         return next(islice(failures, _ALLOWED_TOO_LONG, None), None) is not None
 
     # No more examples fit than tokens, which keeps an absurd k quick to refuse.
-    highest = min(ceiling, builder.limit)
+    highest = min(ceiling, builder.backend.token_limit)
     return bisect_left(range(1, highest), True, key=too_many) if too_many(highest) else highest

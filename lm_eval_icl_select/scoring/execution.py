@@ -40,7 +40,7 @@ def score_jobs(
     A comparison waits for a log that another command is writing. After Ctrl-C it keeps no score
     file, because the next comparison would test that file and not resume.
     """
-    if jobs and budget.tokens < math.inf and not jobs[0].planner.builder.counts_tokens:
+    if jobs and budget.tokens < math.inf and not jobs[0].planner.builder.backend.has_tokenizer:
         raise UsageError("This backend cannot count tokens. Give --budget as a time, like 10min.")
     record_model(jobs)
     runs = distinct_runs(jobs)

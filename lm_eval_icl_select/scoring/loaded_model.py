@@ -14,6 +14,7 @@ from lm_eval_icl_select._util.workers import from_main_process, process_count
 from lm_eval_icl_select.backends.api_client import connection_arguments
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.fingerprint import identify
+from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.loading import (
     check_replicable,
     load_model,
@@ -21,14 +22,14 @@ from lm_eval_icl_select.backends.loading import (
     with_defaults,
 )
 from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat, ReferenceAnswers
+from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError, ModelError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.options import Options
-from lm_eval_icl_select.selection.recognition import ModelRecogniser, hides_weights, is_remote
+from lm_eval_icl_select.selection.recognition import ModelRecogniser, hides_weights
 from lm_eval_icl_select.selection.score_command import model_spec_of
 from lm_eval_icl_select.storage.store import Store
 
@@ -49,7 +50,7 @@ class LoadedModel:
     model_args: Mapping[str, Any] | None
     """None for a model that came loaded."""
     scoring: ScoreSpec
-    tasks: Sequence[TemplateTask]
+    tasks: Sequence[FewShotTask]
     may_ask: bool
     """False for a server in a dry run, where a request may cost money."""
 
@@ -58,7 +59,7 @@ class LoadedModel:
         cls,
         model: LM | ModelSpec,
         spec: ScoreSpec,
-        tasks: Sequence[TemplateTask],
+        tasks: Sequence[FewShotTask],
         dry_run: bool = False,
     ) -> LoadedModel:
         given = model if isinstance(model, ModelSpec) else None
@@ -73,7 +74,10 @@ class LoadedModel:
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
-        flags, may_ask = given or model_spec_of(lm, named, None), not (dry_run and is_remote(lm))
+        flags, may_ask = (
+            given or model_spec_of(lm, named, None),
+            not (dry_run and backend_info(lm).is_remote),
+        )
         loaded = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
         if process_count() > 1 and tasks:
             # Only the first process reads --dir, and all of them must plan under one identity.
@@ -87,10 +91,10 @@ class LoadedModel:
             raise self._recognised
         return self._recognised
 
-    def builder(self, task: TemplateTask) -> PromptBuilder:
+    def builder(self, task: FewShotTask) -> PromptBuilder:
         return PromptBuilder(task, self.lm, self.format, self.model_args)
 
-    def lookup(self, task: TemplateTask, k: int | None = None) -> ScoreLookup:
+    def lookup(self, task: FewShotTask, k: int | None = None) -> ScoreLookup:
         """As `lm_eval` would look for the task's score file, with no add-ons."""
         options = Options.from_metadata({"icl_dir": self.scoring.dir, **self.scoring.task_metadata})
         return ScoreLookup(self.builder(task), self.identity, options, k)

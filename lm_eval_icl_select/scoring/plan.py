@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.analysis.metrics import Metric
@@ -15,10 +15,9 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.data.splits import DrawnRows, Sizes
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.loading import load_tasks
-from lm_eval_icl_select.harness.selecting import SelectingTask
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.contexts import prompt_prefix
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import check_test_rows, draw_rows, resolve_num_fewshot
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
@@ -30,7 +29,6 @@ from lm_eval_icl_select.selection.advice import (
     smallest_pool,
 )
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
@@ -50,8 +48,8 @@ class ScoringJob:
     runs: dict[Need, Run]
 
     @property
-    def task(self) -> SelectingTask:
-        return cast(SelectingTask, self.planner.builder.task)
+    def task(self) -> FewShotTask:
+        return self.planner.builder.task
 
     @property
     def metric(self) -> Metric | None:
@@ -93,7 +91,7 @@ def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec, dry_run: bool = False) -> 
     return [plan_job(task, loaded, spec) for task in tasks]
 
 
-def plan_job(task: SelectingTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoringJob:
+def plan_job(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoringJob:
     with loaded.errors("Cannot build the prompts"):
         _check_task(task, spec)
         builder = loaded.builder(task)
@@ -105,13 +103,11 @@ def plan_job(task: SelectingTask, loaded: LoadedModel, spec: ScoreSpec) -> Scori
             builder, loaded.identity, rows, spec.seed_of_scoring, spec.metric, Store(spec.dir)
         )
         request = RunRequest(k, spec.subsets, spec.seed_of_search, spec.encoder, spec.warm_start)
-        runs = {
-            need: planner.plan(need, request) for need in SELECTORS[task.template.selector].needs
-        }
+        runs = {need: planner.plan(need, request) for need in task.selector.needs}
     return ScoringJob(loaded, spec, planner, k, runs)
 
 
-def asked_sizes(task: TemplateTask, spec: ScoreSpec) -> Sizes:
+def asked_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:
     return Sizes(spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev)
 
 
@@ -129,32 +125,32 @@ def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
     )
 
 
-def _check_task(task: SelectingTask, spec: ScoreSpec) -> None:
-    if getattr(task, "UNSAFE_CODE", False) and not spec.confirm_run_unsafe_code:
+def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
+    if task.is_unsafe and not spec.confirm_run_unsafe_code:
         raise UsageError(
-            f"{task.task_name} is marked as unsafe: judging an answer runs it as code. As with "
+            f"{task.name} is marked as unsafe: judging an answer runs it as code. As with "
             "lm_eval, pass --confirm_run_unsafe_code to allow that."
         )
     if spec.metric:
         task.metric(spec.metric, [])
-    if "zero_shot" in SELECTORS[task.template.selector].needs and not (
+    if "zero_shot" in task.selector.needs and not (
         task.has_choices and task.splits.pool_can_be_queries
     ):
         cause = "its examples cannot be asked as questions" if task.has_choices else "it has none"
         raise UsageError(
-            f"{task.task_name} needs each example's log-likelihoods of several choices, and "
+            f"{task.name} needs each example's log-likelihoods of several choices, and "
             f"{cause}. search, influence, datamodel, best_set and one_shot work on any task."
         )
 
 
 def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
     task = builder.task
-    template, selector = task.template, SELECTORS[task.template.selector]
+    template, selector = task.template, task.selector
     pool, dev = asked_sizes(task, spec)
     rows = draw_rows(builder, pool, dev, spec.seed_of_scoring, task.draws_by_label)
     if not rows.pool:
         raise UsageError(
-            f"{task.task_name} needs labelled examples, and has none. cbs_maxig needs no labels, "
+            f"{task.name} needs labelled examples, and has none. cbs_maxig needs no labels, "
             "and lists the rows worth labelling."
         )
     if rows.repeats_of_test:
@@ -165,7 +161,7 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
         )
     if selector.uses_dev and not rows.dev:
         raise UsageError(
-            f"{task.task_name}: a pool of {len(rows.pool)} leaves no rows for dev. "
+            f"{task.name}: a pool of {len(rows.pool)} leaves no rows for dev. "
             f"{how_to_get_dev_rows(task)}"
         )
     for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
@@ -180,10 +176,10 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
     return rows
 
 
-def _check_pool(task: SelectingTask, rows: DrawnRows, k: int) -> None:
+def _check_pool(task: FewShotTask, rows: DrawnRows, k: int) -> None:
     least = smallest_pool(task, k)
     if len(rows.pool) < least:
         raise UsageError(
-            f"{task.task_name}: prompts of {k} examples need a pool of at least {least}, and it "
+            f"{task.name}: prompts of {k} examples need a pool of at least {least}, and it "
             f"has {len(rows.pool)}. {how_to_fill_prompts(task, k)}"
         )

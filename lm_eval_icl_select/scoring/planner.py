@@ -12,7 +12,7 @@ from typing import Any
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.workers import is_main_process
-from lm_eval_icl_select.backends.fingerprint import hash_folder, numeric_settings
+from lm_eval_icl_select.backends.fingerprint import hash_folder
 from lm_eval_icl_select.backends.model_settings import sampling_seed
 from lm_eval_icl_select.core.identity import ModelIdentity
 from lm_eval_icl_select.data.rows import Row
@@ -20,7 +20,7 @@ from lm_eval_icl_select.data.splits import DrawnRows
 from lm_eval_icl_select.errors import DamagedMeasurementError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.calibration import content_free_rows
-from lm_eval_icl_select.prompting.objective import generates, helpers_hash
+from lm_eval_icl_select.prompting.objective import helpers_hash
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.scoring.searching import SearchRun
@@ -108,11 +108,11 @@ class RunPlanner:
     def _model_settings(self) -> dict[str, Any]:
         weights = [self.model.key, self.model.weights.signs]
         lm, settings = self.builder.lm, self.builder.model_settings
-        seed = sampling_seed(lm, self.builder.model_args) if generates(self.builder.task) else None
+        seed = sampling_seed(lm, self.builder.model_args) if self.builder.task.generates else None
         arguments = {**(settings.unknown or {}), **settings.known}
         return {
             "model": weights,
-            **numeric_settings(lm),
+            **self.builder.backend.numeric_settings(),
             **_if_set(arguments=digest(arguments) if arguments else None, sampling_seed=seed),
         }
 
@@ -154,7 +154,7 @@ class RunPlanner:
         with read_log(self.log_path(header)) as log, suppress(DamagedMeasurementError):
             if not log or log.at(0).round == 0:
                 return False
-        files = self.store.score_files(self.builder.task.task_name, self.model, skip_damaged=True)
+        files = self.store.score_files(self.builder.task.name, self.model, skip_damaged=True)
         made = (file.scores.made for file in files if header.id in file.scores.made.runs)
         return all(provenance.helpers in (None, helpers) for provenance in made)
 
@@ -167,7 +167,7 @@ class RunPlanner:
                 **self.settings([*pool, *dev]),
                 "k": k,
                 "score_seed": self.score_seed,
-                "token_limit": self.builder.limit,
+                "token_limit": self.builder.backend.token_limit,
             },
             pool=[row.example for row in pool],
             queries=[row.example for row in dev],

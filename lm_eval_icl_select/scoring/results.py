@@ -12,7 +12,8 @@ from importlib.metadata import version
 from pathlib import Path
 from random import Random
 
-from lm_eval_icl_select.backends.fingerprint import dtype_of, public_name
+from lm_eval_icl_select.backends.fingerprint import public_name
+from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.example import PLACE_COLUMN
 from lm_eval_icl_select.core.specs import DEFAULT_FEWSHOT_SEED
 from lm_eval_icl_select.data.rows import Row
@@ -77,7 +78,9 @@ def placeholder_scores(job: ScoringJob, seed: object) -> ScoreFile:
 
 def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
     """What `lm_eval` shows at its default seed. None if too few examples have a score."""
-    if scores.made.scored < job.k or len(scores.ordered_set or range(job.k)) != job.k:
+    if job.task.selector.policy or scores.made.scored < job.k:
+        return None
+    if len(scores.ordered_set or range(job.k)) != job.k:
         return None
     return pick_shots(job.lookup, scores, job.pool, job.k, DEFAULT_FEWSHOT_SEED, False)
 
@@ -85,7 +88,11 @@ def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
 def _fits_test(job: ScoringJob, shots: Sequence[Row] | None) -> bool | None:
     """Recorded so that an export can tell without loading the model."""
     builder = job.planner.builder
-    if not shots or builder.limit is None or any(row.example.label is None for row in shots):
+    if (
+        not shots
+        or builder.backend.token_limit is None
+        or any(row.example.label is None for row in shots)
+    ):
         return None
 
     def length(row: Row) -> int:
@@ -107,7 +114,7 @@ def _score_file(
     job: ScoringJob, scoring: Scoring, readings: Mapping[Need, RunSnapshot]
 ) -> ScoreFile:
     task, rows = job.task, job.planner.rows
-    selector = SELECTORS[task.template.selector]
+    selector = task.selector
     examples = [
         ScoredExample(
             id=row.example.id,
@@ -124,7 +131,7 @@ def _score_file(
     ordered_set = [examples[index].id for index in scoring.ordered_set or ()] or None
     return ScoreFile(
         format=FORMAT,
-        task=task.task_name,
+        task=task.name,
         selector=task.template.selector,
         model=job.loaded.identity.name,
         weights=job.loaded.identity.weights,
@@ -149,14 +156,14 @@ def _provenance(
     progress = {need: reading.progress for need, reading in readings.items()}
     subsets = progress["subsets"].steps if "subsets" in progress else None
     asked = asked_sizes(job.task, job.spec)
-    has_length = SELECTORS[job.task.template.selector].has_length
+    has_length = job.task.selector.has_length
     builder, search = job.planner.builder, readings.get("search")
     asks_model = bool(readings.keys() - {"embeddings"})
     generation = job.task.config.generation_kwargs
     more_dev = job.task.splits.draw_dev(asked.dev + 1, job.spec.seed_of_scoring, rows.pool)
     return Provenance(
         version=version("lm_eval_icl_select"),
-        dtype=dtype_of(job.loaded.lm),
+        dtype=backend_info(job.loaded.lm).dtype,
         encoder=public_name(job.spec.encoder, True) if "embeddings" in progress else None,
         score_seed=job.spec.seed_of_scoring,
         pool=len(rows.pool),
@@ -171,7 +178,7 @@ def _provenance(
         runs=[run.header.id for run in job.runs.values()],
         metric=_metric_name(job),
         objective=objective_hash(job.task, job.metric.name, generation) if job.metric else None,
-        part_of=job.task.requested_as if job.task.requested_as != job.task.task_name else None,
+        part_of=job.task.requested_as if job.task.requested_as != job.task.name else None,
         set_aside=job.task.set_aside or None,
         repeats_of_test=rows.repeats_of_test,
         asked_pool=asked.pool,

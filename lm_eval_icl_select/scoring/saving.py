@@ -66,7 +66,7 @@ def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) ->
             reported.add(old.path)
             logger.warning(
                 "%s%s now uses %s (%s) in place of %s (%s), which is kept. %s",
-                job.task.task_name,
+                job.task.name,
                 f" at k={k}" if k else "",
                 new.path,
                 new.scores.summary,

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.specs import ScoreSpec, StudySpec
-from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from
 from lm_eval_icl_select.selection.mismatch import mismatch
@@ -19,31 +19,29 @@ from lm_eval_icl_select.storage.store import Store
 
 
 class ScoreIndex:
-    def __init__(
-        self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[SelectingTask]
-    ) -> None:
+    def __init__(self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask]) -> None:
         self._subject, self._spec, self._tasks = loaded, spec, tasks
         self._given, self._store = spec.scoring, Store(spec.scoring.dir)
         self._template, self._k = tasks[0].template.name, max(spec.ks, default=None)
 
-    def settings(self, task: SelectingTask) -> ScoreSpec:
+    def settings(self, task: FewShotTask) -> ScoreSpec:
         """The flags given, and for the others those of the task's file or of the leading one."""
-        given, needs = self._given, SELECTORS[task.template.selector].needs
-        like = self._newest([task.task_name]) if needs else None
+        given, needs = self._given, task.selector.needs
+        like = self._newest([task.name]) if needs else None
         if (stored := like or self._leading) is None:
             return replace(given, num_fewshot=self._k)
         return filled_from(given, stored.scores, task)
 
-    def own(self, task: SelectingTask, k: int) -> StoredScores | None:
-        return _for_prompts_of(k, [x for x in self._files(task.task_name) if self._is_own(x)])
+    def own(self, task: FewShotTask, k: int) -> StoredScores | None:
+        return _for_prompts_of(k, [x for x in self._files(task.name) if self._is_own(x)])
 
-    def has_only_other_settings(self, task: SelectingTask) -> bool:
-        files = self._store.score_files(task.task_name, self._subject.identity)
+    def has_only_other_settings(self, task: FewShotTask) -> bool:
+        files = self._store.score_files(task.name, self._subject.identity)
         return any(map(self._is_of_model, files)) and not any(map(self._is_own, files))
 
-    def of_other_models(self, task: SelectingTask, k: int) -> list[StoredScores]:
+    def of_other_models(self, task: FewShotTask, k: int) -> list[StoredScores]:
         by_model: dict[str, list[StoredScores]] = {}
-        for one in self._files(task.task_name):
+        for one in self._files(task.name):
             if not self._is_of_model(one):
                 by_model.setdefault(one.scores.identity.key, []).append(one)
         return [*filter(None, (_for_prompts_of(k, files) for files in by_model.values()))]
@@ -51,7 +49,7 @@ class ScoreIndex:
     @cached_property
     def _leading(self) -> StoredScores | None:
         """Of the tasks named, or else of another selector, or for `transfer` of another model."""
-        named = [task.task_name for task in self._tasks if task.template.selector != "random"]
+        named = [task.name for task in self._tasks if task.template.selector != "random"]
         found = self._newest(named) or self._newest(
             [task_name(self._template, x) for x in SELECTORS]
         )

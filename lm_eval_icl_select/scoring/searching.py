@@ -85,7 +85,7 @@ class SearchRun(Run):
             yield from [check] if check else []
 
         is_complete = not self._next_round(state)[0]
-        budget = state.spent + self._reserve if self.scorer.builder.counts_tokens else None
+        budget = state.spent + self._reserve if self.scorer.builder.backend.has_tokenizer else None
         return RunSnapshot(measurements, Progress.of(measurements()), is_complete, budget)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:

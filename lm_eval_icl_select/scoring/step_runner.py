@@ -10,12 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.backends.failures import as_model_error
-from lm_eval_icl_select.backends.info import answer_length, count_tokens, remembering_tokens
 from lm_eval_icl_select.backends.loading import seed_sampling
 from lm_eval_icl_select.backends.requests import loglikelihoods, respond
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.prompting.builder import Prompt, PromptBuilder
-from lm_eval_icl_select.selection.recognition import is_remote
 from lm_eval_icl_select.storage.run_log import Measurement
 
 
@@ -49,6 +47,8 @@ class PromptScorer:
     keeps_responses: bool = False
     seed: int | None = None
     """For sampled answers. With None, the steps decide it."""
+    shots_by_query: Sequence[Sequence[Row]] = ()
+    """For a per-query selector: each query's examples, in place of those of the step."""
 
     def measure(self, step: Step) -> Measurement:
         return self.measure_all([step])[0]
@@ -56,10 +56,10 @@ class PromptScorer:
     def measure_all(self, steps: Sequence[Step]) -> list[Measurement]:
         """In one call, so that prompts share a common start. The first has the cost."""
         started = time.monotonic()
-        if self.builder.task.OUTPUT_TYPE == "generate_until":
+        if self.builder.task.generates:
             of_steps = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
             seed_sampling(of_steps if self.seed is None else self.seed)
-        with remembering_tokens(self.builder.lm):
+        with self.builder.backend.remembering_tokens():
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
             tokens = self._cost(prompts)
             responses = respond(self.builder.lm, [prompt.requests for prompt in prompts])
@@ -73,20 +73,20 @@ class PromptScorer:
         return measurements
 
     def tokens(self, *steps: Step) -> int:
-        with remembering_tokens(self.builder.lm):
+        with self.builder.backend.remembering_tokens():
             return self._cost([prompt for step in steps for prompt in self._prompts(step)])
 
     def requests(self, step: Step) -> list[Any]:
-        with remembering_tokens(self.builder.lm):
+        with self.builder.backend.remembering_tokens():
             return [request for prompt in self._prompts(step) for request in prompt.requests]
 
     @property
     def is_free(self) -> bool:
-        return not is_remote(self.builder.lm)
+        return not self.builder.backend.is_remote
 
     def _prompts(self, step: Step) -> list[Prompt]:
-        shots = [self.pool[index] for index in step.shots]
-        return [self.builder.build(shots, self.queries[index]) for index in step.queries]
+        shots = self.shots_by_query or [[self.pool[i] for i in step.shots]] * len(self.queries)
+        return [self.builder.build(shots[index], self.queries[index]) for index in step.queries]
 
     def _values(self, prompts: Sequence[Prompt], responses: Sequence[Any]) -> list[list[float]]:
         answers = zip(prompts, loglikelihoods(responses), strict=True)
@@ -94,7 +94,7 @@ class PromptScorer:
 
     def _cost(self, prompts: Sequence[Prompt]) -> int:
         requests = [request for prompt in prompts for request in prompt.requests]
-        return count_tokens(self.builder.lm, requests)
+        return self.builder.backend.count_tokens(requests)
 
 
 class PerplexityScorer(PromptScorer):
@@ -105,7 +105,7 @@ class PerplexityScorer(PromptScorer):
 
     def _values(self, prompts: Sequence[Prompt], responses: Sequence[Any]) -> list[list[float]]:
         return [
-            [loglikelihood, answer_length(self.builder.lm, prompt.requests[0].args[1])]
+            [loglikelihood, self.builder.backend.answer_length(prompt.requests[0].args[1])]
             for prompt, (loglikelihood,) in zip(prompts, loglikelihoods(responses), strict=True)
         ]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lm_eval_icl_select.backends.fingerprint import public_name
 from lm_eval_icl_select.core.specs import DEFAULT_ENCODER, ScoreSpec
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.mismatch import has_metric
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.flags_file import encoder_path
@@ -14,7 +14,7 @@ from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.store import Store
 
 
-def agrees(given: ScoreSpec, scores: ScoreFile, task: TemplateTask) -> bool:
+def agrees(given: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool:
     """Whether the file was made with each flag that is given, apart from k and the length."""
     made = scores.made
     metric = given.metric and task.metric(given.metric, []).name
@@ -23,7 +23,7 @@ def agrees(given: ScoreSpec, scores: ScoreFile, task: TemplateTask) -> bool:
         given.pool in (None, made.pool_flag)
         and given.dev in (None, made.dev_flag)
         and given.score_seed in (None, made.score_seed)
-        and getattr(task, "set_aside", 0) == (made.set_aside or 0)
+        and task.set_aside == (made.set_aside or 0)
         and (not is_search or given.search_seed in (None, made.search_seed))
         and (not is_search or given.warm_start in (None, made.warm_start))
         and (not SELECTORS[scores.selector].has_metric or metric in (None, made.metric or "acc"))
@@ -34,9 +34,9 @@ def agrees(given: ScoreSpec, scores: ScoreFile, task: TemplateTask) -> bool:
     )
 
 
-def filled_from(given: ScoreSpec, scores: ScoreFile, task: TemplateTask) -> ScoreSpec:
+def filled_from(given: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> ScoreSpec:
     """`given`, with the flags that it leaves out as they are in `scores`, of any selector."""
-    made, selector = scores.made, SELECTORS[task.template.selector]
+    made, selector = scores.made, task.selector
     length = made.asked_subsets if scores.selector == task.template.selector else None
     if "subsets" in selector.needs:
         length = made.subsets

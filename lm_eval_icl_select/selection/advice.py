@@ -3,37 +3,35 @@
 from __future__ import annotations
 
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
-from lm_eval_icl_select.prompting.task import TemplateTask
-from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.prompting.task import FewShotTask
 
 
-def smallest_pool(task: TemplateTask, k: int) -> int:
+def smallest_pool(task: FewShotTask, k: int) -> int:
     # A subset that holds the whole pool has nothing to be compared with.
-    return k + 1 if "subsets" in SELECTORS[task.template.selector].needs else k
+    return k + 1 if "subsets" in task.selector.needs else k
 
 
-def largest_pool(task: TemplateTask, wanted: int) -> int:
+def largest_pool(task: FewShotTask, wanted: int) -> int:
     """The largest pool up to `wanted` that the task can fill, leaving dev rows if it needs any."""
     rows = task.splits.draw(wanted, 1, DEFAULT_SCORE_SEED, task.draws_by_label)
-    if rows.dev or not SELECTORS[task.template.selector].uses_dev:
+    if rows.dev or not task.selector.uses_dev:
         return len(rows.pool)
     return len(rows.pool) - 1
 
 
-def how_to_fill_prompts(task: TemplateTask, k: int) -> str:
+def how_to_fill_prompts(task: FewShotTask, k: int) -> str:
     """For a pool that is too small for prompts of `k` examples."""
     least = smallest_pool(task, k)
     if (most := largest_pool(task, least)) >= least:
         return f"Pass a --pool of {least} or more, or a smaller --num_fewshot."
-    has_samples = task.fewshot_cfg.split is None and task.fewshot_cfg.samples is not None
-    source = "fewshot_config.samples" if has_samples else "data"
+    source = "fewshot_config.samples" if task.has_fixed_samples else "data"
     limit = f"Its {source} has only {most} rows that can be examples."
     if (largest_k := most - (least - k)) < 1:
         return f"{limit} Add rows there."
     return f"{limit} Add rows there, or pass --num_fewshot {largest_k} or less."
 
 
-def how_to_get_dev_rows(task: TemplateTask) -> str:
+def how_to_get_dev_rows(task: FewShotTask) -> str:
     fixes = []
     if task.splits.draw(1, 1, DEFAULT_SCORE_SEED, task.draws_by_label).dev:
         fixes.append("pass a smaller --pool")

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from lm_eval_icl_select.core.identity import ModelIdentity
+from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import ScoresError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.objective import config_hash
 from lm_eval_icl_select.selection.mismatch import mismatch, other_format, other_objective
-from lm_eval_icl_select.selection.options import Options
 from lm_eval_icl_select.selection.score_command import score_command
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
@@ -33,16 +33,16 @@ class ScoreLookup:
         if self.options.icl_scores:
             return self._named(read_scores(Path(self.options.icl_scores).expanduser()))
         task, store = self.builder.task, Store(self.options.icl_dir)
-        if (stored := self.in_use()) or SELECTORS[task.template.selector].score is None:
+        if (stored := self.in_use()) or task.selector.score is None:
             return stored
-        everyone = store.score_files(task.task_name, self.model)
+        everyone = store.score_files(task.name, self.model)
         # Another setting changes a server's answers too, so it is the likelier cause.
         namesakes = [file for file in everyone if file.scores.identity.may_be(self.model)]
         for file in self.own_files() or namesakes:
             if cause := mismatch(self.builder, file.scores):
                 self.rows(file)  # A changed template or row would be the cause behind it.
                 self.refuse(f"{file.path} was made {cause}.", like=file.scores)
-        missing = f"There is no score file for {task.task_name} and {self.model} in {store.root}."
+        missing = f"There is no score file for {task.name} and {self.model} in {store.root}."
         if everyone:
             other = (namesakes or everyone)[0]
             missing += (
@@ -55,13 +55,13 @@ class ScoreLookup:
     def own_files(self) -> list[StoredScores]:
         """This model's files for the task, in the order in which they are considered."""
         task = self.builder.task
-        group = task.requested_as if task.requested_as != task.task_name else None
+        group = task.requested_as if task.requested_as != task.name else None
 
         def has_other_overrides(file: StoredScores) -> bool:
             made = file.scores.made
             return made.part_of != group and made.task_config not in (None, config_hash(task))
 
-        files = Store(self.options.icl_dir).score_files(task.task_name, self.model)
+        files = Store(self.options.icl_dir).score_files(task.name, self.model)
         own = [file for file in files if file.scores.identity.same_as(self.model)]
         return sorted(own, key=has_other_overrides)
 
@@ -108,7 +108,7 @@ class ScoreLookup:
         rows = {one.id: still_there(found, one.row, one.answer) for one in scores.examples}
         reworded = any(row.example.id != id for id, row in rows.items())
         if reworded or template_hash(task, list(rows.values())) != scores.template:
-            refuse(f"another template: the prompts of {task.task_name} now read differently")
+            refuse(f"another template: the prompts of {task.name} now read differently")
         if edited := [one.id for one in scores.examples if one.text != rows[one.id].example.text]:
             refuse(f"other data: the text of {edited[0]} was edited there. Edit the data instead")
         if cause := other_objective(task, scores.made):

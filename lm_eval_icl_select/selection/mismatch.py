@@ -5,7 +5,7 @@ from __future__ import annotations
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.objective import helpers_hash, objective_hash
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.storage.score_file import Provenance, ScoreFile
 
 
@@ -27,23 +27,23 @@ def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     return f"with {scores.prompt_format}, and this evaluation has {builder.format}"
 
 
-def other_objective(task: TemplateTask, made: Provenance) -> str | None:
+def other_objective(task: FewShotTask, made: Provenance) -> str | None:
     """Whether the task itself has changed, whatever `--gen_kwargs` either command had."""
-    if made.objective is None or "bypass" in task.aggregation():  # As with --predict_only.
+    if (
+        made.objective is None or "bypass" in task.lm_eval_task.aggregation()
+    ):  # As with --predict_only.
         return None
     if not has_metric(task, made.metric):
-        return f"for the metric {made.metric or 'acc'}, which {task.task_name} does not have here"
+        return f"for the metric {made.metric or 'acc'}, which {task.name} does not have here"
     generations = (task.config.generation_kwargs, task.generation_with(made.gen_kwargs))
     if all(made.objective != objective_hash(task, made.metric, form) for form in generations):
-        return (
-            f"for another objective: the metric, filter or generation of {task.task_name} changed"
-        )
+        return f"for another objective: the metric, filter or generation of {task.name} changed"
     if made.helpers and made.helpers != helpers_hash(task):
-        return f"for another objective: code that judges the answers of {task.task_name} changed"
+        return f"for another objective: code that judges the answers of {task.name} changed"
     return None
 
 
-def has_metric(task: TemplateTask, name: str | None) -> bool:
+def has_metric(task: FewShotTask, name: str | None) -> bool:
     try:
         task.metric(name or "acc", [])
     except UsageError:
@@ -51,11 +51,11 @@ def has_metric(task: TemplateTask, name: str | None) -> bool:
     return True
 
 
-def _other_generation(task: TemplateTask, made: Provenance) -> str | None:
+def _other_generation(task: FewShotTask, made: Provenance) -> str | None:
     if made.objective is None:
         return None
     ours, theirs = task.config.generation_kwargs or {}, task.generation_with(made.gen_kwargs)
-    if "bypass" not in task.aggregation() and made.objective == objective_hash(
+    if "bypass" not in task.lm_eval_task.aggregation() and made.objective == objective_hash(
         task, made.metric, ours
     ):
         return None

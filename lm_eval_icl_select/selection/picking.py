@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import permutations
 from random import Random
 from typing import TypeVar
 
@@ -14,7 +13,6 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.storage.score_file import ScoredExample
 
 T = TypeVar("T")
-MAX_ORDERS_PROBED = 24
 
 
 def ranked(
@@ -80,16 +78,6 @@ def shuffled(items: Sequence[T], seed: int) -> list[T]:
     result = list(items)
     Random(seed).shuffle(result)
     return result
-
-
-def orders_to_probe(items: Sequence[T], seed: int) -> list[list[T]]:
-    """Every order of up to four items, and a seeded sample beyond. The given order is first."""
-    places = tuple(range(len(items)))
-    orders = dict.fromkeys(permutations(places) if len(items) <= 4 else [places])
-    random = Random(f"orders {seed}")
-    while len(items) > 4 and len(orders) < MAX_ORDERS_PROBED:
-        orders[tuple(random.sample(places, len(places)))] = None
-    return [[items[place] for place in order] for order in orders]
 
 
 def random_label(example: Example, seed: int) -> int:

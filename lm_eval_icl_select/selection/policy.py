@@ -1,18 +1,22 @@
-"""Choose the examples for one evaluation, and record where they came from."""
+"""Turning a score file and the options into the `ShotPolicy` of one evaluation."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tqdm import tqdm
+
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.backends.requests import ask
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN, Example
+from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import ScoresError, UsageError
-from lm_eval_icl_select.prompting.calibration import most_even_order
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.builder import PromptBuilder
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import draw_rows, report_reduction, resolve_num_fewshot
 from lm_eval_icl_select.selection import picking
 from lm_eval_icl_select.selection.advice import (
@@ -22,18 +26,43 @@ from lm_eval_icl_select.selection.advice import (
     smallest_pool,
 )
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.options import Options
-from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selection.order_probing import best_orders
+from lm_eval_icl_select.selectors.base import FixedShots, ShotPolicy
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
 
 @dataclass(frozen=True)
 class Selection:
-    shots: list[Row]
-    source: StoredScores | None
+    """The few-shot examples of one evaluation: its policy, and where they came from."""
+
+    task: FewShotTask
+    policy: ShotPolicy
+    k: int
+    pool: Mapping[str, Row]
+    """The rows that the policy may choose from, by example id, with the labels to show."""
+    source: StoredScores | None = None
     repeats_of_test: int | None = None
 
+    @property
+    def shots(self) -> list[Row]:
+        """The examples that every query gets. Empty if each query gets examples of its own."""
+        shots = self.policy.shots if isinstance(self.policy, FixedShots) else ()
+        return [self.pool[example.id] for example in shots]
+
+    def shots_for(self, query: Row) -> list[Row]:
+        """The examples for one query. The policy is not shown the query's answer."""
+        # A task with no choices keeps its target as the only choice.
+        choices = query.example.choices if self.task.config.doc_to_choice is not None else ()
+        examples = self.policy.shots_for(Example(query.example.text, choices, None))
+        if len(examples) > self.k or any(example.id not in self.pool for example in examples):
+            raise UsageError(
+                f"The policy of {self.task.template.selector} must return at most {self.k} "
+                "examples, all from the pool. Report this to its authors."
+            )
+        return [self.pool[example.id] for example in examples]
+
     def record(self) -> dict[str, Any]:
+        """What lm-eval's results keep about the selection."""
         source = self.source
         return {
             "example_ids": [row.example.id for row in self.shots],
@@ -49,22 +78,24 @@ class Selection:
         }
 
 
-def check_options(task: TemplateTask, options: Options, k: int | None) -> int | None:
+def check_options(task: FewShotTask, options: Options, k: int | None) -> int | None:
     """Refuse options that cannot apply. Gives the k asked for, which a pattern may imply."""
+    if options.pattern or options.icl_balance or options.icl_order:
+        require_fixed_shots(task, "icl_order, icl_balance or a label pattern")
     by_label = options.pattern or options.icl_balance or options.icl_order == "probe"
     if by_label and not task.has_labels:
         raise UsageError(
-            f"The questions of {task.task_name} share no list of choices, so it has no labels to "
+            f"The questions of {task.name} share no list of choices, so it has no labels to "
             "balance, arrange or probe. Leave out icl_balance, icl_order=probe and any pattern."
         )
     if (options.icl_calibrate or options.icl_order == "probe") and not task.has_choices:
         raise UsageError(
-            f"{task.task_name} is not multiple-choice, so it has no probabilities to calibrate "
+            f"{task.name} is not multiple-choice, so it has no probabilities to calibrate "
             "or probe. Leave out icl_calibrate and icl_order=probe."
         )
     if options.icl_labels == "random" and not task.shows_choices:
         raise UsageError(
-            f"The examples of {task.task_name} do not end in one of several choices, so they "
+            f"The examples of {task.name} do not end in one of several choices, so they "
             "cannot be given random labels. Leave out icl_labels."
         )
     if options.pattern and k not in (None, len(options.pattern)):
@@ -75,16 +106,32 @@ def check_options(task: TemplateTask, options: Options, k: int | None) -> int | 
     return len(picking.as_labels(options.pattern, task.splits.labels or ())) or k
 
 
-def choose(lookup: ScoreLookup, seed: int, needs_labels: bool = True) -> Selection:
+def require_fixed_shots(task: FewShotTask, action: str) -> None:
+    """Refuse a per-query selector for an `action` that needs one prompt for all queries."""
+    if task.selector.policy:
+        raise UsageError(
+            f"{task.name} selects examples for each query, and {action} needs one fixed set of "
+            "examples. Evaluate it with lm_eval or icl-select compare, with no such option."
+        )
+
+
+def select(lookup: ScoreLookup, seed: int, needs_labels: bool = True) -> Selection:
+    """Find the score file, and select the examples for the few-shot seed."""
     if lookup.explicit_k == 0:
-        return Selection([], None)
-    task, stored = lookup.builder.task, lookup.find()
-    scores = stored.scores if stored else None
+        return Selection(lookup.builder.task, FixedShots([]), 0, {})
+    return select_from(lookup, lookup.find(), seed, needs_labels)
+
+
+def select_from(
+    lookup: ScoreLookup, stored: StoredScores | None, seed: int, needs_labels: bool = True
+) -> Selection:
+    """Select by the scores in `stored`. Only a selector that needs no scores may have None."""
+    task, scores = lookup.builder.task, stored.scores if stored else None
     if stored:
         rows, repeats = lookup.rows(stored), stored.scores.made.repeats_of_test
         logger.info(
             "%s: using %s (%s)",
-            task.task_name,
+            task.name,
             stored.path,
             stored.scores.summary,
             extra={"for_lm_eval": True},
@@ -100,11 +147,17 @@ def choose(lookup: ScoreLookup, seed: int, needs_labels: bool = True) -> Selecti
     )
     if scores:
         _report(lookup, scores, k)
-    shots = pick_shots(lookup, scores, rows, k, seed, needs_labels)
-    if lookup.options.icl_order == "probe":
-        orders = picking.orders_to_probe(shots, seed)
-        shots = most_even_order(lookup.builder, orders, probe_rows(task, scores, rows))
-    return Selection(shots, stored, repeats)
+    if task.selector.policy:
+        ranking = _ranking(lookup, scores, rows, k, seed)
+        labelled = [example for example in ranking if example.label is not None]
+        policy = task.selector.policy(labelled, k, seed)
+        usable = _with_labels(lookup, [rows[example.id] for example in labelled], seed)
+    else:
+        usable = pick_shots(lookup, scores, rows, k, seed, needs_labels)
+        if lookup.options.icl_order == "probe":
+            usable = _best_order(lookup.builder, usable, seed, probe_rows(task, scores, rows))
+        policy = FixedShots([row.example for row in usable])
+    return Selection(task, policy, k, {row.example.id: row for row in usable}, stored, repeats)
 
 
 def pick_shots(
@@ -120,26 +173,39 @@ def pick_shots(
     shots = [rows[example.id] for example in picked]
     if needs_labels:
         require_labels(lookup.builder.task, shots)
-    return with_random_labels(shots, seed) if lookup.options.icl_labels == "random" else shots
+    return _with_labels(lookup, shots, seed)
 
 
 def with_random_labels(shots: Sequence[Row], seed: int) -> list[Row]:
     return [row.relabelled(picking.random_label(row.example, seed)) for row in shots]
 
 
-def probe_rows(task: TemplateTask, scores: ScoreFile | None, rows: Mapping[str, Row]) -> list[Row]:
+def _with_labels(lookup: ScoreLookup, shots: list[Row], seed: int) -> list[Row]:
+    return with_random_labels(shots, seed) if lookup.options.icl_labels == "random" else shots
+
+
+def _best_order(builder: PromptBuilder, shots: list[Row], seed: int, dev: list[Row]) -> list[Row]:
+    def measure(orders: list[list[Row]]) -> Iterator[list[list[float]]]:
+        for order in tqdm(orders, desc="Probing orders", unit="order", leave=False):
+            with builder.backend.remembering_tokens():
+                yield ask(builder.lm, [builder.build(order, row).choices for row in dev])
+
+    return best_orders([(shots, seed)], measure)[0] if len(shots) > 1 else shots
+
+
+def probe_rows(task: FewShotTask, scores: ScoreFile | None, rows: Mapping[str, Row]) -> list[Row]:
     size = scores.made.dev if scores else task.splits.sizes.dev
     score_seed = scores.made.score_seed if scores else DEFAULT_SCORE_SEED
     if probes := task.splits.draw_dev(size, score_seed, list(rows.values())):
         return probes
-    raise UsageError(f"{task.task_name} has no dev rows to probe on. {how_to_get_dev_rows(task)}")
+    raise UsageError(f"{task.name} has no dev rows to probe on. {how_to_get_dev_rows(task)}")
 
 
-def require_labels(task: TemplateTask, shots: Sequence[Row]) -> None:
+def require_labels(task: FewShotTask, shots: Sequence[Row]) -> None:
     if bare := [row for row in shots if row.example.label is None]:
         rows = "".join(f"\n  {describe(row)}" for row in bare)
         raise UsageError(
-            f"{task.task_name} picked rows that have no label yet. Fill in their labels and run "
+            f"{task.name} picked rows that have no label yet. Fill in their labels and run "
             f"the same command again. There is no need to score again.{rows}"
         )
 
@@ -153,7 +219,7 @@ def describe(row: Row) -> str:
 def _ranking(
     lookup: ScoreLookup, scores: ScoreFile | None, rows: Mapping[str, Row], k: int, seed: int
 ) -> list[Example]:
-    selector = SELECTORS[lookup.builder.task.template.selector]
+    selector = lookup.builder.task.selector
     if not (scores and selector.score):
         _require(lookup, scores, k, len(rows))
         pool = [row.example for row in rows.values()]
@@ -183,10 +249,12 @@ def _pick(lookup: ScoreLookup, ranking: list[Example], k: int, seed: int) -> lis
     if options.icl_balance:
         counts = Counter(example.answer for example in picked)
         if max(counts.values()) > 1 + min(counts[label] for label in picked[0].choices):
-            logger.warning("%s: some labels have too few examples to balance.", task.task_name)
-    selector = SELECTORS[task.template.selector]
+            logger.warning("%s: some labels have too few examples to balance.", task.name)
+    selector = task.selector
     return (
-        picking.shuffled(picked, seed) if selector.score and options.shuffles(selector) else picked
+        picking.shuffled(picked, seed)
+        if selector.score and options.shuffles(selector.keeps_order)
+        else picked
     )
 
 
@@ -210,7 +278,7 @@ def _require(lookup: ScoreLookup, scores: ScoreFile | None, k: int, available: i
     task = lookup.builder.task
     pool = scores.made.pool if scores else available
     what = "have a score" if scores and scores.score_name else "are in the pool"
-    cause = f"{task.task_name}: {k} examples were asked for, but only {available} {what}."
+    cause = f"{task.name}: {k} examples were asked for, but only {available} {what}."
     smaller = f" Pass --num_fewshot {available} or less, or score more." if available else ""
     lookup.refuse(cause + smaller, like=scores, subsets=None, **_larger_pool(lookup, pool, k))
 
@@ -222,6 +290,6 @@ def _larger_pool(lookup: ScoreLookup, pool: int, k: int) -> dict[str, int]:
         return {}
     if (larger := largest_pool(task, 2 * k)) < smallest_pool(task, k):
         raise ScoresError(
-            f"{task.task_name}: {k} examples were asked for. {how_to_fill_prompts(task, k)}"
+            f"{task.name}: {k} examples were asked for. {how_to_fill_prompts(task, k)}"
         )
     return {"pool": larger}

@@ -19,8 +19,8 @@ from lm_eval.api.model import LM
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.backends.loading import is_hugging_face
-from lm_eval_icl_select.backends.requests import is_server, respond
+from lm_eval_icl_select.backends.info import backend_info
+from lm_eval_icl_select.backends.requests import respond
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.identity import ModelIdentity, ReferenceAnswers, ReferenceRequest
 from lm_eval_icl_select.data.rows import Row
@@ -39,28 +39,20 @@ _TOLERANCE = 0.02
 _TOLERANCE_FOR_LOGS = 0.13
 _ASKS_WHEN_IN_DOUBT, _NOISE_ALLOWED = 3, 3
 _UNSTORED = "new"
-_HOSTED_BACKENDS = ("lm_eval.models.ibm_watsonx_ai",)
 
 Answers = list[float | str]
 
 
-def is_remote(lm: LM) -> bool:
-    """Whether its requests go to a server or a hosted API, and so may cost money."""
-    has_client = hasattr(lm, "api_url") or hasattr(lm, "client")
-    return is_server(lm) or has_client or type(lm).__module__ in _HOSTED_BACKENDS
-
-
 def hides_weights(lm: LM, named: ModelIdentity) -> bool:
-    """A server or a user's class need not run the weights in the folder that it names."""
-    is_users_class = not (is_hugging_face(lm) or type(lm).__module__.startswith("lm_eval."))
-    return lm is not None and (not named.has_weight_hash or is_remote(lm) or is_users_class)
+    """Whether the model can be told from others of its name only by its answers."""
+    return lm is not None and not (named.has_weight_hash and backend_info(lm).runs_named_weights)
 
 
 def evaluated_identity(builder: PromptBuilder, named: ModelIdentity, store: Store) -> ModelIdentity:
     """The identity under which to look for score files. It asks only if some may be its own."""
     if not hides_weights(builder.lm, named):
         return named
-    files = store.score_files(builder.task.task_name, named)
+    files = store.score_files(builder.task.name, named)
     if not any(file.scores.identity.may_be(named) for file in files):
         return named
     return ModelRecogniser([builder], named, store).stored_identity() or named.with_answers(
@@ -75,7 +67,7 @@ class ModelRecogniser:
         self, prompters: Sequence[PromptBuilder], named: ModelIdentity, store: Store
     ) -> None:
         """`prompters` has the model with each task of the command."""
-        self._task_names = [builder.task.task_name for builder in prompters]
+        self._task_names = [builder.task.name for builder in prompters]
         self._lm, self._named, self._store = prompters[0].lm, named, store
         self._answers: dict[str, list[Answers]] = {}
         self._prompters: dict[str, PromptBuilder] = {}
@@ -138,20 +130,20 @@ class ModelRecogniser:
         try:
             return self._agrees(self._prompters[template], requests, _TOLERANCE)
         except Exception:
-            if is_own or is_server(self._lm):
+            if is_own or backend_info(self._lm).is_server:
                 raise
             return None  # A user's class may need the rows of that other task.
 
     def askable(self, reference: ReferenceAnswers) -> list[ReferenceRequest]:
         """A user's class is given each request's row, so those whose row has changed are lost."""
-        if is_server(self._lm) or reference.template not in self._prompters:
+        if backend_info(self._lm).is_server or reference.template not in self._prompters:
             return reference.requests
         rows = _rows_of(self._prompters[reference.template], reference.requests)
         return [request for request, row in zip(reference.requests, rows, strict=True) if row]
 
     @property
     def _address(self) -> str | None:
-        if not is_server(self._lm):
+        if not backend_info(self._lm).is_server:
             return None
         # The path may hold a key, but may also be all that tells two deployments apart.
         url = urlsplit(str(self._lm.base_url))
@@ -235,7 +227,7 @@ def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
         for request in builder.build(shots, query).choices[:_CHOICES_PER_ROW]
     ]
     if not requests:
-        raise UsageError(f"{builder.task.task_name} has no labelled rows. Check its data.")
+        raise UsageError(f"{builder.task.name} has no labelled rows. Check its data.")
     return requests[:_REQUESTS]
 
 
@@ -311,7 +303,7 @@ def _instances(
             context = JsonChatStr(context)
         request_type = "loglikelihood" if isinstance(request.argument, str) else "generate_until"
         arguments = (context, deepcopy(request.argument))
-        metadata = (builder.task.task_name, REFERENCE_DOC_ID, 1)
+        metadata = (builder.task.name, REFERENCE_DOC_ID, 1)
         prompts.append([Instance(request_type, row or {}, arguments, 0, metadata)])
     return prompts
 

@@ -9,13 +9,13 @@ from typing import Any
 from lm_eval.api.registry import model_registry
 
 from lm_eval_icl_select._util.folders import is_installed
-from lm_eval_icl_select.backends.loading import is_hugging_face
+from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.identity import ModelIdentity
+from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec, as_argument, command, format_flags
 from lm_eval_icl_select.prompting.builder import PromptBuilder
-from lm_eval_icl_select.prompting.task import TemplateTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.mismatch import has_metric
-from lm_eval_icl_select.selection.options import Options
 from lm_eval_icl_select.storage.flags_file import encoder_path, last_model
 from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.store import Store
@@ -40,7 +40,7 @@ def score_command(
         **(_flags_of(like, task, k, store) if like else {}),
         "gen_kwargs": as_argument(task.gen_kwargs),
         "set_aside": options.icl_set_aside or None,
-        "confirm_run_unsafe_code": bool(getattr(task, "UNSAFE_CODE", False)),
+        "confirm_run_unsafe_code": task.is_unsafe,
         "dir": options.icl_dir,
         **format_flags(builder.format),
         **changes,
@@ -48,7 +48,7 @@ def score_command(
     if lm is None:
         spec = last_model(store.flags_path(model, task.template.name))
     line = command("icl-select score", spec or model_spec_of(lm, model, builder.model_args), flags)
-    if is_hugging_face(lm) and not isinstance(lm.pretrained, str):
+    if builder.backend.in_memory_name:
         line += "\n  For a model held in memory, pass the LM to lm_eval_icl_select.score."
     return line
 
@@ -58,7 +58,9 @@ def model_spec_of(lm: Any, model: ModelIdentity, arguments: Mapping[str, Any] | 
     if arguments is None:
         arguments = _arguments_of(lm, model)
     names = [name for name, backend in model_registry.items() if backend is type(lm)]
-    backend = "hf" if lm is None or is_hugging_face(lm) else next(iter(names), "BACKEND")
+    backend = (
+        "hf" if lm is None or backend_info(lm).is_hugging_face else next(iter(names), "BACKEND")
+    )
     return ModelSpec(backend, {k: v for k, v in arguments.items() if not k.startswith("icl_")})
 
 
@@ -74,7 +76,7 @@ def _arguments_of(lm: Any, model: ModelIdentity) -> dict[str, Any]:
 
 
 def _flags_of(
-    scores: ScoreFile, task: TemplateTask, k: int | None, store: Store
+    scores: ScoreFile, task: FewShotTask, k: int | None, store: Store
 ) -> dict[str, object]:
     """Without those that are the task's defaults."""
     made = scores.made

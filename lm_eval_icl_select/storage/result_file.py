@@ -35,7 +35,7 @@ class Setting(BaseModel, frozen=True):
 
     @property
     def hash(self) -> str:
-        """Names the file. It leaves out `helpers`, because stored answers can be judged again."""
+        """The file's name. It omits `helpers`, since the run log lets a metric be recomputed."""
         return digest(self.model_dump(exclude={"helpers"}))
 
 
@@ -54,8 +54,6 @@ class Evaluation(BaseModel, frozen=True):
     """All that came before the question."""
     shortened_prompts: int | None = None
     """Test prompts that lost examples to fit the context window."""
-    responses: list[list[list[str | tuple[float, bool]]]] | None = None
-    """For a task that is judged by its own Python code: the answers, as in a run log."""
 
     @property
     def outcomes(self) -> list[float]:
@@ -84,11 +82,10 @@ class Result(BaseModel, frozen=True):
             raise ValueError("an evaluation does not cover the test rows")
         return self
 
-    def with_helpers(self, helpers: str | None) -> list[tuple[int, Evaluation]]:
-        """All the evaluations, less those that other code judged and that have no answers."""
-        every = [*self.earlier, *self.evaluations.items()]
-        is_same = helpers == self.setting.helpers
-        return [pair for pair in every if is_same or pair[1].responses is not None]
+    @property
+    def all_evaluations(self) -> list[tuple[int, Evaluation]]:
+        """The earlier evaluations and then the current ones, each with its seed."""
+        return [*self.earlier, *self.evaluations.items()]
 
     @property
     def is_finished(self) -> bool:

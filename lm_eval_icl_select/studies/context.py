@@ -13,7 +13,7 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator
 from lm_eval_icl_select.evaluation.setting import rows_on_test
-from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import resolve_num_fewshot
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job
@@ -63,7 +63,7 @@ class StudyContext:
     """
 
     def __init__(
-        self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[SelectingTask], unlimited: bool
+        self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask], unlimited: bool
     ) -> None:
         """`unlimited` plans the jobs with no budget, as a dry run prices them."""
         self._budget = None if unlimited else spec.scoring.budget
@@ -109,7 +109,7 @@ class StudyContext:
             self.random_job.planner.builder, max(self.spec.ks, default=None), default
         )
 
-    def selecting_tasks(self) -> list[SelectingTask]:
+    def selecting_tasks(self) -> list[FewShotTask]:
         if not self.tasks:
             raise UsageError(
                 f"{self.spec.name} compares a selector with random. Name one, as in --tasks "
@@ -122,7 +122,7 @@ class StudyContext:
         whole = [
             one for one in self.selecting_tasks() if SELECTORS[one.template.selector].picks_set
         ]
-        names = ", ".join(task.task_name for task in whole)
+        names = ", ".join(task.name for task in whole)
         if whole == self.tasks:
             raise UsageError(
                 f"{self.spec.name} needs a ranking of the examples, and {names} picks a whole "
@@ -132,25 +132,25 @@ class StudyContext:
             logger.info("Passing over %s: %s needs a ranking of examples.", names, self.spec.name)
         return [self.source(task, k) for task in self.tasks if task not in whole]
 
-    def source(self, task: SelectingTask, k: int | None = None) -> SelectorScores:
+    def source(self, task: FewShotTask, k: int | None = None) -> SelectorScores:
         """The scores in use that agree with the flags, or else new ones."""
-        selector, k = SELECTORS[task.template.selector], k or self.k
+        selector, k = task.selector, k or self.k
         if not self.spec.scoring.sets_length:
             if stored := self.score_index.own(task, k):
-                logger.info("%s: using %s", task.task_name, stored.path)
+                logger.info("%s: using %s", task.name, stored.path)
                 return self.stored(task, stored)
             if self.score_index.has_only_other_settings(task):
                 self.loaded.lookup(task).find()  # It raises, and names what differs.
         return self.scored_anew(task, **({"num_fewshot": k} if selector.picks_set else {}))
 
-    def stored(self, task: SelectingTask, stored: StoredScores) -> SelectorScores:
+    def stored(self, task: FewShotTask, stored: StoredScores) -> SelectorScores:
         lookup = self.loaded.lookup(task)
         self.picks_hashes[stored.scores.picks_hash] = None
         return self._noted(SelectorScores(lookup, stored.scores, lookup.rows(stored)))
 
-    def scored_anew(self, task: SelectingTask, **changes: Any) -> SelectorScores:
+    def scored_anew(self, task: FewShotTask, **changes: Any) -> SelectorScores:
         """From the logs, and never saved, since that would change what `lm_eval` uses."""
-        key = (task.task_name, *sorted(changes.items()))
+        key = (task.name, *sorted(changes.items()))
         if key not in self.jobs:
             self.jobs[key] = self.job(task, **changes)
         job = self.jobs[key]
@@ -161,13 +161,11 @@ class StudyContext:
         else:
             scores = placeholder_scores(job, key)
             if any(example.answer is None for example in scores.examples):
-                cause = (
-                    f"{task.task_name} has unlabelled rows, so its picks must be labelled first."
-                )
+                cause = f"{task.name} has unlabelled rows, so its picks must be labelled first."
                 job.lookup.refuse(cause, like=scores)
         return self._noted(SelectorScores(job.lookup, scores, job.pool))
 
-    def job(self, task: SelectingTask, **changes: Any) -> ScoringJob:
+    def job(self, task: FewShotTask, **changes: Any) -> ScoringJob:
         spec = replace(
             self.score_index.settings(task), budget=self._budget, limit=self.spec.limit, **changes
         )

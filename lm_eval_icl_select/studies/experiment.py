@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +15,7 @@ from lm_eval_icl_select.analysis.uncertainty import Mean, Table, between_seeds, 
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.setting import metric_on_test
-from lm_eval_icl_select.prompting.calibration import prediction_entropy
-from lm_eval_icl_select.selection.picking import orders_to_probe
+from lm_eval_icl_select.selection.order_probing import best_orders, orders_to_probe
 from lm_eval_icl_select.storage.study_file import Conclusions, Finding, Point
 from lm_eval_icl_select.studies.context import StudyContext
 
@@ -64,7 +65,11 @@ class Experiment:
         for evaluator, arms in self._to_probe().items():
             yield (
                 evaluator,
-                [PromptSpec(order) for orders in self._orders(arms) for order in orders],
+                [
+                    PromptSpec(order)
+                    for orders in starmap(orders_to_probe, self._seeded(arms))
+                    for order in orders
+                ],
             )
         asks = [
             PromptSpec(shots[::-1] if arm.probes else shots, seed=seed)
@@ -119,17 +124,13 @@ class Experiment:
             for evaluator in evaluators
         }
 
-    def _orders(self, arms: Sequence[Arm]) -> list[list[list[Row]]]:
-        pairs = (pair for arm in arms for pair in zip(arm.prompts, self.context.seeds, strict=True))
-        return [orders_to_probe(shots, seed) for shots, seed in pairs]
+    def _seeded(self, arms: Sequence[Arm]) -> list[tuple[Sequence[Row], int]]:
+        return [pair for arm in arms for pair in zip(arm.prompts, self.context.seeds, strict=True)]
 
     def _probed_prompts(self) -> dict[Arm, Sequence[Sequence[Row]]]:
         prompts = {arm: arm.prompts for arm in self.arms}
         for evaluator, arms in self._to_probe().items():
-            cases = self._orders(arms)
-            answers = evaluator.answers([PromptSpec(order) for orders in cases for order in orders])
-            each = iter([prediction_entropy(answer.values) for answer in answers])
-            best = iter([orders[np.argmax([next(each) for _ in orders])] for orders in cases])
+            best = iter(best_orders(self._seeded(arms), partial(_loglikelihoods, evaluator)))
             prompts |= {arm: [next(best) for _ in self.context.seeds] for arm in arms}
         return prompts
 
@@ -150,6 +151,10 @@ class Experiment:
             },
             text=arm.text,
         )
+
+
+def _loglikelihoods(evaluator: CachedEvaluator, orders: list[list[Row]]) -> list[list[list[float]]]:
+    return [answer.values for answer in evaluator.answers([PromptSpec(order) for order in orders])]
 
 
 def _finding(contrast: Contrast, tables: dict[Arm, Table], is_share_right: bool) -> Finding:

@@ -7,9 +7,8 @@ from random import Random
 
 from lm_eval_icl_select.core.identity import model_names
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.advice import largest_pool
-from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.studies.context import SelectorScores, StudyContext
 from lm_eval_icl_select.studies.experiment import Arm, Contrast, Experiment, versus_random
 
@@ -63,9 +62,7 @@ def shots(context: StudyContext) -> Experiment:
     for k in ks:
         random = Arm("random", str(k), context.random.prompts(k, context.seeds), x=k)
         for task in tasks:
-            source = context.source(
-                task, k if SELECTORS[task.template.selector].picks_set else None
-            )
+            source = context.source(task, k if task.selector.picks_set else None)
             arms.append(Arm(source.name, str(k), source.prompts(k, context.seeds), x=k))
             contrasts.append(
                 versus_random(f"{source.name} vs random at k={k}", [arms[-1]], [random])
@@ -94,7 +91,7 @@ def transfer(context: StudyContext) -> Experiment:
     for task in context.selecting_tasks():
         if not (others := context.score_index.of_other_models(task, context.k)):
             raise UsageError(
-                f"transfer needs another model's scores for {task.task_name} at k={context.k}, and "
+                f"transfer needs another model's scores for {task.name} at k={context.k}, and "
                 "there are none in --dir with these flags. Run icl-select score with another model."
             )
         own = context.score_index.own(task, context.k)
@@ -129,8 +126,8 @@ def _powers_of_two_below(k: int) -> list[int]:
     return [2**power for power in range((k - 1).bit_length())]
 
 
-def _by_budget(context: StudyContext, task: SelectingTask) -> dict[str, SelectorScores]:
-    if not SELECTORS[task.template.selector].has_length:
+def _by_budget(context: StudyContext, task: FewShotTask) -> dict[str, SelectorScores]:
+    if not task.selector.has_length:
         return {"1": context.source(task)}
     job = context.job(task, num_fewshot=context.k)
     passes = max(run.prompts for run in job.runs.values()) / len(job.planner.rows.dev)

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Protocol
 
 from lm_eval_icl_select._util.workers import process_count
 from lm_eval_icl_select.analysis.uncertainty import holm
+from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.setting import variant_of
 from lm_eval_icl_select.harness.loading import TaskLoader
-from lm_eval_icl_select.harness.selecting import SelectingTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.selection.options import Options
+from lm_eval_icl_select.selection.policy import require_fixed_shots
 from lm_eval_icl_select.storage.study_file import FORMAT, Conclusions, Finding, StudyFile
 from lm_eval_icl_select.studies import influences, maxig, position
 from lm_eval_icl_select.studies.context import StudyContext
@@ -58,10 +59,11 @@ def plan_studies(
         scoring.task_metadata,
         scoring.gen_kwargs,
     )
-    templates: dict[str, dict[str, SelectingTask]] = {}
+    templates: dict[str, dict[str, FewShotTask]] = {}
     for name in loader.names_with("random"):
         for task in loader.load(name).tasks:
-            templates.setdefault(task.template.name, {})[task.task_name] = task
+            require_fixed_shots(task, "a study")
+            templates.setdefault(task.template.name, {})[task.name] = task
     every_task = [task for tasks in templates.values() for task in tasks.values()]
     loaded = LoadedModel.load(model, scoring, every_task, dry_run)
     with loaded.errors("Cannot build the prompts"):

@@ -49,7 +49,7 @@ def test_a_users_task_of_the_same_name_wins(tmp_path):
 
 def test_selectors_replace_those_of_the_named_tasks():
     tasks = load_tasks(["icl_demo", "demo_random"], selectors=["maxig", "influence"])
-    assert [task.task_name for task in tasks] == ["demo_maxig", "demo_influence"]
+    assert [task.name for task in tasks] == ["demo_maxig", "demo_influence"]
 
 
 @pytest.mark.parametrize(

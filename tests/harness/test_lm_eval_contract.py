@@ -51,4 +51,6 @@ def test_the_state_of_a_model_and_of_a_task(plain):
         2,
     )
     plain.save()
-    assert [pipeline.name for pipeline in plain.load("mine+random")._filters] == ["none"]
+    assert [pipeline.name for pipeline in plain.load("mine+random").lm_eval_task._filters] == [
+        "none"
+    ]

@@ -157,7 +157,7 @@ def test_globs_tags_and_paths_take_a_selector(plain):
     for name in ("ours+random", f"{plain.tasks / 'mine.yaml'}+random"):
         assert list(manager.load(manager.match_tasks([name]))["tasks"]) == ["mine+random"]
     tasks = load_tasks(["mine"], ["search", "random"], plain.tasks)
-    assert [task.task_name for task in tasks] == ["mine+search", "mine+random"]
+    assert [task.name for task in tasks] == ["mine+search", "mine+random"]
 
 
 def test_lm_evals_own_tasks_run_and_export(plain, hub):

@@ -246,7 +246,7 @@ def test_the_encoding_is_printed_recorded_and_used_again(capsys, encoding, flags
     assert f"Encoding: {name}\n" in capsys.readouterr().out
     assert f"encoding: {name}\n" in YAML.read_text(encoding="utf-8")
     (task,) = load_tasks(["notes+random"], include_path=".")
-    texts = {text for split in task.dataset.values() for text in split["text"]}
+    texts = {text for split in task.lm_eval_task.dataset.values() for text in split["text"]}
     assert texts == {text for text, _ in rows}
 
 

@@ -151,7 +151,7 @@ def test_rte_has_the_sizes_sources_and_balance_of_the_paper(hub):
 
     assert sources(drawn.pool) == {"tr": 400}
     assert sources(drawn.dev) == {"va": 200}
-    assert sources(task.eval_docs) == {"va": 30, "tr": 470}
+    assert sources(task.test_docs) == {"va": 30, "tr": 470}
     for rows in (drawn.pool, drawn.dev, task.splits.test, task.splits.test[:10]):
         assert 2 * sum(row["label"] for row in rows) == len(rows)
 

@@ -1,7 +1,6 @@
-"""Explain why our tasks are missing under an lm-eval that we could not extend.
+"""One-line errors in place of tracebacks, for the stock `lm_eval` command only.
 
-Nothing in such an lm-eval is patched. It rejects our names as it would any unknown name, and if
-that error ends the program, our one line takes the place of its traceback.
+A program that uses the Python API keeps its own `sys.excepthook`.
 """
 
 from __future__ import annotations
@@ -10,25 +9,46 @@ import fnmatch
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from types import TracebackType
 
-_EXTENDING = ("lm_eval_icl_select.harness.", "lm_eval_icl_select.engine.")
-# Everyone's tasks pass through these, if they were in place before the problem was found.
-_WRAPPERS = ("lm_eval_icl_select.harness.catalog", "lm_eval_icl_select.harness.current_model")
+from lm_eval_icl_select.errors import IclSelectError
+
+_TASK_OR_BACKEND = ("lm_eval_icl_select.harness.task", "lm_eval_icl_select.engine.")
+
+
+@cache
+def print_our_errors_briefly() -> None:
+    """If an `IclSelectError` ends the command, print only its message."""
+    _replace_traceback(lambda error: str(error) if isinstance(error, IclSelectError) else None)
 
 
 @cache
 def explain_at_exit(problem: str) -> None:
+    """For an lm-eval that we cannot extend: print `problem` if one of our names ends the command.
+
+    Nothing in such an lm-eval is patched, so it rejects our names as it would any unknown name.
+    """
+    _replace_traceback(
+        lambda error: problem if _names_ours(error) or _comes_from_ours(error) else None
+    )
+
+
+def _replace_traceback(message_for: Callable[[BaseException], str | None]) -> None:
+    # The command is `python PATH/lm_eval`, or `python [-u] -m lm_eval`.
+    if not any(Path(word).name in ("lm_eval", "lm-eval") for word in sys.orig_argv[1:4]):
+        return
     previous = sys.excepthook
 
     def report(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         with suppress(Exception):  # The program's own error must be shown whatever happens here.
-            if _names_ours(error) or _comes_from_ours(error):
-                print(f"Error: {problem}", file=sys.stderr)
+            if message := message_for(error):
+                print(f"\nError: {message}", file=sys.stderr)
                 return
         previous(kind, error, trace)
 
@@ -75,5 +95,5 @@ def _comes_from_ours(error: BaseException | None) -> bool:
     if error is None:
         return False
     modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_ours = any(name.startswith(_EXTENDING) and name not in _WRAPPERS for name in modules)
+    is_ours = any(name.startswith(_TASK_OR_BACKEND) for name in modules)
     return is_ours or _comes_from_ours(error.__cause__)

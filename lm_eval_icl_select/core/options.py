@@ -9,7 +9,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
 
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.selectors.base import Selector
 
 
 class Options(BaseModel, frozen=True):
@@ -49,9 +48,10 @@ class Options(BaseModel, frozen=True):
     def pattern(self) -> tuple[str, ...]:
         return self.icl_labels if isinstance(self.icl_labels, tuple) else ()
 
-    def shuffles(self, selector: Selector) -> bool:
+    def shuffles(self, selector_keeps_order: bool) -> bool:
+        """Whether the few-shot seed shuffles the selected examples."""
         if self.icl_order is None:
-            return not selector.keeps_order
+            return not selector_keeps_order
         return self.icl_order != "ranked"
 
     def non_default(self) -> dict[str, Any]:

@@ -1,0 +1,168 @@
+"""`TaskEvaluation`: what a task with a selector does while `lm_eval` evaluates it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
+from lm_eval.defaults import DEFAULT_OTHER_SEED
+
+from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.analysis.calibration import Calibrator
+from lm_eval_icl_select.backends.fingerprint import identify
+from lm_eval_icl_select.backends.loading import load_model
+from lm_eval_icl_select.backends.requests import check_answered, check_answers
+from lm_eval_icl_select.backends.server_checks import check_server_answers
+from lm_eval_icl_select.data.rows import Row
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness.answer_cache import claim_cache
+from lm_eval_icl_select.harness.current_model import (
+    evaluated_arguments,
+    evaluated_model,
+    evaluated_tasks,
+)
+from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
+from lm_eval_icl_select.prompting.calibration import contextual_calibrators
+from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.selection.lookup import ScoreLookup
+from lm_eval_icl_select.selection.policy import check_options, select
+from lm_eval_icl_select.selection.recognition import evaluated_identity
+from lm_eval_icl_select.storage.store import Store
+
+
+class TaskEvaluation:
+    """The examples, prompts and calibration of one task in one `lm_eval` run."""
+
+    def __init__(self, task: FewShotTask, explicit_k: int | None) -> None:
+        self.task = task
+        self.explicit_k = explicit_k
+        """`--num_fewshot`, or None if the score file or the template decides."""
+        self.seed: int = DEFAULT_OTHER_SEED
+        self.record: dict[str, Any] = {"selector": task.template.selector}
+        """The `icl_select` block of lm-eval's results."""
+        if task.is_plus:
+            self.record["set_aside"] = task.set_aside
+        self.calibrators: dict[str, Calibrator] = {}
+        self._contexts: dict[str, Any] = {}
+
+    def build_prompts(self, settings: Mapping[str, Any]) -> None:
+        """Select the examples, and build each test row's prompt.
+
+        `settings` holds the arguments of lm-eval's `build_all_requests`.
+        """
+        task, lookup = self.task, self._score_lookup(settings)
+        selection, builder = select(lookup, self.seed), lookup.builder
+        # Every process goes through all rows, because only the first one writes the counts.
+        docs = task.lm_eval_task.doc_iterator(
+            limit=settings.get("limit"), samples=settings.get("samples")
+        )
+        self._contexts, prompts, shortened = {}, [], 0
+        with builder.backend.remembering_tokens():
+            for _, doc in docs:
+                query = Row(doc, task.to_example)
+                shots = selection.shots_for(query)
+                prompt = builder.build(shots, query)
+                self._contexts[_key(doc)] = prompt.context
+                prompts.append((shots[: prompt.shots], query))
+                shortened += prompt.shots < len(shots)
+        if task.options.icl_calibrate:
+            keys = (_key(dict(query)) for _, query in prompts)
+            self.calibrators = dict(
+                zip(keys, contextual_calibrators(builder, prompts), strict=True)
+            )
+        if shortened:
+            logger.warning(
+                "%s: %d of %d prompts lost whole examples to fit the model's context window.",
+                task.name,
+                shortened,
+                len(prompts),
+            )
+        counts = Counter(len(shots) for shots, _ in prompts)
+        # The results' n-shot is what most prompts held, even if more examples were selected.
+        task.config.num_fewshot = max(counts, key=lambda k: (counts[k], k))
+        self.record |= {
+            "num_fewshot": selection.k,
+            "prompts_by_shots": {str(k): counts[k] for k in sorted(counts, reverse=True)},
+            "shortened_prompts": shortened,
+            "fewshot_seed": self.seed,
+            "options": task.options.non_default(),
+            **selection.record(),
+        }
+
+    def context_of(self, doc: dict[str, Any]) -> Any:
+        """The prompt that `build_prompts` made for this test row."""
+        return self._contexts[_key(doc)]
+
+    def guard_requests(self, requests: list[Instance]) -> None:
+        """Have a server's replies to these requests checked as they arrive."""
+        check_server_answers(evaluated_model(self.task.name), requests)
+
+    def check_responses(self, requests: Sequence[Instance]) -> None:
+        """Refuse failed or non-finite responses, before lm-eval computes a metric from them."""
+        check_answered([response for request in requests for response in request.resps])
+        if not self.task.generates:
+            by_doc = groupby(requests, key=lambda request: request.doc_id)
+            check_answers(
+                [[float(request.resps[0][0]) for request in group] for _, group in by_doc]
+            )
+        self._warn_of_unequal_k()
+
+    def calibrated_accuracy(self, doc: dict[str, Any], results: list[tuple[float, bool]]) -> float:
+        example = self.task.to_example(doc)
+        loglikelihoods = [float(value) for value, _ in results[: len(example.choices)]]
+        return float(self.calibrators[_key(doc)].predict(loglikelihoods) == example.label)
+
+    def _score_lookup(self, settings: Mapping[str, Any]) -> ScoreLookup:
+        """Work out which model is being evaluated, and how it is prompted."""
+        task, options = self.task, self.task.options
+        if self.explicit_k is not None and self.explicit_k < 0:
+            raise UsageError(f"--num_fewshot must be 0 or more, not {self.explicit_k}.")
+        k = check_options(task, options, self.explicit_k)
+        evaluated = evaluated_model(task.name)
+        lm = load_model(evaluated)
+        model = identify(lm, task.config.metadata or {})
+        format = prompt_format(
+            lm,
+            settings.get("apply_chat_template", False),
+            settings.get("fewshot_as_multiturn", False),
+            settings.get("system_instruction"),
+        )
+        builder = PromptBuilder(task, lm, format, evaluated_arguments())
+        if isinstance(evaluated, CachingLM):
+            claim_cache(evaluated, builder, model)
+        if k != 0 and not options.icl_scores:
+            model = evaluated_identity(builder, model, Store(options.icl_dir))
+        return ScoreLookup(builder, model, options, k)
+
+    def _warn_of_unequal_k(self) -> None:
+        """Warn, once in a run, if versions of one task were given different numbers of examples."""
+        tasks = evaluated_tasks()
+        evaluations = [getattr(task, "evaluation", None) for task in tasks.values()]
+        ours = [evaluation for evaluation in evaluations if isinstance(evaluation, TaskEvaluation)]
+        if not ours or self is not ours[0]:
+            return
+        versions: dict[str, dict[str, int]] = {}
+        for evaluation in ours:
+            plain = evaluation.task.template.title
+            ks = versions.setdefault(plain, {})
+            if plain in tasks:
+                ks[plain] = tasks[plain].get_config("num_fewshot") or 0
+            ks[evaluation.task.name] = evaluation.record["num_fewshot"]
+        unequal = [ks for ks in versions.values() if len(set(ks.values())) > 1]
+        if unequal:
+            logger.warning(
+                "These tasks differ in k, so their figures do not show what selection gains: "
+                "%s%s. Compare with the `random` selector, and give one --num_fewshot for all.",
+                ", ".join(f"{name} is {k}-shot" for name, k in unequal[0].items()),
+                f", and so on for {len(unequal) - 1} more" if len(unequal) > 1 else "",
+            )
+
+
+def _key(doc: dict[str, Any]) -> str:
+    """lm-eval passes a fresh copy of a row each time, so rows are found by content."""
+    return digest(repr(doc))

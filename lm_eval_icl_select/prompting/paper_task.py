@@ -1,0 +1,96 @@
+"""`TEMPLATE_selector`: a template from a paper, with that paper's way of splitting the data."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import datasets
+from pydantic import PositiveInt, ValidationError
+
+from lm_eval_icl_select._util.files import first_problem
+from lm_eval_icl_select.data.documents import Documents
+from lm_eval_icl_select.data.paper_splits import PaperSplits
+from lm_eval_icl_select.data.processing import process_split
+from lm_eval_icl_select.data.rows import Row, Table
+from lm_eval_icl_select.data.splits import Sizes, Splits, shared
+from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.prompting.rendering import columns_in
+from lm_eval_icl_select.prompting.task import FewShotTask, Template
+
+
+class PaperTemplate(Template, frozen=True, extra="forbid"):
+    """The `icl` block of a task's YAML. The numbers are the paper's."""
+
+    paper: str | None = None
+    pool: PositiveInt
+    dev: PositiveInt
+    test: PositiveInt
+    balanced: bool = False
+    """Pool, dev and test hold each label equally often."""
+
+
+class PaperTask(FewShotTask):
+    """A multiple-choice task whose YAML has an `icl` block, as those in task_configs do."""
+
+    template: PaperTemplate
+
+    def __init__(self, lm_eval_task: Any, config: dict[str, Any]) -> None:
+        config = {key: value for key, value in config.items() if key != "class"}
+        try:
+            template = PaperTemplate.model_validate(config.pop("icl", None))
+        except ValidationError as error:
+            raise UsageError(
+                f"Correct the `icl` block in the YAML of {config['task']}. {first_problem(error)}."
+            ) from None
+        if config.get("output_type") != "multiple_choice":
+            raise UsageError(f"Set `output_type: multiple_choice` for {config['task']}.")
+        super().__init__(lm_eval_task, config, template, config["task"])
+
+    @cached_property
+    def splits(self) -> Splits:
+        config, template = self.config, self.template
+        if config.training_split is None:
+            raise UsageError(f"Set training_split in the YAML of {self.name}.")
+        train = Documents(
+            [process_split(self.lm_eval_task.dataset[config.training_split], config.process_docs)]
+        )
+        self._column_names = train.column_names
+        choices = tuple(config.doc_to_choice) if isinstance(config.doc_to_choice, list) else None
+        inputs = self._columns(config.doc_to_text) + self._columns(config.doc_to_choice)
+        labels = self._columns(config.doc_to_target) if choices else []
+
+        def shows_missing_value(row: Row) -> bool:
+            return self.question_shows_missing_value(row) or self.shot_shows_missing_value(row)
+
+        def table(rows: Documents) -> Table:
+            return Table(rows, sorted(set(inputs)), labels, self.to_example, shows_missing_value)
+
+        held_out = Documents([self._evaluated.rows])
+        splits = PaperSplits(
+            table(train),
+            table(held_out),
+            test_size=template.test,
+            dev_reserve=0 if config.test_split is not None else template.dev,
+            balanced=template.balanced,
+            sizes=Sizes(template.pool, template.dev),
+            labels=choices,
+        )
+        return shared(splits, config, template.model_dump(exclude={"selector"}), [train, held_out])
+
+    @cached_property
+    def test_docs(self) -> datasets.Dataset:
+        if not self.splits.test:
+            raise UsageError(f"{self.name} has no labelled row to test on. Check its data.")
+        return datasets.Dataset.from_list([dict(row) for row in self.splits.test])
+
+    def _columns(self, template: object) -> list[str]:
+        if callable(template):
+            raise UsageError(f"Write the templates of {self.name} as text, not functions.")
+        names = columns_in(template, self._column_names)
+        if missing := [name for name in names if name not in self._column_names]:
+            raise UsageError(
+                f"The template of {self.name} uses the column {missing[0]!r}, but its data "
+                f"has {', '.join(self._column_names)}. Correct the template or the data."
+            )
+        return names

@@ -1,0 +1,54 @@
+"""Fast rendering of a task's templates, for rows that are used in thousands of prompts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jinja2.meta
+from lm_eval.utils import env as jinja_environment
+
+from lm_eval_icl_select.data.rows import Row
+
+_compile_once = functools.lru_cache(1024)(jinja_environment.from_string)
+
+
+def render_once(doc: Any, render: Callable[[Any, Any], Any], template: Any) -> Any:
+    """Return `render(doc, template)`, which a `Row` remembers.
+
+    lm-eval compiles a template again for each row, and that takes 50 times as long as rendering
+    it. So its Jinja environment uses our cache of compiled templates, for this call only.
+    """
+    is_cacheable = isinstance(doc, Row) and (isinstance(template, str) or callable(template))
+    key = (render.__name__, template)
+    if is_cacheable and key in doc.rendered:
+        return doc.rendered[key]
+    attributes = vars(jinja_environment)
+    attributes.setdefault("from_string", _compile_once)
+    try:
+        rendered = render(doc, template)
+    finally:
+        if attributes.get("from_string") is _compile_once:
+            attributes.pop("from_string", None)
+    if is_cacheable:
+        doc.rendered[key] = rendered
+    return rendered
+
+
+def columns_in(template: object, available: Sequence[str]) -> list[str]:
+    """The columns that a template may read. A function may read all that are `available`."""
+    if not isinstance(template, str):
+        return list(available) if callable(template) else []
+    if template in available:
+        return [template]
+    return sorted(jinja2.meta.find_undeclared_variables(jinja_environment.parse(template)))
+
+
+def as_answer(target: Any, doc_to_choice: object) -> Any:
+    """A target in a form that lm-eval can show in an example: neither a list nor a bare number."""
+    if isinstance(target, list):
+        target = next(iter(target), None)
+    if doc_to_choice:
+        return target
+    return "" if target is None else str(target)
