@@ -100,14 +100,16 @@ class Metric:
         """
         if self.is_mean:
             return [float(item) for item in items]
-        whole, groups = self.aggregate(items), min(len(items), _JACKKNIFE_GROUPS)
+        overall, groups = self.aggregate(items), min(len(items), _JACKKNIFE_GROUPS)
         if groups < 2:
-            return [whole]
-        without = [
-            self.aggregate([item for at, item in enumerate(items) if at % groups != group])
+            return [overall]
+        leave_one_out = [
+            self.aggregate([item for index, item in enumerate(items) if index % groups != group])
             for group in range(groups)
         ]
-        return [whole + (groups - 1) * (fmean(without) - one) for one in without]
+        return [
+            overall + (groups - 1) * (fmean(leave_one_out) - estimate) for estimate in leave_one_out
+        ]
 
     def is_binary(self, items: Iterable[Any]) -> bool:
         """Whether each row is simply right or wrong."""

@@ -32,7 +32,10 @@ def top_overlap(first: Mapping[str, float], second: Mapping[str, float]) -> Over
         # Ties go by lot. By id, they would fall the same way for both, and pass for agreement.
         return set(sorted(random.sample(common, len(common)), key=scores.__getitem__)[-size:])
 
-    shared, by_chance = len(top(first) & top(second)), stats.hypergeom(len(common), size, size)
-    low, high = by_chance.interval(1 - ALPHA)
-    p_value = float(by_chance.sf(shared - 1))
+    shared, null_distribution = (
+        len(top(first) & top(second)),
+        stats.hypergeom(len(common), size, size),
+    )
+    low, high = null_distribution.interval(1 - ALPHA)
+    p_value = float(null_distribution.sf(shared - 1))
     return Overlap(size, shared, size**2 / len(common), (float(low), float(high)), p_value)

@@ -19,7 +19,7 @@ from scipy import stats
 from lm_eval_icl_select.analysis.subsets import Values
 from lm_eval_icl_select.analysis.uncertainty import ALPHA, SHUFFLES, permutation_p_value
 
-_BLOCKS = 24
+_MIN_BLOCKS = 24
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,19 @@ class Layout:
         """Every order up to k=4, and beyond that the rotations of a few random ones."""
         random, size = np.random.default_rng(seed % 2**32), examples // k
         if k <= 4:
-            orders = [np.array(one) for one in permutations(range(k))]
-            orders *= _BLOCKS // len(orders)
+            orders = [np.array(order) for order in permutations(range(k))]
+            orders *= _MIN_BLOCKS // len(orders)
         else:
-            starts = [random.permutation(k) for _ in range(math.ceil(_BLOCKS / k))]
-            orders = [(start + turn) % k for start in starts for turn in range(k)]
+            starts = [random.permutation(k) for _ in range(math.ceil(_MIN_BLOCKS / k))]
+            orders = [(start + shift) % k for start in starts for shift in range(k)]
         in_order = np.tile(np.arange(size), (len(orders), k, 1))
         return cls(np.array(orders), random.permuted(in_order, axis=2))
 
     def prompts(self) -> list[list[int]]:
         """Block by block, each as its examples' numbers."""
         _, k, size = self.prompt_of.shape
-        numbers = self.prompt_of.argsort(axis=2) + size * np.arange(k)[:, None]
-        ordered = np.take_along_axis(numbers, self.places.argsort(axis=1)[..., None], axis=1)
+        indices = self.prompt_of.argsort(axis=2) + size * np.arange(k)[:, None]
+        ordered = np.take_along_axis(indices, self.places.argsort(axis=1)[..., None], axis=1)
         prompts: list[list[int]] = ordered.transpose(0, 2, 1).reshape(-1, k).tolist()
         return prompts
 
@@ -66,9 +66,9 @@ class Layout:
         """From each prompt's metric. The means are of the influences' sizes."""
         blocks, k, _ = self.prompt_of.shape
         # The mean with an example, less the mean of all, is this share of Eq. 1's difference.
-        share = 1 - blocks / k / len(metric)
-        excess = (metric - metric.mean()) / share
-        return self._trend(excess[self._prompt_numbers], np.abs)
+        scale = 1 - blocks / k / len(metric)
+        excess = (metric - metric.mean()) / scale
+        return self._trend(excess[self._prompt_indices], np.abs)
 
     def pull(self, predicted: Values, labels: NDArray[np.intp]) -> Trend:
         """How much more often than usual an example's own label is predicted.
@@ -76,35 +76,37 @@ class Layout:
         `predicted` is [prompts, labels], as shares of the rows.
         """
         excess = predicted - predicted.mean(axis=0)
-        own = labels.reshape(self.prompt_of.shape[1:])
-        return self._trend(excess[self._prompt_numbers, own], np.positive)
+        example_labels = labels.reshape(self.prompt_of.shape[1:])
+        return self._trend(excess[self._prompt_indices, example_labels], np.positive)
 
     @property
-    def _prompt_numbers(self) -> NDArray[np.intp]:
+    def _prompt_indices(self) -> NDArray[np.intp]:
         blocks, _, size = self.prompt_of.shape
         return self.prompt_of + np.arange(0, blocks * size, size).reshape(-1, 1, 1)
 
-    def _trend(self, effects: Values, size_of: Callable[[Values], Values]) -> Trend:
+    def _trend(self, effects: Values, transform: Callable[[Values], Values]) -> Trend:
         blocks, k, _ = effects.shape
 
-        def at(position: int, places: NDArray[np.intp]) -> Values:
-            shares = (places == position)[..., None] * k / blocks
-            return np.ravel((effects * shares).sum(axis=0))
+        def effects_at(position: int, places: NDArray[np.intp]) -> Values:
+            weights = (places == position)[..., None] * k / blocks
+            return np.ravel((effects * weights).sum(axis=0))
 
-        def last_less_first(places: NDArray[np.intp]) -> float:
-            return float(np.mean(size_of(at(k - 1, places)) - size_of(at(0, places))))
+        def last_minus_first(places: NDArray[np.intp]) -> float:
+            return float(
+                np.mean(transform(effects_at(k - 1, places)) - transform(effects_at(0, places)))
+            )
 
         random = np.random.default_rng(0)
         shuffled = np.array(
-            [last_less_first(random.permutation(self.places)) for _ in range(SHUFFLES)]
+            [last_minus_first(random.permutation(self.places)) for _ in range(SHUFFLES)]
         )
-        by_example = np.array([at(position, self.places) for position in range(k)]).T
-        sizes, difference = size_of(by_example), last_less_first(self.places)
-        quantile = stats.t.isf(ALPHA / 2, len(sizes) - 1)
+        by_example = np.array([effects_at(position, self.places) for position in range(k)]).T
+        transformed, difference = transform(by_example), last_minus_first(self.places)
+        quantile = stats.t.isf(ALPHA / 2, len(transformed) - 1)
         return Trend(
             by_example=by_example,
-            means=sizes.mean(axis=0),
-            half_widths=quantile * sizes.std(axis=0, ddof=1) / math.sqrt(len(sizes)),
+            means=transformed.mean(axis=0),
+            half_widths=quantile * transformed.std(axis=0, ddof=1) / math.sqrt(len(transformed)),
             difference=difference,
             half_width=float(np.quantile(np.abs(shuffled), 1 - ALPHA)),
             p_value=permutation_p_value(abs(difference), np.abs(shuffled)),

@@ -27,7 +27,7 @@ def rank_selectors(groups: Sequence[Mapping[str, float]], negative: bool) -> Ran
     Ranks among different rivals cannot be averaged. So of the sets of selectors that occur, the
     one that covers the most results is ranked, in the groups that hold all of it.
     """
-    sides = [
+    eligible = [
         {
             name: value
             for name, value in group.items()
@@ -36,16 +36,16 @@ def rank_selectors(groups: Sequence[Mapping[str, float]], negative: bool) -> Ran
         for group in groups
     ]
 
-    def holding(names: list[str]) -> list[dict[str, float]]:
-        return [side for side in sides if side.keys() >= set(names)]
+    def groups_with(names: list[str]) -> list[dict[str, float]]:
+        return [group for group in eligible if group.keys() >= set(names)]
 
     names = max(
-        (sorted(side) for side in sides if len(side) > 1),
-        key=lambda names: (len(names) * len(holding(names)), len(names), names),
+        (sorted(group) for group in eligible if len(group) > 1),
+        key=lambda names: (len(names) * len(groups_with(names)), len(names), names),
         default=None,
     )
     if names is None:
         return Ranking(groups=0, mean_rank={})
-    table = [ranks([side[name] for name in names], not negative) for side in holding(names)]
+    table = [ranks([group[name] for name in names], not negative) for group in groups_with(names)]
     means = zip(names, map(fmean, zip(*table, strict=True)), strict=True)
     return Ranking(groups=len(table), mean_rank=dict(sorted(means, key=lambda pair: pair[1])))

@@ -22,7 +22,7 @@ from lm_eval_icl_select.analysis.subsets import SubsetTable, Values
 from lm_eval_icl_select.analysis.uncertainty import ALPHA, SHUFFLES, permutation_p_value
 
 WANTED_RELIABILITY = 0.8
-_FEWEST_EXAMPLES = 3
+_MIN_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,17 @@ class Signal:
 
     @property
     def reliability(self) -> float:
-        share = self._share(self.ratio)
-        return self.coverage * share / (1 + (self.coverage - 1) * share)
+        fraction = self._variance_fraction(self.ratio)
+        return self.coverage * fraction / (1 + (self.coverage - 1) * fraction)
 
     def subsets_needed(self, ratio: float) -> float:
         """In all, for the wanted reliability, if `ratio` is the true one."""
-        if not (share := self._share(ratio)):
+        if not (fraction := self._variance_fraction(ratio)):
             return math.inf
-        coverage = WANTED_RELIABILITY / (1 - WANTED_RELIABILITY) * (1 - share) / share
+        coverage = WANTED_RELIABILITY / (1 - WANTED_RELIABILITY) * (1 - fraction) / fraction
         return math.ceil(self.subsets * coverage / self.coverage)
 
-    def _share(self, ratio: float) -> float:
+    def _variance_fraction(self, ratio: float) -> float:
         return min(max(ratio - 1, 0) / (self.coverage - 1), 1) if self.coverage > 1 else 0
 
 
@@ -64,27 +64,31 @@ def signal_in(table: SubsetTable) -> Signal | None:
         return None
     halves = np.array([table[0::2].influences(), table[1::2].influences()])
     halves = halves[:, np.isfinite(halves).all(axis=0)]
-    if halves.shape[1] < _FEWEST_EXAMPLES:
+    if halves.shape[1] < _MIN_EXAMPLES:
         return None
     centred = (table.metric - table.metric.mean()).round(12)
-    shown = np.asarray(table.membership.sum(axis=0)).ravel()
+    counts = np.asarray(table.membership.sum(axis=0)).ravel()
     squares = np.asarray(table.membership.power(2).sum(axis=0)).ravel()
     # An example's sum of centred scores has this variance under shuffling, in units of theirs.
-    spread = squares - shown**2 / len(table)
-    usable = spread > 1e-9
+    null_variance = squares - counts**2 / len(table)
+    usable = null_variance > 1e-9
     by_example, variance = table.membership.T.tocsr()[usable], centred.var(ddof=1)
 
     def ratio_of(scores: Values) -> float:
-        return float(np.mean((by_example @ scores) ** 2 / spread[usable]) / (variance or 1))
+        return float(np.mean((by_example @ scores) ** 2 / null_variance[usable]) / (variance or 1))
 
-    random, ratio, freedom = np.random.default_rng(0), ratio_of(centred), usable.sum() - 1
+    random, ratio, dof = (
+        np.random.default_rng(0),
+        ratio_of(centred),
+        usable.sum() - 1,
+    )
     shuffled = [ratio_of(random.permutation(centred)) for _ in range(SHUFFLES)]
-    high, low = ratio * freedom / stats.chi2.ppf([ALPHA / 2, 1 - ALPHA / 2], freedom)
+    high, low = ratio * dof / stats.chi2.ppf([ALPHA / 2, 1 - ALPHA / 2], dof)
     return Signal(
         subsets=len(table),
-        coverage=float(shown[usable].mean()),
+        coverage=float(counts[usable].mean()),
         halves=(halves[0], halves[1]),
-        noise=math.sqrt(np.mean(variance / spread[usable])),
+        noise=math.sqrt(np.mean(variance / null_variance[usable])),
         p_value=permutation_p_value(ratio, shuffled),
         ratio=ratio,
         ratio_interval=(float(low), float(high)),

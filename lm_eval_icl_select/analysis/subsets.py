@@ -14,8 +14,8 @@ from scipy.sparse import csr_matrix
 from lm_eval_icl_select.storage.run_log import Measurement
 
 Values = NDArray[np.float64]
-_PAPERS_ALPHA, _PAPERS_POOL = 1e-4, 400
-_FEWEST_POINTS = 3
+_PAPER_ALPHA, _PAPER_POOL_SIZE = 1e-4, 400
+_MIN_POINTS = 3
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,25 @@ class SubsetTable:
 
     @classmethod
     def of(
-        cls, measurements: Iterable[Measurement], worth: Callable[[Measurement], float], pool: int
+        cls,
+        measurements: Iterable[Measurement],
+        metric_of: Callable[[Measurement], float],
+        pool: int,
     ) -> SubsetTable:
-        rows, columns, shares, values = [], [], [], []
-        for number, measurement in enumerate(measurements):
-            values.append(worth(measurement))
+        rows, columns, fractions, values = [], [], [], []
+        for row, measurement in enumerate(measurements):
+            values.append(metric_of(measurement))
             shots = measurement.shown_shots
-            rows += [number] * len(shots)
+            rows += [row] * len(shots)
             columns += shots
-            shares += (np.arange(len(shots))[:, None] < measurement.shown).mean(axis=1).tolist()
-        return cls(csr_matrix((shares, (rows, columns)), (len(values), pool)), np.array(values))
+            fractions += (np.arange(len(shots))[:, None] < measurement.shown).mean(axis=1).tolist()
+        return cls(csr_matrix((fractions, (rows, columns)), (len(values), pool)), np.array(values))
 
     def __len__(self) -> int:
         return len(self.metric)
 
-    def __getitem__(self, which: slice | NDArray[np.bool_]) -> SubsetTable:
-        return SubsetTable(self.membership[which], self.metric[which])
+    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> SubsetTable:
+        return SubsetTable(self.membership[rows], self.metric[rows])
 
     @cached_property
     def counts(self) -> NDArray[np.intp]:
@@ -64,20 +67,20 @@ class SubsetTable:
             # Lasso's tolerance is relative to the variance, so it would run to its last iteration.
             return LinearRegression().fit(self.membership, self.metric)
         # A weight shrinks by alpha * pool / k, so a fixed alpha would zero all of a large pool's.
-        alpha = _PAPERS_ALPHA * min(_PAPERS_POOL / self.membership.shape[1], 1)
+        alpha = _PAPER_ALPHA * min(_PAPER_POOL_SIZE / self.membership.shape[1], 1)
         return Lasso(alpha=alpha, tol=1e-10, max_iter=100_000).fit(self.membership, self.metric)
 
     def held_out_predictions(self) -> tuple[Values, Values]:
         """For each fifth subset: what a datamodel of the others predicts, and what it scored."""
-        held = np.arange(len(self)) % 5 == 4
-        if held.sum() < _FEWEST_POINTS:
+        held_out = np.arange(len(self)) % 5 == 4
+        if held_out.sum() < _MIN_POINTS:
             return np.empty(0), np.empty(0)
-        return self[~held].datamodel().predict(self.membership[held]), self.metric[held]
+        return self[~held_out].datamodel().predict(self.membership[held_out]), self.metric[held_out]
 
 
 def correlation(first: ArrayLike, second: ArrayLike) -> float | None:
     """Pearson's r, or None if there are too few points or one side does not vary."""
     pairs = np.array([first, second], dtype=float)
-    if pairs.shape[1] < _FEWEST_POINTS or np.ptp(pairs, axis=1).min() < 1e-12:
+    if pairs.shape[1] < _MIN_POINTS or np.ptp(pairs, axis=1).min() < 1e-12:
         return None
     return float(np.corrcoef(pairs)[0, 1])

@@ -18,15 +18,15 @@ from scipy import optimize, special, stats
 
 ALPHA = 0.05
 SHUFFLES = 999
-_SMALLEST_P = 1e-12
+_MIN_P_VALUE = 1e-12
 Table = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Mean:
     value: float
-    seed_part: float
-    row_part: float
+    seed_variance: float
+    row_variance: float
     seeds: int
     rows: int
     binary: bool
@@ -36,19 +36,22 @@ class Mean:
     def of(cls, table: Table, binary: bool = True) -> Mean:
         seeds, rows = table.shape
         # The spread between seeds holds the noise of single outcomes, so the rows' part omits it.
-        noise, seed_part = _noise(table) / seeds if rows > 1 else 0, between_seeds(table) / seeds
-        by_row = table.mean(axis=0).var(ddof=1) - noise if rows > 1 else 1.0
+        residual, seed_variance = (
+            _residual_variance(table) / seeds if rows > 1 else 0,
+            between_seeds(table) / seeds,
+        )
+        by_row = table.mean(axis=0).var(ddof=1) - residual if rows > 1 else 1.0
         # A few rows that happen to agree do not show that all rows would, and nor do a few seeds.
         all_agree = np.allclose(table, table[0, 0], rtol=1e-12, atol=0)
-        least = 2 / rows if binary or all_agree else max(noise - rows * seed_part, 0)
-        row_part = max(by_row, least) / rows
-        return cls(float(table.mean()), seed_part, float(row_part), seeds, rows, binary)
+        floor = 2 / rows if binary or all_agree else max(residual - rows * seed_variance, 0)
+        row_variance = max(by_row, floor) / rows
+        return cls(float(table.mean()), seed_variance, float(row_variance), seeds, rows, binary)
 
     def half_width(self, alpha: float = ALPHA) -> float:
-        def part(variance: float, count: int) -> float:
+        def term(variance: float, count: int) -> float:
             return float(special.stdtrit(max(count - 1, 1), alpha / 2) ** 2 * variance)
 
-        return math.sqrt(part(self.seed_part, self.seeds) + part(self.row_part, self.rows))
+        return math.sqrt(term(self.seed_variance, self.seeds) + term(self.row_variance, self.rows))
 
     def interval(self, lowest: float) -> tuple[float, float]:
         width = self.half_width()
@@ -66,9 +69,9 @@ class Mean:
 
         if excess(0) >= 0:
             return 1.0
-        if excess(math.log(_SMALLEST_P)) <= 0:
-            return _SMALLEST_P
-        return math.exp(optimize.brentq(excess, math.log(_SMALLEST_P), 0))
+        if excess(math.log(_MIN_P_VALUE)) <= 0:
+            return _MIN_P_VALUE
+        return math.exp(optimize.brentq(excess, math.log(_MIN_P_VALUE), 0))
 
 
 class Difference(NamedTuple):
@@ -92,8 +95,8 @@ def against_random(
 def paired(table: Table, baseline: Table, luck: float, binary: bool) -> Difference:
     """By seed and row. `luck` is the variance from a draw that all the seeds share."""
     mean = Mean.of(table - baseline, binary)
-    with_luck = replace(mean, seed_part=mean.seed_part + luck)
-    return Difference(mean, with_luck.p_value(), mean.p_value())
+    widened = replace(mean, seed_variance=mean.seed_variance + luck)
+    return Difference(mean, widened.p_value(), mean.p_value())
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -120,7 +123,7 @@ def between_seeds(table: Table) -> float:
     return float(table.mean(axis=1).var(ddof=1)) if len(table) > 1 else 0.0
 
 
-def _noise(table: Table) -> float:
+def _residual_variance(table: Table) -> float:
     """The variance of an outcome that neither its seed nor its row explains."""
     seeds, rows = table.shape
     residuals = table - table.mean(axis=1, keepdims=True) - table.mean(axis=0) + table.mean()

@@ -32,7 +32,7 @@ from lm_eval_icl_select.errors import IclSelectError
 # In seconds, as lm-eval waits. The last one repeats.
 RETRY_WAITS = (1, 1, 2, 4, 8, 10)
 _MAX_RETRY_AFTER = 120
-_QUOTED_CHARACTERS = 300
+_EXCERPT_LENGTH = 300
 _OPENAI_MODULE = "lm_eval.models.openai_completions"
 # lm-eval refuses a request that it cannot send with one of the last two.
 _NOT_RETRIED = (IclSelectError, NotImplementedError, AssertionError)
@@ -111,7 +111,7 @@ def _with_retries(call: Callable[[], list[Any]], lm: LM, stopped: threading.Even
             if attempt >= lm.max_retries or isinstance(error, _NOT_RETRIED):
                 stopped.set()
                 raise
-            logger.warning("A request failed, and is tried again. %s", _quoted(error, lm))
+            logger.warning("A request failed, and is tried again. %s", _excerpt(error, lm))
             stopped.wait(_seconds_to_wait(attempt, error))
     return []
 
@@ -119,15 +119,15 @@ def _with_retries(call: Callable[[], list[Any]], lm: LM, stopped: threading.Even
 def _seconds_to_wait(attempt: int, error: Exception) -> float:
     headers = getattr(getattr(error, "response", None), "headers", None) or {}
     retry_after = str(headers.get("Retry-After", ""))
-    asked = min(int(retry_after), _MAX_RETRY_AFTER) if retry_after.isdecimal() else 0
-    return max(asked, RETRY_WAITS[min(attempt, len(RETRY_WAITS)) - 1])
+    requested = min(int(retry_after), _MAX_RETRY_AFTER) if retry_after.isdecimal() else 0
+    return max(requested, RETRY_WAITS[min(attempt, len(RETRY_WAITS)) - 1])
 
 
 def _checked_call(lm: LM, messages: Sequence[Any], *, generate: bool = True, **kwargs: Any) -> Any:
     try:
         reply = lm.model_call(messages=messages, generate=generate, **kwargs)
     except json.JSONDecodeError as error:
-        raise BadReplyError(f"The server's reply is not JSON: {_quoted(error.doc, lm)}") from None
+        raise BadReplyError(f"The server's reply is not JSON: {_excerpt(error.doc, lm)}") from None
     try:
         replies.check_not_an_error(reply)
         if generate and lm.parse_generations.__module__ == _OPENAI_MODULE:
@@ -136,10 +136,10 @@ def _checked_call(lm: LM, messages: Sequence[Any], *, generate: bool = True, **k
         elif not generate and counts_reply_tokens(lm):
             replies.check_logprobs(reply, messages, bool(lm.tokenized_requests))
     except BadReplyError as fault:
-        raise BadReplyError(f"The server's reply {fault}: {_quoted(reply, lm)}") from None
+        raise BadReplyError(f"The server's reply {fault}: {_excerpt(reply, lm)}") from None
     return reply
 
 
-def _quoted(reply: object, lm: LM) -> str:
+def _excerpt(reply: object, lm: LM) -> str:
     # Redacted before it is cut, because half a key would not be recognised.
-    return " ".join(redact(str(reply), connection_arguments(lm)).split())[:_QUOTED_CHARACTERS]
+    return " ".join(redact(str(reply), connection_arguments(lm)).split())[:_EXCERPT_LENGTH]

@@ -11,7 +11,7 @@ from lm_eval_icl_select._util.redaction import redact
 from lm_eval_icl_select.errors import IclSelectError, ModelError
 
 # The modules of lm-eval that log a server's URL or its reply.
-_LOGGING_REQUESTS = (
+_REQUEST_LOGGERS = (
     "models.api_models",
     "models.gguf",
     "models.litellm_llms",
@@ -21,14 +21,14 @@ _LOGGING_REQUESTS = (
 
 
 @contextmanager
-def as_model_error(what: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
+def as_model_error(summary: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
     """Backends raise anything, and their messages may quote a URL or a key."""
 
     def without_secrets(record: logging.LogRecord) -> bool:
         record.msg, record.args = redact(record.getMessage(), model_args), ()
         return True
 
-    loggers = [logging.getLogger(f"lm_eval.{name}") for name in _LOGGING_REQUESTS]
+    loggers = [logging.getLogger(f"lm_eval.{name}") for name in _REQUEST_LOGGERS]
     for logger in loggers:
         logger.addFilter(without_secrets)
     try:
@@ -37,7 +37,7 @@ def as_model_error(what: str, next_step: str, model_args: Mapping[str, Any]) -> 
         raise
     except Exception as error:
         cause = redact(f"{type(error).__name__}: {error}", model_args)
-        raise ModelError(f"{what}. {cause}\n{next_step}") from None
+        raise ModelError(f"{summary}. {cause}\n{next_step}") from None
     finally:
         for logger in loggers:
             logger.removeFilter(without_secrets)

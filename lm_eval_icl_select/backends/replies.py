@@ -20,9 +20,9 @@ _EXTRA_TOKENS = (
     "The server gave log-probabilities for more tokens than it was sent, so they cannot be matched "
     "to the answer and are not used. Stop it from adding tokens of its own, or use --model hf."
 )
-_FAILED = ("error", "abort", "insufficient_system_resource")
+_FAILED_REASONS = ("error", "abort", "insufficient_system_resource")
 # Asking again would give the same: the token limit or the provider's filter ended the answer.
-_ENDED_EARLY = ("length", "content_filter")
+_CUT_OFF_REASONS = ("length", "content_filter")
 _OTHER_OUTPUT = ("reasoning", "reasoning_content", "refusal", "tool_calls")
 
 
@@ -48,7 +48,7 @@ def check_generations(reply: Any, prompts: int, is_chat: bool) -> None:
         if isinstance(text, str):
             continue
         reason = choice.get("finish_reason")
-        has_cause = reason in _ENDED_EARLY or any(map(message.get, _OTHER_OUTPUT))
+        has_cause = reason in _CUT_OFF_REASONS or any(map(message.get, _OTHER_OUTPUT))
         if text is not None or not has_cause:
             raise BadReplyError("has no text")
         logger.warning(
@@ -87,6 +87,8 @@ def _choices(reply: Any, prompts: int) -> list[Mapping[str, Any]]:
         ordered += [by_index[index] for index in range(len(choices))]
     if len(ordered) < prompts:
         raise BadReplyError(f"has {len(ordered)} choices for {prompts} prompts")
-    if any(choice.get("error") or choice.get("finish_reason") in _FAILED for choice in ordered):
+    if any(
+        choice.get("error") or choice.get("finish_reason") in _FAILED_REASONS for choice in ordered
+    ):
         raise BadReplyError("is an error")
     return ordered

@@ -36,20 +36,20 @@ class _CheckedCall:
         self._model, self._name = model, name
         self._stock, self._replaced = getattr(model, name), vars(model).get(name)
         # By id, and kept alive so that the ids stay theirs. `Instance` is not hashable.
-        self._ours: dict[int, Instance] = {}
+        self._tracked: dict[int, Instance] = {}
 
     def add(self, requests: Iterable[Instance]) -> None:
-        self._ours |= {id(request): request for request in requests}
+        self._tracked |= {id(request): request for request in requests}
 
     def __call__(self, requests: list[Instance], *args: Any, **kwargs: Any) -> list[Any]:
-        ours = [request for request in requests if id(request) in self._ours]
-        others = [request for request in requests if id(request) not in self._ours]
-        if not ours:
+        tracked = [request for request in requests if id(request) in self._tracked]
+        others = [request for request in requests if id(request) not in self._tracked]
+        if not tracked:
             return list(self._stock(requests, *args, **kwargs))
         self._restore()
-        checked = iter(_checked_answers(self._model, ours))
+        checked = iter(_checked_answers(self._model, tracked))
         stock = iter(self._stock(others, *args, **kwargs) if others else [])
-        return [next(checked if id(request) in self._ours else stock) for request in requests]
+        return [next(checked if id(request) in self._tracked else stock) for request in requests]
 
     def _restore(self) -> None:
         if self._replaced is None:

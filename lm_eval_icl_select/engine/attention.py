@@ -18,9 +18,9 @@ import torch
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-_NAME = "icl_select_tree"
-_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
-_BLOCK = 96
+_ATTENTION_NAME = "icl_select_tree"
+_SDPA_OP = "_scaled_dot_product_flash_attention_for_cpu"
+_BLOCK_SIZE = 96
 
 
 class _Block(NamedTuple):
@@ -29,43 +29,47 @@ class _Block(NamedTuple):
     mask: torch.Tensor
 
 
-class _Layout(NamedTuple):
-    trunk: int
+class _AttentionContext(NamedTuple):
+    prefix_len: int
     blocks: list[_Block]
     last_layer: int
     read: _Block
     """The tokens whose output is read. The last layer needs no others."""
 
 
-_layout: ContextVar[_Layout] = ContextVar("layout of the row")
+_context: ContextVar[_AttentionContext] = ContextVar("layout of the row")
 
 
 def applies_to(model: Any) -> bool:
     on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
     return (
-        on_cpu and model.config._attn_implementation == "sdpa" and hasattr(torch.ops.aten, _KERNEL)
+        on_cpu and model.config._attn_implementation == "sdpa" and hasattr(torch.ops.aten, _SDPA_OP)
     )
 
 
 @contextmanager
 def tree_attention(
-    model: Any, mask: torch.Tensor, trunk: int, read: torch.Tensor
+    model: Any, mask: torch.Tensor, prefix_len: int, read: torch.Tensor
 ) -> Iterator[None]:
     """`mask` is [row, cache + row], and `read` holds places in the row."""
 
     def block(queries: torch.Tensor | slice) -> _Block:
-        own = mask[queries, trunk:]
-        keys = (own == 0).any(dim=0).nonzero()[:, 0]
-        return _Block(queries, keys + trunk, own[:, keys])
+        visible_mask = mask[queries, prefix_len:]
+        keys = (visible_mask == 0).any(dim=0).nonzero()[:, 0]
+        return _Block(queries, keys + prefix_len, visible_mask[:, keys])
 
-    blocks = [block(slice(start, start + _BLOCK)) for start in range(0, len(mask), _BLOCK)]
-    token = _layout.set(_Layout(trunk, blocks, model.config.num_hidden_layers - 1, block(read)))
-    model.config._attn_implementation = _NAME
+    blocks = [
+        block(slice(start, start + _BLOCK_SIZE)) for start in range(0, len(mask), _BLOCK_SIZE)
+    ]
+    token = _context.set(
+        _AttentionContext(prefix_len, blocks, model.config.num_hidden_layers - 1, block(read))
+    )
+    model.config._attn_implementation = _ATTENTION_NAME
     try:
         yield
     finally:
         model.config._attn_implementation = "sdpa"
-        _layout.reset(token)
+        _context.reset(token)
 
 
 def _attend(
@@ -79,32 +83,37 @@ def _attend(
     """From [1, heads, row, size] and [1, key heads, keys, size] to [1, row, heads, size]."""
     if not query.dtype == key.dtype == value.dtype == attention_mask.dtype:  # Mixed precision.
         return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)  # type: ignore[no-any-return]
-    layout, scale = _layout.get(), settings.get("scaling")
-    is_last = getattr(module, "layer_idx", None) == layout.last_layer
-    blocks = [layout.read] if is_last else layout.blocks
-    key_heads, size = key.shape[1], key.shape[3]
-    grouped = query[0].unflatten(0, (key_heads, -1))  # [key heads, group, row, size]
+    context, scale = _context.get(), settings.get("scaling")
+    is_last = getattr(module, "layer_idx", None) == context.last_layer
+    blocks = [context.read] if is_last else context.blocks
+    num_kv_heads, head_dim = key.shape[1], key.shape[3]
+    grouped = query[0].unflatten(0, (num_kv_heads, -1))  # [key heads, group, row, size]
 
     def attend(queries: torch.Tensor, keys: Any, mask: torch.Tensor | None) -> tuple[Any, Any]:
-        flat = queries.reshape(1, key_heads, -1, size)
-        output, total = getattr(torch.ops.aten, _KERNEL)(
+        flat = queries.reshape(1, num_kv_heads, -1, head_dim)
+        output, lse = getattr(torch.ops.aten, _SDPA_OP)(
             flat, key[:, :, keys], value[:, :, keys], attn_mask=mask, scale=scale
         )
-        return output[0].unflatten(1, queries.shape[1:3]), total[0].unflatten(1, queries.shape[1:3])
+        return output[0].unflatten(1, queries.shape[1:3]), lse[0].unflatten(1, queries.shape[1:3])
 
-    group = grouped.shape[1]
-    parts = [attend(grouped[:, :, at], keys, mask.repeat(group, 1)) for at, keys, mask in blocks]
-    output, total = (torch.cat(part, dim=2) for part in zip(*parts, strict=True))
-    if layout.trunk:
-        asking = grouped[:, :, layout.read.queries] if is_last else grouped
-        from_trunk, trunk_total = attend(asking, slice(layout.trunk), None)
-        share = (trunk_total - total).sigmoid_()[..., None]
-        output = torch.lerp(output.to(share.dtype), from_trunk.to(share.dtype), share)
+    group_size = grouped.shape[1]
+    parts = [
+        attend(grouped[:, :, indices], keys, mask.repeat(group_size, 1))
+        for indices, keys, mask in blocks
+    ]
+    output, lse = (torch.cat(part, dim=2) for part in zip(*parts, strict=True))
+    if context.prefix_len:
+        active = grouped[:, :, context.read.queries] if is_last else grouped
+        prefix_output, prefix_lse = attend(active, slice(context.prefix_len), None)
+        prefix_weight = (prefix_lse - lse).sigmoid_()[..., None]
+        output = torch.lerp(
+            output.to(prefix_weight.dtype), prefix_output.to(prefix_weight.dtype), prefix_weight
+        )
     output = output.flatten(0, 1).transpose(0, 1).to(query.dtype)
     if is_last:
-        whole = output.new_zeros(query.shape[2], *output.shape[1:])
-        output = whole.index_copy_(0, torch.as_tensor(layout.read.queries), output)
+        padded = output.new_zeros(query.shape[2], *output.shape[1:])
+        output = padded.index_copy_(0, torch.as_tensor(context.read.queries), output)
     return output.contiguous()[None], None
 
 
-AttentionInterface.register(_NAME, _attend)
+AttentionInterface.register(_ATTENTION_NAME, _attend)

@@ -21,10 +21,10 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.engine import forward, sizing, support
-from lm_eval_icl_select.engine.plan import Ids, Request, count_distinct_tokens
-from lm_eval_icl_select.engine.tokens import Endings, TokenMemo
+from lm_eval_icl_select.engine.plan import Request, TokenIds, count_distinct_tokens
+from lm_eval_icl_select.engine.tokens import SuffixCache, TokenCache
 
-Answer = tuple[float, bool]
+Result = tuple[float, bool]
 EncodedRequest = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]
 
 _FLOAT32_TOLERANCE = 1e-3
@@ -33,7 +33,7 @@ _FLOAT32_TOLERANCE = 1e-3
 class SharedPrefixLM(HFLM):
     """Takes the arguments of `hf`. Generation and rolling log-likelihood are unchanged."""
 
-    _token_memo: TokenMemo | None = None
+    _token_cache: TokenCache | None = None
     _reported_reason: str | None = None
     _longest_checked = 0
 
@@ -47,18 +47,18 @@ class SharedPrefixLM(HFLM):
     @contextmanager
     def remembering_tokens(self) -> Iterator[None]:
         """Tokenise each text once. The harness tokenises a context again for every choice."""
-        outer = self._token_memo
-        self._token_memo = outer or TokenMemo(self.tok_encode, self._endings)
+        outer = self._token_cache
+        self._token_cache = outer or TokenCache(self.tok_encode, self._suffix_cache)
         try:
             yield
         finally:
-            self._token_memo = outer
+            self._token_cache = outer
 
-    def token_ids(self, text: str) -> Ids:
+    def token_ids(self, text: str) -> TokenIds:
         """Those of `tok_encode`, as an array, which is far quicker than a list to copy."""
-        return self._token_memo(text) if self._token_memo else array("i", self.tok_encode(text))
+        return self._token_cache(text) if self._token_cache else array("i", self.tok_encode(text))
 
-    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Answer]:
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Result]:
         with self.remembering_tokens():
             return list(super().loglikelihood(requests, disable_tqdm=disable_tqdm))
 
@@ -72,38 +72,40 @@ class SharedPrefixLM(HFLM):
     def _encode_pair(self, context: str, continuation: str) -> Any:
         if self.backend != "causal":
             return super()._encode_pair(context, continuation)
-        remembering = SimpleNamespace(backend=self.backend, tok_encode=self.token_ids)
-        return HFLM._encode_pair(remembering, context, continuation)
+        cached_encoder = SimpleNamespace(backend=self.backend, tok_encode=self.token_ids)
+        return HFLM._encode_pair(cached_encoder, context, continuation)
 
     def _loglikelihood_tokens(
         self, requests: list[EncodedRequest], disable_tqdm: bool = False, **kwargs: Any
-    ) -> list[Answer]:
+    ) -> list[Result]:
         # Rolling windows come with no text, and share nothing.
         is_plain = all(
             text and 0 < len(targets) <= self.max_length for text, _, targets in requests
         )
         if requests and is_plain and self.shares_prefixes():
-            answers = self._run_with_progress(self._as_planned(requests), disable_tqdm)
-            self._check_longest(requests, answers)
+            results = self._run_with_progress(self._to_engine_requests(requests), disable_tqdm)
+            self._check_longest(requests, results)
             if self.shares_prefixes():
-                for (text, _, _), answer in zip(requests, answers, strict=True):
-                    self.cache_hook.add_partial("loglikelihood", text, answer)
-                return answers
+                for (text, _, _), result in zip(requests, results, strict=True):
+                    self.cache_hook.add_partial("loglikelihood", text, result)
+                return results
         if self._longest_checked and self._why_unsupported and self.batch_size == "auto":
             # Finding a batch size needs every process, and the others may be on the fast path.
             kwargs["override_bs"] = 1
-        return self._by_stock(requests, disable_tqdm=disable_tqdm, **kwargs)
+        return self._run_stock(requests, disable_tqdm=disable_tqdm, **kwargs)
 
-    def _by_stock(self, requests: Sequence[EncodedRequest], **kwargs: Any) -> list[Answer]:
+    def _run_stock(self, requests: Sequence[EncodedRequest], **kwargs: Any) -> list[Result]:
         as_lists = [(text, list(context), list(targets)) for text, context, targets in requests]
         return list(super()._loglikelihood_tokens(as_lists, **kwargs))
 
-    def _as_planned(self, requests: Sequence[EncodedRequest]) -> list[Request]:
+    def _to_engine_requests(self, requests: Sequence[EncodedRequest]) -> list[Request]:
         limit = self.max_length + 1
-        if cut := sum(len(context) + len(targets) > limit for _, context, targets in requests):
+        if truncated := sum(
+            len(context) + len(targets) > limit for _, context, targets in requests
+        ):
             logger.warning(
                 "%d prompts exceed the model's %d tokens and are cut from the left, as hf does.",
-                cut,
+                truncated,
                 self.max_length,
             )
         return [
@@ -111,36 +113,38 @@ class SharedPrefixLM(HFLM):
             for _, context, targets in requests
         ]
 
-    def _run_with_progress(self, requests: list[Request], disable_tqdm: bool) -> list[Answer]:
+    def _run_with_progress(self, requests: list[Request], disable_tqdm: bool) -> list[Result]:
         is_quiet = disable_tqdm or self.rank != 0
-        total = None if is_quiet else count_distinct_tokens([one.inputs for one in requests])
+        total = (
+            None if is_quiet else count_distinct_tokens([request.inputs for request in requests])
+        )
         title = "Running loglikelihood requests"
         with tqdm(total=total, desc=title, unit="token", disable=is_quiet) as bar:
 
-            def run(row_length: int) -> list[Answer]:
+            def run(max_batch_tokens: int) -> list[Result]:
                 bar.reset()
-                return self._run(requests, row_length, bar.update)
+                return self._run(requests, max_batch_tokens, bar.update)
 
-            return self._row_length.fitting(run)
+            return self._batch_sizer.run_with_backoff(run)
 
     def _run(
         self,
         requests: list[Request],
-        row_length: int,
-        on_row: Callable[[int], object] = lambda tokens: None,
-    ) -> list[Answer]:
+        max_batch_tokens: int,
+        on_batch: Callable[[int], object] = lambda tokens: None,
+    ) -> list[Result]:
         mixed = self.mixed_precision_dtype
         with torch.autocast(self.device.type, dtype=mixed, enabled=mixed is not None):
-            return forward.loglikelihoods(self.model, requests, row_length, on_row)
+            return forward.loglikelihoods(self.model, requests, max_batch_tokens, on_batch)
 
     @cached_property
-    def _row_length(self) -> sizing.RowLength:
-        return sizing.RowLength(self.model)
+    def _batch_sizer(self) -> sizing.BatchSizer:
+        return sizing.BatchSizer(self.model)
 
     @cached_property
-    def _endings(self) -> Endings | None:
+    def _suffix_cache(self) -> SuffixCache | None:
         algorithm = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
-        return Endings() if type(algorithm).__name__ == "BPE" else None
+        return SuffixCache() if type(algorithm).__name__ == "BPE" else None
 
     @cached_property
     def _why_unsupported(self) -> str | None:
@@ -150,25 +154,27 @@ class SharedPrefixLM(HFLM):
 
     def _why_trial_failed(self) -> str | None:
         """Compare with the stock path on a small tree, in case transformers has changed."""
-        draw = random.Random(0)
+        rng = random.Random(0)
 
         def tokens(count: int) -> list[int]:
-            return [draw.randrange(self.vocab_size) for _ in range(count)]
+            return [rng.randrange(self.vocab_size) for _ in range(count)]
 
         prefix = tokens(3)
         contexts = [prefix + tokens(length) for length in (1, 2, 3)]
         probes: list[EncodedRequest] = [
             (None, context, tokens(2)) for context in contexts for _ in range(2)
         ]
-        expected = self._by_stock(probes, disable_tqdm=True, override_bs=1)
+        expected = self._run_stock(probes, disable_tqdm=True, override_bs=1)
         try:
-            actual = self._run(self._as_planned(probes), row_length=8)
+            actual = self._run(self._to_engine_requests(probes), max_batch_tokens=8)
         except Exception as error:  # Whatever the cause, the stock path has just worked.
             return f"a trial run raised {type(error).__name__}"
-        gaps = (self._gap(*pair, tokens=2) for pair in zip(actual, expected, strict=True))
-        return next((f"a trial run {gap}" for gap in gaps if gap), None)
+        mismatches = (
+            self._mismatch(*pair, tokens=2) for pair in zip(actual, expected, strict=True)
+        )
+        return next((f"a trial run {mismatch}" for mismatch in mismatches if mismatch), None)
 
-    def _check_longest(self, requests: Sequence[EncodedRequest], answers: list[Answer]) -> None:
+    def _check_longest(self, requests: Sequence[EncodedRequest], results: list[Result]) -> None:
         """Some faults show only in long prompts, so each that is a quarter longer is compared."""
         lengths = [len(context) + len(targets) for _, context, targets in requests]
         window = support.sliding_window(self.model) or math.inf
@@ -176,20 +182,20 @@ class SharedPrefixLM(HFLM):
         if max(lengths) <= 1.25 * self._longest_checked and not passes_window:
             return
         self._longest_checked = max(lengths)
-        _, context, targets = requests[place := lengths.index(max(lengths))]
+        _, context, targets = requests[index := lengths.index(max(lengths))]
         try:
-            (stock,) = self._by_stock([(None, context, targets)], disable_tqdm=True, override_bs=1)
+            (stock,) = self._run_stock([(None, context, targets)], disable_tqdm=True, override_bs=1)
         except RuntimeError as error:  # Stock needs logits at every position, and we do not.
             if not sizing.is_out_of_memory(error):
                 raise
             logger.warning("hf runs out of memory on the longest prompt, so it was not compared.")
             return
-        if gap := self._gap(answers[place], stock, len(targets)):
-            self._why_unsupported = f"on a prompt of {max(lengths)} tokens it {gap}"
+        if mismatch := self._mismatch(results[index], stock, len(targets)):
+            self._why_unsupported = f"on a prompt of {max(lengths)} tokens it {mismatch}"
 
-    def _gap(self, shared: Answer, stock: Answer, tokens: int) -> str | None:
+    def _mismatch(self, shared: Result, stock: Result, tokens: int) -> str | None:
         """None if rounding explains it. That goes by the size of the logits, and of their sum."""
         eps = torch.finfo(self.mixed_precision_dtype or self.model.dtype).eps
         rounding = eps * (64 * math.sqrt(tokens) + 4 * abs(stock[0]))
-        is_near = abs(shared[0] - stock[0]) <= _FLOAT32_TOLERANCE * max(1, tokens / 20) + rounding
-        return None if is_near else f"gave {shared[0]:.4f} where hf gives {stock[0]:.4f}"
+        is_close = abs(shared[0] - stock[0]) <= _FLOAT32_TOLERANCE * max(1, tokens / 20) + rounding
+        return None if is_close else f"gave {shared[0]:.4f} where hf gives {stock[0]:.4f}"

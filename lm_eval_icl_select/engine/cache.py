@@ -9,7 +9,7 @@ import torch
 from transformers import DynamicCache
 
 
-class PathCache:
+class KVCache:
     """Keys and values of the tokens between the tree's root and the next row."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -21,8 +21,8 @@ class PathCache:
     def as_arguments(self) -> dict[str, Any]:
         return {self._keyword: self._cache, "use_cache": True}
 
-    def keep(self, indices: torch.Tensor, are_the_first: bool) -> None:
+    def keep(self, indices: torch.Tensor, is_prefix: bool) -> None:
         """Drop every cached token but these. Layers hold [1, heads, tokens, head size]."""
         for layer in self._cache.layers:
-            index = slice(len(indices)) if are_the_first else indices.to(layer.keys.device)
+            index = slice(len(indices)) if is_prefix else indices.to(layer.keys.device)
             layer.keys, layer.values = layer.keys[:, :, index], layer.values[:, :, index]

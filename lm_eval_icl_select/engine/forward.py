@@ -11,36 +11,38 @@ import numpy as np
 import torch
 
 from lm_eval_icl_select.engine import attention, support
-from lm_eval_icl_select.engine.cache import PathCache
-from lm_eval_icl_select.engine.plan import PackedRow, Request, plan_rows
+from lm_eval_icl_select.engine.cache import KVCache
+from lm_eval_icl_select.engine.plan import PackedBatch, Request, plan_rows
 
 # The logits of so many positions stay in a CPU's cache between the passes over them.
-_LOGITS_AT_ONCE_ON_CPU = 16
+_CPU_LOGITS_CHUNK = 16
 
 
 @torch.no_grad()
 def loglikelihoods(
     model: Any,
     requests: Sequence[Request],
-    row_length: int,
-    on_row: Callable[[int], object] = lambda tokens: None,
+    max_batch_tokens: int,
+    on_batch: Callable[[int], object] = lambda tokens: None,
 ) -> list[tuple[float, bool]]:
     """Each request's summed log-probability, and whether greedy decoding gives its targets."""
     window = support.sliding_window(model)
     if window and max(len(request.inputs) for request in requests) <= window:
         window = None
     runner = _RowRunner(model, window)
-    owners: list[int] = []
+    request_indices: list[int] = []
     results = []
-    for row in plan_rows(requests, row_length):
-        results.append(runner.run(row))
-        owners += (read.request for read in row.reads)
-        on_row(len(row.tokens))
+    for batch in plan_rows(requests, max_batch_tokens):
+        results.append(runner.run(batch))
+        request_indices += (read.request for read in batch.reads)
+        on_batch(len(batch.tokens))
 
     totals, greedy = [0.0] * len(requests), [True] * len(requests)
-    for owner, logprob, is_best in zip(owners, *torch.cat(results, dim=1).tolist(), strict=True):
-        totals[owner] += logprob
-        greedy[owner] &= bool(is_best)
+    for request_index, logprob, is_greedy in zip(
+        request_indices, *torch.cat(results, dim=1).tolist(), strict=True
+    ):
+        totals[request_index] += logprob
+        greedy[request_index] &= bool(is_greedy)
     return list(zip(totals, greedy, strict=True))
 
 
@@ -48,56 +50,62 @@ class _RowRunner:
     def __init__(self, model: Any, window: int | None) -> None:
         self._model, self._window = model, window
         self._device, self._dtype = model.device, model.dtype
-        self._cache = PathCache(model)
-        self._splits_attention = window is None and attention.applies_to(model)
+        self._cache = KVCache(model)
+        self._uses_tree_attention = window is None and attention.applies_to(model)
         last = (one for name, one in reversed([*model.named_modules()]) if name.endswith(".mlp"))
         self._last_mlp = next(last, None)
 
-    def run(self, row: PackedRow) -> torch.Tensor:
+    def run(self, batch: PackedBatch) -> torch.Tensor:
         """[2, reads]: log-probabilities, and 1 where the token is the likeliest."""
         # Some output layers reject an empty input, so a row of pure prefix reads one position too.
-        read_nodes = sorted({read.node for read in row.reads}) or [row.start]
-        place = {node: index for index, node in enumerate(read_nodes)}
-        tokens, depths, nodes, ends, read, places, targets, keep = self._to_device(
-            *(row.tokens, row.key_depths, row.key_nodes, row.key_ends),
-            [node - row.start for node in read_nodes],
-            [place[read.node] for read in row.reads],
-            [read.token for read in row.reads],
-            row.keep,
+        read_nodes = sorted({read.node for read in batch.reads}) or [batch.start]
+        logit_index = {node: index for index, node in enumerate(read_nodes)}
+        tokens, depths, nodes, ends, read, indices, targets, keep = self._to_device(
+            *(batch.tokens, batch.key_depths, batch.key_nodes, batch.key_ends),
+            [node - batch.start for node in read_nodes],
+            [logit_index[read.node] for read in batch.reads],
+            [read.token for read in batch.reads],
+            batch.keep,
         )
-        own = slice(-len(tokens), None)
-        hidden = (nodes[own, None] < nodes) | (nodes[own, None] >= ends)
-        mask = self._additive(hidden)
+        in_batch = slice(-len(tokens), None)
+        masked = (nodes[in_batch, None] < nodes) | (nodes[in_batch, None] >= ends)
+        mask = self._additive_mask(masked)
         with ExitStack() as stack:
-            if self._splits_attention:
+            if self._uses_tree_attention:
                 stack.enter_context(
-                    attention.tree_attention(self._model, mask[0, 0], row.trunk, read)
+                    attention.tree_attention(self._model, mask[0, 0], batch.prefix_len, read)
                 )
             if self._last_mlp is not None:
-                stack.enter_context(_only_at(self._last_mlp, read, len(tokens)))
+                stack.enter_context(_mlp_only_at(self._last_mlp, read, len(tokens)))
             logits = self._model(
                 input_ids=tokens[None],
-                position_ids=depths[None, own],
-                attention_mask=self._windowed(mask, hidden, depths) if self._window else mask,
+                position_ids=depths[None, in_batch],
+                attention_mask=self._sliding_window_mask(mask, masked, depths)
+                if self._window
+                else mask,
                 # Calling the output layer ourselves would miss what follows it, such as a cap.
                 logits_to_keep=read,
                 **self._cache.as_arguments(),
             ).logits[0]  # [read nodes, vocabulary]
-        self._cache.keep(keep, are_the_first=row.keep[-1:] in ([], [len(row.keep) - 1]))
-        return _read(logits, places.to(logits.device), targets.to(logits.device))
+        self._cache.keep(keep, is_prefix=batch.keep[-1:] in ([], [len(batch.keep) - 1]))
+        return _target_logprobs(logits, indices.to(logits.device), targets.to(logits.device))
 
-    def _windowed(self, mask: torch.Tensor, hidden: torch.Tensor, depths: torch.Tensor) -> Any:
+    def _sliding_window_mask(
+        self, mask: torch.Tensor, masked: torch.Tensor, depths: torch.Tensor
+    ) -> Any:
         """The window goes by positions in a prompt. transformers would go by places in the row."""
         assert self._window is not None
-        sliding = self._additive(hidden | (depths[-len(hidden) :, None] - depths >= self._window))
+        sliding = self._additive_mask(
+            masked | (depths[-len(masked) :, None] - depths >= self._window)
+        )
         if getattr(self._model.config, "layer_types", None):
             return {"full_attention": mask, "sliding_attention": sliding}
         return sliding
 
-    def _additive(self, hidden: torch.Tensor) -> torch.Tensor:
+    def _additive_mask(self, masked: torch.Tensor) -> torch.Tensor:
         """[1, 1, row, cache + row]. Eager attention would add a boolean mask as 0 or 1."""
-        mask = torch.zeros(hidden.shape, dtype=self._dtype, device=hidden.device)
-        return mask.masked_fill_(hidden, torch.finfo(self._dtype).min)[None, None]
+        mask = torch.zeros(masked.shape, dtype=self._dtype, device=masked.device)
+        return mask.masked_fill_(masked, torch.finfo(self._dtype).min)[None, None]
 
     def _to_device(self, *lists: Sequence[int]) -> tuple[torch.Tensor, ...]:
         """In one copy, which from pinned memory does not wait for the row before."""
@@ -108,31 +116,35 @@ class _RowRunner:
 
 
 @contextmanager
-def _only_at(mlp: torch.nn.Module, places: torch.Tensor, length: int) -> Iterator[None]:
+def _mlp_only_at(mlp: torch.nn.Module, indices: torch.Tensor, length: int) -> Iterator[None]:
     """The last layer's feed-forward part matters only where the output is read."""
 
     def narrow(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        return inputs[0].index_select(1, places.to(inputs[0].device)), *inputs[1:]
+        return inputs[0].index_select(1, indices.to(inputs[0].device)), *inputs[1:]
 
     def widen(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
-        whole = output.new_zeros(1, length, output.shape[2])
-        return whole.index_copy_(1, places.to(output.device), output)
+        padded = output.new_zeros(1, length, output.shape[2])
+        return padded.index_copy_(1, indices.to(output.device), output)
 
     with mlp.register_forward_pre_hook(narrow), mlp.register_forward_hook(widen):
         yield
 
 
-def _read(logits: torch.Tensor, places: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _target_logprobs(
+    logits: torch.Tensor, indices: torch.Tensor, targets: torch.Tensor
+) -> torch.Tensor:
     dtype = torch.promote_types(logits.dtype, torch.float32)
     if logits.device.type == "cpu":
         # On a CPU, numpy finds the largest ten times as fast.
         best = torch.from_numpy(logits.to(dtype).numpy().argmax(-1))
-        size = _LOGITS_AT_ONCE_ON_CPU
+        size = _CPU_LOGITS_CHUNK
     else:
         best, size = logits.argmax(-1), len(logits)
     # By log_softmax as in stock, since logsumexp rounds otherwise, and that adds up over an answer.
     parts = zip(logits.split(size), best[:, None].split(size), strict=True)
-    of_best = torch.cat([one.log_softmax(-1, dtype=dtype).gather(1, at) for one, at in parts])
-    below_best = logits[places, targets].to(dtype) - logits[places, best[places]].to(dtype)
-    logprobs = of_best[places, 0] + below_best
-    return torch.stack([logprobs, (best[places] == targets).to(dtype)])
+    best_logprobs = torch.cat(
+        [one.log_softmax(-1, dtype=dtype).gather(1, chunk_best) for one, chunk_best in parts]
+    )
+    below_best = logits[indices, targets].to(dtype) - logits[indices, best[indices]].to(dtype)
+    logprobs = best_logprobs[indices, 0] + below_best
+    return torch.stack([logprobs, (best[indices] == targets).to(dtype)])

@@ -16,19 +16,19 @@ from operator import neg
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    Ids = array[int]
+    TokenIds = array[int]
 else:
-    Ids = array
+    TokenIds = array
 
 
 class Request(NamedTuple):
     """The model reads `inputs`. Its last `len(targets)` positions predict `targets`."""
 
-    inputs: Ids
+    inputs: TokenIds
     targets: Sequence[int]
 
 
-class Read(NamedTuple):
+class LogitRead(NamedTuple):
     """The log-probability of `token` after `node` counts towards `request`."""
 
     node: int
@@ -37,7 +37,7 @@ class Read(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PackedRow:
+class PackedBatch:
     """One forward pass over the nodes `start`, `start + 1`, ..., after those in the cache."""
 
     start: int
@@ -45,47 +45,54 @@ class PackedRow:
     key_nodes: list[int]
     """The cached nodes, then this row's."""
     key_depths: list[int]
-    trunk: int
+    prefix_len: int
     """How many of the cached nodes are ancestors of the whole row. They come first."""
     key_ends: list[int]
-    reads: list[Read]
+    reads: list[LogitRead]
     keep: list[int]
     """Indices into `key_nodes` of the ancestors of the next row's first node."""
 
 
 @dataclass
-class _Tree:
+class _PrefixTree:
     tokens: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)
+    reads: list[LogitRead] = field(default_factory=list)
 
 
-def plan_rows(requests: Sequence[Request], row_length: int) -> Iterator[PackedRow]:
+def plan_rows(requests: Sequence[Request], max_batch_tokens: int) -> Iterator[PackedBatch]:
     tree = _build_tree(requests)
     cached: list[int] = []
-    for start in range(0, len(tree.tokens), row_length):
-        stop = min(start + row_length, len(tree.tokens))
+    for start in range(0, len(tree.tokens), max_batch_tokens):
+        stop = min(start + max_batch_tokens, len(tree.tokens))
         key_nodes = [*cached, *range(start, stop)]
         key_ends = [*map(tree.ends.__getitem__, cached), *tree.ends[start:stop]]
         # The cache is one path from the root, so its depths count up and its ends never rise.
         key_depths = [*range(len(cached)), *tree.depths[start:stop]]
-        trunk = bisect_right(key_ends, -stop, hi=len(cached), key=neg)
+        prefix_len = bisect_right(key_ends, -stop, hi=len(cached), key=neg)
         keep = [index for index, end in enumerate(key_ends) if end > stop]
         reads = tree.reads[bisect_left(tree.reads, (start,)) : bisect_left(tree.reads, (stop,))]
-        yield PackedRow(
-            start, tree.tokens[start:stop], key_nodes, key_depths, trunk, key_ends, reads, keep
+        yield PackedBatch(
+            start,
+            tree.tokens[start:stop],
+            key_nodes,
+            key_depths,
+            prefix_len,
+            key_ends,
+            reads,
+            keep,
         )
         cached = [key_nodes[index] for index in keep]
 
 
-def count_distinct_tokens(sequences: Sequence[Ids]) -> int:
+def count_distinct_tokens(sequences: Sequence[TokenIds]) -> int:
     """How many tokens `plan_rows` would send through the model."""
     return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences))
 
 
-def _build_tree(requests: Sequence[Request]) -> _Tree:
-    tree = _Tree()
+def _build_tree(requests: Sequence[Request]) -> _PrefixTree:
+    tree = _PrefixTree()
     path: list[int] = []
 
     def close_path_from(depth: int) -> None:
@@ -101,14 +108,16 @@ def _build_tree(requests: Sequence[Request]) -> _Tree:
         tree.tokens.extend(inputs[shared:])
         tree.depths.extend(range(shared, len(inputs)))
         tree.ends.extend([0] * added)
-        readers = path[len(inputs) - len(targets) :]
-        tree.reads.extend(Read(*pair, index) for pair in zip(readers, targets, strict=True))
+        predicting_nodes = path[len(inputs) - len(targets) :]
+        tree.reads.extend(
+            LogitRead(*pair, index) for pair in zip(predicting_nodes, targets, strict=True)
+        )
     close_path_from(0)
     tree.reads.sort()
     return tree
 
 
-def _depth_first(sequences: Sequence[Ids]) -> Iterator[tuple[int, int]]:
+def _depth_first(sequences: Sequence[TokenIds]) -> Iterator[tuple[int, int]]:
     """Each sequence's index in sorted order, and how much it shares with the one before."""
     previous: Sequence[int] = array("i")
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):

@@ -47,8 +47,8 @@ def why_unsupported(model: Any) -> str | None:
 
 def sliding_window(model: Any) -> int | None:
     """Other architectures ignore that key, which a config may have all the same."""
-    has_one = model.config.model_type in _WITH_SLIDING_WINDOW
-    return getattr(model.config, "sliding_window", None) if has_one else None
+    is_windowed = model.config.model_type in _WITH_SLIDING_WINDOW
+    return getattr(model.config, "sliding_window", None) if is_windowed else None
 
 
 def _rope_types(config: Any) -> list[str | None]:

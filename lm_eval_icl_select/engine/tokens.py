@@ -18,81 +18,83 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable
 
-from lm_eval_icl_select.engine.plan import Ids, shared_length
+from lm_eval_icl_select.engine.plan import TokenIds, shared_length
 
 _OVERLAP_CHARACTERS = 192
 _AGREEING_TOKENS = 16
-_MOST_ENDING_TOKENS = 2_000_000
+_MAX_CACHED_SUFFIX_TOKENS = 2_000_000
 
 
-class Endings(dict[tuple[int, str], Ids]):
-    """The ids of a text's end, by the token before it. They outlive a `TokenMemo`."""
+class SuffixCache(dict[tuple[int, str], TokenIds]):
+    """The ids of a text's end, by the token before it. They outlive a `TokenCache`."""
 
     _tokens = 0
 
-    def learn(self, before: int, text: str, ids: Ids) -> None:
+    def add(self, previous_token: int, text: str, ids: TokenIds) -> None:
         self._tokens += len(ids)
-        if self._tokens > _MOST_ENDING_TOKENS:
+        if self._tokens > _MAX_CACHED_SUFFIX_TOKENS:
             self.clear()
             self._tokens = len(ids)
-        self[before, text] = ids
+        self[previous_token, text] = ids
 
 
-class TokenMemo:
+class TokenCache:
     """Its arrays are shared, so callers must not change them."""
 
-    def __init__(self, encode: Callable[[str], list[int]], endings: Endings | None) -> None:
-        """`endings` is None unless the tokenizer is a byte-pair encoding."""
+    def __init__(
+        self, encode: Callable[[str], list[int]], suffix_cache: SuffixCache | None
+    ) -> None:
+        """`suffix_cache` is None unless the tokenizer is a byte-pair encoding."""
         self._encode = encode
-        self._endings = endings
-        self._ids: dict[str, Ids] = {}
+        self._suffix_cache = suffix_cache
+        self._ids: dict[str, TokenIds] = {}
         self._previous = ""
         self._cuts: list[int] = []
         """The lengths of the starts of the previous text whose ids are known."""
 
-    def __call__(self, text: str) -> Ids:
+    def __call__(self, text: str) -> TokenIds:
         if (ids := self._ids.get(text)) is None:
-            ids = self._ids[text] = self._new(text)
+            ids = self._ids[text] = self._encode_new(text)
             self._previous = text
         return ids
 
-    def _new(self, text: str) -> Ids:
-        if self._endings is None:
-            return self._plain(text)
+    def _encode_new(self, text: str) -> TokenIds:
+        if self._suffix_cache is None:
+            return self._encode_whole(text)
         shared = shared_length(self._previous, text)
         cut = _last_word_start(text, min(shared + 1, len(text) - 1))
         del self._cuts[bisect_left(self._cuts, cut) :]
         if 2 * cut <= len(text):
-            return self._plain(text)
+            return self._encode_whole(text)
         if (start := text[:cut]) not in self._ids:
-            self._ids[start] = self._from_last_cut(start, cut)
+            self._ids[start] = self._encode_from_last_cut(start, cut)
         self._cuts.append(cut)
-        return self._from_last_cut(text, shared)
+        return self._encode_from_last_cut(text, shared)
 
-    def _from_last_cut(self, text: str, shared: int) -> Ids:
-        if self._endings is None or not self._cuts:
-            return self._joined(text, shared) or self._plain(text)
+    def _encode_from_last_cut(self, text: str, shared: int) -> TokenIds:
+        if self._suffix_cache is None or not self._cuts:
+            return self._encode_by_splicing(text, shared) or self._encode_whole(text)
         start, end = self._ids[text[: self._cuts[-1]]], text[self._cuts[-1] :]
-        if (ending := self._endings.get((start[-1], end))) is not None:
-            return start + ending
-        whole = self._joined(text, shared) or self._plain(text)
+        if (suffix_ids := self._suffix_cache.get((start[-1], end))) is not None:
+            return start + suffix_ids
+        whole = self._encode_by_splicing(text, shared) or self._encode_whole(text)
         if whole[: len(start)] == start:
-            self._endings.learn(start[-1], end, whole[len(start) :])
+            self._suffix_cache.add(start[-1], end, whole[len(start) :])
         return whole
 
-    def _joined(self, text: str, shared: int) -> Ids | None:
+    def _encode_by_splicing(self, text: str, shared: int) -> TokenIds | None:
         # Rounded down, so that the next text is likely to start its end at the same place.
         start = (shared // _OVERLAP_CHARACTERS - 1) * _OVERLAP_CHARACTERS
         if 2 * start <= len(text):
             return None
-        whole, old_end = self._ids[self._previous], self._plain(self._previous[start:])
-        new_end = self._plain(text[start:])
-        join = shared_length(old_end, new_end) - _AGREEING_TOKENS
-        if join < 0 or whole[join - len(old_end) :] != old_end[join:]:
+        whole, old_tail = self._ids[self._previous], self._encode_whole(self._previous[start:])
+        new_tail = self._encode_whole(text[start:])
+        join = shared_length(old_tail, new_tail) - _AGREEING_TOKENS
+        if join < 0 or whole[join - len(old_tail) :] != old_tail[join:]:
             return None
-        return whole[: join - len(old_end)] + new_end[join:]
+        return whole[: join - len(old_tail)] + new_tail[join:]
 
-    def _plain(self, text: str) -> Ids:
+    def _encode_whole(self, text: str) -> TokenIds:
         if text not in self._ids:
             self._ids[text] = array("i", self._encode(text))
         return self._ids[text]

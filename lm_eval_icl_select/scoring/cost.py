@@ -43,7 +43,7 @@ def cost_of(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:
     requests = [runner.requests(step) for step in sample]
     seconds = _seconds_for(runner, sample[0], tokens) * steps if runner.is_free else None
     tokens = tokens or fmean(map(estimate_tokens, requests))
-    count = fmean(sum(request.repeats for request in of_step) for of_step in requests)
+    count = fmean(sum(request.repeats for request in step_requests) for step_requests in requests)
     return Usage(round(tokens * steps), seconds, round(count * steps))
 
 
@@ -56,13 +56,15 @@ def _seconds_for(runner: StepRunner, step: Step, tokens: float) -> float:
         return time.monotonic() - started, measurement.tokens
 
     timed(1)  # The first call pays for warming up.
-    seconds, counted = first_seconds, first_tokens = timed(1)
+    seconds, timed_tokens = first_seconds, first_tokens = timed(1)
     queries = 1
     while queries < len(step.queries) and seconds - first_seconds < _SECONDS_TIMED:
         queries = min(4 * queries, len(step.queries))
-        seconds, counted = timed(queries)
-    if not counted:
+        seconds, timed_tokens = timed(queries)
+    if not timed_tokens:
         return seconds * len(step.queries) / queries
-    if queries == len(step.queries) or counted <= first_tokens:
-        return seconds * tokens / counted
-    return seconds + (tokens - counted) * (seconds - first_seconds) / (counted - first_tokens)
+    if queries == len(step.queries) or timed_tokens <= first_tokens:
+        return seconds * tokens / timed_tokens
+    return seconds + (tokens - timed_tokens) * (seconds - first_seconds) / (
+        timed_tokens - first_tokens
+    )

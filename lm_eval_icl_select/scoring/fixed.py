@@ -41,8 +41,8 @@ class FixedRun(Run):
         with tqdm(
             desc=self.name, total=self.length, initial=done, unit=self.unit, smoothing=0
         ) as bar:
-            while wave := self._within(deadline, progress, islice(steps, workers.size)):
-                for measurement in workers.map([(self.header.id, (step,)) for step in wave]):
+            while batch := self._affordable_steps(deadline, progress, islice(steps, workers.size)):
+                for measurement in workers.map([(self.header.id, (step,)) for step in batch]):
                     if isinstance(measurement, IclSelectError):
                         raise measurement
                     log.write(progress.steps, measurement)
@@ -50,13 +50,13 @@ class FixedRun(Run):
                         self.metric.overall(measurement)  # If that fails, it should at once.
                     progress.add(measurement)
                     bar.update()
-                if len(wave) < workers.size:
+                if len(batch) < workers.size:
                     break
         if progress.tokens > self.token_budget:
             progress = self.read(log).progress
         if progress.steps < min(self.min_steps, self.length):
             needed = sum(map(self.runner.tokens, islice(self.steps, self.min_steps)))
-            raise self._too_small(needed)
+            raise self._budget_too_small(needed)
         return progress.tokens
 
     def _repair(self, log: RunLog) -> None:
@@ -66,19 +66,21 @@ class FixedRun(Run):
                 logger.warning("%s: measurement %d is damaged. Repeating it.", log.path, number)
                 log.write(number, self.runner.measure(step))
 
-    def _within(self, deadline: float, progress: Progress, steps: Iterable[Step]) -> list[Step]:
+    def _affordable_steps(
+        self, deadline: float, progress: Progress, steps: Iterable[Step]
+    ) -> list[Step]:
         """The first of `steps` that the budget and the deadline allow."""
         can_stop = progress.steps >= self.min_steps
         if can_stop and time.monotonic() + progress.seconds / progress.steps > deadline:
             return []
         allowed: list[Step] = []
-        left = self.token_budget - progress.tokens
+        remaining = self.token_budget - progress.tokens
         for step in steps:
-            cost = 0 if math.isinf(left) else self.runner.tokens(step)
-            if cost and cost > left:
+            cost = 0 if math.isinf(remaining) else self.runner.tokens(step)
+            if cost and cost > remaining:
                 break
             allowed.append(step)
-            left -= cost
+            remaining -= cost
         return allowed
 
     def read(self, log: RunLog) -> RunSnapshot:
@@ -93,6 +95,8 @@ class FixedRun(Run):
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         logged = 0 if log is None else self.read(log).progress.steps
-        left = self.length - logged
-        sample = list(islice(self.steps, logged, logged + min(left, STEPS_SAMPLED)))
-        return Cost(self.name, self.unit, self.length, logged, *cost_of(self.runner, sample, left))
+        remaining = self.length - logged
+        sample = list(islice(self.steps, logged, logged + min(remaining, STEPS_SAMPLED)))
+        return Cost(
+            self.name, self.unit, self.length, logged, *cost_of(self.runner, sample, remaining)
+        )

@@ -75,7 +75,7 @@ class Run(ABC):
     @abstractmethod
     def remaining_cost(self, log: RunLog | None) -> Cost: ...
 
-    def _too_small(self, tokens: int) -> UsageError:
+    def _budget_too_small(self, tokens: int) -> UsageError:
         return UsageError(
             f"--budget is too small to score any example: the {self.name} run needs about "
             f"{tokens:,} tokens for that, and a command's runs share the budget equally. Raise it."

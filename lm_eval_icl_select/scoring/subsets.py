@@ -28,14 +28,14 @@ class Subsets:
     def __iter__(self) -> Iterator[tuple[int, ...]]:
         random = Random(f"subsets {self._seed}")
         seen: set[int] = set()
-        repeats = 0
+        duplicates = 0
         # So long a streak of repeats means that every possible prompt has been drawn.
-        while repeats < 1000 + 50 * len(seen):
+        while duplicates < 1000 + 50 * len(seen):
             subset = self._draw(random)
-            repeats += 1
+            duplicates += 1
             if hash(subset) not in seen:
                 seen.add(hash(subset))
-                repeats = 0
+                duplicates = 0
                 yield subset
         # `one_shot` needs every example, however unlikely its draw.
         yield from (single for single in self._singles if hash(single) not in seen)
@@ -43,7 +43,7 @@ class Subsets:
     def count(self, wanted: int | None) -> int:
         """`wanted` or the default, capped at the number of different prompts."""
         wanted = wanted or self._default_count
-        known = len(self._singles) or self._draw.min_outcomes()
-        if wanted <= known or self._singles or self._draw.has_fixed_counts:
-            return min(wanted, known)
+        lower_bound = len(self._singles) or self._draw.min_outcomes()
+        if wanted <= lower_bound or self._singles or self._draw.has_fixed_counts:
+            return min(wanted, lower_bound)
         return sum(1 for _ in islice(self, wanted))

@@ -4,7 +4,7 @@
 
 `shared` moves every row alike. On a task with labels it is the prompt's bias towards each, which
 is most of what a prompt does, so a few rows tell much about all the others. `shared` and each
-row's `own` are Gaussian processes over prompts. Rows are independent given `shared`, so the exact
+row's `row_effects` are Gaussian processes over prompts. Rows are independent given `shared`, so the exact
 fit is one small solve for each row and one for all. The variances are the likeliest of a grid.
 """
 
@@ -14,89 +14,106 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from lm_eval_icl_select.search.kernel import Floats, Kernel
+from lm_eval_icl_select.search.kernel import Floats, KernelMatrices
 
-Rows = Sequence[Mapping[int, Floats]]
+Observations = Sequence[Mapping[int, Floats]]
 """For each row, its answer vectors by the prompt's index among the known ones."""
 
-# Relative to the variance of `own`.
-_USUAL_VARIANCE = 1e3
-_NOISES = (0.01, 0.1, 1.0)
-_SHARED_VARIANCES = np.logspace(-3, 2, 16)
-# How much more the labels count in `shared` than in `own`.
+# Relative to the variance of `row_effects`.
+_ROW_MEAN_VARIANCE = 1e3
+_NUGGETS = (0.01, 0.1, 1.0)
+_SHARED_SCALES = np.logspace(-3, 2, 16)
+# How much more the labels count in `shared` than in `row_effects`.
 _LABEL_WEIGHTS = (1, 4, 16)
 
 
 class GaussianProcess:
-    def __init__(self, known: Kernel, rows: Rows) -> None:
-        self._usual = np.array([np.mean(list(row.values()), axis=0) for row in rows])
+    def __init__(self, known: KernelMatrices, rows: Observations) -> None:
+        self._row_means = np.array([np.mean(list(row.values()), axis=0) for row in rows])
         centred = [
-            np.array(list(row.values())) - usual
-            for row, usual in zip(rows, self._usual, strict=True)
+            np.array(list(row.values())) - row_mean
+            for row, row_mean in zip(rows, self._row_means, strict=True)
         ]
-        seen = [list(row) for row in rows]
-        fits = [_RowFit(known, noise, seen, centred) for noise in _NOISES]
-        (_, size, self.variance), self._label_weight, fit = min(
+        observed = [list(row) for row in rows]
+        fits = [_RowLikelihood(known, nugget, observed, centred) for nugget in _NUGGETS]
+        (_, scale, self.variance), self._label_weight, fit = min(
             (
-                (fit.likeliest(self._for_shared(known, weight, fit.noise)), weight, fit)
+                (
+                    fit.best_shared_scale(self._shared_covariance(known, weight, fit.nugget)),
+                    weight,
+                    fit,
+                )
                 for fit in fits
                 for weight in _LABEL_WEIGHTS
             ),
-            key=lambda choice: choice[0][0],
+            key=lambda candidate: candidate[0][0],
         )
-        among = self._for_shared(known, self._label_weight, fit.noise)
-        self._shared = np.linalg.solve(np.eye(len(among)) / size + fit.precision @ among, fit.pull)
-        self._peculiar = fit.noise * self._shared
-        fitted = among @ self._shared
-        self._own = np.zeros((len(among), *self._usual.shape))
+        covariance = self._shared_covariance(known, self._label_weight, fit.nugget)
+        self._shared_weights = np.linalg.solve(
+            np.eye(len(covariance)) / scale + fit.precision @ covariance, fit.information
+        )
+        self._nugget_effects = fit.nugget * self._shared_weights
+        shared_effects = covariance @ self._shared_weights
+        self._row_weights = np.zeros((len(covariance), *self._row_means.shape))
         for row, inverse in enumerate(fit.inverses):
-            self._own[seen[row], row] = inverse @ (centred[row] - fitted[seen[row]])
-        self._usual += _USUAL_VARIANCE * self._own.sum(axis=0)
+            self._row_weights[observed[row], row] = inverse @ (
+                centred[row] - shared_effects[observed[row]]
+            )
+        self._row_means += _ROW_MEAN_VARIANCE * self._row_weights.sum(axis=0)
 
-    def predict(self, likeness: Kernel) -> Floats:
+    def predict(self, kernel: KernelMatrices) -> Floats:
         """[prompts, rows, width], from each prompt's likeness to the known ones."""
-        shared = (likeness.examples + self._label_weight * likeness.labels) @ self._shared
-        own = np.tensordot(likeness.examples + likeness.labels, self._own, axes=1)
-        return np.asarray(self._usual + shared[:, None] + own)
+        shared = (kernel.examples + self._label_weight * kernel.labels) @ self._shared_weights
+        row_effects = np.tensordot(kernel.examples + kernel.labels, self._row_weights, axes=1)
+        return np.asarray(self._row_means + shared[:, None] + row_effects)
 
-    def predict_known(self, known: Kernel) -> Floats:
+    def predict_known(self, known: KernelMatrices) -> Floats:
         """The same for the known prompts themselves, with what is peculiar to each."""
-        return self.predict(known) + self._peculiar[:, None]
+        return self.predict(known) + self._nugget_effects[:, None]
 
     @staticmethod
-    def _for_shared(known: Kernel, label_weight: float, noise: float) -> Floats:
-        return known.examples + label_weight * known.labels + noise * np.eye(len(known.labels))
+    def _shared_covariance(known: KernelMatrices, label_weight: float, nugget: float) -> Floats:
+        return known.examples + label_weight * known.labels + nugget * np.eye(len(known.labels))
 
 
-class _RowFit:
-    """All that the rows say about `shared`, with each row's `usual` and `own` integrated out."""
+class _RowLikelihood:
+    """All that the rows say about `shared`, with each row's `row_mean` and `row_effects` integrated out."""
 
     def __init__(
-        self, known: Kernel, noise: float, seen: list[list[int]], answers: list[Floats]
+        self,
+        known: KernelMatrices,
+        nugget: float,
+        observed: list[list[int]],
+        answers: list[Floats],
     ) -> None:
         count = len(known.labels)
-        among = known.examples + known.labels + noise * np.eye(count) + _USUAL_VARIANCE
-        self.noise = noise
-        self.precision, self.pull = np.zeros((count, count)), np.zeros((count, answers[0].shape[1]))
+        covariance = known.examples + known.labels + nugget * np.eye(count) + _ROW_MEAN_VARIANCE
+        self.nugget = nugget
+        self.precision, self.information = (
+            np.zeros((count, count)),
+            np.zeros((count, answers[0].shape[1])),
+        )
         self.inverses = []
-        self._squares = self._log_determinant = 0.0
-        self._freedom = max(sum(len(prompts) - 1 for prompts in seen), 1)
-        for prompts, answer in zip(seen, answers, strict=True):
+        self._quadratic_form = self._log_determinant = 0.0
+        self._dof = max(sum(len(prompts) - 1 for prompts in observed), 1)
+        for prompts, answer in zip(observed, answers, strict=True):
             block = np.ix_(prompts, prompts)
-            self.inverses.append(inverse := np.linalg.inv(among[block]))
+            self.inverses.append(inverse := np.linalg.inv(covariance[block]))
             self.precision[block] += inverse
-            self.pull[prompts] += inverse @ answer
-            self._squares += float((answer * (inverse @ answer)).sum())
-            self._log_determinant += float(np.linalg.slogdet(among[block])[1])
+            self.information[prompts] += inverse @ answer
+            self._quadratic_form += float((answer * (inverse @ answer)).sum())
+            self._log_determinant += float(np.linalg.slogdet(covariance[block])[1])
 
-    def likeliest(self, shared: Floats) -> tuple[float, float, float]:
-        """The deviance, the size of `shared`, and the variance of `own` and noise."""
-        root = np.linalg.cholesky(shared)
-        strengths, directions = np.linalg.eigh(root.T @ self.precision @ root)
-        along = ((directions.T @ (root.T @ self.pull)) ** 2).sum(axis=1)
-        sizes = _SHARED_VARIANCES[:, None]
-        left = np.maximum(self._squares - (along / (1 / sizes + strengths)).sum(axis=1), 1e-12)
-        deviances = self._freedom * np.log(left) + np.log1p(sizes * strengths).sum(axis=1)
+    def best_shared_scale(self, shared: Floats) -> tuple[float, float, float]:
+        """The deviance, the size of `shared`, and the variance of `row_effects` and noise."""
+        cholesky = np.linalg.cholesky(shared)
+        eigenvalues, eigenvectors = np.linalg.eigh(cholesky.T @ self.precision @ cholesky)
+        projections = ((eigenvectors.T @ (cholesky.T @ self.information)) ** 2).sum(axis=1)
+        scales = _SHARED_SCALES[:, None]
+        residuals = np.maximum(
+            self._quadratic_form - (projections / (1 / scales + eigenvalues)).sum(axis=1), 1e-12
+        )
+        deviances = self._dof * np.log(residuals) + np.log1p(scales * eigenvalues).sum(axis=1)
         best = deviances.argmin()
-        variance = (1 + self.noise) * left[best] / (self._freedom * self.pull.shape[1])
-        return deviances[best] + self._log_determinant, _SHARED_VARIANCES[best], variance
+        variance = (1 + self.nugget) * residuals[best] / (self._dof * self.information.shape[1])
+        return deviances[best] + self._log_determinant, _SHARED_SCALES[best], variance

@@ -19,54 +19,61 @@ from lm_eval_icl_select.search.problem import Problem, Shots
 Floats = NDArray[np.float64]
 
 # Variances, relative to that of having an example anywhere in the prompt.
-_PLACE = 0.5
-_FIRST_OF_ITS_LABEL = 4.0
-_FIRST_LABEL, _LAST_LABEL = 1.0, 0.5
-_ZONES = 4
+_ZONE_VARIANCE = 0.5
+_LABEL_COUNT_VARIANCE = 4.0
+_FIRST_LABEL_VARIANCE, _LAST_LABEL_VARIANCE = 1.0, 0.5
+_NUM_ZONES = 4
 # The share of the examples' effect that is no sum, and so is common only to near neighbours.
-_INTERACTIONS = 0.25
+_INTERACTION_WEIGHT = 0.25
 
 
-class Kernel(NamedTuple):
+class KernelMatrices(NamedTuple):
     """Each is [prompts, known]. In `examples`, a prompt's variance about an unrelated one is 1."""
 
     examples: Floats
     labels: Floats
 
 
-class Comparer:
+class PromptKernel:
     def __init__(self, problem: Problem, known: Sequence[Shots]) -> None:
         k = len(known[0])
         self._labels = np.array([problem.label(example) for example in problem.pool])
-        apart = np.linspace(0, _ZONES - 1, k)[:, None] - np.arange(_ZONES)
-        zones = np.sqrt(_PLACE * np.maximum(1 - np.abs(apart), 0))
-        self._scale = 1 / np.sqrt(k * (1 + _PLACE))
-        self._roles = np.hstack([np.ones((k, 1)), zones])
-        self._label_roles = np.hstack([np.zeros((k, 2)), zones])
-        self._label_roles[[0, -1], [0, 1]] = np.sqrt([_FIRST_LABEL, _LAST_LABEL])
+        distances = np.linspace(0, _NUM_ZONES - 1, k)[:, None] - np.arange(_NUM_ZONES)
+        zones = np.sqrt(_ZONE_VARIANCE * np.maximum(1 - np.abs(distances), 0))
+        self._scale = 1 / np.sqrt(k * (1 + _ZONE_VARIANCE))
+        self._example_slots = np.hstack([np.ones((k, 1)), zones])
+        self._label_slots = np.hstack([np.zeros((k, 2)), zones])
+        self._label_slots[[0, -1], [0, 1]] = np.sqrt([_FIRST_LABEL_VARIANCE, _LAST_LABEL_VARIANCE])
         shots = np.array(known)
-        self._known = self._by_example(shots).T.tocsr(), self._by_label(shots).T
-
-    def __call__(self, prompts: Sequence[Shots]) -> Kernel:
-        shots = np.array(prompts)
-        overlap = (self._by_example(shots) @ self._known[0]).toarray()
-        examples = (1 - _INTERACTIONS) * overlap + _INTERACTIONS * np.exp(2 * (overlap - 1))
-        return Kernel(examples, self._by_label(shots) @ self._known[1])
-
-    def _by_example(self, shots: NDArray[np.intp]) -> Any:
-        places, roles = np.nonzero(self._roles)
-        columns = shots[:, places] * (_ZONES + 1) + roles
-        weights = np.tile(self._scale * self._roles[places, roles], len(shots))
-        return csr_matrix(
-            (weights, columns.ravel(), np.arange(len(shots) + 1) * len(places)),
-            shape=(len(shots), len(self._labels) * (_ZONES + 1)),
+        self._known_features = (
+            self._example_features(shots).T.tocsr(),
+            self._label_features(shots).T,
         )
 
-    def _by_label(self, shots: NDArray[np.intp]) -> Floats:
-        holds = (
+    def __call__(self, prompts: Sequence[Shots]) -> KernelMatrices:
+        shots = np.array(prompts)
+        overlap = (self._example_features(shots) @ self._known_features[0]).toarray()
+        examples = (1 - _INTERACTION_WEIGHT) * overlap + _INTERACTION_WEIGHT * np.exp(
+            2 * (overlap - 1)
+        )
+        return KernelMatrices(examples, self._label_features(shots) @ self._known_features[1])
+
+    def _example_features(self, shots: NDArray[np.intp]) -> Any:
+        positions, slots = np.nonzero(self._example_slots)
+        columns = shots[:, positions] * (_NUM_ZONES + 1) + slots
+        weights = np.tile(self._scale * self._example_slots[positions, slots], len(shots))
+        return csr_matrix(
+            (weights, columns.ravel(), np.arange(len(shots) + 1) * len(positions)),
+            shape=(len(shots), len(self._labels) * (_NUM_ZONES + 1)),
+        )
+
+    def _label_features(self, shots: NDArray[np.intp]) -> Floats:
+        one_hot = (
             self._labels[shots][:, None] == np.unique(self._labels)[:, None]
         )  # [., label, place]
         nth = np.arange(1, shots.shape[1] + 1)
-        counts = (holds.sum(axis=2, keepdims=True) >= nth) * np.sqrt(_FIRST_OF_ITS_LABEL / nth**1.5)
-        features = np.concatenate([counts, holds @ self._label_roles], axis=2)
+        counts = (one_hot.sum(axis=2, keepdims=True) >= nth) * np.sqrt(
+            _LABEL_COUNT_VARIANCE / nth**1.5
+        )
+        features = np.concatenate([counts, one_hot @ self._label_slots], axis=2)
         return np.asarray(self._scale * features.reshape(len(shots), -1))

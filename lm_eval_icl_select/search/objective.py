@@ -29,8 +29,8 @@ class Objective:
             return answer
         if self.problem.has_labels:
             return np.asarray(answer - answer.mean())
-        right = self.problem.queries[query].label or 0
-        return np.array([answer[right] - np.delete(answer, right).max(initial=answer.min())])
+        correct = self.problem.queries[query].label or 0
+        return np.array([answer[correct] - np.delete(answer, correct).max(initial=answer.min())])
 
     def scores(self, vectors: Floats, queries: Sequence[int], variance: float) -> Floats:
         """One for each prompt, from [prompts, queries, width] and a coordinate's variance."""
@@ -39,28 +39,34 @@ class Objective:
             return np.asarray(margins.mean(axis=1))
         if width > 1:
             labels = np.array([self.problem.queries[query].label for query in queries])
-            right = labels[:, None] == np.arange(width)
-            margins = vectors[:, right] - np.where(right, -np.inf, vectors).max(axis=2)
+            correct = labels[:, None] == np.arange(width)
+            margins = vectors[:, correct] - np.where(correct, -np.inf, vectors).max(axis=2)
             variance *= 2 * width / (width - 1)
-        weights = [self._worth[query] for query in queries] if self._worth else None
+        weights = [self._row_weights[query] for query in queries] if self._row_weights else None
         return np.asarray(np.average(ndtr(margins / np.sqrt(variance)), 1, weights))
 
     @cached_property
-    def _worth(self) -> dict[int, float] | None:
+    def _row_weights(self) -> dict[int, float] | None:
         """What getting each row right adds to a metric such as F1, when half of all are right."""
-        metric, guides = self.problem.metric, self.problem.guides
+        metric, search_set = self.problem.metric, self.problem.search_set
         if metric.is_smoothable:
             return None
-        right, wrong = [], []
-        for query in guides:
+        correct, incorrect = [], []
+        for query in search_set:
             example = self.problem.queries[query]
-            right.append(metric.item_if(query, example.label or 0))
-            wrong.append(metric.item_if(query, ((example.label or 0) + 1) % len(example.choices)))
-        half = metric.aggregate(right + wrong)
+            correct.append(metric.item_if(query, example.label or 0))
+            incorrect.append(
+                metric.item_if(query, ((example.label or 0) + 1) % len(example.choices))
+            )
+        baseline = metric.aggregate(correct + incorrect)
         gains = (
-            metric.aggregate([*right, right[at], *wrong[:at], *wrong[at + 1 :]]) - half
-            for at in range(len(guides))
+            metric.aggregate(
+                [*correct, correct[index], *incorrect[:index], *incorrect[index + 1 :]]
+            )
+            - baseline
+            for index in range(len(search_set))
         )
         return {
-            query: max(1e-12, metric.sign * gain) for query, gain in zip(guides, gains, strict=True)
+            query: max(1e-12, metric.sign * gain)
+            for query, gain in zip(search_set, gains, strict=True)
         }

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from lm_eval_icl_select.search.gaussian_process import GaussianProcess
-from lm_eval_icl_select.search.kernel import Comparer, Floats
+from lm_eval_icl_select.search.kernel import Floats, PromptKernel
 from lm_eval_icl_select.search.objective import Objective
 from lm_eval_icl_select.search.problem import Problem, Shots
 from lm_eval_icl_select.storage.run_log import Measurement
 
 # Only the latest prompts are kept, so that a round costs the same however long the search is.
-MOST_PROMPTS = 400
+_MAX_PROMPTS = 400
 # Estimates that agree this far tie, so that rounding error decides nothing.
-_DIGITS = 7
-_FORGIVEN = 0.7
+_SCORE_DECIMALS = 7
+_BIAS_DISCOUNT = 0.7
 
 
 @dataclass
@@ -32,7 +32,7 @@ class PromptResult:
     """Rows that had no room for all the examples."""
     value: float | None = None
     """Their aggregate, once they cover every guide row."""
-    proven_in: int | None = None
+    half_measured_in: int | None = None
     """The round in which it had been measured on half of its guide rows."""
 
 
@@ -40,78 +40,80 @@ class History:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.objective = Objective(problem)
-        self.trials: dict[Shots, PromptResult] = {}
+        self.results: dict[Shots, PromptResult] = {}
         self.tried: set[Shots] = set()
         self.rounds = 0
 
     def add(self, measurement: Measurement) -> None:
         shots = tuple(measurement.shots)
-        guides = set(self.problem.guides_for(shots))
+        search_set = set(self.problem.search_set_for(shots))
         self.rounds = measurement.round or 0
         self.tried.add(shots)
-        trial = self.trials[shots] = self.trials.pop(shots, PromptResult())
+        result = self.results[shots] = self.results.pop(shots, PromptResult())
         metric = self.problem.metric
         answers = metric.search_signal(measurement)
         items = [] if metric.is_smoothable else metric.items(measurement)
-        for place, query in enumerate(measurement.queries):
-            if query in guides and query not in trial.answers:
-                trial.answers[query] = self.objective.vector(query, answers[place])
-                trial.items += items[place : place + 1]
-                trial.shortened += measurement.shown[place] < len(shots)
-        if len(trial.answers) == len(guides) and trial.items:
-            trial.value = metric.sign * metric.aggregate(trial.items)
-        if trial.proven_in is None and 2 * len(trial.answers) >= len(guides):
-            trial.proven_in = self.rounds
-        if len(self.trials) > MOST_PROMPTS:
-            del self.trials[next(iter(self.trials))]
+        for position, query in enumerate(measurement.queries):
+            if query in search_set and query not in result.answers:
+                result.answers[query] = self.objective.vector(query, answers[position])
+                result.items += items[position : position + 1]
+                result.shortened += measurement.shown[position] < len(shots)
+        if len(result.answers) == len(search_set) and result.items:
+            result.value = metric.sign * metric.aggregate(result.items)
+        if result.half_measured_in is None and 2 * len(result.answers) >= len(search_set):
+            result.half_measured_in = self.rounds
+        if len(self.results) > _MAX_PROMPTS:
+            del self.results[next(iter(self.results))]
 
 
 class Posterior:
     def __init__(self, history: History) -> None:
-        self._objective, self._trials = history.objective, dict(history.trials)
-        self._likeness = Comparer(history.problem, list(self._trials))
+        self._objective, self._results = history.objective, dict(history.results)
+        self._kernel = PromptKernel(history.problem, list(self._results))
         rows: dict[int, dict[int, Floats]] = {}
-        for index, trial in enumerate(self._trials.values()):
-            for query, answer in trial.answers.items():
+        for index, result in enumerate(self._results.values()):
+            for query, answer in result.answers.items():
                 rows.setdefault(query, {})[index] = answer
         self._rows = dict(sorted(rows.items()))
-        self._among_known = self._likeness(list(self._trials))
-        self._surrogate = GaussianProcess(self._among_known, list(self._rows.values()))
+        self._known_kernel = self._kernel(list(self._results))
+        self._surrogate = GaussianProcess(self._known_kernel, list(self._rows.values()))
 
-    def predict(self, prompts: Sequence[Shots], forgives_bias: bool) -> Floats:
-        vectors = self._surrogate.predict(self._likeness(prompts))
+    def predict(self, prompts: Sequence[Shots], discount_bias: bool) -> Floats:
+        vectors = self._surrogate.predict(self._kernel(prompts))
         scores = self._scores(vectors)
-        if not (forgives_bias and vectors.shape[2] > 1):
+        if not (discount_bias and vectors.shape[2] > 1):
             return scores
         unbiased = self._scores(vectors - vectors.mean(axis=1, keepdims=True))
-        return _FORGIVEN * unbiased + (1 - _FORGIVEN) * scores
+        return _BIAS_DISCOUNT * unbiased + (1 - _BIAS_DISCOUNT) * scores
 
     @cached_property
     def estimates(self) -> dict[Shots, float]:
         """Best first: each row as measured, and as predicted where it was not."""
-        vectors = self._surrogate.predict_known(self._among_known)
-        for place, row in enumerate(self._rows.values()):
-            vectors[list(row), place] = list(row.values())
-        estimates = dict(zip(self._trials, self._scores(vectors).tolist(), strict=True))
+        vectors = self._surrogate.predict_known(self._known_kernel)
+        for position, row in enumerate(self._rows.values()):
+            vectors[list(row), position] = list(row.values())
+        estimates = dict(zip(self._results, self._scores(vectors).tolist(), strict=True))
 
         def rank(shots: Shots) -> tuple[bool, float]:
-            trial = self._trials[shots]  # One that mostly does not fit is not a prompt of k.
-            return 2 * trial.shortened > len(trial.answers), -estimates[shots]
+            result = self._results[shots]  # One that mostly does not fit is not a prompt of k.
+            return 2 * result.shortened > len(result.answers), -estimates[shots]
 
         return {shots: estimates[shots] for shots in sorted(estimates, key=rank)}
 
     @cached_property
-    def leader(self) -> Shots:
+    def incumbent(self) -> Shots:
         """The best prompt that has met half of the guide rows, or the best of all until one has.
 
         Where the estimates are only a guide to the metric, the metric itself decides.
         """
-        valued = {one: self._trials[one].value for one in self.estimates}
+        valued = {one: self._results[one].value for one in self.estimates}
         if known := {shots: value for shots, value in valued.items() if value is not None}:
             return max(known, key=known.__getitem__)
-        proven = (shots for shots in self.estimates if self._trials[shots].proven_in is not None)
+        proven = (
+            shots for shots in self.estimates if self._results[shots].half_measured_in is not None
+        )
         return next(proven, next(iter(self.estimates)))
 
     def _scores(self, vectors: Floats) -> Floats:
         scores = self._objective.scores(vectors, list(self._rows), self._surrogate.variance)
-        return np.round(scores, _DIGITS)
+        return np.round(scores, _SCORE_DECIMALS)

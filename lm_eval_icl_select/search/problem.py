@@ -40,20 +40,20 @@ class Problem:
     @cached_property
     def held_out(self) -> list[int]:
         """Every second dev row of each label."""
-        dev = [query for query, index in enumerate(self._in_pool) if index is None]
+        dev = [query for query, index in enumerate(self._pool_indices) if index is None]
         return sorted(sorted(dev, key=lambda query: self.label(self.queries[query]))[1::2])
 
     @cached_property
-    def guides(self) -> list[int]:
+    def search_set(self) -> list[int]:
         return sorted(set(range(len(self.queries))).difference(self.held_out))
 
-    def guides_for(self, shots: Shots) -> list[int]:
-        return [query for query in self.guides if self._in_pool[query] not in shots]
+    def search_set_for(self, shots: Shots) -> list[int]:
+        return [query for query in self.search_set if self._pool_indices[query] not in shots]
 
     def label(self, example: Example) -> int:
         return (example.label or 0) if self.has_labels else 0
 
     @cached_property
-    def _in_pool(self) -> list[int | None]:
+    def _pool_indices(self) -> list[int | None]:
         indices = {example.id: index for index, example in enumerate(self.pool)}
         return [indices.get(query.id) for query in self.queries]

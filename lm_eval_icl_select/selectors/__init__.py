@@ -34,7 +34,7 @@ _BUILT_IN = {
 }
 
 
-class _Table(Mapping[str, Selector]):
+class _SelectorRegistry(Mapping[str, Selector]):
     @cached_property
     def _entries(self) -> dict[str, EntryPoint]:
         entries = {
@@ -68,4 +68,4 @@ class _Table(Mapping[str, Selector]):
         return len(self._entries)
 
 
-SELECTORS: Mapping[str, Selector] = _Table()
+SELECTORS: Mapping[str, Selector] = _SelectorRegistry()

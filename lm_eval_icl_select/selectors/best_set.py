@@ -14,7 +14,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
     run = evidence.runs["subsets"]
-    reached: dict[int, float] = {}
+    best_metric: dict[int, float] = {}
     counts = Counter[int]()
     winner: tuple[tuple[bool, float, list[str]], list[int]] | None = None
     for measurement in run.measurements():
@@ -22,13 +22,13 @@ def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
         shown = measurement.shown_shots
         counts.update(shown)
         for index in shown:
-            reached[index] = max(signed, reached.get(index, signed))
+            best_metric[index] = max(signed, best_metric.get(index, signed))
         # A subset that never fitted whole was not measured as itself, so it comes last.
         ids = sorted(evidence.pool[index].id for index in measurement.shots)
         candidate = (shown != measurement.shots, -signed, ids), measurement.shots
         winner = min(candidate, winner or candidate)
     estimates = [
-        Estimate(sign * reached[index] if index in reached else None, None, counts[index])
+        Estimate(sign * best_metric[index] if index in best_metric else None, None, counts[index])
         for index in range(len(evidence.pool))
     ]
     assert winner is not None

@@ -12,7 +12,7 @@ from lm_eval_icl_select.analysis.subsets import SubsetTable, correlation
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
 
 
-def weights(evidence: Evidence) -> Scoring:
+def datamodel_weights(evidence: Evidence) -> Scoring:
     run = evidence.runs["subsets"]
     table = SubsetTable.of(run.measurements(), run.metric.overall, len(evidence.pool))
     # Rounded so that equal weights tie, and the tie is not broken by the solver's error.
@@ -28,5 +28,5 @@ def weights(evidence: Evidence) -> Scoring:
     return Scoring(estimates, diagnostics=diagnostics)
 
 
-DATAMODEL = Selector(weights, "weight", needs=("subsets",))
+DATAMODEL = Selector(datamodel_weights, "weight", needs=("subsets",))
 DATAMODEL_NEG = DATAMODEL.negative()

@@ -21,31 +21,33 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 def influences(evidence: Evidence) -> Scoring:
     run = evidence.runs["subsets"]
     shape = (len(evidence.pool), len(run.queries))
-    shown, sum_when_shown = np.zeros(shape, dtype=int), np.zeros(shape)
-    sum_overall = np.zeros(shape[1])
-    subset_counts, subset_sums = np.zeros(shape[0], dtype=int), np.zeros(shape[0])
-    subsets, squares = 0, 0.0
+    count_with, sum_with = np.zeros(shape, dtype=int), np.zeros(shape)
+    total_by_query = np.zeros(shape[1])
+    subsets_with, subset_sum_with = np.zeros(shape[0], dtype=int), np.zeros(shape[0])
+    subsets, sum_of_squares = 0, 0.0
     for measurement in run.measurements():
         values = np.array(run.metric.by_query(measurement))
         in_prompt = np.arange(len(measurement.shots))[:, None] < np.array(measurement.shown)
-        shown[measurement.shots] += in_prompt
-        sum_when_shown[measurement.shots] += in_prompt * values
-        sum_overall += values
+        count_with[measurement.shots] += in_prompt
+        sum_with[measurement.shots] += in_prompt * values
+        total_by_query += values
         members = measurement.shown_shots
-        subset_counts[members] += 1
-        subset_sums[members] += values.sum()
+        subsets_with[members] += 1
+        subset_sum_with[members] += values.sum()
         subsets += 1
-        squares += float(values.sum()) ** 2
+        sum_of_squares += float(values.sum()) ** 2
 
     def estimate(index: int) -> Estimate:
-        count = int(subset_counts[index])
-        comparable = (shown[index] > 0) & (shown[index] < subsets)
+        count = int(subsets_with[index])
+        comparable = (count_with[index] > 0) & (count_with[index] < subsets)
         if not comparable.any():
             return Estimate(subsets=count)
-        times, sums = shown[index, comparable], sum_when_shown[index, comparable]
-        difference = sums / times - (sum_overall[comparable] - sums) / (subsets - times)
-        total_with, total = float(subset_sums[index]), float(sum_overall.sum())
-        error = _pooled_error(count, total_with, subsets - count, total - total_with, squares)
+        times, sums = count_with[index, comparable], sum_with[index, comparable]
+        difference = sums / times - (total_by_query[comparable] - sums) / (subsets - times)
+        total_with, total = float(subset_sum_with[index]), float(total_by_query.sum())
+        error = _pooled_error(
+            count, total_with, subsets - count, total - total_with, sum_of_squares
+        )
         # Rounded so that equal influences tie, and the tie is not broken by float error.
         score = round(float(difference.mean()), 12) + 0.0
         return Estimate(score, None if error is None else error / shape[1], count)
@@ -54,13 +56,13 @@ def influences(evidence: Evidence) -> Scoring:
 
 
 def _pooled_error(
-    count_with: int, sum_with: float, count_without: int, sum_without: float, squares: float
+    count_with: int, sum_with: float, count_without: int, sum_without: float, sum_of_squares: float
 ) -> float | None:
-    freedom = count_with + count_without - 2
-    if not (count_with and count_without and freedom):
+    dof = count_with + count_without - 2
+    if not (count_with and count_without and dof):
         return None
-    residual = squares - sum_with**2 / count_with - sum_without**2 / count_without
-    return math.sqrt(max(residual, 0) / freedom * (1 / count_with + 1 / count_without))
+    residual = sum_of_squares - sum_with**2 / count_with - sum_without**2 / count_without
+    return math.sqrt(max(residual, 0) / dof * (1 / count_with + 1 / count_without))
 
 
 INFLUENCE = Selector(influences, "influence", needs=("subsets",))

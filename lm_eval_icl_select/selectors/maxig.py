@@ -22,32 +22,34 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scor
 
 
 def entropies(evidence: Evidence) -> Scoring:
-    found = {query.id: _entropy(logs) for query, logs in evidence.runs["zero_shot"].by_query()}
-    return Scoring([Estimate(found.get(example.id)) for example in evidence.pool])
+    entropy_by_id = {
+        query.id: _entropy(log_probs) for query, log_probs in evidence.runs["zero_shot"].by_query()
+    }
+    return Scoring([Estimate(entropy_by_id.get(example.id)) for example in evidence.pool])
 
 
 def calibrated_entropies(evidence: Evidence) -> Scoring:
     calibrators = template_calibrators(evidence.runs["content_free"])
-    found = {
-        query.id: _entropy(calibrators[query.choices].calibrate(logs))
-        for query, logs in evidence.runs["zero_shot"].by_query()
+    entropy_by_id = {
+        query.id: _entropy(calibrators[query.choices].calibrate(log_probs))
+        for query, log_probs in evidence.runs["zero_shot"].by_query()
         if query.choices in calibrators
     }
-    return Scoring([Estimate(found.get(example.id)) for example in evidence.pool])
+    return Scoring([Estimate(entropy_by_id.get(example.id)) for example in evidence.pool])
 
 
 def template_calibrators(content_free: Recorded) -> dict[tuple[str, ...], Calibrator]:
     """The zero-shot calibrator for each list of choices. Its log bias is log p_cf."""
     by_choices = defaultdict(list)
-    for query, logs in content_free.by_query():
-        by_choices[query.choices].append(logs)
-    return {choices: Calibrator.contextual(logs) for choices, logs in by_choices.items()}
+    for query, log_probs in content_free.by_query():
+        by_choices[query.choices].append(log_probs)
+    return {choices: Calibrator.contextual(log_probs) for choices, log_probs in by_choices.items()}
 
 
 def _entropy(log_weights: ArrayLike) -> float:
     """In nats, of the distribution proportional to exp(log_weights)."""
-    logs = np.subtract(log_weights, logsumexp(log_weights))
-    return float(-(np.exp(logs) * logs).sum())
+    log_probs = np.subtract(log_weights, logsumexp(log_weights))
+    return float(-(np.exp(log_probs) * log_probs).sum())
 
 
 MAXIG = Selector(

@@ -12,7 +12,7 @@ from statistics import fmean, pstdev
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
 
 
-def accuracies(evidence: Evidence) -> Scoring:
+def one_shot_scores(evidence: Evidence) -> Scoring:
     run = evidence.runs["one_shot"]
     estimates = [Estimate(subsets=0)] * len(evidence.pool)
     for measurement in run.measurements():
@@ -23,5 +23,5 @@ def accuracies(evidence: Evidence) -> Scoring:
     return Scoring(estimates)
 
 
-ONE_SHOT = Selector(accuracies, "accuracy", needs=("one_shot",))
+ONE_SHOT = Selector(one_shot_scores, "accuracy", needs=("one_shot",))
 ONE_SHOT_NEG = ONE_SHOT.negative()

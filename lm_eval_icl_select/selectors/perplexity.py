@@ -11,11 +11,11 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 
 def perplexities(evidence: Evidence) -> Scoring:
-    found = {
+    by_id = {
         query.id: math.exp(-loglikelihood / tokens)
         for query, (loglikelihood, tokens) in evidence.runs["perplexity"].by_query()
     }
-    return Scoring([Estimate(found.get(example.id)) for example in evidence.pool])
+    return Scoring([Estimate(by_id.get(example.id)) for example in evidence.pool])
 
 
 PERPLEXITY = Selector(perplexities, "perplexity", needs=("perplexity",), higher_is_better=False)

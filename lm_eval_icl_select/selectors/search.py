@@ -22,48 +22,50 @@ from lm_eval_icl_select.storage.run_log import Measurement
 def best_prompt(evidence: Evidence) -> Scoring:
     run = evidence.runs["search"]
     history = History(Problem(evidence.pool, run.metric))
-    baselines, checks, borrowed = [], {}, 0
+    baselines, held_out_runs, warm_start_prompts = [], {}, 0
     for measurement in run.measurements():
         if measurement.round is None:
-            checks[tuple(measurement.shots)] = measurement
+            held_out_runs[tuple(measurement.shots)] = measurement
             continue
         history.add(measurement)
-        borrowed += measurement.round == 0
+        warm_start_prompts += measurement.round == 0
         if 0 < measurement.round <= BASELINE_ROUNDS:
             baselines.append(measurement)
 
     posterior = Posterior(history)
-    best: dict[int, float] = {}
+    best_estimate: dict[int, float] = {}
     for shots, estimate in posterior.estimates.items():
         for index in shots:
-            best.setdefault(index, estimate)
+            best_estimate.setdefault(index, estimate)
     counts = Counter(index for shots in history.tried for index in shots)
     diagnostics = {
         "prompts_tried": len(history.tried),
-        "prompts_from_log": borrowed,
-        "guide_rows": len(history.trials[posterior.leader].answers),
+        "prompts_from_log": warm_start_prompts,
+        "guide_rows": len(history.results[posterior.incumbent].answers),
         "held_aside_rows": len(history.problem.held_out),
-        **_gain(run, checks.get(posterior.leader), baselines),
+        **_gain(run, held_out_runs.get(posterior.incumbent), baselines),
     }
-    estimates = [Estimate(best.get(one), None, counts[one]) for one in range(len(evidence.pool))]
-    return Scoring(estimates, posterior.leader, diagnostics)
+    estimates = [
+        Estimate(best_estimate.get(one), None, counts[one]) for one in range(len(evidence.pool))
+    ]
+    return Scoring(estimates, posterior.incumbent, diagnostics)
 
 
 def _gain(
-    run: Recorded, check: Measurement | None, baselines: Sequence[Measurement]
+    run: Recorded, held_out_run: Measurement | None, baselines: Sequence[Measurement]
 ) -> dict[str, float]:
-    if check is None or min(len(baselines), len(check.queries)) < 2:
+    if held_out_run is None or min(len(baselines), len(held_out_run.queries)) < 2:
         return {}
 
     def held_out(measurement: Measurement) -> list[float]:
         items = dict(zip(measurement.queries, run.metric.items(measurement), strict=True))
-        return run.metric.row_values([items[query] for query in check.queries])
+        return run.metric.row_values([items[query] for query in held_out_run.queries])
 
-    found, *random = table = np.array([held_out(one) for one in (check, *baselines)])
-    gain = Mean.of(run.metric.sign * (found - random), run.metric.is_binary(table.flat))
+    selected, *random = table = np.array([held_out(one) for one in (held_out_run, *baselines)])
+    gain = Mean.of(run.metric.sign * (selected - random), run.metric.is_binary(table.flat))
     low, high = gain.interval(lowest=-1)
     return {
-        "held_aside_found": float(found.mean()),
+        "held_aside_found": float(selected.mean()),
         "held_aside_random": float(np.mean(random)),
         "gain": gain.value,
         "gain_low": low,

@@ -11,17 +11,19 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 
 def mean_cosines(evidence: Evidence) -> Scoring:
-    unit = {
+    unit_vectors = {
         query.id: np.divide(vector, np.linalg.norm(vector))
         for query, vector in evidence.runs["embeddings"].by_query()
     }
     pool_ids = {example.id for example in evidence.pool}
-    dev = np.array([vector for id, vector in unit.items() if id not in pool_ids])
+    dev = np.array(
+        [vector for example_id, vector in unit_vectors.items() if example_id not in pool_ids]
+    )
 
-    def estimate(id: str) -> Estimate:
-        if id not in unit:
+    def estimate(example_id: str) -> Estimate:
+        if example_id not in unit_vectors:
             return Estimate()
-        cosines = dev @ unit[id]
+        cosines = dev @ unit_vectors[example_id]
         error = float(cosines.std(ddof=1) / np.sqrt(len(dev))) if len(dev) > 1 else None
         return Estimate(float(cosines.mean()), error)
 

@@ -18,7 +18,9 @@ def tag_name(template: str) -> str:
 
 
 def explain_unknown(name: str, templates: Collection[str]) -> str:
-    template = max((one for one in templates if name.startswith(f"{one}_")), key=len, default=None)
+    template = max(
+        (known for known in templates if name.startswith(f"{known}_")), key=len, default=None
+    )
     if template:
         return f"In {name}: {explain_unknown_selector(name.removeprefix(f'{template}_'))}"
     tasks = [task_name(template, selector) for template in templates for selector in SELECTORS]

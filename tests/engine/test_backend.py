@@ -48,8 +48,8 @@ def fast_calls(monkeypatch):
         return run(model, requests, *args)
 
     monkeypatch.setattr(forward, "loglikelihoods", counted)
-    monkeypatch.setattr(sizing, "MOST", 16)
-    monkeypatch.setattr(attention, "_BLOCK", 5)
+    monkeypatch.setattr(sizing, "MAX_BATCH_TOKENS", 16)
+    monkeypatch.setattr(attention, "_BLOCK_SIZE", 5)
     return calls
 
 
@@ -113,11 +113,11 @@ ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mistral"])
 @given(st.lists(st.tuples(ids, ids), min_size=1, max_size=8), st.integers(1, 40))
-def test_any_tree_of_tokens_matches_stock_at_any_row_length(name, pairs, row_length):
+def test_any_tree_of_tokens_matches_stock_at_any_row_length(name, pairs, max_batch_tokens):
     """With repeats, and with prompts on both sides of the model's 12 tokens."""
     stock, requests = stock_of(name), [(None, *pair) for pair in pairs + pairs[:1]]
-    planned = SharedPrefixLM.around(stock)._as_planned(requests)
-    actual = forward.loglikelihoods(stock.model, planned, row_length)
+    planned = SharedPrefixLM.around(stock)._to_engine_requests(requests)
+    actual = forward.loglikelihoods(stock.model, planned, max_batch_tokens)
     expected = [stock._loglikelihood_tokens([one], disable_tqdm=True)[0] for one in requests]
     assert [value for value, _ in actual] == pytest.approx([v for v, _ in expected], abs=1e-3)
     assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
@@ -159,12 +159,17 @@ def test_the_host_never_waits_for_a_row():
     requests = [Request(array("i", [1, 2, 3, at, at]), [4, 5]) for at in range(4)]
     for model in (tiny_model(), tiny_model("mistral", sliding_window=2)):
         runner = forward._RowRunner(model.to("meta"), getattr(model.config, "sliding_window", None))
-        assert sum(runner.run(row).shape[1] for row in plan_rows(requests, 4)) == 8
+        assert sum(runner.run(batch).shape[1] for batch in plan_rows(requests, 4)) == 8
 
 
 def test_rows_are_shorter_where_memory_is_short():
     config = transformers.LlamaConfig()
-    assert sizing.tokens_within(2**26, config) < 64 < 1024 < sizing.tokens_within(2**32, config)
+    assert (
+        sizing.max_tokens_for_memory(2**26, config)
+        < 64
+        < 1024
+        < sizing.max_tokens_for_memory(2**32, config)
+    )
 
 
 def with_lora():

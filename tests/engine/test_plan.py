@@ -10,18 +10,18 @@ pairs = st.lists(st.tuples(tokens, tokens), min_size=1, max_size=10)
 
 
 @given(pairs, st.integers(1, 20))
-def test_each_read_sees_exactly_its_own_prompt(pairs, row_length):
+def test_each_read_sees_exactly_its_own_prompt(pairs, max_batch_tokens):
     requests = [Request(array("i", context + targets)[:-1], targets) for context, targets in pairs]
     cache, read = [], [[] for _ in pairs]
-    for row in plan_rows(requests, row_length):
-        keys = cache + list(zip(row.key_depths[len(cache) :], row.tokens, strict=True))
-        assert [depth for depth, _ in keys] == row.key_depths
-        last = row.key_nodes[-1]
-        assert row.trunk == sum(end > last for end in row.key_ends[: len(cache)])
-        for node, token, request in row.reads:
-            spans = zip(keys, row.key_nodes, row.key_ends, strict=True)
+    for batch in plan_rows(requests, max_batch_tokens):
+        keys = cache + list(zip(batch.key_depths[len(cache) :], batch.tokens, strict=True))
+        assert [depth for depth, _ in keys] == batch.key_depths
+        last = batch.key_nodes[-1]
+        assert batch.prefix_len == sum(end > last for end in batch.key_ends[: len(cache)])
+        for node, token, request in batch.reads:
+            spans = zip(keys, batch.key_nodes, batch.key_ends, strict=True)
             read[request].append(([key for key, start, end in spans if start <= node < end], token))
-        cache = [keys[index] for index in row.keep]
+        cache = [keys[index] for index in batch.keep]
 
     for (context, targets), actual in zip(pairs, read, strict=True):
         assert actual == [
@@ -32,10 +32,10 @@ def test_each_read_sees_exactly_its_own_prompt(pairs, row_length):
 
 
 @given(st.lists(tokens, min_size=1, max_size=10), st.integers(1, 20))
-def test_each_distinct_prefix_is_computed_once(sequences, row_length):
+def test_each_distinct_prefix_is_computed_once(sequences, max_batch_tokens):
     prefixes = {tuple(one[: end + 1]) for one in sequences for end in range(len(one))}
     sequences = [array("i", one) for one in sequences]
-    rows = list(plan_rows([Request(one, [0]) for one in sequences], row_length))
-    assert sum(len(row.tokens) for row in rows) == len(prefixes)
+    rows = list(plan_rows([Request(one, [0]) for one in sequences], max_batch_tokens))
+    assert sum(len(batch.tokens) for batch in rows) == len(prefixes)
     assert count_distinct_tokens(sequences) == len(prefixes)
-    assert all(len(row.tokens) <= row_length for row in rows)
+    assert all(len(batch.tokens) <= max_batch_tokens for batch in rows)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import models, pre_tokenizers, processors, trainers
 
 from lm_eval_icl_select.engine.plan import shared_length
-from lm_eval_icl_select.engine.tokens import Endings, TokenMemo
+from lm_eval_icl_select.engine.tokens import SuffixCache, TokenCache
 from tests.support.texts import PIECES, texts_that_start_alike
 
 THREE_DIGITS = tokenizers.Regex(r"\p{N}{1,3}| ?\p{L}+|\s+(?!\S)|\s+|[^\s\p{L}\p{N}]+")
@@ -45,21 +45,21 @@ def encoder(kind, form="<s> $A"):
 @pytest.mark.parametrize("kind", KINDS)
 @given(texts_that_start_alike(), st.lists(st.sampled_from(PIECES), max_size=4), st.integers(0, 999))
 def test_the_ids_are_those_of_the_whole_text_whatever_came_before(kind, form, texts, pieces, back):
-    encode, endings = encoder(kind, form), None if kind == "unigram" else Endings()
+    encode, suffix_cache = encoder(kind, form), None if kind == "unigram" else SuffixCache()
     # The same endings again, after a start that differs at some place.
     place = max(shared_length(min(texts), max(texts)) - back % 12, 0)
     changed = [text[:place] + "".join(pieces) + text[place:] for text in texts]
     for batch in (texts * 2, changed, [PIECES[1] + text for text in texts]):
-        memo = TokenMemo(encode, endings)
+        memo = TokenCache(encode, suffix_cache)
         assert [list(memo(text)) for text in batch] == [encode(text) for text in batch]
 
 
 def test_examples_are_tokenised_once_and_so_are_the_questions_that_follow_them():
-    lengths, endings = [], Endings()
+    lengths, suffix_cache = [], SuffixCache()
     for word in ("sea", "wind", "tide"):
         lengths.clear()
-        memo = TokenMemo(
-            lambda text: lengths.append(len(text)) or encoder("byte-level")(text), endings
+        memo = TokenCache(
+            lambda text: lengths.append(len(text)) or encoder("byte-level")(text), suffix_cache
         )
         for index in range(50):
             for choice in (" calm", " rough", ""):
