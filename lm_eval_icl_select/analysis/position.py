@@ -92,14 +92,11 @@ class Layout:
             return np.ravel((effects * weights).sum(axis=0))
 
         def last_minus_first(places: NDArray[np.intp]) -> float:
-            return float(
-                np.mean(transform(effects_at(k - 1, places)) - transform(effects_at(0, places)))
-            )
+            first, last = effects_at(0, places), effects_at(k - 1, places)
+            return float(np.mean(transform(last) - transform(first)))
 
         random = np.random.default_rng(0)
-        shuffled = np.array(
-            [last_minus_first(random.permutation(self.places)) for _ in range(SHUFFLES)]
-        )
+        shuffled = [last_minus_first(random.permutation(self.places)) for _ in range(SHUFFLES)]
         by_example = np.array([effects_at(position, self.places) for position in range(k)]).T
         transformed, difference = transform(by_example), last_minus_first(self.places)
         quantile = stats.t.isf(ALPHA / 2, len(transformed) - 1)

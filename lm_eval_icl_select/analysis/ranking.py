@@ -27,14 +27,11 @@ def rank_selectors(groups: Sequence[Mapping[str, float]], negative: bool) -> Ran
     Ranks among different rivals cannot be averaged. So of the sets of selectors that occur, the
     one that covers the most results is ranked, in the groups that hold all of it.
     """
-    eligible = [
-        {
-            name: value
-            for name, value in group.items()
-            if is_negative(name) == negative or name == "random"
-        }
-        for group in groups
-    ]
+
+    def is_ranked(name: str) -> bool:
+        return is_negative(name) == negative or name == "random"
+
+    eligible = [{name: group[name] for name in group if is_ranked(name)} for group in groups]
 
     def groups_with(names: list[str]) -> list[dict[str, float]]:
         return [group for group in eligible if group.keys() >= set(names)]

@@ -67,7 +67,7 @@ def signal_in(table: SubsetTable) -> Signal | None:
     if halves.shape[1] < _MIN_EXAMPLES:
         return None
     centred = (table.metric - table.metric.mean()).round(12)
-    counts = np.asarray(table.membership.sum(axis=0)).ravel()
+    counts = table.weighted_counts
     squares = np.asarray(table.membership.power(2).sum(axis=0)).ravel()
     # An example's sum of centred scores has this variance under shuffling, in units of theirs.
     null_variance = squares - counts**2 / len(table)
@@ -77,11 +77,7 @@ def signal_in(table: SubsetTable) -> Signal | None:
     def ratio_of(scores: Values) -> float:
         return float(np.mean((by_example @ scores) ** 2 / null_variance[usable]) / (variance or 1))
 
-    random, ratio, dof = (
-        np.random.default_rng(0),
-        ratio_of(centred),
-        usable.sum() - 1,
-    )
+    random, ratio, dof = np.random.default_rng(0), ratio_of(centred), usable.sum() - 1
     shuffled = [ratio_of(random.permutation(centred)) for _ in range(SHUFFLES)]
     high, low = ratio * dof / stats.chi2.ppf([ALPHA / 2, 1 - ALPHA / 2], dof)
     return Signal(

@@ -18,6 +18,10 @@ _PAPER_ALPHA, _PAPER_POOL_SIZE = 1e-4, 400
 _MIN_POINTS = 3
 
 
+def influence(count_with: Values, sum_with: Values, count: int, total: Values | float) -> Values:
+    return sum_with / count_with - (total - sum_with) / (count - count_with)
+
+
 @dataclass(frozen=True)
 class SubsetTable:
     membership: Any
@@ -50,14 +54,15 @@ class SubsetTable:
     def counts(self) -> NDArray[np.intp]:
         return np.bincount(self.membership.indices, minlength=self.membership.shape[1])
 
+    @cached_property
+    def weighted_counts(self) -> Values:
+        return np.asarray(self.membership.sum(axis=0)).ravel()
+
     def influences(self) -> Values:
-        """NaN for an example that was in no subset, or in all."""
-        shown = np.asarray(self.membership.sum(axis=0)).ravel()
-        weight = shown * (1 - shown / len(self))
-        excess = self.membership.T @ (self.metric - self.metric.mean())
-        influences = np.full(len(weight), np.nan)
-        np.divide(excess, weight, out=influences, where=weight > 0)
-        return influences
+        counts = self.weighted_counts
+        counts = np.where((counts > 0) & (counts < len(self)), counts, np.nan)
+        centred_sums = self.membership.T @ (self.metric - self.metric.mean())
+        return influence(counts, centred_sums, len(self), total=0)
 
     def datamodel(self) -> Any:
         # Here, so that evaluating with its scores does not load scikit-learn.

@@ -36,10 +36,8 @@ class Mean:
     def of(cls, table: Table, binary: bool = True) -> Mean:
         seeds, rows = table.shape
         # The spread between seeds holds the noise of single outcomes, so the rows' part omits it.
-        residual, seed_variance = (
-            _residual_variance(table) / seeds if rows > 1 else 0,
-            between_seeds(table) / seeds,
-        )
+        residual = _residual_variance(table) / seeds if rows > 1 else 0
+        seed_variance = between_seeds(table) / seeds
         by_row = table.mean(axis=0).var(ddof=1) - residual if rows > 1 else 1.0
         # A few rows that happen to agree do not show that all rows would, and nor do a few seeds.
         all_agree = np.allclose(table, table[0, 0], rtol=1e-12, atol=0)

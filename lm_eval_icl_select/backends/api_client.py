@@ -91,11 +91,7 @@ def _batches(requests: Sequence[Instance], size: int) -> list[list[int]]:
     for index, request in enumerate(requests):
         settings = repr(request.args[1]) if request.request_type == "generate_until" else ""
         groups.setdefault(settings, []).append(index)
-    return [
-        group[start : start + size]
-        for group in groups.values()
-        for start in range(0, len(group), size)
-    ]
+    return [group[i : i + size] for group in groups.values() for i in range(0, len(group), size)]
 
 
 def _with_retries(call: Callable[[], list[Any]], lm: LM, stopped: threading.Event) -> list[Any]:

@@ -35,8 +35,10 @@ def check_not_an_error(reply: Any) -> None:
     if not reply:
         raise BadReplyError("is empty")
     for body in _bodies(reply):
-        if isinstance(body, Mapping) and (body.get("error") or body.get("choices") == []):
-            raise BadReplyError("is an error" if body.get("error") else "has no choices")
+        if isinstance(body, Mapping) and body.get("error"):
+            raise BadReplyError("is an error")
+        if isinstance(body, Mapping) and body.get("choices") == []:
+            raise BadReplyError("has no choices")
 
 
 def check_generations(reply: Any, prompts: int, is_chat: bool) -> None:

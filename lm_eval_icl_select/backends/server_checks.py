@@ -26,7 +26,7 @@ def check_server_answers(model: LM | CachingLM, requests: Sequence[Instance]) ->
     if not isinstance(call, _CheckedCall):
         call = _CheckedCall(model, name)
         setattr(model, name, call)
-    call.add(requests)
+    call.tracked |= {id(request): request for request in requests}
 
 
 class _CheckedCall:
@@ -36,26 +36,20 @@ class _CheckedCall:
         self._model, self._name = model, name
         self._stock, self._replaced = getattr(model, name), vars(model).get(name)
         # By id, and kept alive so that the ids stay theirs. `Instance` is not hashable.
-        self._tracked: dict[int, Instance] = {}
-
-    def add(self, requests: Iterable[Instance]) -> None:
-        self._tracked |= {id(request): request for request in requests}
+        self.tracked: dict[int, Instance] = {}
 
     def __call__(self, requests: list[Instance], *args: Any, **kwargs: Any) -> list[Any]:
-        tracked = [request for request in requests if id(request) in self._tracked]
-        others = [request for request in requests if id(request) not in self._tracked]
+        tracked = [request for request in requests if id(request) in self.tracked]
+        others = [request for request in requests if id(request) not in self.tracked]
         if not tracked:
             return list(self._stock(requests, *args, **kwargs))
-        self._restore()
-        checked = iter(_checked_answers(self._model, tracked))
-        stock = iter(self._stock(others, *args, **kwargs) if others else [])
-        return [next(checked if id(request) in self._tracked else stock) for request in requests]
-
-    def _restore(self) -> None:
         if self._replaced is None:
             vars(self._model).pop(self._name, None)
         else:
             setattr(self._model, self._name, self._replaced)
+        checked = iter(_checked_answers(self._model, tracked))
+        stock = iter(self._stock(others, *args, **kwargs) if others else [])
+        return [next(checked if id(request) in self.tracked else stock) for request in requests]
 
 
 class _CheckedCache:

@@ -79,10 +79,8 @@ class SharedPrefixLM(HFLM):
         self, requests: list[EncodedRequest], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[Result]:
         # Rolling windows come with no text, and share nothing.
-        is_plain = all(
-            text and 0 < len(targets) <= self.max_length for text, _, targets in requests
-        )
-        if requests and is_plain and self.shares_prefixes():
+        can_share = (text and 0 < len(targets) <= self.max_length for text, _, targets in requests)
+        if requests and all(can_share) and self.shares_prefixes():
             results = self._run_with_progress(self._to_engine_requests(requests), disable_tqdm)
             self._check_longest(requests, results)
             if self.shares_prefixes():
@@ -100,14 +98,9 @@ class SharedPrefixLM(HFLM):
 
     def _to_engine_requests(self, requests: Sequence[EncodedRequest]) -> list[Request]:
         limit = self.max_length + 1
-        if truncated := sum(
-            len(context) + len(targets) > limit for _, context, targets in requests
-        ):
-            logger.warning(
-                "%d prompts exceed the model's %d tokens and are cut from the left, as hf does.",
-                truncated,
-                self.max_length,
-            )
+        if count := sum(len(context) + len(targets) > limit for _, context, targets in requests):
+            message = "%d prompts exceed the model's %d tokens and are left-truncated, as in hf."
+            logger.warning(message, count, self.max_length)
         return [
             Request((array("i", context) + array("i", targets))[-limit:-1], targets)
             for _, context, targets in requests
@@ -115,9 +108,7 @@ class SharedPrefixLM(HFLM):
 
     def _run_with_progress(self, requests: list[Request], disable_tqdm: bool) -> list[Result]:
         is_quiet = disable_tqdm or self.rank != 0
-        total = (
-            None if is_quiet else count_distinct_tokens([request.inputs for request in requests])
-        )
+        total = None if is_quiet else count_distinct_tokens([inputs for inputs, _ in requests])
         title = "Running loglikelihood requests"
         with tqdm(total=total, desc=title, unit="token", disable=is_quiet) as bar:
 
@@ -169,20 +160,21 @@ class SharedPrefixLM(HFLM):
             actual = self._run(self._to_engine_requests(probes), max_batch_tokens=8)
         except Exception as error:  # Whatever the cause, the stock path has just worked.
             return f"a trial run raised {type(error).__name__}"
-        mismatches = (
-            self._mismatch(*pair, tokens=2) for pair in zip(actual, expected, strict=True)
-        )
-        return next((f"a trial run {mismatch}" for mismatch in mismatches if mismatch), None)
+        for shared, stock in zip(actual, expected, strict=True):
+            if mismatch := self._mismatch(shared, stock, tokens=2):
+                return f"a trial run {mismatch}"
+        return None
 
     def _check_longest(self, requests: Sequence[EncodedRequest], results: list[Result]) -> None:
         """Some faults show only in long prompts, so each that is a quarter longer is compared."""
         lengths = [len(context) + len(targets) for _, context, targets in requests]
         window = support.sliding_window(self.model) or math.inf
-        passes_window = self._longest_checked <= window + 1 < max(lengths)
-        if max(lengths) <= 1.25 * self._longest_checked and not passes_window:
+        crosses_window = self._longest_checked <= window + 1 < max(lengths)
+        if max(lengths) <= 1.25 * self._longest_checked and not crosses_window:
             return
         self._longest_checked = max(lengths)
-        _, context, targets = requests[index := lengths.index(max(lengths))]
+        index = lengths.index(max(lengths))
+        _, context, targets = requests[index]
         try:
             (stock,) = self._run_stock([(None, context, targets)], disable_tqdm=True, override_bs=1)
         except RuntimeError as error:  # Stock needs logits at every position, and we do not.

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lm_eval_icl_select.engine import attention, support
 from lm_eval_icl_select.engine.cache import KVCache
@@ -38,11 +39,10 @@ def loglikelihoods(
         on_batch(len(batch.tokens))
 
     totals, greedy = [0.0] * len(requests), [True] * len(requests)
-    for request_index, logprob, is_greedy in zip(
-        request_indices, *torch.cat(results, dim=1).tolist(), strict=True
-    ):
-        totals[request_index] += logprob
-        greedy[request_index] &= bool(is_greedy)
+    logprobs, greedy_flags = torch.cat(results, dim=1).tolist()
+    for index, logprob, is_greedy in zip(request_indices, logprobs, greedy_flags, strict=True):
+        totals[index] += logprob
+        greedy[index] &= bool(is_greedy)
     return list(zip(totals, greedy, strict=True))
 
 
@@ -52,10 +52,10 @@ class _RowRunner:
         self._device, self._dtype = model.device, model.dtype
         self._cache = KVCache(model)
         self._uses_tree_attention = window is None and attention.applies_to(model)
-        last = (one for name, one in reversed([*model.named_modules()]) if name.endswith(".mlp"))
-        self._last_mlp = next(last, None)
+        mlps = [module for name, module in model.named_modules() if name.endswith(".mlp")]
+        self._last_mlp = mlps[-1] if mlps else None
 
-    def run(self, batch: PackedBatch) -> torch.Tensor:
+    def run(self, batch: PackedBatch) -> Tensor:
         """[2, reads]: log-probabilities, and 1 where the token is the likeliest."""
         # Some output layers reject an empty input, so a row of pure prefix reads one position too.
         read_nodes = sorted({read.node for read in batch.reads}) or [batch.start]
@@ -72,17 +72,14 @@ class _RowRunner:
         mask = self._additive_mask(masked)
         with ExitStack() as stack:
             if self._uses_tree_attention:
-                stack.enter_context(
-                    attention.tree_attention(self._model, mask[0, 0], batch.prefix_len, read)
-                )
+                tree = attention.tree_attention(self._model, mask[0, 0], batch.prefix_len, read)
+                stack.enter_context(tree)
             if self._last_mlp is not None:
                 stack.enter_context(_mlp_only_at(self._last_mlp, read, len(tokens)))
             logits = self._model(
                 input_ids=tokens[None],
                 position_ids=depths[None, in_batch],
-                attention_mask=self._sliding_window_mask(mask, masked, depths)
-                if self._window
-                else mask,
+                attention_mask=self._with_sliding_window(mask, masked, depths),
                 # Calling the output layer ourselves would miss what follows it, such as a cap.
                 logits_to_keep=read,
                 **self._cache.as_arguments(),
@@ -90,39 +87,36 @@ class _RowRunner:
         self._cache.keep(keep, is_prefix=batch.keep[-1:] in ([], [len(batch.keep) - 1]))
         return _target_logprobs(logits, indices.to(logits.device), targets.to(logits.device))
 
-    def _sliding_window_mask(
-        self, mask: torch.Tensor, masked: torch.Tensor, depths: torch.Tensor
-    ) -> Any:
-        """The window goes by positions in a prompt. transformers would go by places in the row."""
-        assert self._window is not None
-        sliding = self._additive_mask(
-            masked | (depths[-len(masked) :, None] - depths >= self._window)
-        )
+    def _with_sliding_window(self, mask: Tensor, masked: Tensor, depths: Tensor) -> Any:
+        if not self._window:
+            return mask
+        too_far = depths[-len(masked) :, None] - depths >= self._window
+        sliding = self._additive_mask(masked | too_far)
         if getattr(self._model.config, "layer_types", None):
             return {"full_attention": mask, "sliding_attention": sliding}
         return sliding
 
-    def _additive_mask(self, masked: torch.Tensor) -> torch.Tensor:
+    def _additive_mask(self, masked: Tensor) -> Tensor:
         """[1, 1, row, cache + row]. Eager attention would add a boolean mask as 0 or 1."""
         mask = torch.zeros(masked.shape, dtype=self._dtype, device=masked.device)
         return mask.masked_fill_(masked, torch.finfo(self._dtype).min)[None, None]
 
-    def _to_device(self, *lists: Sequence[int]) -> tuple[torch.Tensor, ...]:
+    def _to_device(self, *lists: Sequence[int]) -> tuple[Tensor, ...]:
         """In one copy, which from pinned memory does not wait for the row before."""
         joined = torch.from_numpy(np.fromiter(chain(*lists), np.int64))
         if is_cuda := self._device.type == "cuda":
             joined = joined.pin_memory()
-        return joined.to(self._device, non_blocking=is_cuda).split([len(one) for one in lists])  # type: ignore[no-any-return]
+        return joined.to(self._device, non_blocking=is_cuda).split(list(map(len, lists)))  # type: ignore[no-any-return]
 
 
 @contextmanager
-def _mlp_only_at(mlp: torch.nn.Module, indices: torch.Tensor, length: int) -> Iterator[None]:
+def _mlp_only_at(mlp: torch.nn.Module, indices: Tensor, length: int) -> Iterator[None]:
     """The last layer's feed-forward part matters only where the output is read."""
 
-    def narrow(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    def narrow(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return inputs[0].index_select(1, indices.to(inputs[0].device)), *inputs[1:]
 
-    def widen(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+    def widen(_: Any, __: Any, output: Tensor) -> Tensor:
         padded = output.new_zeros(1, length, output.shape[2])
         return padded.index_copy_(1, indices.to(output.device), output)
 
@@ -130,9 +124,7 @@ def _mlp_only_at(mlp: torch.nn.Module, indices: torch.Tensor, length: int) -> It
         yield
 
 
-def _target_logprobs(
-    logits: torch.Tensor, indices: torch.Tensor, targets: torch.Tensor
-) -> torch.Tensor:
+def _target_logprobs(logits: Tensor, indices: Tensor, targets: Tensor) -> Tensor:
     dtype = torch.promote_types(logits.dtype, torch.float32)
     if logits.device.type == "cpu":
         # On a CPU, numpy finds the largest ten times as fast.
@@ -141,10 +133,8 @@ def _target_logprobs(
     else:
         best, size = logits.argmax(-1), len(logits)
     # By log_softmax as in stock, since logsumexp rounds otherwise, and that adds up over an answer.
-    parts = zip(logits.split(size), best[:, None].split(size), strict=True)
-    best_logprobs = torch.cat(
-        [one.log_softmax(-1, dtype=dtype).gather(1, chunk_best) for one, chunk_best in parts]
-    )
+    chunks = zip(logits.split(size), best[:, None].split(size), strict=True)
+    best_logprobs = torch.cat([x.log_softmax(-1, dtype=dtype).gather(1, top) for x, top in chunks])
     below_best = logits[indices, targets].to(dtype) - logits[indices, best[indices]].to(dtype)
     logprobs = best_logprobs[indices, 0] + below_best
     return torch.stack([logprobs, (best[indices] == targets).to(dtype)])

@@ -13,12 +13,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import neg
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-if TYPE_CHECKING:
-    TokenIds = array[int]
-else:
-    TokenIds = array
+TokenIds: TypeAlias = "array[int]"
 
 
 class Request(NamedTuple):
@@ -73,16 +70,8 @@ def plan_rows(requests: Sequence[Request], max_batch_tokens: int) -> Iterator[Pa
         prefix_len = bisect_right(key_ends, -stop, hi=len(cached), key=neg)
         keep = [index for index, end in enumerate(key_ends) if end > stop]
         reads = tree.reads[bisect_left(tree.reads, (start,)) : bisect_left(tree.reads, (stop,))]
-        yield PackedBatch(
-            start,
-            tree.tokens[start:stop],
-            key_nodes,
-            key_depths,
-            prefix_len,
-            key_ends,
-            reads,
-            keep,
-        )
+        tokens = tree.tokens[start:stop]
+        yield PackedBatch(start, tokens, key_nodes, key_depths, prefix_len, key_ends, reads, keep)
         cached = [key_nodes[index] for index in keep]
 
 

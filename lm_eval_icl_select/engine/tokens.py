@@ -41,12 +41,10 @@ class SuffixCache(dict[tuple[int, str], TokenIds]):
 class TokenCache:
     """Its arrays are shared, so callers must not change them."""
 
-    def __init__(
-        self, encode: Callable[[str], list[int]], suffix_cache: SuffixCache | None
-    ) -> None:
+    def __init__(self, encode: Callable[[str], list[int]], suffixes: SuffixCache | None) -> None:
         """`suffix_cache` is None unless the tokenizer is a byte-pair encoding."""
         self._encode = encode
-        self._suffix_cache = suffix_cache
+        self._suffix_cache = suffixes
         self._ids: dict[str, TokenIds] = {}
         self._previous = ""
         self._cuts: list[int] = []

@@ -65,6 +65,5 @@ def _seconds_for(runner: StepRunner, step: Step, tokens: float) -> float:
         return seconds * len(step.queries) / queries
     if queries == len(step.queries) or timed_tokens <= first_tokens:
         return seconds * tokens / timed_tokens
-    return seconds + (tokens - timed_tokens) * (seconds - first_seconds) / (
-        timed_tokens - first_tokens
-    )
+    seconds_per_token = (seconds - first_seconds) / (timed_tokens - first_tokens)
+    return seconds + (tokens - timed_tokens) * seconds_per_token

@@ -38,9 +38,8 @@ class FixedRun(Run):
         self._repair(log)
         progress = Progress.of(log.first(self.length))
         done, steps = progress.steps, islice(self.steps, progress.steps, self.length)
-        with tqdm(
-            desc=self.name, total=self.length, initial=done, unit=self.unit, smoothing=0
-        ) as bar:
+        bar = tqdm(desc=self.name, total=self.length, initial=done, unit=self.unit, smoothing=0)
+        with bar:
             while batch := self._affordable_steps(deadline, progress, islice(steps, workers.size)):
                 for measurement in workers.map([(self.header.id, (step,)) for step in batch]):
                     if isinstance(measurement, IclSelectError):
@@ -89,14 +88,12 @@ class FixedRun(Run):
             if measurement.tokens and progress.tokens + measurement.tokens > self.token_budget:
                 break
             progress.add(measurement)
-        return RunSnapshot(
-            partial(log.first, progress.steps), progress, progress.steps == self.length
-        )
+        is_complete = progress.steps == self.length
+        return RunSnapshot(partial(log.first, progress.steps), progress, is_complete)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         logged = 0 if log is None else self.read(log).progress.steps
         remaining = self.length - logged
         sample = list(islice(self.steps, logged, logged + min(remaining, STEPS_SAMPLED)))
-        return Cost(
-            self.name, self.unit, self.length, logged, *cost_of(self.runner, sample, remaining)
-        )
+        usage = cost_of(self.runner, sample, remaining)
+        return Cost(self.name, self.unit, self.length, logged, *usage)

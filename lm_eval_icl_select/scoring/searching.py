@@ -78,19 +78,14 @@ class SearchRun(Run):
 
     def read(self, log: RunLog) -> RunSnapshot:
         state = self._replay(log)
-        held_out_run = (
-            state.held_out_runs.get(Posterior(state.history).incumbent)
-            if state.history.results
-            else None
-        )
+        held_out_run = None
+        if state.history.results:
+            held_out_run = state.held_out_runs.get(Posterior(state.history).incumbent)
 
         def measurements() -> Iterator[Measurement]:
-            yield from (
-                measurement
-                for measurement in log.first(state.entries)
-                if measurement.round is not None
-            )
-            yield from [held_out_run] if held_out_run else []
+            yield from (entry for entry in log.first(state.entries) if entry.round is not None)
+            if held_out_run:
+                yield held_out_run
 
         is_complete = not self._next_round(state)[0]
         budget = state.spent + self._held_out_cost if self.scorer.builder.counts_tokens else None
@@ -98,7 +93,7 @@ class SearchRun(Run):
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         """An upper bound, since the search may stop early."""
-        state = _SearchState(History(self.policy.problem)) if log is None else self._replay(log)
+        state = self._new_state() if log is None else self._replay(log)
         done = state.spent / self._pass_cost
         remaining = max(self.passes - done, 0) if self._next_round(state)[0] else 0
         usage = cost_of(self.scorer, self.full_passes, remaining)
@@ -124,11 +119,7 @@ class SearchRun(Run):
                     if can_stop:
                         return
                     raise self._budget_too_small(_MIN_ROUNDS * cost + self._held_out_cost)
-                number = {"round": state.history.rounds + 1}
-                measured = [
-                    measurement.model_copy(update=number)
-                    for measurement in self.scorer.measure_all(steps)
-                ]
+                measured = _in_round(state.history.rounds + 1, self.scorer.measure_all(steps))
                 log.write(len(log), *measured)
                 state.add(measured)
                 bar.update(cost)
@@ -141,8 +132,8 @@ class SearchRun(Run):
         return (steps if self._fits(state, cost, self._cost_limit) else []), cost
 
     def _fits(self, state: _SearchState, cost: int, limit: float) -> bool:
-        must = state.history.rounds < _MIN_ROUNDS
-        return must or state.spent + cost + self._held_out_cost <= limit
+        is_required = state.history.rounds < _MIN_ROUNDS
+        return is_required or state.spent + cost + self._held_out_cost <= limit
 
     def _measure_held_out(self, log: RunLog) -> int:
         """Measure the leader on the held-aside rows. Gives the tokens of all that was needed."""
@@ -155,34 +146,32 @@ class SearchRun(Run):
             log.write(len(log), state.held_out_runs[incumbent])
         return state.spent + state.held_out_runs[incumbent].tokens
 
+    def _new_state(self) -> _SearchState:
+        return _SearchState(History(self.policy.problem))
+
     def _replay(self, log: RunLog) -> _SearchState:
-        state, is_within = _SearchState(History(self.policy.problem)), True
+        state, is_within = self._new_state(), True
         limit = min(self._cost_limit, self.token_budget)
-        for number, group in groupby(
-            log.first(len(log)), key=lambda measurement: measurement.round
-        ):
+        for number, group in groupby(log.first(len(log)), key=lambda entry: entry.round):
             measurements = list(group)
             if number is None:
-                state.held_out_runs |= {
-                    tuple(measurement.shots): measurement for measurement in measurements
-                }
+                state.held_out_runs |= {tuple(entry.shots): entry for entry in measurements}
             elif is_within and self._fits(state, _cost_of_round(measurements), limit):
                 state.add(measurements)
             else:
                 is_within = False
-            state.entries += is_within * len(measurements)
+            if is_within:
+                state.entries += len(measurements)
         return state
 
     def _repair(self, log: RunLog) -> None:
         """Replay the policy over the intact measurements, and repeat only the others."""
         logger.warning("%s has damaged measurements. Repeating them.", log.path)
         intact = [measurement for _, measurement in log.intact()]
-        known = {
-            (logged.round, tuple(logged.shots), tuple(logged.queries)): logged for logged in intact
-        }
-        repaired, state = self._copied_subsets(), _SearchState(History(self.policy.problem))
+        known = {(entry.round, tuple(entry.shots), tuple(entry.queries)): entry for entry in intact}
+        repaired, state = self._copied_subsets(), self._new_state()
         state.add(repaired)
-        for number in range(1, max((logged.round or 0 for logged in intact), default=0) + 1):
+        for number in range(1, max((entry.round or 0 for entry in intact), default=0) + 1):
             steps = [Step(*proposal) for proposal in self.policy.next_round(state.history)]
             measured: list[Measurement] = []
             for step in steps:
@@ -192,7 +181,7 @@ class SearchRun(Run):
                 measured.append((logged or self.scorer.measure(step)).model_copy(update=changes))
             state.add(measured)
             repaired += measured
-        log.rewrite([*repaired, *(logged for logged in intact if logged.round is None)])
+        log.rewrite([*repaired, *(entry for entry in intact if entry.round is None)])
 
     def _copied_subsets(self) -> list[Measurement]:
         """Copied, so that the search resumes without the other log."""
@@ -206,7 +195,7 @@ class SearchRun(Run):
                 f"and {len(logged)} are logged. First run the same command with --selectors "
                 f"influence --subsets {self.warm_start}, or leave out --warm_start."
             )
-        return [measurement.model_copy(update={"round": 0}) for measurement in logged]
+        return _in_round(0, logged)
 
     def _cost(self, *steps: Step) -> int:
         return self.scorer.tokens(*steps) or sum(len(step.queries) for step in steps)
@@ -230,7 +219,9 @@ class SearchRun(Run):
 
 def _cost_of_round(measurements: Sequence[Measurement]) -> int:
     """Tokens, or prompts if the backend cannot count tokens. A warm start is free."""
-    charged = [measurement for measurement in measurements if measurement.round]
-    return sum(measurement.tokens for measurement in charged) or sum(
-        len(measurement.queries) for measurement in charged
-    )
+    charged = [entry for entry in measurements if entry.round]
+    return sum(entry.tokens for entry in charged) or sum(len(entry.queries) for entry in charged)
+
+
+def _in_round(number: int, measurements: Sequence[Measurement]) -> list[Measurement]:
+    return [measurement.model_copy(update={"round": number}) for measurement in measurements]

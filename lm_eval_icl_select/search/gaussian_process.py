@@ -11,6 +11,7 @@ fit is one small solve for each row and one for all. The variances are the likel
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -30,35 +31,23 @@ _LABEL_WEIGHTS = (1, 4, 16)
 class GaussianProcess:
     def __init__(self, known: KernelMatrices, rows: Observations) -> None:
         self._row_means = np.array([np.mean(list(row.values()), axis=0) for row in rows])
-        centred = [
-            np.array(list(row.values())) - row_mean
-            for row, row_mean in zip(rows, self._row_means, strict=True)
-        ]
+        centred = [list(row.values()) - self._row_means[index] for index, row in enumerate(rows)]
         observed = [list(row) for row in rows]
-        fits = [_RowLikelihood(known, nugget, observed, centred) for nugget in _NUGGETS]
-        (_, scale, self.variance), self._label_weight, fit = min(
-            (
-                (
-                    fit.best_shared_scale(self._shared_covariance(known, weight, fit.nugget)),
-                    weight,
-                    fit,
-                )
-                for fit in fits
-                for weight in _LABEL_WEIGHTS
-            ),
-            key=lambda candidate: candidate[0][0],
-        )
-        covariance = self._shared_covariance(known, self._label_weight, fit.nugget)
-        self._shared_weights = np.linalg.solve(
-            np.eye(len(covariance)) / scale + fit.precision @ covariance, fit.information
-        )
+        candidates = []
+        for nugget in _NUGGETS:
+            fit = _RowLikelihood(known, nugget, observed, centred)
+            for weight in _LABEL_WEIGHTS:
+                gram = known.examples + weight * known.labels + nugget * np.eye(len(known.labels))
+                candidates.append((*fit.best_shared_scale(gram), weight, gram, fit))
+        _, scale, self.variance, self._label_weight, gram, fit = min(candidates, key=itemgetter(0))
+
+        system = np.eye(len(gram)) / scale + fit.precision @ gram
+        self._shared_weights = np.linalg.solve(system, fit.information)
         self._nugget_effects = fit.nugget * self._shared_weights
-        shared_effects = covariance @ self._shared_weights
-        self._row_weights = np.zeros((len(covariance), *self._row_means.shape))
-        for row, inverse in enumerate(fit.inverses):
-            self._row_weights[observed[row], row] = inverse @ (
-                centred[row] - shared_effects[observed[row]]
-            )
+        shared_effects = gram @ self._shared_weights
+        self._row_weights = np.zeros((len(gram), *self._row_means.shape))
+        for row, (prompts, inverse) in enumerate(zip(observed, fit.inverses, strict=True)):
+            self._row_weights[prompts, row] = inverse @ (centred[row] - shared_effects[prompts])
         self._row_means += _ROW_MEAN_VARIANCE * self._row_weights.sum(axis=0)
 
     def predict(self, kernel: KernelMatrices) -> Floats:
@@ -71,28 +60,18 @@ class GaussianProcess:
         """The same for the known prompts themselves, with what is peculiar to each."""
         return self.predict(known) + self._nugget_effects[:, None]
 
-    @staticmethod
-    def _shared_covariance(known: KernelMatrices, label_weight: float, nugget: float) -> Floats:
-        return known.examples + label_weight * known.labels + nugget * np.eye(len(known.labels))
-
 
 class _RowLikelihood:
     """All that the rows say about `shared`, with each row's `row_mean` and `row_effects` integrated out."""
 
     def __init__(
-        self,
-        known: KernelMatrices,
-        nugget: float,
-        observed: list[list[int]],
-        answers: list[Floats],
+        self, known: KernelMatrices, nugget: float, observed: list[list[int]], answers: list[Floats]
     ) -> None:
         count = len(known.labels)
         covariance = known.examples + known.labels + nugget * np.eye(count) + _ROW_MEAN_VARIANCE
         self.nugget = nugget
-        self.precision, self.information = (
-            np.zeros((count, count)),
-            np.zeros((count, answers[0].shape[1])),
-        )
+        self.precision = np.zeros((count, count))
+        self.information = np.zeros((count, answers[0].shape[1]))
         self.inverses = []
         self._quadratic_form = self._log_determinant = 0.0
         self._dof = max(sum(len(prompts) - 1 for prompts in observed), 1)
@@ -110,9 +89,8 @@ class _RowLikelihood:
         eigenvalues, eigenvectors = np.linalg.eigh(cholesky.T @ self.precision @ cholesky)
         projections = ((eigenvectors.T @ (cholesky.T @ self.information)) ** 2).sum(axis=1)
         scales = _SHARED_SCALES[:, None]
-        residuals = np.maximum(
-            self._quadratic_form - (projections / (1 / scales + eigenvalues)).sum(axis=1), 1e-12
-        )
+        explained = (projections / (1 / scales + eigenvalues)).sum(axis=1)
+        residuals = np.maximum(self._quadratic_form - explained, 1e-12)
         deviances = self._dof * np.log(residuals) + np.log1p(scales * eigenvalues).sum(axis=1)
         best = deviances.argmin()
         variance = (1 + self.nugget) * residuals[best] / (self._dof * self.information.shape[1])

@@ -45,18 +45,15 @@ class PromptKernel:
         self._label_slots = np.hstack([np.zeros((k, 2)), zones])
         self._label_slots[[0, -1], [0, 1]] = np.sqrt([_FIRST_LABEL_VARIANCE, _LAST_LABEL_VARIANCE])
         shots = np.array(known)
-        self._known_features = (
-            self._example_features(shots).T.tocsr(),
-            self._label_features(shots).T,
-        )
+        self._known_examples = self._example_features(shots).T.tocsr()
+        self._known_labels = self._label_features(shots).T
 
     def __call__(self, prompts: Sequence[Shots]) -> KernelMatrices:
         shots = np.array(prompts)
-        overlap = (self._example_features(shots) @ self._known_features[0]).toarray()
-        examples = (1 - _INTERACTION_WEIGHT) * overlap + _INTERACTION_WEIGHT * np.exp(
-            2 * (overlap - 1)
-        )
-        return KernelMatrices(examples, self._label_features(shots) @ self._known_features[1])
+        overlap = (self._example_features(shots) @ self._known_examples).toarray()
+        interactions = np.exp(2 * (overlap - 1))
+        examples = (1 - _INTERACTION_WEIGHT) * overlap + _INTERACTION_WEIGHT * interactions
+        return KernelMatrices(examples, self._label_features(shots) @ self._known_labels)
 
     def _example_features(self, shots: NDArray[np.intp]) -> Any:
         positions, slots = np.nonzero(self._example_slots)
@@ -68,12 +65,9 @@ class PromptKernel:
         )
 
     def _label_features(self, shots: NDArray[np.intp]) -> Floats:
-        one_hot = (
-            self._labels[shots][:, None] == np.unique(self._labels)[:, None]
-        )  # [., label, place]
+        one_hot = self._labels[shots][:, None] == np.unique(self._labels)[:, None]
         nth = np.arange(1, shots.shape[1] + 1)
-        counts = (one_hot.sum(axis=2, keepdims=True) >= nth) * np.sqrt(
-            _LABEL_COUNT_VARIANCE / nth**1.5
-        )
+        has_nth = one_hot.sum(axis=2, keepdims=True) >= nth
+        counts = has_nth * np.sqrt(_LABEL_COUNT_VARIANCE / nth**1.5)
         features = np.concatenate([counts, one_hot @ self._label_slots], axis=2)
         return np.asarray(self._scale * features.reshape(len(shots), -1))

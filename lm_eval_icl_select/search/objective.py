@@ -48,25 +48,16 @@ class Objective:
     @cached_property
     def _row_weights(self) -> dict[int, float] | None:
         """What getting each row right adds to a metric such as F1, when half of all are right."""
-        metric, search_set = self.problem.metric, self.problem.search_set
+        metric = self.problem.metric
         if metric.is_smoothable:
             return None
-        correct, incorrect = [], []
-        for query in search_set:
-            example = self.problem.queries[query]
-            correct.append(metric.item_if(query, example.label or 0))
-            incorrect.append(
-                metric.item_if(query, ((example.label or 0) + 1) % len(example.choices))
-            )
-        baseline = metric.aggregate(correct + incorrect)
-        gains = (
-            metric.aggregate(
-                [*correct, correct[index], *incorrect[:index], *incorrect[index + 1 :]]
-            )
-            - baseline
-            for index in range(len(search_set))
-        )
-        return {
-            query: max(1e-12, metric.sign * gain)
-            for query, gain in zip(search_set, gains, strict=True)
-        }
+        correct, wrong = [], []
+        for query in self.problem.search_set:
+            label, choices = metric.queries[query].label or 0, metric.queries[query].choices
+            correct.append(metric.item_if(query, label))
+            wrong.append(metric.item_if(query, (label + 1) % len(choices)))
+        baseline, weights = metric.aggregate(correct + wrong), {}
+        for index, query in enumerate(self.problem.search_set):
+            fixed = [*correct, correct[index], *wrong[:index], *wrong[index + 1 :]]
+            weights[query] = max(1e-12, metric.sign * (metric.aggregate(fixed) - baseline))
+        return weights

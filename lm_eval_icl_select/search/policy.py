@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from heapq import nlargest
-from itertools import islice
+from itertools import chain, islice
 from random import Random
 
 from lm_eval_icl_select.core.balance import BalancedDraw
@@ -29,10 +29,10 @@ Proposal = tuple[Shots, list[int]]
 VERSION = 1
 """Part of a run's identity. Raise it with any change to the steps that a search takes."""
 BASELINE_ROUNDS = 6
-_INITIAL_PROMPTS = 16
+_INITIAL_PROMPTS, _MAX_DRAWS = 16, 99
 _PROBE_FRACTION, _MIN_PROBE_ROWS = 1 / 8, 8
 _NUM_PARENTS, _NUM_CHILDREN = 3, 4
-_BEAM_WIDTH, _MUTATIONS_PER_STEP = 6, 96
+_BEAM_WIDTH, _MUTATIONS, _SWAP_PROBABILITY = 6, 96, 0.2
 # A round keeps this share of the parent's first examples, which its children then compute once.
 _FROZEN_FRACTIONS = (0, 1 / 2, 0, 3 / 4)
 _NUM_CONTENDERS = 2
@@ -55,14 +55,15 @@ class Policy:
             return [(shots, self._probe_rows(history, shots, random) + self.problem.held_out)]
         if len(history.tried) < _INITIAL_PROMPTS:
             # Not balanced, so that the surrogate sees what the number of each label does.
-            draws = (tuple(random.sample(range(len(self.problem.pool)), self.k)) for _ in range(99))
-            if shots := next((one for one in draws if one not in history.tried), ()):
-                return [(shots, self._probe_rows(history, shots, random))]
+            for _ in range(_MAX_DRAWS):
+                shots = tuple(random.sample(range(len(self.problem.pool)), self.k))
+                if shots not in history.tried:
+                    return [(shots, self._probe_rows(history, shots, random))]
         posterior = Posterior(history)
         if self._should_stop(history, posterior):
             return []
         children = self._children(history, posterior, random)
-        rows = self._probe_rows(history, tuple(one for shots in children for one in shots), random)
+        rows = self._probe_rows(history, tuple(chain(*children)), random)
         return [*self._race(history, posterior, random), *((shots, rows) for shots in children)]
 
     def _should_stop(self, history: History, posterior: Posterior) -> bool:
@@ -72,24 +73,17 @@ class Policy:
         patience = min(max(_MIN_PATIENCE, since // 2), _MAX_PATIENCE)
         waited = history.rounds - max(since, _INITIAL_PROMPTS)
         is_accuracy = self.problem.metric.has_choices and self.problem.metric.is_smoothable
-        return waited >= patience or (
-            is_accuracy and posterior.estimates[posterior.incumbent] >= _PERFECT_ACCURACY
-        )
+        is_perfect = is_accuracy and posterior.estimates[posterior.incumbent] >= _PERFECT_ACCURACY
+        return waited >= patience or is_perfect
 
     def _race(self, history: History, posterior: Posterior, random: Random) -> list[Proposal]:
         """Half of the guide rows first, and the rest only if the prompt is still in contention."""
         for shots in islice(posterior.estimates, _NUM_CONTENDERS):
             result, search_set = history.results[shots], self.problem.search_set_for(shots)
             if unmeasured := [query for query in search_set if query not in result.answers]:
-                half = math.ceil(len(search_set) / 2) - len(result.answers)
-                return [
-                    (
-                        shots,
-                        self._least_measured_first(history, unmeasured, random)[
-                            : half if half > 0 else None
-                        ],
-                    )
-                ]
+                rows = _least_measured_first(history, unmeasured, random)
+                rows_to_half = math.ceil(len(search_set) / 2) - len(result.answers)
+                return [(shots, rows[:rows_to_half] if rows_to_half > 0 else rows)]
         return []
 
     def _children(self, history: History, posterior: Posterior, random: Random) -> list[Shots]:
@@ -99,9 +93,8 @@ class Policy:
         acquisition = partial(posterior.predict, discount_bias=history.rounds % 2 == 0)
         children: list[Shots] = []
         for _ in range(_NUM_CHILDREN):
-            children += self._beam_search(
-                parent, frozen, acquisition, history.tried.union(children), random
-            )
+            excluded = history.tried.union(children)
+            children += self._beam_search(parent, frozen, acquisition, excluded, random)
         return children
 
     def _beam_search(
@@ -116,11 +109,8 @@ class Policy:
         beam = [start]
         scores: dict[Shots, float] = {}
         for _ in range(min(self.k, 4 + self.k // 8)):
-            mutants = (
-                self._mutate(random.choice(beam), frozen, random)
-                for _ in range(_MUTATIONS_PER_STEP)
-            )
-            if new := [one for one in dict.fromkeys(mutants) if one not in excluded]:
+            mutants = (self._mutate(random.choice(beam), frozen, random) for _ in range(_MUTATIONS))
+            if new := [shots for shots in dict.fromkeys(mutants) if shots not in excluded]:
                 scores.update(zip(new, acquisition(new).tolist(), strict=True))
                 beam = nlargest(_BEAM_WIDTH, new, key=scores.__getitem__)
         return nlargest(1, scores, key=scores.__getitem__)
@@ -128,7 +118,7 @@ class Policy:
     def _mutate(self, shots: Shots, frozen: int, random: Random) -> Shots:
         """Put another example in one place. One that is in the prompt already swaps places."""
         position, mutated = random.randrange(frozen, self.k), list(shots)
-        reorders = self.k > 1 and random.random() < 0.2
+        reorders = self.k > 1 and random.random() < _SWAP_PROBABILITY
         new = random.choice(shots[frozen:] if reorders else range(len(self.problem.pool)))
         if new in shots[:frozen]:
             return shots
@@ -139,13 +129,9 @@ class Policy:
 
     def _probe_rows(self, history: History, shown: Shots, random: Random) -> list[int]:
         size = max(_MIN_PROBE_ROWS, round(_PROBE_FRACTION * len(self.problem.search_set)))
-        return self._least_measured_first(history, self.problem.search_set_for(shown), random)[
-            :size
-        ]
+        return _least_measured_first(history, self.problem.search_set_for(shown), random)[:size]
 
-    def _least_measured_first(
-        self, history: History, queries: Sequence[int], random: Random
-    ) -> list[int]:
-        """The least measured rows first."""
-        counts = Counter(query for result in history.results.values() for query in result.answers)
-        return sorted(random.sample(queries, len(queries)), key=counts.__getitem__)
+
+def _least_measured_first(history: History, queries: Sequence[int], random: Random) -> list[int]:
+    counts = Counter(query for result in history.results.values() for query in result.answers)
+    return sorted(random.sample(queries, len(queries)), key=counts.__getitem__)

@@ -56,7 +56,8 @@ class History:
         for position, query in enumerate(measurement.queries):
             if query in search_set and query not in result.answers:
                 result.answers[query] = self.objective.vector(query, answers[position])
-                result.items += items[position : position + 1]
+                if items:
+                    result.items.append(items[position])
                 result.shortened += measurement.shown[position] < len(shots)
         if len(result.answers) == len(search_set) and result.items:
             result.value = metric.sign * metric.aggregate(result.items)
@@ -106,13 +107,11 @@ class Posterior:
 
         Where the estimates are only a guide to the metric, the metric itself decides.
         """
-        valued = {one: self._results[one].value for one in self.estimates}
-        if known := {shots: value for shots, value in valued.items() if value is not None}:
-            return max(known, key=known.__getitem__)
-        proven = (
-            shots for shots in self.estimates if self._results[shots].half_measured_in is not None
-        )
-        return next(proven, next(iter(self.estimates)))
+        ranked = {shots: self._results[shots] for shots in self.estimates}
+        exact = {shots: value for shots in ranked if (value := ranked[shots].value) is not None}
+        if exact:
+            return max(exact, key=exact.__getitem__)
+        return min(ranked, key=lambda shots: ranked[shots].half_measured_in is None)
 
     def _scores(self, vectors: Floats) -> Floats:
         scores = self._objective.scores(vectors, list(self._rows), self._surrogate.variance)

@@ -11,26 +11,17 @@ from lm_eval_icl_select.selectors.base import Selector
 
 ENTRY_POINT_GROUP = "lm_eval_icl_select.selectors"
 
-# As "file:NAME", because every lm-eval process needs the names, and few need the code.
+# By module, and not imported: every lm-eval process needs the names, and few need the code.
 _BUILT_IN = {
-    "random": "base:RANDOM",
-    "search": "search:SEARCH",
-    "influence": "influence:INFLUENCE",
-    "influence_neg": "influence:INFLUENCE_NEG",
-    "datamodel": "datamodel:DATAMODEL",
-    "datamodel_neg": "datamodel:DATAMODEL_NEG",
-    "best_set": "best_set:BEST_SET",
-    "best_set_neg": "best_set:BEST_SET_NEG",
-    "one_shot": "one_shot:ONE_SHOT",
-    "one_shot_neg": "one_shot:ONE_SHOT_NEG",
-    "similarity": "similarity:SIMILARITY",
-    "similarity_neg": "similarity:SIMILARITY_NEG",
-    "perplexity": "perplexity:PERPLEXITY",
-    "perplexity_neg": "perplexity:PERPLEXITY_NEG",
-    "maxig": "maxig:MAXIG",
-    "cbs_maxig": "maxig:CBS_MAXIG",
-    "max_entropy": "maxig:MAX_ENTROPY",
-    "cbs_max_entropy": "maxig:CBS_MAX_ENTROPY",
+    "base": ["random"],
+    "search": ["search"],
+    "influence": ["influence", "influence_neg"],
+    "datamodel": ["datamodel", "datamodel_neg"],
+    "best_set": ["best_set", "best_set_neg"],
+    "one_shot": ["one_shot", "one_shot_neg"],
+    "similarity": ["similarity", "similarity_neg"],
+    "perplexity": ["perplexity", "perplexity_neg"],
+    "maxig": ["maxig", "cbs_maxig", "max_entropy", "cbs_max_entropy"],
 }
 
 
@@ -38,8 +29,9 @@ class _SelectorRegistry(Mapping[str, Selector]):
     @cached_property
     def _entries(self) -> dict[str, EntryPoint]:
         entries = {
-            name: EntryPoint(name, f"{__name__}.{target}", ENTRY_POINT_GROUP)
-            for name, target in _BUILT_IN.items()
+            name: EntryPoint(name, f"{__name__}.{module}:{name.upper()}", ENTRY_POINT_GROUP)
+            for module, names in _BUILT_IN.items()
+            for name in names
         }
         for entry in entry_points(group=ENTRY_POINT_GROUP):
             entries.setdefault(entry.name, entry)

@@ -124,7 +124,9 @@ class Selector:
         return self.has_metric or "embeddings" in self.needs
 
     def negative(self) -> Selector:
-        return replace(self, picks_worst=True)
+        end = "lowest" if self.higher_is_better else "highest"
+        description = f"Negative control: the examples with the {end} {self.score_name or 'score'}"
+        return replace(self, picks_worst=True, description=description)
 
 
-RANDOM = Selector(score=None, score_name=None, needs=())
+RANDOM = Selector(None, None, needs=(), description="Random examples, balanced by label (baseline)")

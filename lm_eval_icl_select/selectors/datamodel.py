@@ -28,5 +28,10 @@ def datamodel_weights(evidence: Evidence) -> Scoring:
     return Scoring(estimates, diagnostics=diagnostics)
 
 
-DATAMODEL = Selector(datamodel_weights, "weight", needs=("subsets",))
+DATAMODEL = Selector(
+    datamodel_weights,
+    "weight",
+    needs=("subsets",),
+    description="Largest weights in a linear model of the dev metric of random subsets",
+)
 DATAMODEL_NEG = DATAMODEL.negative()

@@ -15,13 +15,14 @@ import math
 
 import numpy as np
 
+from lm_eval_icl_select.analysis.subsets import influence
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
 
 
 def influences(evidence: Evidence) -> Scoring:
     run = evidence.runs["subsets"]
     shape = (len(evidence.pool), len(run.queries))
-    count_with, sum_with = np.zeros(shape, dtype=int), np.zeros(shape)
+    count_with, sum_with = np.zeros(shape), np.zeros(shape)
     total_by_query = np.zeros(shape[1])
     subsets_with, subset_sum_with = np.zeros(shape[0], dtype=int), np.zeros(shape[0])
     subsets, sum_of_squares = 0, 0.0
@@ -42,28 +43,31 @@ def influences(evidence: Evidence) -> Scoring:
         comparable = (count_with[index] > 0) & (count_with[index] < subsets)
         if not comparable.any():
             return Estimate(subsets=count)
-        times, sums = count_with[index, comparable], sum_with[index, comparable]
-        difference = sums / times - (total_by_query[comparable] - sums) / (subsets - times)
+        counts, sums = count_with[index, comparable], sum_with[index, comparable]
+        by_query = influence(counts, sums, subsets, total_by_query[comparable])
         total_with, total = float(subset_sum_with[index]), float(total_by_query.sum())
-        error = _pooled_error(
-            count, total_with, subsets - count, total - total_with, sum_of_squares
-        )
+        error = _pooled_error(count, total_with, subsets, total, sum_of_squares)
         # Rounded so that equal influences tie, and the tie is not broken by float error.
-        score = round(float(difference.mean()), 12) + 0.0
+        score = round(float(by_query.mean()), 12) + 0.0
         return Estimate(score, None if error is None else error / shape[1], count)
 
     return Scoring([estimate(index) for index in range(len(evidence.pool))])
 
 
 def _pooled_error(
-    count_with: int, sum_with: float, count_without: int, sum_without: float, sum_of_squares: float
+    count_with: int, sum_with: float, count: int, total: float, sum_of_squares: float
 ) -> float | None:
-    dof = count_with + count_without - 2
+    count_without, sum_without, dof = count - count_with, total - sum_with, count - 2
     if not (count_with and count_without and dof):
         return None
     residual = sum_of_squares - sum_with**2 / count_with - sum_without**2 / count_without
     return math.sqrt(max(residual, 0) / dof * (1 / count_with + 1 / count_without))
 
 
-INFLUENCE = Selector(influences, "influence", needs=("subsets",))
+INFLUENCE = Selector(
+    influences,
+    "influence",
+    needs=("subsets",),
+    description="Examples whose presence in random subsets raises the dev metric most",
+)
 INFLUENCE_NEG = INFLUENCE.negative()

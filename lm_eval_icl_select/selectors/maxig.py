@@ -53,14 +53,27 @@ def _entropy(log_weights: ArrayLike) -> float:
 
 
 MAXIG = Selector(
-    entropies, "entropy", needs=("zero_shot",), reads_labels=False, higher_is_better=False
-)
-CBS_MAXIG = Selector(
-    calibrated_entropies,
-    "calibrated entropy",
-    needs=("zero_shot", "content_free"),
+    entropies,
+    "entropy",
+    needs=("zero_shot",),
     reads_labels=False,
     higher_is_better=False,
+    description="Inputs with the lowest zero-shot label entropy; needs no labels",
 )
-MAX_ENTROPY = replace(MAXIG, higher_is_better=True)
-CBS_MAX_ENTROPY = replace(CBS_MAXIG, higher_is_better=True)
+CBS_MAXIG = replace(
+    MAXIG,
+    score=calibrated_entropies,
+    score_name="calibrated entropy",
+    needs=("zero_shot", "content_free"),
+    description="Like maxig, after calibrating away the template's label bias",
+)
+MAX_ENTROPY = replace(
+    MAXIG,
+    higher_is_better=True,
+    description="Inputs with the highest zero-shot label entropy (baseline for maxig)",
+)
+CBS_MAX_ENTROPY = replace(
+    CBS_MAXIG,
+    higher_is_better=True,
+    description="Inputs with the highest calibrated entropy (baseline for cbs_maxig)",
+)

@@ -23,5 +23,10 @@ def one_shot_scores(evidence: Evidence) -> Scoring:
     return Scoring(estimates)
 
 
-ONE_SHOT = Selector(one_shot_scores, "accuracy", needs=("one_shot",))
+ONE_SHOT = Selector(
+    one_shot_scores,
+    "accuracy",
+    needs=("one_shot",),
+    description="Examples that do best on dev when shown alone",
+)
 ONE_SHOT_NEG = ONE_SHOT.negative()

@@ -18,5 +18,11 @@ def perplexities(evidence: Evidence) -> Scoring:
     return Scoring([Estimate(by_id.get(example.id)) for example in evidence.pool])
 
 
-PERPLEXITY = Selector(perplexities, "perplexity", needs=("perplexity",), higher_is_better=False)
+PERPLEXITY = Selector(
+    perplexities,
+    "perplexity",
+    needs=("perplexity",),
+    higher_is_better=False,
+    description="Examples with the lowest perplexity under the model",
+)
 PERPLEXITY_NEG = PERPLEXITY.negative()

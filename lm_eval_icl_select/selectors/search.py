@@ -28,15 +28,16 @@ def best_prompt(evidence: Evidence) -> Scoring:
             held_out_runs[tuple(measurement.shots)] = measurement
             continue
         history.add(measurement)
-        warm_start_prompts += measurement.round == 0
-        if 0 < measurement.round <= BASELINE_ROUNDS:
+        if measurement.round == 0:
+            warm_start_prompts += 1
+        elif measurement.round <= BASELINE_ROUNDS:
             baselines.append(measurement)
 
     posterior = Posterior(history)
-    best_estimate: dict[int, float] = {}
+    scores: dict[int, float] = {}
     for shots, estimate in posterior.estimates.items():
         for index in shots:
-            best_estimate.setdefault(index, estimate)
+            scores.setdefault(index, estimate)
     counts = Counter(index for shots in history.tried for index in shots)
     diagnostics = {
         "prompts_tried": len(history.tried),
@@ -45,9 +46,7 @@ def best_prompt(evidence: Evidence) -> Scoring:
         "held_aside_rows": len(history.problem.held_out),
         **_gain(run, held_out_runs.get(posterior.incumbent), baselines),
     }
-    estimates = [
-        Estimate(best_estimate.get(one), None, counts[one]) for one in range(len(evidence.pool))
-    ]
+    estimates = [Estimate(scores.get(i), None, counts[i]) for i in range(len(evidence.pool))]
     return Scoring(estimates, posterior.incumbent, diagnostics)
 
 
@@ -61,7 +60,8 @@ def _gain(
         items = dict(zip(measurement.queries, run.metric.items(measurement), strict=True))
         return run.metric.row_values([items[query] for query in held_out_run.queries])
 
-    selected, *random = table = np.array([held_out(one) for one in (held_out_run, *baselines)])
+    table = np.array(list(map(held_out, (held_out_run, *baselines))))
+    selected, random = table[0], list(table[1:])
     gain = Mean.of(run.metric.sign * (selected - random), run.metric.is_binary(table.flat))
     low, high = gain.interval(lowest=-1)
     return {
@@ -74,4 +74,11 @@ def _gain(
     }
 
 
-SEARCH = Selector(best_prompt, "best estimate", needs=("search",), keeps_order=True, picks_set=True)
+SEARCH = Selector(
+    best_prompt,
+    "best estimate",
+    needs=("search",),
+    keeps_order=True,
+    picks_set=True,
+    description="Bayesian optimisation of the examples and their order, on dev",
+)

@@ -30,5 +30,10 @@ def mean_cosines(evidence: Evidence) -> Scoring:
     return Scoring([estimate(example.id) for example in evidence.pool])
 
 
-SIMILARITY = Selector(mean_cosines, "mean cosine", needs=("embeddings",))
+SIMILARITY = Selector(
+    mean_cosines,
+    "mean cosine",
+    needs=("embeddings",),
+    description="Examples whose sentence embeddings are closest to the dev inputs",
+)
 SIMILARITY_NEG = SIMILARITY.negative()

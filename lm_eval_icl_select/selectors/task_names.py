@@ -18,10 +18,8 @@ def tag_name(template: str) -> str:
 
 
 def explain_unknown(name: str, templates: Collection[str]) -> str:
-    template = max(
-        (known for known in templates if name.startswith(f"{known}_")), key=len, default=None
-    )
-    if template:
+    matches = [template for template in templates if name.startswith(f"{template}_")]
+    if template := max(matches, key=len, default=None):
         return f"In {name}: {explain_unknown_selector(name.removeprefix(f'{template}_'))}"
     tasks = [task_name(template, selector) for template in templates for selector in SELECTORS]
     return (
