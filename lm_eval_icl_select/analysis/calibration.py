@@ -31,8 +31,9 @@ class Calibrator:
         return cls((logsumexp(content_free, axis=0) - logsumexp(content_free)).tolist())
 
     def calibrate(self, loglikelihoods: Sequence[float]) -> list[float]:
+        """Return each label's log-likelihood minus its log bias."""
         return [value - bias for value, bias in zip(loglikelihoods, self.log_bias, strict=True)]
 
     def predict(self, loglikelihoods: Sequence[float]) -> int:
-        """The index of the most likely label after calibration."""
+        """Return the index of the most likely label after calibration."""
         return int(np.argmax(self.calibrate(loglikelihoods)))

@@ -1,4 +1,4 @@
-"""What a prompt's answers on dev are worth. Computed from the log, so changing it costs nothing."""
+"""Metrics on dev. They are computed from the run log, so changing one needs no model call."""
 
 from __future__ import annotations
 
@@ -16,20 +16,26 @@ _JACKKNIFE_GROUPS = 50
 
 
 def heading(metric: str, higher_is_better: bool) -> str:
-    """For a column or an axis."""
+    """Return a metric's name as a column heading or an axis label."""
     name = "Accuracy" if metric in ("acc", "acc_calibrated") else metric
     return name if higher_is_better else f"{name} (lower is better)"
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Accuracy, and the base of the others. Each row gives an item, and items are aggregated."""
+    """Accuracy, and the base class of the other metrics.
+
+    As in lm-eval, each row gives an item, such as 1.0 for a correct answer, and the items are
+    aggregated into the metric.
+    """
 
     queries: Sequence[Example]
+    """The rows that measurements refer to by index."""
     name: str = "acc"
 
     @property
     def title(self) -> str:
+        """The name of what `overall` returns, for use in a sentence."""
         name = "accuracy" if self.name == "acc" else self.name
         return name if self.higher_is_better else f"negated {name}"
 
@@ -39,6 +45,7 @@ class Metric:
 
     @property
     def has_choices(self) -> bool:
+        """Whether the model scores answer choices, as opposed to generating text."""
         return True
 
     @property
@@ -47,56 +54,66 @@ class Metric:
 
     @property
     def sign(self) -> int:
+        """The factor, 1 or -1, that makes a higher value better."""
         return 1 if self.higher_is_better else -1
 
     @property
     def is_mean(self) -> bool:
-        """False for one such as F1, which a single row does not have."""
+        """Whether the metric is a mean over rows. F1, for example, is not."""
         return True
 
     @property
     def is_smoothable(self) -> bool:
-        """Whether `search_signal` decides it, so that a search needs nothing else."""
+        """Whether `search_signal` determines the metric, so that a search needs nothing else."""
         return True
 
     @property
     def identity(self) -> object:
-        """None for accuracy. Otherwise it changes with the metric's definition."""
+        """A value for run ids that changes with the metric's definition. None for accuracy."""
         return None if self.name == "acc" else self.name
 
     def items(self, measurement: Measurement) -> list[Any]:
+        """Return the item of each query in the measurement."""
         answers = zip(measurement.queries, measurement.values, strict=True)
         return [self._item(values, self.queries[query].label) for query, values in answers]
 
     def item_in(self, results: Mapping[str, Any]) -> Any:
-        """From all that the harness reports for a row."""
+        """Pick this metric's item from the results that lm-eval reports for a row."""
         return results[self.name]
 
     def aggregate(self, items: Sequence[Any]) -> float:
+        """Return the metric's value for these items."""
         return fmean(items)
 
     def search_signal(self, measurement: Measurement) -> list[list[float]]:
-        """For each query: a figure for each choice, or with no choices one to be raised."""
+        """Return what a search models for each query.
+
+        That is a score for each choice or, on a task without choices, one value to maximise.
+        """
         return measurement.values
 
     def item_if(self, query: int, choice: int) -> Any:
-        """The item of a model that is sure of `choice`."""
+        """Return the item that `query` would get if the model were certain of `choice`."""
         return float(choice == self.queries[query].label)
 
     def overall(self, measurement: Measurement) -> float:
-        """Higher is better, as in `by_query`: a metric such as perplexity is negated."""
+        """Return the measurement's metric, negated if lower is better (as for perplexity)."""
         return self.sign * self.aggregate(self.items(measurement))
 
     def by_query(self, measurement: Measurement) -> list[float]:
-        """Their mean is `overall`. If the metric is not a mean, each is `overall`."""
+        """Return a value for each query, signed like `overall`, whose mean is `overall`.
+
+        If the metric is not a mean, every value equals `overall`.
+        """
         if not self.is_mean:
             return [self.overall(measurement)] * len(measurement.queries)
         return [self.sign * float(item) for item in self.items(measurement)]
 
     def row_values(self, items: Sequence[Any]) -> list[float]:
-        """Figures whose mean is the aggregate, and whose spread gives its standard error.
+        """Return values whose mean is the aggregate, and whose spread gives its standard error.
 
-        They are the items, or else jackknife pseudo-values for groups of rows.
+        For a mean, these are the items. Otherwise they are jackknife pseudo-values for groups of
+        rows.
         """
         if self.is_mean:
             return [float(item) for item in items]
@@ -112,7 +129,7 @@ class Metric:
         ]
 
     def is_binary(self, items: Iterable[Any]) -> bool:
-        """Whether each row is simply right or wrong."""
+        """Whether the metric is a mean of items that are all 0 or 1."""
         return self.is_mean and all(item in (0, 1) for item in items)
 
     def _item(self, values: list[float], label: int | None) -> float:
@@ -121,7 +138,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class Probability(Metric):
-    """The right choice's share of the probability of all the choices."""
+    """The mean probability of the correct choice, normalised over the choices."""
 
     name: str = "probability"
 

@@ -1,4 +1,4 @@
-"""How many of their best or worst examples two models share (Nguyen and Wong 2023, section 4.2)."""
+"""The overlap between two models' best or worst examples (Nguyen and Wong 2023, section 4.2)."""
 
 from __future__ import annotations
 
@@ -13,23 +13,30 @@ from lm_eval_icl_select.analysis.uncertainty import ALPHA
 
 @dataclass(frozen=True)
 class Overlap:
+    """The overlap of two top quintiles, with a hypergeometric test against chance."""
+
     size: int
-    """A fifth of the examples that both models have a score for."""
+    """The size of a quintile of the examples that both models have a score for."""
     shared: int
+    """The number of examples that are in both top quintiles."""
     chance: float
+    """The expected value of `shared` if the two rankings were unrelated."""
     chance_interval: tuple[float, float]
     p_value: float
 
 
 def top_overlap(first: Mapping[str, float], second: Mapping[str, float]) -> Overlap | None:
-    """Of the highest-scored fifths. None if the two have under ten examples in common."""
+    """Compare the top quintiles of two mappings from example ids to scores.
+
+    Returns None if they have fewer than ten examples in common.
+    """
     common, random = sorted(first.keys() & second.keys()), Random(0)
     size = len(common) // 5
     if size < 2:
         return None
 
     def top(scores: Mapping[str, float]) -> set[str]:
-        # Ties go by lot. By id, they would fall the same way for both, and pass for agreement.
+        # Ties break at random. Breaking them by id would look like agreement between the models.
         return set(sorted(random.sample(common, len(common)), key=scores.__getitem__)[-size:])
 
     shared, null_distribution = (

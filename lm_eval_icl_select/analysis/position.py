@@ -1,8 +1,8 @@
 """The influence of each example at each position (Nguyen and Wong 2023, section 4.5).
 
-The examples are in k groups, and a prompt takes one from each. A block of prompts shows every
-example once, with the groups in one order. If order did not matter, the blocks' orders could be
-shuffled, which gives an exact test.
+The examples are split into k groups, and a prompt takes one example from each. A block of prompts
+shows every example once, with the groups in one order. If order did not matter, the blocks' orders
+would be exchangeable, which gives an exact permutation test.
 """
 
 from __future__ import annotations
@@ -24,26 +24,33 @@ _MIN_BLOCKS = 24
 
 @dataclass(frozen=True)
 class Trend:
+    """An effect by position in the prompt, with a test of the last position against the first."""
+
     by_example: Values
-    """[examples, k]"""
+    """The effect of each example at each position, [examples, k]."""
     means: Values
+    """The mean effect at each position, [k]."""
     half_widths: Values
+    """The half-width of each mean's 95% confidence interval, [k]."""
     difference: float
-    """The last position's mean, less the first's."""
+    """The last position's mean minus the first's."""
     half_width: float
+    """The 95th percentile of the absolute difference when the blocks' orders are shuffled."""
     p_value: float
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The design of the experiment: which example is at which position of which prompt."""
+
     places: NDArray[np.intp]
-    """[blocks, k]: the position of each group."""
+    """The position of each group in each block, [blocks, k]."""
     prompt_of: NDArray[np.intp]
-    """[blocks, k, examples in a group]: which of the block's prompts shows each example."""
+    """Which of its block's prompts shows each example, [blocks, k, group size]."""
 
     @classmethod
     def draw(cls, examples: int, k: int, seed: int) -> Layout:
-        """Every order up to k=4, and beyond that the rotations of a few random ones."""
+        """Draw a design: every order up to k=4, or else the rotations of a few random orders."""
         random, size = np.random.default_rng(seed % 2**32), examples // k
         if k <= 4:
             orders = [np.array(order) for order in permutations(range(k))]
@@ -55,7 +62,7 @@ class Layout:
         return cls(np.array(orders), random.permuted(in_order, axis=2))
 
     def prompts(self) -> list[list[int]]:
-        """Block by block, each as its examples' numbers."""
+        """Return the prompts block by block, each as a list of example indices."""
         _, k, size = self.prompt_of.shape
         indices = self.prompt_of.argsort(axis=2) + size * np.arange(k)[:, None]
         ordered = np.take_along_axis(indices, self.places.argsort(axis=1)[..., None], axis=1)
@@ -63,17 +70,20 @@ class Layout:
         return prompts
 
     def influence(self, metric: Values) -> Trend:
-        """From each prompt's metric. The means are of the influences' sizes."""
+        """Return the influences by position, given each prompt's metric.
+
+        The trend's means are of the absolute influences.
+        """
         blocks, k, _ = self.prompt_of.shape
-        # The mean with an example, less the mean of all, is this share of Eq. 1's difference.
+        # The mean with an example minus the overall mean is Eq. 1's difference times this scale.
         scale = 1 - blocks / k / len(metric)
         excess = (metric - metric.mean()) / scale
         return self._trend(excess[self._prompt_indices], np.abs)
 
     def pull(self, predicted: Values, labels: NDArray[np.intp]) -> Trend:
-        """How much more often than usual an example's own label is predicted.
+        """Return, by position, how much more often than average an example's label is predicted.
 
-        `predicted` is [prompts, labels], as shares of the rows.
+        `predicted` is the fraction of rows that get each label, [prompts, labels].
         """
         excess = predicted - predicted.mean(axis=0)
         example_labels = labels.reshape(self.prompt_of.shape[1:])
@@ -81,10 +91,12 @@ class Layout:
 
     @property
     def _prompt_indices(self) -> NDArray[np.intp]:
+        """`prompt_of`, as indices into the list of all prompts."""
         blocks, _, size = self.prompt_of.shape
         return self.prompt_of + np.arange(0, blocks * size, size).reshape(-1, 1, 1)
 
     def _trend(self, effects: Values, transform: Callable[[Values], Values]) -> Trend:
+        """Summarise `effects`, [blocks, k, group size]. `transform` applies before each mean."""
         blocks, k, _ = effects.shape
 
         def effects_at(position: int, places: NDArray[np.intp]) -> Values:

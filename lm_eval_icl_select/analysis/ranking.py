@@ -11,21 +11,27 @@ from lm_eval_icl_select.analysis.uncertainty import ranks
 
 
 class Ranking(BaseModel, frozen=True):
+    """The mean rank of each selector."""
+
     groups: int
-    """How many combinations of model, template and k the means are over."""
+    """The number of combinations of model, template and k that the means are over."""
     mean_rank: dict[str, float]
-    """Best first."""
+    """The mean rank by selector name, best first."""
 
 
 def is_negative(selector: str) -> bool:
+    """Whether the name is that of a negative control, which picks the worst examples."""
     return selector.endswith("_neg")
 
 
 def rank_selectors(groups: Sequence[Mapping[str, float]], negative: bool) -> Ranking:
-    """Each group maps selectors to figures of merit. Negative selectors rank lowest first.
+    """Rank the positive selectors, or else the negative ones, together with `random`.
 
-    Ranks among different rivals cannot be averaged. So of the sets of selectors that occur, the
-    one that covers the most results is ranked, in the groups that hold all of it.
+    Each group maps selector names to metric values for one model, template and k. Negative
+    selectors rank lowest first.
+
+    Ranks among different competitors cannot be averaged. So this takes the set of selectors that
+    covers the most results, and ranks it in the groups that contain the whole set.
     """
 
     def is_ranked(name: str) -> bool:

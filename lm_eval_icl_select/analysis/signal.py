@@ -1,13 +1,13 @@
-"""Whether the influences of a run are more than noise, and how many subsets would make them so.
+"""A test of whether a run's influences exceed noise, and the subsets needed to rely on them.
 
-If it did not matter which examples a subset held, the subsets' scores could be shuffled. So the
-influences' spread is compared with its spread under shuffling, as a ratio. If an example is in c
-subsets, and its own effect has a share s of the variance of their scores,
+If it did not matter which examples a subset held, the subsets' metrics would be exchangeable. So
+the test takes the ratio of the influences' variance to their variance under shuffling. If an
+example is in c subsets, and its effect explains a fraction s of the variance of their metrics,
 
     ratio       = 1 + (c - 1) s
     reliability = c s / ratio
 
-The reliability is the correlation to expect with a second run of this length on the same dev rows.
+The reliability is the expected correlation with a second run of this length on the same dev rows.
 """
 
 from __future__ import annotations
@@ -27,19 +27,23 @@ _MIN_EXAMPLES = 3
 
 @dataclass(frozen=True)
 class Signal:
+    """The result of testing a run's influences against noise."""
+
     subsets: int
     coverage: float
-    """The mean number of subsets of the examples that were shown."""
+    """c: the mean number of subsets per example, among the examples that were shown."""
     halves: tuple[Values, Values]
-    """The influences from the even and from the odd subsets, of the examples that are in both."""
+    """The influences from the even and from the odd subsets, for the examples that are in both."""
     noise: float
     """The standard deviation that influences would have by chance."""
     p_value: float
     ratio: float
+    """The influences' variance divided by their variance under shuffling."""
     ratio_interval: tuple[float, float]
 
     @property
     def is_signal(self) -> bool:
+        """Whether the influences vary significantly more than noise would."""
         return self.p_value < ALPHA and self.ratio > 1
 
     @property
@@ -48,18 +52,19 @@ class Signal:
         return self.coverage * fraction / (1 + (self.coverage - 1) * fraction)
 
     def subsets_needed(self, ratio: float) -> float:
-        """In all, for the wanted reliability, if `ratio` is the true one."""
+        """Return the total subsets that give `WANTED_RELIABILITY`, if `ratio` is the true ratio."""
         if not (fraction := self._variance_fraction(ratio)):
             return math.inf
         coverage = WANTED_RELIABILITY / (1 - WANTED_RELIABILITY) * (1 - fraction) / fraction
         return math.ceil(self.subsets * coverage / self.coverage)
 
     def _variance_fraction(self, ratio: float) -> float:
+        """Solve the module's first equation for s, clipped to [0, 1]."""
         return min(max(ratio - 1, 0) / (self.coverage - 1), 1) if self.coverage > 1 else 0
 
 
 def signal_in(table: SubsetTable) -> Signal | None:
-    """None if too few examples were shown twice for the run to check itself."""
+    """Test the table's influences. Returns None if too few examples are in both halves of it."""
     if len(table) < 4:
         return None
     halves = np.array([table[0::2].influences(), table[1::2].influences()])
@@ -69,7 +74,7 @@ def signal_in(table: SubsetTable) -> Signal | None:
     centred = (table.metric - table.metric.mean()).round(12)
     counts = table.weighted_counts
     squares = np.asarray(table.membership.power(2).sum(axis=0)).ravel()
-    # An example's sum of centred scores has this variance under shuffling, in units of theirs.
+    # The variance of an example's sum of centred metrics under shuffling, divided by `variance`.
     null_variance = squares - counts**2 / len(table)
     usable = null_variance > 1e-9
     by_example, variance = table.membership.T.tocsr()[usable], centred.var(ddof=1)

@@ -1,7 +1,7 @@
-"""Send requests through one of lm-eval's API backends, and check each reply.
+"""A client that sends requests through one of lm-eval's API backends, and checks each reply.
 
 Concurrent requests go through lm-eval's sequential client, one in each thread. Its asynchronous
-client cannot start inside a running event loop, ignores proxy variables, refuses a URL with a
+client cannot start inside a running event loop, ignores proxy variables, rejects a URL with a
 login, and leaves EOS out of the stop list.
 
 This file uses `_concurrent`, `_batch_size` and `_header`, private names of lm-eval.
@@ -29,33 +29,38 @@ from lm_eval_icl_select.backends import replies
 from lm_eval_icl_select.backends.replies import BadReplyError
 from lm_eval_icl_select.errors import IclSelectError
 
-# In seconds, as lm-eval waits. The last one repeats.
+# Seconds before each retry, as in lm-eval. Later retries use the last value.
 RETRY_WAITS = (1, 1, 2, 4, 8, 10)
 _MAX_RETRY_AFTER = 120
 _EXCERPT_LENGTH = 300
 _OPENAI_MODULE = "lm_eval.models.openai_completions"
-# lm-eval refuses a request that it cannot send with one of the last two.
+# lm-eval raises one of the last two for a request that it cannot send.
 _NOT_RETRIED = (IclSelectError, NotImplementedError, AssertionError)
 
 
 def is_api_backend(lm: LM) -> bool:
+    """Whether `lm` is one of lm-eval's `TemplateAPI` backends. This does not import them."""
     module = sys.modules.get("lm_eval.models.api_models")
     return module is not None and isinstance(lm, module.TemplateAPI)
 
 
 def counts_reply_tokens(lm: LM) -> bool:
-    """Whether `send` can see that a reply lacks a token."""
+    """Whether `send` can detect a reply that lacks a token's log-probability."""
     return is_api_backend(lm) and lm.parse_logprobs.__module__ == _OPENAI_MODULE
 
 
 def connection_arguments(lm: LM) -> dict[str, Any]:
-    """The arguments of a loaded backend that may hold a key, for `redact`."""
+    """Return the arguments of a loaded backend that may hold an API key, for `redact`."""
     names = ("model", "base_url", "auth_token", "api_key", "header", "_header")
     return {name: value for name in names if (value := vars(lm).get(name))}
 
 
 def send(lm: LM, requests: Sequence[Instance], on_progress: Callable[[int], object]) -> list[Any]:
-    """The answer to each request, all of one type. Raises what the last try of one raised."""
+    """Send requests of one type, with retries, and return their answers in order.
+
+    `on_progress` is called with the size of each finished batch. If a request fails on every
+    attempt, its last error is raised.
+    """
     client = copy.copy(lm)
     client._concurrent = client.max_retries = 1
     client.model_call = partial(_checked_call, lm)
@@ -86,7 +91,7 @@ def send(lm: LM, requests: Sequence[Instance], on_progress: Callable[[int], obje
 
 
 def _batches(requests: Sequence[Instance], size: int) -> list[list[int]]:
-    """Indices of the requests to send together, which need the same generation settings."""
+    """Split the requests' indices into batches whose requests have equal generation settings."""
     groups: dict[str, list[int]] = {}
     for index, request in enumerate(requests):
         settings = repr(request.args[1]) if request.request_type == "generate_until" else ""
@@ -95,7 +100,10 @@ def _batches(requests: Sequence[Instance], size: int) -> list[list[int]]:
 
 
 def _with_retries(call: Callable[[], list[Any]], lm: LM, stopped: threading.Event) -> list[Any]:
-    """Gives no answers once `stopped` is set, and sets it when it fails for good."""
+    """Return the result of `call`, retrying it after a failure.
+
+    The final failure sets `stopped`. Once any thread has set it, this returns an empty list.
+    """
     for attempt in count(1):
         if stopped.is_set():
             break
@@ -107,12 +115,13 @@ def _with_retries(call: Callable[[], list[Any]], lm: LM, stopped: threading.Even
             if attempt >= lm.max_retries or isinstance(error, _NOT_RETRIED):
                 stopped.set()
                 raise
-            logger.warning("A request failed, and is tried again. %s", _excerpt(error, lm))
+            logger.warning("A request failed and will be retried. %s", _excerpt(error, lm))
             stopped.wait(_seconds_to_wait(attempt, error))
     return []
 
 
 def _seconds_to_wait(attempt: int, error: Exception) -> float:
+    """Return the backoff for this attempt, or the server's Retry-After if that is longer."""
     headers = getattr(getattr(error, "response", None), "headers", None) or {}
     retry_after = str(headers.get("Retry-After", ""))
     requested = min(int(retry_after), _MAX_RETRY_AFTER) if retry_after.isdecimal() else 0
@@ -120,6 +129,7 @@ def _seconds_to_wait(attempt: int, error: Exception) -> float:
 
 
 def _checked_call(lm: LM, messages: Sequence[Any], *, generate: bool = True, **kwargs: Any) -> Any:
+    """Call `lm.model_call`, and raise `BadReplyError` if the reply holds no answer."""
     try:
         reply = lm.model_call(messages=messages, generate=generate, **kwargs)
     except json.JSONDecodeError as error:
@@ -137,5 +147,6 @@ def _checked_call(lm: LM, messages: Sequence[Any], *, generate: bool = True, **k
 
 
 def _excerpt(reply: object, lm: LM) -> str:
+    """Return the start of a reply or an error on one line, with secrets redacted."""
     # Redacted before it is cut, because half a key would not be recognised.
     return " ".join(redact(str(reply), connection_arguments(lm)).split())[:_EXCERPT_LENGTH]

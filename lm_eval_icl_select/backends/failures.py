@@ -1,4 +1,4 @@
-"""Report a failure of someone else's code as one error, with no secret in it."""
+"""The conversion of any backend failure into one `ModelError`, with secrets redacted."""
 
 from __future__ import annotations
 
@@ -22,7 +22,15 @@ _REQUEST_LOGGERS = (
 
 @contextmanager
 def as_model_error(summary: str, next_step: str, model_args: Mapping[str, Any]) -> Iterator[None]:
-    """Backends raise anything, and their messages may quote a URL or a key."""
+    """Re-raise third-party exceptions in the block as `ModelError`, and redact lm-eval's logs.
+
+    Backends may raise anything, and their messages may quote a URL or an API key.
+
+    Args:
+        summary: The message's first sentence, which says what failed.
+        next_step: The message's last line, which says what the user can do.
+        model_args: The backend's arguments, whose secrets are redacted.
+    """
 
     def without_secrets(record: logging.LogRecord) -> bool:
         record.msg, record.args = redact(record.getMessage(), model_args), ()

@@ -1,6 +1,7 @@
-"""Tell a server's answer from a failure that it sent with HTTP status 200.
+"""Checks that detect a failure which a server sent with HTTP status 200.
 
-lm-eval reads such a failure as an empty text, and a reply that lacks a token as a smaller sum.
+lm-eval would read such a failure as an empty text, and a reply that lacks a token as a sum over
+fewer tokens.
 """
 
 from __future__ import annotations
@@ -27,11 +28,14 @@ _OTHER_OUTPUT = ("reasoning", "reasoning_content", "refusal", "tool_calls")
 
 
 class BadReplyError(Exception):
-    """A reply that holds no answer. The next one may."""
+    """A reply that holds no answer. A retry may succeed.
+
+    The message completes the sentence "The server's reply ...".
+    """
 
 
 def check_not_an_error(reply: Any) -> None:
-    """What holds for every API."""
+    """Reject a reply that is empty, reports an error or has no choices. This suits any API."""
     if not reply:
         raise BadReplyError("is empty")
     for body in _bodies(reply):
@@ -42,7 +46,7 @@ def check_not_an_error(reply: Any) -> None:
 
 
 def check_generations(reply: Any, prompts: int, is_chat: bool) -> None:
-    """Check a reply in OpenAI's format. An empty text is an answer, and a missing one is not."""
+    """Check that an OpenAI-format reply has a text for each prompt. An empty text is valid."""
     for choice in _choices(reply, prompts):
         message = choice.get("message")
         message = message if isinstance(message, Mapping) else {}
@@ -77,7 +81,7 @@ def _bodies(reply: Any) -> list[Any]:
 
 
 def _choices(reply: Any, prompts: int) -> list[Mapping[str, Any]]:
-    """The reply's choices, in the order of the prompts."""
+    """Return the entries of the API's `choices` field in prompt order, after checking them."""
     ordered = []
     for body in _bodies(reply):
         choices = body.get("choices") if isinstance(body, Mapping) else None

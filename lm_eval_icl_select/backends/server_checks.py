@@ -1,6 +1,6 @@
-"""Give our tasks' requests in `lm_eval.evaluate` the checks that scoring has.
+"""The reply checks of scoring, applied to this package's requests in `lm_eval.evaluate`.
 
-A task cannot wrap the harness's call to the model, so it replaces that method of the model for one
+A task cannot wrap lm-eval's call to the model, so it replaces that method of the model for one
 call. The requests of other tasks go to the stock method.
 """
 
@@ -18,7 +18,7 @@ from lm_eval_icl_select.backends.requests import answers_to, is_server
 
 
 def check_server_answers(model: LM | CachingLM, requests: Sequence[Instance]) -> None:
-    """Have the evaluation under way check the answers to `requests`, if a server gives them."""
+    """If the model is a server, make the current evaluation check its answers to `requests`."""
     if not requests or not is_server(model):
         return
     name = requests[0].request_type
@@ -30,12 +30,15 @@ def check_server_answers(model: LM | CachingLM, requests: Sequence[Instance]) ->
 
 
 class _CheckedCall:
-    """Stands in for `loglikelihood` or `generate_until` until it is called with our requests."""
+    """A temporary replacement for a model's `loglikelihood` or `generate_until`.
+
+    The first call that includes a tracked request restores the original method.
+    """
 
     def __init__(self, model: LM | CachingLM, name: str) -> None:
         self._model, self._name = model, name
         self._stock, self._replaced = getattr(model, name), vars(model).get(name)
-        # By id, and kept alive so that the ids stay theirs. `Instance` is not hashable.
+        # Keyed by id, as `Instance` is not hashable. Holding the requests keeps the ids unique.
         self.tracked: dict[int, Instance] = {}
 
     def __call__(self, requests: list[Instance], *args: Any, **kwargs: Any) -> list[Any]:
@@ -55,7 +58,8 @@ class _CheckedCall:
 class _CheckedCache:
     """The checked answers in a `--use_cache` file, with the interface of lm-eval's `CacheHook`.
 
-    They have keys of their own, because lm-eval's entries may be failures that it took for answers.
+    They are stored under separate keys, because lm-eval's own entries may be failures that it
+    mistook for answers.
     """
 
     def __init__(self, cache: CachingLM) -> None:
@@ -67,7 +71,7 @@ class _CheckedCache:
         return None if is_sampled else self._entries.get(key)
 
     def add_partial(self, request_type: str, args: Iterable[Any], answer: Any) -> None:
-        # A zero or non-finite log-likelihood may yet be refused, and must not outlive its cause.
+        # A zero or non-finite log-likelihood may be rejected later, so it is never cached.
         if isinstance(answer, str) or (answer and answer[0] and math.isfinite(answer[0])):
             self._entries[self._key(request_type, args)] = answer
 
@@ -77,6 +81,7 @@ class _CheckedCache:
 
 
 def _checked_answers(model: LM | CachingLM, requests: list[Instance]) -> list[Any]:
+    """Return checked answers to `requests`, through the `--use_cache` file if there is one."""
     if not isinstance(model, CachingLM):
         return answers_to(model, requests, show_progress=True)
     cache, lm = _CheckedCache(model), copy.copy(model.lm)

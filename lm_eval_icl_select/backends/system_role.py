@@ -1,4 +1,4 @@
-"""Tell whether a model is shown the system message.
+"""Checks of whether a chat template shows the system message to the model.
 
 If a chat template rejects that message, lm-eval's `hf` backend drops it, and with it the task's
 description and the system instruction.
@@ -19,13 +19,17 @@ _USER = {"role": "user", "content": "What is next?"}
 
 
 def shows_system_message(apply_chat_template: Callable[[list[dict[str, str]]], Any]) -> bool:
+    """Whether adding a system message changes the text that the chat template renders."""
     return bool(apply_chat_template([_SYSTEM, _USER]) != apply_chat_template([_USER]))
 
 
 def tokenizer_shows_system_message(
     model_args: Mapping[str, Any], format: PromptFormat
 ) -> bool | None:
-    """The same from an `hf` model's tokenizer alone. None if the one of `format` is not on disk."""
+    """Answer `shows_system_message` for an `hf` model, loading only its tokenizer.
+
+    Returns None if the tokenizer is not on disk, or its chat template is not the one in `format`.
+    """
     from transformers import AutoTokenizer
 
     try:

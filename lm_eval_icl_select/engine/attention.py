@@ -1,10 +1,14 @@
-"""Attention on a CPU that masks only what needs it.
+"""Tree attention for CPUs, which applies a mask only where one is needed.
 
-Every token of a row sees the whole trunk: the cached tokens that are ancestors of all of them.
-That part needs no mask, and heads that share keys go through it as one. The rest is done a block
-of queries at a time, on just the keys that the block can see. The parts merge by log-sum-exp.
+Every token of a batch attends to the whole shared prefix: the cached tokens that are ancestors of
+all of them. That part needs no mask, and the query heads that share a KV head go through it
+together. The rest is computed one block of queries at a time, on only the keys that the block can
+see. The two parts are merged by their log-sum-exp (lse), which is exact:
 
-Accelerators keep the dense mask, as torch gives the log-sum-exp by another private call on each.
+    output = lerp(block_output, prefix_output, sigmoid(prefix_lse - block_lse))
+
+Accelerators keep the dense mask, because torch exposes the log-sum-exp through a different private
+function on each.
 """
 
 from __future__ import annotations
@@ -25,23 +29,31 @@ _BLOCK_SIZE = 96
 
 
 class _Block(NamedTuple):
+    """Some queries of a batch, and the keys after the shared prefix that any of them can see.
+
+    `queries` indexes the batch and `keys` indexes cache + batch. `mask` is [queries, keys].
+    """
+
     queries: Tensor | slice
     keys: Tensor
     mask: Tensor
 
 
 class _AttentionContext(NamedTuple):
+    """What `_attend` needs to know about the current batch."""
+
     prefix_len: int
     blocks: list[_Block]
     last_layer: int
     read: _Block
-    """The tokens whose output is read. The last layer needs no others."""
+    """The tokens whose logits are read. The last layer computes attention for these only."""
 
 
 _context: ContextVar[_AttentionContext] = ContextVar("tree attention context")
 
 
 def applies_to(model: Any) -> bool:
+    """Whether the model is on the CPU and uses SDPA, and torch has the kernel that this needs."""
     on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
     uses_sdpa = model.config._attn_implementation == "sdpa"
     return on_cpu and uses_sdpa and hasattr(torch.ops.aten, _SDPA_OP)
@@ -49,7 +61,14 @@ def applies_to(model: Any) -> bool:
 
 @contextmanager
 def tree_attention(model: Any, mask: Tensor, prefix_len: int, read: Tensor) -> Iterator[None]:
-    """`mask` is [row, cache + row], and `read` holds places in the row."""
+    """Make the model use tree attention for one batch.
+
+    Args:
+        model: A transformers model for which `applies_to` is true.
+        mask: The additive attention mask, [tokens, cached + tokens].
+        prefix_len: The number of leading cached tokens that every token of the batch sees.
+        read: The batch indices of the tokens whose logits are read, [read_nodes].
+    """
 
     def block(queries: Tensor | slice) -> _Block:
         visible_mask = mask[queries, prefix_len:]
@@ -70,14 +89,23 @@ def tree_attention(model: Any, mask: Tensor, prefix_len: int, read: Tensor) -> I
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **settings: Any
 ) -> tuple[Tensor, None]:
-    """From [1, heads, row, size] and [1, key heads, keys, size] to [1, row, heads, size]."""
+    """Compute one layer's attention, with the signature of transformers' attention functions.
+
+    Args:
+        query: [1, heads, tokens, head_dim].
+        key, value: [1, kv_heads, cached + tokens, head_dim].
+        attention_mask: [1, 1, tokens, cached + tokens]. Used only under mixed precision.
+
+    Returns:
+        The output, [1, tokens, heads, head_dim], and None for the attention weights.
+    """
     if not query.dtype == key.dtype == value.dtype == attention_mask.dtype:  # Mixed precision.
         return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)  # type: ignore[no-any-return]
     context, scale = _context.get(), settings.get("scaling")
     is_last = getattr(module, "layer_idx", None) == context.last_layer
     blocks = [context.read] if is_last else context.blocks
     num_kv_heads, head_dim = key.shape[1], key.shape[3]
-    grouped = query[0].unflatten(0, (num_kv_heads, -1))  # [key heads, group, row, size]
+    grouped = query[0].unflatten(0, (num_kv_heads, -1))  # [kv_heads, group_size, tokens, head_dim]
 
     def attend(queries: Tensor, keys: Any, mask: Tensor | None) -> tuple[Any, Any]:
         flat = queries.reshape(1, num_kv_heads, -1, head_dim)

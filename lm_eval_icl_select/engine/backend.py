@@ -1,4 +1,7 @@
-"""`--model hf-shared`: the stock `hf` backend, with shared prefixes computed once.
+"""`--model hf-shared`: lm-eval's stock `hf` backend, with shared prefixes computed once.
+
+The engine's results are cross-checked against `hf`, on a small trial and on the longest prompts. If
+they differ by more than rounding error, or the model is unsupported, it falls back to `hf`.
 
 This file overrides `_encode_pair` and `_loglikelihood_tokens`, private names of lm-eval.
 """
@@ -25,13 +28,18 @@ from lm_eval_icl_select.engine.plan import Request, TokenIds, count_distinct_tok
 from lm_eval_icl_select.engine.tokens import SuffixCache, TokenCache
 
 Result = tuple[float, bool]
+"""A continuation's log-likelihood, and whether greedy decoding would produce it."""
 EncodedRequest = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]
+"""lm-eval's tokenised request: the two texts, the context's ids and the continuation's ids."""
 
 _FLOAT32_TOLERANCE = 1e-3
 
 
 class SharedPrefixLM(HFLM):
-    """Takes the arguments of `hf`. Generation and rolling log-likelihood are unchanged."""
+    """An `HFLM` whose log-likelihood requests share the computation of common prefixes.
+
+    It takes the arguments of `hf`. Generation and rolling log-likelihood are unchanged.
+    """
 
     _token_cache: TokenCache | None = None
     _reported_reason: str | None = None
@@ -39,14 +47,14 @@ class SharedPrefixLM(HFLM):
 
     @classmethod
     def around(cls, lm: HFLM) -> SharedPrefixLM:
-        """Use the model and settings of a loaded `HFLM`, which stays as it is."""
+        """Return a backend with the model and settings of a loaded `HFLM`, which is not changed."""
         shared = cls.__new__(cls)
         shared.__dict__.update(lm.__dict__)
         return shared
 
     @contextmanager
     def remembering_tokens(self) -> Iterator[None]:
-        """Tokenise each text once. The harness tokenises a context again for every choice."""
+        """Cache tokenisation in the block. lm-eval tokenises a context again for each choice."""
         outer = self._token_cache
         self._token_cache = outer or TokenCache(self.tok_encode, self._suffix_cache)
         try:
@@ -55,7 +63,7 @@ class SharedPrefixLM(HFLM):
             self._token_cache = outer
 
     def token_ids(self, text: str) -> TokenIds:
-        """Those of `tok_encode`, as an array, which is far quicker than a list to copy."""
+        """Return the ids of `tok_encode` as an array, which is much faster to copy than a list."""
         return self._token_cache(text) if self._token_cache else array("i", self.tok_encode(text))
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Result]:
@@ -63,13 +71,14 @@ class SharedPrefixLM(HFLM):
             return list(super().loglikelihood(requests, disable_tqdm=disable_tqdm))
 
     def shares_prefixes(self) -> bool:
-        """Whether it takes the fast path. Logs once why not."""
+        """Whether the engine is in use for this model. If not, the reason is logged once."""
         if self._why_unsupported not in (None, self._reported_reason):
             self._reported_reason = reason = self._why_unsupported
             logger.warning("Not sharing prefixes, so this runs at the speed of hf: %s.", reason)
         return self._why_unsupported is None
 
     def _encode_pair(self, context: str, continuation: str) -> Any:
+        """Run lm-eval's own method, with `tok_encode` replaced by the cached `token_ids`."""
         if self.backend != "causal":
             return super()._encode_pair(context, continuation)
         cached_encoder = SimpleNamespace(backend=self.backend, tok_encode=self.token_ids)
@@ -78,7 +87,7 @@ class SharedPrefixLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: list[EncodedRequest], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[Result]:
-        # Rolling windows come with no text, and share nothing.
+        # Rolling log-likelihood requests have no text, and share no prefix.
         can_share = (text and 0 < len(targets) <= self.max_length for text, _, targets in requests)
         if requests and all(can_share) and self.shares_prefixes():
             results = self._run_with_progress(self._to_engine_requests(requests), disable_tqdm)
@@ -97,6 +106,7 @@ class SharedPrefixLM(HFLM):
         return list(super()._loglikelihood_tokens(as_lists, **kwargs))
 
     def _to_engine_requests(self, requests: Sequence[EncodedRequest]) -> list[Request]:
+        """Join each context to its continuation, and left-truncate to the context window."""
         limit = self.max_length + 1
         if count := sum(len(context) + len(targets) > limit for _, context, targets in requests):
             message = "%d prompts exceed the model's %d tokens and are left-truncated, as in hf."
@@ -139,12 +149,13 @@ class SharedPrefixLM(HFLM):
 
     @cached_property
     def _why_unsupported(self) -> str | None:
+        """The reason for falling back to `hf`, or None. `_check_longest` may set it later."""
         if self.backend != "causal":
             return "it is an encoder-decoder model"
         return support.why_unsupported(self.model) or self._why_trial_failed()
 
     def _why_trial_failed(self) -> str | None:
-        """Compare with the stock path on a small tree, in case transformers has changed."""
+        """Compare with `hf` on a small prefix tree, in case transformers has changed."""
         rng = random.Random(0)
 
         def tokens(count: int) -> list[int]:
@@ -166,7 +177,11 @@ class SharedPrefixLM(HFLM):
         return None
 
     def _check_longest(self, requests: Sequence[EncodedRequest], results: list[Result]) -> None:
-        """Some faults show only in long prompts, so each that is a quarter longer is compared."""
+        """Compare the longest request with `hf`, and stop using the engine if they differ.
+
+        Some faults show only in long prompts. So the check is repeated when a prompt is 25% longer
+        than the last one checked, or is the first to exceed the sliding window.
+        """
         lengths = [len(context) + len(targets) for _, context, targets in requests]
         window = support.sliding_window(self.model) or math.inf
         crosses_window = self._longest_checked <= window + 1 < max(lengths)
@@ -177,16 +192,21 @@ class SharedPrefixLM(HFLM):
         _, context, targets = requests[index]
         try:
             (stock,) = self._run_stock([(None, context, targets)], disable_tqdm=True, override_bs=1)
-        except RuntimeError as error:  # Stock needs logits at every position, and we do not.
+        except RuntimeError as error:  # hf needs more memory: it keeps every position's logits.
             if not sizing.is_out_of_memory(error):
                 raise
-            logger.warning("hf runs out of memory on the longest prompt, so it was not compared.")
+            logger.warning(
+                "hf ran out of memory on the longest prompt, so it is not cross-checked."
+            )
             return
         if mismatch := self._mismatch(results[index], stock, len(targets)):
             self._why_unsupported = f"on a prompt of {max(lengths)} tokens it {mismatch}"
 
     def _mismatch(self, shared: Result, stock: Result, tokens: int) -> str | None:
-        """None if rounding explains it. That goes by the size of the logits, and of their sum."""
+        """Describe how two results differ, or return None if rounding error explains it.
+
+        The tolerance grows with the dtype's epsilon, the number of tokens and the size of the sum.
+        """
         eps = torch.finfo(self.mixed_precision_dtype or self.model.dtype).eps
         rounding = eps * (64 * math.sqrt(tokens) + 4 * abs(stock[0]))
         is_close = abs(shared[0] - stock[0]) <= _FLOAT32_TOLERANCE * max(1, tokens / 20) + rounding

@@ -1,4 +1,9 @@
-"""Run a plan through a transformers model. The host waits for the device once, at the end."""
+"""The model runner, which sends packed batches through a transformers model.
+
+The host waits for the device only once, after the last batch. In tensor shapes, `tokens` counts the
+batch's tokens, `cached` those in the KV cache, `reads` the batch's `LogitRead`s, and `read_nodes`
+the distinct tokens that those read from.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from lm_eval_icl_select.engine import attention, support
 from lm_eval_icl_select.engine.cache import KVCache
 from lm_eval_icl_select.engine.plan import PackedBatch, Request, plan_rows
 
-# The logits of so many positions stay in a CPU's cache between the passes over them.
+# Positions per log_softmax call, few enough that their logits stay in the CPU's cache.
 _CPU_LOGITS_CHUNK = 16
 
 
@@ -26,7 +31,10 @@ def loglikelihoods(
     max_batch_tokens: int,
     on_batch: Callable[[int], object] = lambda tokens: None,
 ) -> list[tuple[float, bool]]:
-    """Each request's summed log-probability, and whether greedy decoding gives its targets."""
+    """Return each request's log-likelihood, and whether greedy decoding gives its targets.
+
+    `on_batch` is called with the number of tokens after each batch, to report progress.
+    """
     window = support.sliding_window(model)
     if window and max(len(request.inputs) for request in requests) <= window:
         window = None
@@ -47,6 +55,11 @@ def loglikelihoods(
 
 
 class _RowRunner:
+    """The runner for the batches of one plan, which must come in order as they share a KV cache.
+
+    `window` is the size of the model's sliding attention window, or None if it has no effect.
+    """
+
     def __init__(self, model: Any, window: int | None) -> None:
         self._model, self._window = model, window
         self._device, self._dtype = model.device, model.dtype
@@ -56,8 +69,8 @@ class _RowRunner:
         self._last_mlp = mlps[-1] if mlps else None
 
     def run(self, batch: PackedBatch) -> Tensor:
-        """[2, reads]: log-probabilities, and 1 where the token is the likeliest."""
-        # Some output layers reject an empty input, so a row of pure prefix reads one position too.
+        """Run one batch, and return the tensor that `_target_logprobs` describes, [2, reads]."""
+        # Some output layers reject an empty input, so every batch reads at least one position.
         read_nodes = sorted({read.node for read in batch.reads}) or [batch.start]
         logit_index = {node: index for index, node in enumerate(read_nodes)}
         tokens, depths, nodes, ends, read, indices, targets, keep = self._to_device(
@@ -80,14 +93,24 @@ class _RowRunner:
                 input_ids=tokens[None],
                 position_ids=depths[None, in_batch],
                 attention_mask=self._with_sliding_window(mask, masked, depths),
-                # Calling the output layer ourselves would miss what follows it, such as a cap.
+                # Calling the output layer directly would skip later steps, such as soft-capping.
                 logits_to_keep=read,
                 **self._cache.as_arguments(),
-            ).logits[0]  # [read nodes, vocabulary]
+            ).logits[0]  # [read_nodes, vocab_size]
         self._cache.keep(keep, is_prefix=batch.keep[-1:] in ([], [len(batch.keep) - 1]))
         return _target_logprobs(logits, indices.to(logits.device), targets.to(logits.device))
 
     def _with_sliding_window(self, mask: Tensor, masked: Tensor, depths: Tensor) -> Any:
+        """Return the model's `attention_mask` argument, with any sliding window applied.
+
+        The window is measured in positions within a prompt, whereas transformers would measure it
+        in indices within the packed batch.
+
+        Args:
+            mask: The additive mask without a window, [1, 1, tokens, cached + tokens].
+            masked: True where a token may not attend to a key, [tokens, cached + tokens].
+            depths: Each key's position in its prompt, [cached + tokens].
+        """
         if not self._window:
             return mask
         too_far = depths[-len(masked) :, None] - depths >= self._window
@@ -97,12 +120,18 @@ class _RowRunner:
         return sliding
 
     def _additive_mask(self, masked: Tensor) -> Tensor:
-        """[1, 1, row, cache + row]. Eager attention would add a boolean mask as 0 or 1."""
+        """Turn a boolean [tokens, keys] mask into an additive one, [1, 1, tokens, keys].
+
+        Eager attention would add a boolean mask to the scores as 0 or 1.
+        """
         mask = torch.zeros(masked.shape, dtype=self._dtype, device=masked.device)
         return mask.masked_fill_(masked, torch.finfo(self._dtype).min)[None, None]
 
     def _to_device(self, *lists: Sequence[int]) -> tuple[Tensor, ...]:
-        """In one copy, which from pinned memory does not wait for the row before."""
+        """Move integer lists to the device in one copy, and return a 1-D tensor for each.
+
+        On CUDA the copy is from pinned memory, so it does not wait for the previous batch.
+        """
         joined = torch.from_numpy(np.fromiter(chain(*lists), np.int64))
         if is_cuda := self._device.type == "cuda":
             joined = joined.pin_memory()
@@ -111,7 +140,11 @@ class _RowRunner:
 
 @contextmanager
 def _mlp_only_at(mlp: torch.nn.Module, indices: Tensor, length: int) -> Iterator[None]:
-    """The last layer's feed-forward part matters only where the output is read."""
+    """Run the last layer's MLP only at `indices`, the tokens whose logits are read.
+
+    Its input is narrowed from [1, length, hidden] to [1, read_nodes, hidden], and its output is
+    padded back with zeros.
+    """
 
     def narrow(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return inputs[0].index_select(1, indices.to(inputs[0].device)), *inputs[1:]
@@ -125,14 +158,24 @@ def _mlp_only_at(mlp: torch.nn.Module, indices: Tensor, length: int) -> Iterator
 
 
 def _target_logprobs(logits: Tensor, indices: Tensor, targets: Tensor) -> Tensor:
+    """Gather the log-probabilities of the target tokens.
+
+    Args:
+        logits: [read_nodes, vocab_size].
+        indices: For each read, its index into `logits`, [reads].
+        targets: For each read, its token id, [reads].
+
+    Returns:
+        [2, reads]: each target's log-probability, and 1 where the target is the argmax.
+    """
     dtype = torch.promote_types(logits.dtype, torch.float32)
     if logits.device.type == "cpu":
-        # On a CPU, numpy finds the largest ten times as fast.
+        # On a CPU, numpy's argmax is ten times as fast as torch's.
         best = torch.from_numpy(logits.to(dtype).numpy().argmax(-1))
         size = _CPU_LOGITS_CHUNK
     else:
         best, size = logits.argmax(-1), len(logits)
-    # By log_softmax as in stock, since logsumexp rounds otherwise, and that adds up over an answer.
+    # log_softmax, as in hf: logsumexp rounds differently, and that adds up over a long answer.
     chunks = zip(logits.split(size), best[:, None].split(size), strict=True)
     best_logprobs = torch.cat([x.log_softmax(-1, dtype=dtype).gather(1, top) for x, top in chunks])
     below_best = logits[indices, targets].to(dtype) - logits[indices, best[indices]].to(dtype)

@@ -1,9 +1,13 @@
-"""Plan forward passes so that each distinct token is computed once. Plain integers only.
+"""The scheduler, which plans forward passes so that each distinct prefix is computed once.
 
-The requests' token sequences form a tree. Its nodes are listed depth first and cut into rows,
-one forward pass each. A node's descendants follow it directly, so node `j` is an ancestor of
-node `i` exactly when `j <= i < end[j]`. That one comparison gives the attention mask, and says
-which cached tokens later rows still need.
+The requests' token sequences form a prefix tree, with one node for each token. The nodes are
+numbered depth first and cut into packed batches, one for each forward pass. A node's descendants
+follow it directly, up to `end[j]`, so
+
+    token i attends to token j   if and only if   j <= i < end[j]
+
+That one comparison gives the attention mask, and says which cached tokens later batches need. This
+file works in plain integers, and uses no tensors.
 """
 
 from __future__ import annotations
@@ -19,14 +23,20 @@ TokenIds: TypeAlias = "array[int]"
 
 
 class Request(NamedTuple):
-    """The model reads `inputs`. Its last `len(targets)` positions predict `targets`."""
+    """The token ids of one log-likelihood request.
+
+    The model reads `inputs`, and its last `len(targets)` positions predict `targets`.
+    """
 
     inputs: TokenIds
     targets: Sequence[int]
 
 
 class LogitRead(NamedTuple):
-    """The log-probability of `token` after `node` counts towards `request`."""
+    """One term of a request's log-likelihood: the log-probability of `token` after `node`.
+
+    `request` is the index of that request.
+    """
 
     node: int
     token: int
@@ -35,23 +45,27 @@ class LogitRead(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """One forward pass over the nodes `start`, `start + 1`, ..., after those in the cache."""
+    """The input of one forward pass: the nodes `start`, `start + 1`, ..., as one sequence."""
 
     start: int
     tokens: list[int]
     key_nodes: list[int]
-    """The cached nodes, then this row's."""
+    """The nodes that serve as attention keys: the cached ones, then this batch's."""
     key_depths: list[int]
+    """Each key's depth in the tree, which is its position id."""
     prefix_len: int
-    """How many of the cached nodes are ancestors of the whole row. They come first."""
+    """The number of cached nodes that are ancestors of the whole batch. They come first."""
     key_ends: list[int]
+    """For each key, the first node after its descendants."""
     reads: list[LogitRead]
     keep: list[int]
-    """Indices into `key_nodes` of the ancestors of the next row's first node."""
+    """The keys to keep in the KV cache (the next batch's ancestors), as `key_nodes` indices."""
 
 
 @dataclass
 class _PrefixTree:
+    """The prefix tree as lists indexed by node, and its reads sorted by node."""
+
     tokens: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
@@ -59,6 +73,7 @@ class _PrefixTree:
 
 
 def plan_rows(requests: Sequence[Request], max_batch_tokens: int) -> Iterator[PackedBatch]:
+    """Yield the batches that compute `requests`, each of at most `max_batch_tokens` tokens."""
     tree = _build_tree(requests)
     cached: list[int] = []
     for start in range(0, len(tree.tokens), max_batch_tokens):
@@ -76,7 +91,7 @@ def plan_rows(requests: Sequence[Request], max_batch_tokens: int) -> Iterator[Pa
 
 
 def count_distinct_tokens(sequences: Sequence[TokenIds]) -> int:
-    """How many tokens `plan_rows` would send through the model."""
+    """Return the number of tokens that `plan_rows` would send through the model."""
     return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences))
 
 
@@ -107,7 +122,7 @@ def _build_tree(requests: Sequence[Request]) -> _PrefixTree:
 
 
 def _depth_first(sequences: Sequence[TokenIds]) -> Iterator[tuple[int, int]]:
-    """Each sequence's index in sorted order, and how much it shares with the one before."""
+    """Yield, in sorted order, each sequence's index and its common prefix length with the last."""
     previous: Sequence[int] = array("i")
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         yield index, shared_length(previous, sequences[index])
@@ -115,6 +130,7 @@ def _depth_first(sequences: Sequence[TokenIds]) -> Iterator[tuple[int, int]]:
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the longest common prefix of two sequences."""
     # Halving on slices leaves the comparing to C, which matters for prompts of 1,000s of tokens.
     low, high = 0, min(len(first), len(second))
     while low < high:

@@ -1,4 +1,4 @@
-"""Which models the engine is known to compute exactly. Others are wrong without any error."""
+"""The models that the engine is known to compute exactly. Others can be silently wrong."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
 
 def why_unsupported(model: Any) -> str | None:
-    """The reason this model must take the stock path, if there is one."""
+    """Return the reason that this model must use the stock `hf` backend, or None."""
     config = model.config
     if not type(model).__module__.startswith("transformers.models."):
         return f"{type(model).__name__} is an adapter, a wrapper or custom code"
@@ -46,7 +46,10 @@ def why_unsupported(model: Any) -> str | None:
 
 
 def sliding_window(model: Any) -> int | None:
-    """Other architectures ignore that key, which a config may have all the same."""
+    """Return the size of the model's sliding attention window, or None.
+
+    Some configs have the key `sliding_window` although their architecture ignores it.
+    """
     is_windowed = model.config.model_type in _WITH_SLIDING_WINDOW
     return getattr(model.config, "sliding_window", None) if is_windowed else None
 

@@ -1,15 +1,15 @@
-"""Tokenise many texts that start alike, without tokenising that start again each time.
+"""A tokenisation cache for texts with a common prefix, which tokenises that prefix only once.
 
-Pieces tokenised apart can differ at the join. In a byte-pair encoding, though, a sequence is right
-if each neighbouring pair in it is, which allows two short cuts. Neither holds for unigram models,
-in which a late character can move every boundary of a long word.
+Two strings that are tokenised separately can differ from their concatenation at the join. In
+byte-pair encoding (BPE), though, a token sequence is correct if each adjacent pair in it is, which
+allows two shortcuts. Neither holds for unigram models, in which a late character can move every
+boundary of a long word.
 
-An ending that has been seen before, from a space on and after the same token, has the same ids.
-So a question is tokenised once in a run, whichever examples come before it.
-
-For a new ending, the ends of this text and of the one before are tokenised from the same place,
-well inside what they share. The ids are joined only where both ends, and the whole text before,
-agree on a run of tokens. Otherwise the text is tokenised whole.
+1. Suffix cache. A suffix that starts at a space and follows the same token always has the same
+   ids. So a question is tokenised once in a run, whichever examples come before it.
+2. Splicing. For a new suffix, the tails of this text and of the previous text are tokenised from
+   the same index, well inside their common prefix. The ids are spliced only where both tails and
+   the whole previous text agree on a run of tokens. Otherwise the text is tokenised whole.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ _MAX_CACHED_SUFFIX_TOKENS = 2_000_000
 
 
 class SuffixCache(dict[tuple[int, str], TokenIds]):
-    """The ids of a text's end, by the token before it. They outlive a `TokenCache`."""
+    """The ids of suffixes, keyed by the preceding token and the suffix's text.
+
+    It outlives a `TokenCache`, and empties itself when it is full.
+    """
 
     _tokens = 0
 
@@ -39,16 +42,16 @@ class SuffixCache(dict[tuple[int, str], TokenIds]):
 
 
 class TokenCache:
-    """Its arrays are shared, so callers must not change them."""
+    """A caching wrapper around `encode`. Callers must not change the arrays that it returns."""
 
     def __init__(self, encode: Callable[[str], list[int]], suffixes: SuffixCache | None) -> None:
-        """`suffix_cache` is None unless the tokenizer is a byte-pair encoding."""
+        """`suffixes` is None unless the tokenizer uses BPE, which turns both shortcuts off."""
         self._encode = encode
         self._suffix_cache = suffixes
         self._ids: dict[str, TokenIds] = {}
         self._previous = ""
         self._cuts: list[int] = []
-        """The lengths of the starts of the previous text whose ids are known."""
+        """The lengths of the previous text's prefixes whose ids are cached, in increasing order."""
 
     def __call__(self, text: str) -> TokenIds:
         if (ids := self._ids.get(text)) is None:
@@ -57,6 +60,7 @@ class TokenCache:
         return ids
 
     def _encode_new(self, text: str) -> TokenIds:
+        """Encode an uncached text, cutting it where it departs from the previous text."""
         if self._suffix_cache is None:
             return self._encode_whole(text)
         shared = shared_length(self._previous, text)
@@ -70,6 +74,10 @@ class TokenCache:
         return self._encode_from_last_cut(text, shared)
 
     def _encode_from_last_cut(self, text: str, shared: int) -> TokenIds:
+        """Encode a text as its longest cached prefix plus a suffix, which may be cached too.
+
+        `shared` is the length of its common prefix with the previous text.
+        """
         if self._suffix_cache is None or not self._cuts:
             return self._encode_by_splicing(text, shared) or self._encode_whole(text)
         start, end = self._ids[text[: self._cuts[-1]]], text[self._cuts[-1] :]
@@ -81,7 +89,8 @@ class TokenCache:
         return whole
 
     def _encode_by_splicing(self, text: str, shared: int) -> TokenIds | None:
-        # Rounded down, so that the next text is likely to start its end at the same place.
+        """Splice the text's tail onto the previous text's ids. None if unsafe or no faster."""
+        # Rounded down, so that the next text is likely to start its tail at the same index.
         start = (shared // _OVERLAP_CHARACTERS - 1) * _OVERLAP_CHARACTERS
         if 2 * start <= len(text):
             return None
@@ -99,7 +108,10 @@ class TokenCache:
 
 
 def _last_word_start(text: str, end: int) -> int:
-    """The last lone space before `end`, or 0. Every pre-tokenizer starts afresh at one."""
+    """Return the index of the last single space before `end`, or 0.
+
+    Every pre-tokenizer starts a new word at such a space.
+    """
     while (end := text.rfind(" ", 1, end)) > 0:
         if not text[end - 1].isspace() and text[end + 1 : end + 2].strip():
             return end

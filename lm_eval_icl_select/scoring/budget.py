@@ -1,4 +1,4 @@
-"""`--budget`: a number of tokens, or a length of time."""
+"""`--budget`: a limit on the tokens or the time that scoring may use."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ _SECONDS = {"s": 1, "sec": 1, "min": 60, "h": 3600}
 
 @dataclass(frozen=True)
 class Budget:
+    """A token limit and a deadline. Each is infinite if it is not set."""
+
     tokens: float = math.inf
-    """Counts what the logs hold already, so that a resumed run stops at the same place."""
+    """The token limit. Logged tokens count too, so that a resumed run stops at the same step."""
     deadline: float = math.inf
-    """On the clock of `time.monotonic`."""
+    """The time to stop at, on the clock of `time.monotonic`."""
 
     @classmethod
     def starting_now(cls, text: str | int | None) -> Budget:
+        """Parse a value of `--budget`, such as "2M" or "10min". A time counts from this call."""
         if text is None:
             return cls()
         match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Za-z]*)", str(text).strip())
@@ -36,9 +39,10 @@ class Budget:
         )
 
     def share(self, runs: int) -> Budget:
-        """An equal part of what is left, for the first of `runs` runs."""
+        """Split the remaining budget equally among `runs` runs, and return the first one's part."""
         now = time.monotonic()
         return Budget(self.tokens / runs, now + (self.deadline - now) / runs)
 
     def after(self, tokens: int) -> Budget:
+        """Return the budget that remains after spending `tokens`."""
         return Budget(self.tokens - tokens, self.deadline)

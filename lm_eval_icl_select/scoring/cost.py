@@ -1,4 +1,4 @@
-"""What is left of a run, in tokens and in time."""
+"""Estimates of a run's remaining cost in tokens, time and requests, for a dry run."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _SECONDS_TIMED = 3.0
 
 
 class Usage(NamedTuple):
+    """The tokens, time and requests that some steps need. See the same fields of `Cost`."""
+
     tokens: int = 0
     seconds: float | None = 0.0
     requests: int = 0
@@ -23,20 +25,24 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
+    """The size of one run, and the estimated cost of its unmeasured steps."""
+
     run: str
+    """The run's name."""
     unit: str
+    """What one step is called, such as "subset"."""
     steps: int
     logged: int
-    """Steps that are measured already. The figures below are for the others."""
+    """The number of steps that are measured already. The fields below cover the other steps."""
     tokens: int
-    """Estimated from the length of the text, for a backend with no tokenizer."""
+    """The tokens to compute. For a backend with no tokenizer, estimated from the text's length."""
     seconds: float | None
-    """None for a server, which a dry run does not call."""
+    """The estimated time. None for a server, which a dry run does not call."""
     requests: int
 
 
 def cost_of(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:
-    """The cost of `steps` steps like those in `sample`."""
+    """Estimate the cost of `steps` steps that are like those in `sample`."""
     if not steps:
         return Usage()
     tokens = fmean(map(runner.tokens, sample))
@@ -48,14 +54,14 @@ def cost_of(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:
 
 
 def _seconds_for(runner: StepRunner, step: Step, tokens: float) -> float:
-    """Time the step on ever more of its queries, and extend the line to a step of `tokens`."""
+    """Time the step on more and more of its queries, and extrapolate linearly to `tokens`."""
 
     def timed(queries: int) -> tuple[float, int]:
         started = time.monotonic()
         measurement = runner.measure(Step(step.shots, step.queries[:queries]))
         return time.monotonic() - started, measurement.tokens
 
-    timed(1)  # The first call pays for warming up.
+    timed(1)  # Warm-up.
     seconds, timed_tokens = first_seconds, first_tokens = timed(1)
     queries = 1
     while queries < len(step.queries) and seconds - first_seconds < _SECONDS_TIMED:

@@ -22,13 +22,16 @@ from lm_eval_icl_select.storage.run_log import RunLog
 
 @dataclass(frozen=True)
 class FixedRun(Run):
+    """A run that measures a fixed sequence of steps in order, on any number of workers."""
+
     runner: StepRunner
     steps: Iterable[Step]
-    """May go on past `length`."""
+    """The steps. The run uses only the first `length`, and may iterate over them many times."""
     length: int
     unit: str
+    """What one step is called in the progress bar, such as "subset"."""
     min_steps: int = 1
-    """With fewer, there is no score at all."""
+    """The number of steps below which no example gets a score."""
 
     @property
     def prompts(self) -> float:
@@ -46,7 +49,7 @@ class FixedRun(Run):
                         raise measurement
                     log.write(progress.steps, measurement)
                     if self.metric and progress.steps == done:
-                        self.metric.overall(measurement)  # If that fails, it should at once.
+                        self.metric.overall(measurement)  # A broken metric fails on the first step.
                     progress.add(measurement)
                     bar.update()
                 if len(batch) < workers.size:
@@ -59,6 +62,7 @@ class FixedRun(Run):
         return progress.tokens
 
     def _repair(self, log: RunLog) -> None:
+        """Measure the steps whose log entries are damaged again."""
         damaged = set(log.damaged())
         for number, step in enumerate(islice(self.steps, min(len(log), self.length))):
             if number in damaged:
@@ -68,7 +72,7 @@ class FixedRun(Run):
     def _affordable_steps(
         self, deadline: float, progress: Progress, steps: Iterable[Step]
     ) -> list[Step]:
-        """The first of `steps` that the budget and the deadline allow."""
+        """Return the leading `steps` that the token budget and the deadline allow."""
         can_stop = progress.steps >= self.min_steps
         if can_stop and time.monotonic() + progress.seconds / progress.steps > deadline:
             return []

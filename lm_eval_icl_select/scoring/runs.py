@@ -1,4 +1,7 @@
-"""A run: the measurements that one log holds. Each step is on disk before the next one starts."""
+"""The base class of runs. A run is the sequence of measurements that one run log holds.
+
+Each step is written to disk before the next one starts, so an interrupted run can resume.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,13 @@ from lm_eval_icl_select.storage.run_log import Measurement, RunHeader, RunLog
 
 @dataclass
 class Progress:
+    """Running totals over a run's measurements."""
+
     steps: int = 0
     tokens: int = 0
     seconds: float = 0.0
     shortened_prompts: int = 0
+    """The number of prompts that lost examples to fit the context window."""
 
     def add(self, measurement: Measurement) -> None:
         self.steps += 1
@@ -37,43 +43,48 @@ class Progress:
 
 @dataclass(frozen=True)
 class RunSnapshot:
-    """The part of a log that a run's scores rest on."""
+    """The part of a run log that scores are computed from."""
 
     measurements: Callable[[], Iterable[Measurement]]
     progress: Progress
     complete: bool
+    """False if a budget or an interruption stopped the run."""
     budget: int | None = None
-    """For a search, the `--budget` that stops it at the same place."""
+    """For a search, the `--budget` that would stop it at the same round."""
 
 
 @dataclass(frozen=True)
 class Run(ABC):
+    """The plan for one run log: what to measure, and how to read the result back."""
+
     name: str
     header: RunHeader
     metric: Metric | None = field(default=None, kw_only=True)
-    """What its answers are judged by, if they are."""
+    """The metric of the run's answers, or None for a run without one, such as embeddings."""
     token_budget: float = field(default=math.inf, kw_only=True)
-    """Measurements past this are neither made nor read, even if the log holds them."""
+    """The token limit. Measurements beyond it are neither made nor read from the log."""
 
     @property
     @abstractmethod
     def prompts(self) -> float:
-        """About how many the whole run sends to the model."""
+        """The approximate number of prompts that the whole run sends to the model."""
 
     @property
     def needs_other_run(self) -> bool:
-        """Whether it reads another run's log, and so must come after that run."""
+        """Whether this run reads another run's log, and so must come after that run."""
         return False
 
     @abstractmethod
     def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
-        """Add what `log` lacks, until the budget or the deadline. Gives the tokens to charge."""
+        """Measure what `log` lacks, within the budget and the deadline. Returns the tokens used."""
 
     @abstractmethod
-    def read(self, log: RunLog) -> RunSnapshot: ...
+    def read(self, log: RunLog) -> RunSnapshot:
+        """Return the part of `log` that is within this run's length and budget."""
 
     @abstractmethod
-    def remaining_cost(self, log: RunLog | None) -> Cost: ...
+    def remaining_cost(self, log: RunLog | None) -> Cost:
+        """Estimate the cost of what `log` lacks. None stands for a run that has not started."""
 
     def _budget_too_small(self, tokens: int) -> UsageError:
         return UsageError(

@@ -1,4 +1,7 @@
-"""A run that chooses each round from the answers so far. `search/policy.py` does the choosing."""
+"""The run of a search, which measures round after round as `search.policy` proposes them.
+
+Costs in this file are in tokens, or in prompts if the backend cannot count tokens.
+"""
 
 from __future__ import annotations
 
@@ -24,18 +27,24 @@ from lm_eval_icl_select.search.posterior import History, Posterior
 from lm_eval_icl_select.search.problem import Shots
 from lm_eval_icl_select.storage.run_log import Measurement, RunLog, read_log
 
-# An interval for the gain needs two random prompts.
+# A confidence interval for the gain needs two random prompts.
 _MIN_ROUNDS = 2
 
 
 @dataclass
 class _SearchState:
+    """The state of a search, which replaying its run log rebuilds."""
+
     history: History
     entries: int = 0
-    """How many of the log's first entries this covers."""
+    """The number of leading log entries that this state covers."""
     spent: int = 0
-    """On its own rounds. Checks are left out, so that an interruption changes no later step."""
+    """The cost of the search's own rounds.
+
+    Held-out measurements are not counted, so that an interruption changes no later step.
+    """
     held_out_runs: dict[Shots, Measurement] = field(default_factory=dict)
+    """The measurement on the held-out rows of each incumbent at which the search has stopped."""
 
     def add(self, measurements: Sequence[Measurement]) -> None:
         for measurement in measurements:
@@ -45,14 +54,17 @@ class _SearchState:
 
 @dataclass(frozen=True)
 class SearchRun(Run):
+    """A run whose next steps depend on its measurements so far."""
+
     scorer: PromptScorer
     policy: Policy
     full_passes: Sequence[Step]
-    """A sample of random subsets on all of dev, whose cost is the unit of `passes`."""
+    """A sample of random subsets, each on all of dev. Their mean cost is the unit of `passes`."""
     passes: float
+    """The length of the search, in passes of one prompt over dev."""
     subsets_log: Path
     warm_start: int = 0
-    """How many measurements it copies from the start of `subsets_log`."""
+    """The number of measurements to copy from the start of `subsets_log`."""
 
     @property
     def prompts(self) -> float:
@@ -63,7 +75,7 @@ class SearchRun(Run):
         return bool(self.warm_start)
 
     def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
-        """In the first process alone, since each round waits for the one before."""
+        """Run the search, in the main process only, since each round depends on the one before."""
         if log.damaged():
             self._repair(log)
         if not len(log):
@@ -71,7 +83,7 @@ class SearchRun(Run):
         try:
             self._search(log, deadline)
         except KeyboardInterrupt:
-            logger.info("Checking the best prompt so far. Press Ctrl-C again to skip that.")
+            logger.info("Measuring the best prompt on the held-out rows. Press Ctrl-C to skip.")
             self._measure_held_out(log)
             raise
         return self._measure_held_out(log)
@@ -92,7 +104,7 @@ class SearchRun(Run):
         return RunSnapshot(measurements, Progress.of(measurements()), is_complete, budget)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
-        """An upper bound, since the search may stop early."""
+        """Return an upper bound on the remaining cost, since the search may stop early."""
         state = self._new_state() if log is None else self._replay(log)
         done = state.spent / self._pass_cost
         remaining = max(self.passes - done, 0) if self._next_round(state)[0] else 0
@@ -100,6 +112,7 @@ class SearchRun(Run):
         return Cost(self.name, "dev pass", round(done) + math.ceil(remaining), round(done), *usage)
 
     def _search(self, log: RunLog, deadline: float) -> None:
+        """Measure and log rounds until the policy stops or a limit is reached."""
         state, round_seconds = self._replay(log), 0.0
         if state.spent and state.spent + self._held_out_cost > self.token_budget:
             raise self._budget_too_small(state.spent + self._held_out_cost)
@@ -107,13 +120,13 @@ class SearchRun(Run):
         with tqdm(desc=self.name, total=total, initial=state.spent, unit="token") as bar:
             while True:
                 started, can_stop = time.monotonic(), state.history.rounds >= _MIN_ROUNDS
-                # A round and the check must both end in time.
+                # Leave time for this round and for the held-out measurement.
                 if can_stop and started + 2 * round_seconds > deadline:
                     return
                 steps, cost = self._next_round(state)
                 if not steps:
                     if not cost:
-                        logger.info("%s: stopped early, as more is unlikely to help.", self.name)
+                        logger.info("%s: stopped early, as further gains are unlikely.", self.name)
                     return
                 if state.spent + cost + self._held_out_cost > self.token_budget:
                     if can_stop:
@@ -126,17 +139,22 @@ class SearchRun(Run):
                 round_seconds = time.monotonic() - started
 
     def _next_round(self, state: _SearchState) -> tuple[list[Step], int]:
-        """No steps if the search is over: with the cost that did not fit, if that is why."""
+        """Return the next round's steps and their cost.
+
+        There are no steps if the search is over. The cost is then 0 if the policy stopped it, and
+        otherwise that of the round that did not fit.
+        """
         steps = [Step(*proposal) for proposal in self.policy.next_round(state.history)]
         cost = self._cost(*steps) if steps else 0
         return (steps if self._fits(state, cost, self._cost_limit) else []), cost
 
     def _fits(self, state: _SearchState, cost: int, limit: float) -> bool:
+        """Whether a round of this cost leaves enough of `limit` for the held-out measurement."""
         is_required = state.history.rounds < _MIN_ROUNDS
         return is_required or state.spent + cost + self._held_out_cost <= limit
 
     def _measure_held_out(self, log: RunLog) -> int:
-        """Measure the leader on the held-aside rows. Gives the tokens of all that was needed."""
+        """Measure the incumbent on the held-out rows, and return the total cost of the search."""
         state, held_out = self._replay(log), self.policy.problem.held_out
         if not (state.history.results and held_out):
             return state.spent
@@ -150,6 +168,7 @@ class SearchRun(Run):
         return _SearchState(History(self.policy.problem))
 
     def _replay(self, log: RunLog) -> _SearchState:
+        """Rebuild the state from the logged rounds that fit this run's length and budget."""
         state, is_within = self._new_state(), True
         limit = min(self._cost_limit, self.token_budget)
         for number, group in groupby(log.first(len(log)), key=lambda entry: entry.round):
@@ -165,7 +184,7 @@ class SearchRun(Run):
         return state
 
     def _repair(self, log: RunLog) -> None:
-        """Replay the policy over the intact measurements, and repeat only the others."""
+        """Replay the policy over the intact measurements, and repeat only the damaged ones."""
         logger.warning("%s has damaged measurements. Repeating them.", log.path)
         intact = [measurement for _, measurement in log.intact()]
         known = {(entry.round, tuple(entry.shots), tuple(entry.queries)): entry for entry in intact}
@@ -184,7 +203,7 @@ class SearchRun(Run):
         log.rewrite([*repaired, *(entry for entry in intact if entry.round is None)])
 
     def _copied_subsets(self) -> list[Measurement]:
-        """Copied, so that the search resumes without the other log."""
+        """Return the warm start as round 0. It is copied, so resuming needs no other log."""
         if not self.warm_start:
             return []
         with read_log(self.subsets_log) as subsets:
@@ -210,7 +229,7 @@ class SearchRun(Run):
 
     @cached_property
     def _held_out_cost(self) -> int:
-        """What the check costs if the leader holds the longest examples."""
+        """The cost to reserve for the held-out measurement: that of the k longest examples."""
         pool, held_out = self.header.pool, self.policy.problem.held_out
         lengths = [len(example.text) + len(example.answer or "") for example in pool]
         longest = sorted(range(len(pool)), key=lengths.__getitem__)[-self.policy.k :]
@@ -218,10 +237,11 @@ class SearchRun(Run):
 
 
 def _cost_of_round(measurements: Sequence[Measurement]) -> int:
-    """Tokens, or prompts if the backend cannot count tokens. A warm start is free."""
+    """Return the cost of a logged round. A warm start is free."""
     charged = [entry for entry in measurements if entry.round]
     return sum(entry.tokens for entry in charged) or sum(len(entry.queries) for entry in charged)
 
 
 def _in_round(number: int, measurements: Sequence[Measurement]) -> list[Measurement]:
+    """Return copies of the measurements, marked with the round's number."""
     return [measurement.model_copy(update={"round": number}) for measurement in measurements]

@@ -12,12 +12,16 @@ from lm_eval_icl_select.core.balance import BalancedDraw
 from lm_eval_icl_select.core.example import Example
 
 DEFAULT_COVERAGE = 30
-# An influence needs subsets without the example, so a rare label gives up some of its share.
+"""The mean number of subsets that show each example, unless `--subsets` is given."""
+# An influence needs subsets without the example, so a rare label is drawn less often.
 _MAX_FREQUENCY = Fraction(1, 2)
 
 
 class Subsets:
-    """Different ordered subsets, as pool indices. Asking for more never changes the first."""
+    """A seeded sequence of distinct ordered subsets, as pool indices.
+
+    A shorter run measures a prefix of the subsets of a longer one.
+    """
 
     def __init__(self, pool: Sequence[Example], k: int, seed: int) -> None:
         self._draw = BalancedDraw(pool, k, _MAX_FREQUENCY)
@@ -29,7 +33,7 @@ class Subsets:
         random = Random(f"subsets {self._seed}")
         seen: set[int] = set()
         duplicates = 0
-        # So long a streak of repeats means that every possible prompt has been drawn.
+        # This many duplicates in a row means that every possible prompt has been drawn.
         while duplicates < 1000 + 50 * len(seen):
             subset = self._draw(random)
             duplicates += 1
@@ -41,7 +45,7 @@ class Subsets:
         yield from (single for single in self._singles if hash(single) not in seen)
 
     def count(self, wanted: int | None) -> int:
-        """`wanted` or the default, capped at the number of different prompts."""
+        """Return `wanted` or else the default count, capped at the number of distinct prompts."""
         wanted = wanted or self._default_count
         lower_bound = len(self._singles) or self._draw.min_outcomes()
         if wanted <= lower_bound or self._singles or self._draw.has_fixed_counts:

@@ -1,11 +1,28 @@
-"""Predict what any prompt would make the model answer on each row, from those measured so far.
+"""The surrogate model: a Gaussian process that predicts any prompt's answer on any row.
 
-    answer(prompt, row) = usual(row) + shared(prompt) + own(row, prompt) + noise
+Each coordinate of the answer vector y, for prompt p and row r, is modelled as
 
-`shared` moves every row alike. On a task with labels it is the prompt's bias towards each, which
-is most of what a prompt does, so a few rows tell much about all the others. `shared` and each
-row's `row_effects` are Gaussian processes over prompts. Rows are independent given `shared`, so the exact
-fit is one small solve for each row and one for all. The variances are the likeliest of a grid.
+    y(p, r) = m_r + g(p) + h_r(p)
+
+    m_r ~ N(the row's sample mean, c v)              the row's mean over prompts
+    g   ~ GP(0, s v G)                               the effect that all rows share
+    h_r ~ GP(0, v (K_examples + K_labels + eta I))   the effect on row r alone
+    G   = K_examples + w K_labels + eta I
+
+The nugget eta is the variance of the part of a prompt's effect that the kernel does not explain. On
+a task with labels, g is the prompt's bias towards each label. That is most of what a prompt does,
+so a few rows say much about all the others.
+
+Rows are independent given g, so exact inference takes one small solve for each row, and one for g.
+Let C_r be the covariance of m_r + h_r over the prompts measured on row r, divided by v, and let y_r
+be that row's centred answers. The posterior means are then
+
+    P   = sum_r C_r^-1,   b = sum_r C_r^-1 y_r       (each term padded with zeros)
+    g   = G (I / s + P G)^-1 b
+    h_r = (K_examples + K_labels) C_r^-1 (y_r - g)
+
+The hyperparameters eta, s and w maximise the marginal likelihood over a grid, and v has a closed
+form. The constant c is large, which makes the prior on m_r nearly flat.
 """
 
 from __future__ import annotations
@@ -18,17 +35,21 @@ import numpy as np
 from lm_eval_icl_select.search.kernel import Floats, KernelMatrices
 
 Observations = Sequence[Mapping[int, Floats]]
-"""For each row, its answer vectors by the prompt's index among the known ones."""
+"""For each row, its answer vectors, keyed by the prompt's index among the known prompts."""
 
-# Relative to the variance of `row_effects`.
-_ROW_MEAN_VARIANCE = 1e3
-_NUGGETS = (0.01, 0.1, 1.0)
-_SHARED_SCALES = np.logspace(-3, 2, 16)
-# How much more the labels count in `shared` than in `row_effects`.
-_LABEL_WEIGHTS = (1, 4, 16)
+_ROW_MEAN_VARIANCE = 1e3  # c
+_NUGGETS = (0.01, 0.1, 1.0)  # eta
+_SHARED_SCALES = np.logspace(-3, 2, 16)  # s
+_LABEL_WEIGHTS = (1, 4, 16)  # w
 
 
 class GaussianProcess:
+    """The surrogate, fitted to `rows`. `known` is the kernel among the measured prompts.
+
+    Attributes:
+        variance: (1 + eta) v, the variance across prompts of one coordinate of h_r.
+    """
+
     def __init__(self, known: KernelMatrices, rows: Observations) -> None:
         self._row_means = np.array([np.mean(list(row.values()), axis=0) for row in rows])
         centred = [list(row.values()) - self._row_means[index] for index, row in enumerate(rows)]
@@ -51,18 +72,27 @@ class GaussianProcess:
         self._row_means += _ROW_MEAN_VARIANCE * self._row_weights.sum(axis=0)
 
     def predict(self, kernel: KernelMatrices) -> Floats:
-        """[prompts, rows, width], from each prompt's likeness to the known ones."""
+        """Return the posterior mean for new prompts, with shape [prompts, rows, width].
+
+        `kernel` is between the new prompts and the known ones.
+        """
         shared = (kernel.examples + self._label_weight * kernel.labels) @ self._shared_weights
         row_effects = np.tensordot(kernel.examples + kernel.labels, self._row_weights, axes=1)
         return np.asarray(self._row_means + shared[:, None] + row_effects)
 
     def predict_known(self, known: KernelMatrices) -> Floats:
-        """The same for the known prompts themselves, with what is peculiar to each."""
+        """Return the posterior mean for the known prompts, including the nugget term of g."""
         return self.predict(known) + self._nugget_effects[:, None]
 
 
 class _RowLikelihood:
-    """All that the rows say about `shared`, with each row's `row_mean` and `row_effects` integrated out."""
+    """The likelihood of the shared effect g, with every m_r and h_r integrated out.
+
+    Attributes:
+        precision: P, with shape [known, known].
+        information: b, with shape [known, width].
+        inverses: C_r^-1 for each row.
+    """
 
     def __init__(
         self, known: KernelMatrices, nugget: float, observed: list[list[int]], answers: list[Floats]
@@ -84,7 +114,11 @@ class _RowLikelihood:
             self._log_determinant += float(np.linalg.slogdet(covariance[block])[1])
 
     def best_shared_scale(self, shared: Floats) -> tuple[float, float, float]:
-        """The deviance, the size of `shared`, and the variance of `row_effects` and noise."""
+        """Find the scale s with the highest marginal likelihood, given G as `shared`.
+
+        Returns:
+            The deviance (-2 log-likelihood per coordinate, up to a constant), s, and (1 + eta) v.
+        """
         cholesky = np.linalg.cholesky(shared)
         eigenvalues, eigenvectors = np.linalg.eigh(cholesky.T @ self.precision @ cholesky)
         projections = ((eigenvectors.T @ (cholesky.T @ self.information)) ** 2).sum(axis=1)

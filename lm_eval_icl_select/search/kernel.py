@@ -1,8 +1,19 @@
-"""How alike two prompts are expected to behave: the covariance that the surrogate assumes.
+"""The kernel over prompts: the prior covariance of their effects on the model's answers.
 
-A prompt acts through the examples that it holds and through their labels. Each also acts through
-roughly where it stands, and the first and last labels have effects of their own. A label's first
-example counts more than its second, and so on.
+It has one part for the examples in a prompt and one for their labels:
+
+    overlap(p, q)    = phi(p) . phi(q)
+    K_examples(p, q) = 0.75 overlap + 0.25 exp(2 (overlap - 1))
+    K_labels(p, q)   = psi(p) . psi(q)
+
+phi(p) has unit length. It encodes which examples p holds, and the zone that each is in. The zones
+are four overlapping ranges of positions, so nearby positions have similar features. The linear term
+of K_examples makes the examples' effects additive. The exponential term is an RBF kernel, which
+models interactions that only near-identical prompts share.
+
+psi(p) encodes the first label, the last label, the labels in each zone, and the label counts. The
+feature "at least n examples have this label" has variance 4 / n^1.5, so a label's first example
+matters more than its second, and so on.
 """
 
 from __future__ import annotations
@@ -18,23 +29,27 @@ from lm_eval_icl_select.search.problem import Problem, Shots
 
 Floats = NDArray[np.float64]
 
-# Variances, relative to that of having an example anywhere in the prompt.
+# Prior variances, relative to that of the feature "this example is in the prompt".
 _ZONE_VARIANCE = 0.5
 _LABEL_COUNT_VARIANCE = 4.0
 _FIRST_LABEL_VARIANCE, _LAST_LABEL_VARIANCE = 1.0, 0.5
 _NUM_ZONES = 4
-# The share of the examples' effect that is no sum, and so is common only to near neighbours.
 _INTERACTION_WEIGHT = 0.25
 
 
 class KernelMatrices(NamedTuple):
-    """Each is [prompts, known]. In `examples`, a prompt's variance about an unrelated one is 1."""
+    """The kernel's two parts, K_examples and K_labels, each with shape [prompts, known].
+
+    K_examples is 1 between a prompt and itself.
+    """
 
     examples: Floats
     labels: Floats
 
 
 class PromptKernel:
+    """The kernel between any prompts and the known (already measured) prompts."""
+
     def __init__(self, problem: Problem, known: Sequence[Shots]) -> None:
         k = len(known[0])
         self._labels = np.array([problem.label(example) for example in problem.pool])
@@ -56,6 +71,7 @@ class PromptKernel:
         return KernelMatrices(examples, self._label_features(shots) @ self._known_labels)
 
     def _example_features(self, shots: NDArray[np.intp]) -> Any:
+        """Return phi as a sparse matrix, [prompts, pool * (zones + 1)]. `shots` is [prompts, k]."""
         positions, slots = np.nonzero(self._example_slots)
         columns = shots[:, positions] * (_NUM_ZONES + 1) + slots
         weights = np.tile(self._scale * self._example_slots[positions, slots], len(shots))
@@ -65,6 +81,7 @@ class PromptKernel:
         )
 
     def _label_features(self, shots: NDArray[np.intp]) -> Floats:
+        """Return psi, [prompts, labels * (k + 2 + zones)]. `shots` is [prompts, k]."""
         one_hot = self._labels[shots][:, None] == np.unique(self._labels)[:, None]
         nth = np.arange(1, shots.shape[1] + 1)
         has_nth = one_hot.sum(axis=2, keepdims=True) >= nth

@@ -1,8 +1,17 @@
-"""What the surrogate models for each row, and how that becomes a score to maximise.
+"""The search's objective: what is modelled for each row, and the score to maximise.
 
-With choices, a row counts by the chance that it stays right when its margin is disturbed as much
-as changing the prompt disturbs it. That is accuracy with less noise, and it does not depend on the
-scale of a model's log-likelihoods. The probability of the right answer would reward a timid prompt.
+On a task with choices, the score is smoothed accuracy:
+
+    margin(p, r) = log-likelihood of the correct choice - the highest of the other choices
+    score(p)     = mean over rows r of Phi(margin(p, r) / sigma)
+
+Phi is the standard normal CDF, and sigma is the margin's standard deviation across prompts, as the
+Gaussian process estimates it. Smoothed accuracy is less noisy than accuracy, and does not depend on
+the scale of a model's log-likelihoods. The probability of the correct choice would instead reward
+an underconfident prompt.
+
+For a metric such as F1, the mean is weighted by each row's effect on that metric. On a task without
+choices, the score is the plain mean of the per-row values.
 """
 
 from __future__ import annotations
@@ -20,10 +29,16 @@ from lm_eval_icl_select.search.problem import Problem
 
 @dataclass(frozen=True)
 class Objective:
+    """The mapping from a model's answers to vectors, and from vectors to a prompt's score."""
+
     problem: Problem
 
     def vector(self, query: int, search_signal: Sequence[float]) -> Floats:
-        """With choices, their centred figures, or only the margin if they differ by row."""
+        """Return the vector, of shape [width], that the Gaussian process models for one answer.
+
+        It holds the centred log-likelihoods if all rows share their choices, the margin if choices
+        differ by row, and the row's value if the task has no choices.
+        """
         answer = np.array(search_signal)
         if not self.problem.metric.has_choices:
             return answer
@@ -33,7 +48,13 @@ class Objective:
         return np.array([answer[correct] - np.delete(answer, correct).max(initial=answer.min())])
 
     def scores(self, vectors: Floats, queries: Sequence[int], variance: float) -> Floats:
-        """One for each prompt, from [prompts, queries, width] and a coordinate's variance."""
+        """Return the score of each prompt, with shape [prompts].
+
+        Args:
+            vectors: Measured or predicted answers, with shape [prompts, queries, width].
+            queries: The row that each index of the second axis stands for.
+            variance: The variance of one coordinate of a vector across prompts.
+        """
         margins, width = vectors[..., 0], vectors.shape[2]
         if not self.problem.metric.has_choices:
             return np.asarray(margins.mean(axis=1))
@@ -47,7 +68,11 @@ class Objective:
 
     @cached_property
     def _row_weights(self) -> dict[int, float] | None:
-        """What getting each row right adds to a metric such as F1, when half of all are right."""
+        """Each row's weight in the score, or None if rows count equally.
+
+        The weight is what a correct answer on that row adds to a metric such as F1, starting from
+        answers that are half correct.
+        """
         metric = self.problem.metric
         if metric.is_smoothable:
             return None

@@ -1,10 +1,26 @@
-"""What to measure next. It depends on the seed and the measurements, and never on the budget.
+"""The search policy: which prompts to measure next, and on which rows.
 
-So a shorter search is the start of a longer one, and a resumed search takes the same steps.
+Initial design. The first rounds each measure one random prompt, until 16 have been tried. The first
+6 are label-balanced and also run on the held-out rows, as the baseline for the gain.
 
-The opening rounds each try one random prompt. Each later round then does two things. It changes
-a leading prompt in the ways that the surrogate rates highest, and probes each result on a few
-rows. And it races: the most promising prompt that is not yet fully measured gets more rows.
+Each later round has two parts:
+
+1. Acquisition. One of the 3 best prompts is the parent. A beam search over its mutations
+   maximises the acquisition function, which is the objective at the posterior mean:
+
+       a(p) = score(E[y(p, r) | measurements])
+
+   Every second round discounts label bias (see `Posterior.predict`). There is no exploration
+   bonus: the random parent and mutations explore. Four new prompts are found this way, and all
+   are probed on the same eighth of the search set, or on 8 rows if that is more.
+2. Racing. Of the 2 best prompts, the better one that has unmeasured rows gets more of them: up
+   to half of the search set, and the rest in a later round if it is still among the best.
+
+Stopping rule. If the incumbent reached half of the search set in round t, the search stops in round
+max(t, 16) + clip(t / 2, 15, 60). It also stops when smoothed accuracy reaches 0.995.
+
+The policy depends on the seed and the measurements, and never on the budget. So a shorter search is
+a prefix of a longer one, and a resumed search takes the same steps.
 """
 
 from __future__ import annotations
@@ -24,16 +40,17 @@ from lm_eval_icl_select.search.posterior import History, Posterior
 from lm_eval_icl_select.search.problem import Problem, Shots
 
 Proposal = tuple[Shots, list[int]]
-"""A prompt, and the queries to measure it on."""
+"""A prompt, and the rows to measure it on."""
 
 VERSION = 1
-"""Part of a run's identity. Raise it with any change to the steps that a search takes."""
+"""The policy's version, which is hashed into run ids. Raise it if any decision changes."""
 BASELINE_ROUNDS = 6
+"""The number of first rounds whose random prompts are the baseline for the gain."""
 _INITIAL_PROMPTS, _MAX_DRAWS = 16, 99
 _PROBE_FRACTION, _MIN_PROBE_ROWS = 1 / 8, 8
 _NUM_PARENTS, _NUM_CHILDREN = 3, 4
 _BEAM_WIDTH, _MUTATIONS, _SWAP_PROBABILITY = 6, 96, 0.2
-# A round keeps this share of the parent's first examples, which its children then compute once.
+# By round, the fraction of the parent that stays fixed. Its children share that prompt prefix.
 _FROZEN_FRACTIONS = (0, 1 / 2, 0, 3 / 4)
 _NUM_CONTENDERS = 2
 _MIN_PATIENCE, _MAX_PATIENCE = 15, 60
@@ -42,19 +59,21 @@ _PERFECT_ACCURACY = 0.995
 
 @dataclass(frozen=True)
 class Policy:
+    """The rule that proposes each round of a search for a k-shot prompt."""
+
     problem: Problem
     k: int
     seed: int
 
     def next_round(self, history: History) -> list[Proposal]:
-        """Empty when more is unlikely to help."""
+        """Return what to measure in the next round, or an empty list if the search is over."""
         random = Random(f"search {self.seed} {history.rounds}")
         if history.rounds < BASELINE_ROUNDS:
-            # Drawn as `random` draws them, because the gain is measured against these.
+            # Drawn as the `random` selector draws, because these prompts are the gain's baseline.
             shots = BalancedDraw(self.problem.pool, self.k)(random)
             return [(shots, self._probe_rows(history, shots, random) + self.problem.held_out)]
         if len(history.tried) < _INITIAL_PROMPTS:
-            # Not balanced, so that the surrogate sees what the number of each label does.
+            # Unbalanced, so that the Gaussian process sees the effect of the label counts.
             for _ in range(_MAX_DRAWS):
                 shots = tuple(random.sample(range(len(self.problem.pool)), self.k))
                 if shots not in history.tried:
@@ -67,6 +86,7 @@ class Policy:
         return [*self._race(history, posterior, random), *((shots, rows) for shots in children)]
 
     def _should_stop(self, history: History, posterior: Posterior) -> bool:
+        """Whether the incumbent has stood for too long, or is already near perfect."""
         since = history.results[posterior.incumbent].half_measured_in
         if since is None:
             return False
@@ -77,7 +97,7 @@ class Policy:
         return waited >= patience or is_perfect
 
     def _race(self, history: History, posterior: Posterior, random: Random) -> list[Proposal]:
-        """Half of the guide rows first, and the rest only if the prompt is still in contention."""
+        """Propose more rows for the best contender that has any left to measure."""
         for shots in islice(posterior.estimates, _NUM_CONTENDERS):
             result, search_set = history.results[shots], self.problem.search_set_for(shots)
             if unmeasured := [query for query in search_set if query not in result.answers]:
@@ -87,9 +107,10 @@ class Policy:
         return []
 
     def _children(self, history: History, posterior: Posterior, random: Random) -> list[Shots]:
+        """Return untried mutations of one of the best prompts, with high acquisition values."""
         parent = random.choice(list(islice(posterior.estimates, _NUM_PARENTS)))
         frozen = int(self.k * _FROZEN_FRACTIONS[history.rounds % len(_FROZEN_FRACTIONS)])
-        # A better example usually upsets the balance of labels, which the next round can restore.
+        # A better example often adds label bias, which the next round can remove again.
         acquisition = partial(posterior.predict, discount_bias=history.rounds % 2 == 0)
         children: list[Shots] = []
         for _ in range(_NUM_CHILDREN):
@@ -105,7 +126,10 @@ class Policy:
         excluded: Set[Shots],
         random: Random,
     ) -> list[Shots]:
-        """The best new prompt that a beam search finds, if it finds any."""
+        """Return the best prompt found outside `excluded`, as a list of at most one.
+
+        The first `frozen` examples of `start` stay fixed.
+        """
         beam = [start]
         scores: dict[Shots, float] = {}
         for _ in range(min(self.k, 4 + self.k // 8)):
@@ -116,7 +140,10 @@ class Policy:
         return nlargest(1, scores, key=scores.__getitem__)
 
     def _mutate(self, shots: Shots, frozen: int, random: Random) -> Shots:
-        """Put another example in one place. One that is in the prompt already swaps places."""
+        """Put a random example at a random position after the first `frozen` ones.
+
+        If that example is in the prompt already, the two swap positions.
+        """
         position, mutated = random.randrange(frozen, self.k), list(shots)
         reorders = self.k > 1 and random.random() < _SWAP_PROBABILITY
         new = random.choice(shots[frozen:] if reorders else range(len(self.problem.pool)))
@@ -128,10 +155,12 @@ class Policy:
         return tuple(mutated)
 
     def _probe_rows(self, history: History, shown: Shots, random: Random) -> list[int]:
+        """Return a small sample of the search set that avoids the examples in `shown`."""
         size = max(_MIN_PROBE_ROWS, round(_PROBE_FRACTION * len(self.problem.search_set)))
         return _least_measured_first(history, self.problem.search_set_for(shown), random)[:size]
 
 
 def _least_measured_first(history: History, queries: Sequence[int], random: Random) -> list[int]:
+    """Sort rows by how many prompts have been measured on them, with ties in random order."""
     counts = Counter(query for result in history.results.values() for query in result.answers)
     return sorted(random.sample(queries, len(queries)), key=counts.__getitem__)

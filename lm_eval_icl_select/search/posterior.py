@@ -1,4 +1,12 @@
-"""What the measurements so far say about each prompt. It never sees a held-aside row."""
+"""The posterior: what the measurements so far say about each prompt.
+
+A prompt's estimate is the objective over all rows that have been measured under any prompt:
+
+    estimate(p) = score(y(p, r) where it was measured, and its posterior mean elsewhere)
+
+The incumbent is the prompt that the search would return if it stopped now. Answers on held-out rows
+are discarded before they reach any estimate.
+"""
 
 from __future__ import annotations
 
@@ -17,26 +25,36 @@ from lm_eval_icl_select.storage.run_log import Measurement
 
 # Only the latest prompts are kept, so that a round costs the same however long the search is.
 _MAX_PROMPTS = 400
-# Estimates that agree this far tie, so that rounding error decides nothing.
+# Scores are rounded, so that floating-point error never breaks a tie.
 _SCORE_DECIMALS = 7
 _BIAS_DISCOUNT = 0.7
 
 
 @dataclass
 class PromptResult:
+    """The measurements of one prompt on the search set."""
+
     answers: dict[int, Floats] = field(default_factory=dict)
-    """By guide row."""
+    """The objective's vector for each measured row."""
     items: list[Any] = field(default_factory=list)
-    """What the metric aggregates, if the answers do not decide it."""
+    """The metric's per-row items. Kept only for a metric that is not smoothable."""
     shortened: int = 0
-    """Rows that had no room for all the examples."""
+    """The number of rows on which examples were dropped to fit the context window."""
     value: float | None = None
-    """Their aggregate, once they cover every guide row."""
+    """The aggregate of `items`, signed so that higher is better, once every row is measured."""
     half_measured_in: int | None = None
-    """The round in which it had been measured on half of its guide rows."""
+    """The round by which the prompt had been measured on half of its search set."""
 
 
 class History:
+    """The measurements of a search so far, grouped by prompt.
+
+    Attributes:
+        results: The most recently measured prompts, oldest first.
+        tried: Every prompt that was ever measured.
+        rounds: The number of the latest round.
+    """
+
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.objective = Objective(problem)
@@ -45,6 +63,7 @@ class History:
         self.rounds = 0
 
     def add(self, measurement: Measurement) -> None:
+        """Record a measurement's answers on the search set, and ignore its other rows."""
         shots = tuple(measurement.shots)
         search_set = set(self.problem.search_set_for(shots))
         self.rounds = measurement.round or 0
@@ -68,6 +87,8 @@ class History:
 
 
 class Posterior:
+    """The Gaussian process fitted to a history, and the estimates that follow from it."""
+
     def __init__(self, history: History) -> None:
         self._objective, self._results = history.objective, dict(history.results)
         self._kernel = PromptKernel(history.problem, list(self._results))
@@ -80,6 +101,11 @@ class Posterior:
         self._surrogate = GaussianProcess(self._known_kernel, list(self._rows.values()))
 
     def predict(self, prompts: Sequence[Shots], discount_bias: bool) -> Floats:
+        """Return the acquisition value of each new prompt: the score of its posterior mean.
+
+        With `discount_bias`, the value is 0.7 times the score after removing the prompt's label
+        bias (its mean vector over rows), plus 0.3 times the plain score.
+        """
         vectors = self._surrogate.predict(self._kernel(prompts))
         scores = self._scores(vectors)
         if not (discount_bias and vectors.shape[2] > 1):
@@ -89,23 +115,27 @@ class Posterior:
 
     @cached_property
     def estimates(self) -> dict[Shots, float]:
-        """Best first: each row as measured, and as predicted where it was not."""
+        """The estimate of each measured prompt, best first.
+
+        A prompt that was shortened on most of its rows ranks last, as it is not really k-shot.
+        """
         vectors = self._surrogate.predict_known(self._known_kernel)
         for position, row in enumerate(self._rows.values()):
             vectors[list(row), position] = list(row.values())
         estimates = dict(zip(self._results, self._scores(vectors).tolist(), strict=True))
 
         def rank(shots: Shots) -> tuple[bool, float]:
-            result = self._results[shots]  # One that mostly does not fit is not a prompt of k.
+            result = self._results[shots]
             return 2 * result.shortened > len(result.answers), -estimates[shots]
 
         return {shots: estimates[shots] for shots in sorted(estimates, key=rank)}
 
     @cached_property
     def incumbent(self) -> Shots:
-        """The best prompt that has met half of the guide rows, or the best of all until one has.
+        """The best prompt measured on at least half of the search set, or else the best of all.
 
-        Where the estimates are only a guide to the metric, the metric itself decides.
+        If the metric is not smoothable, the estimates only approximate it. The exact metric then
+        decides, among the prompts that have been measured on the whole search set.
         """
         ranked = {shots: self._results[shots] for shots in self.estimates}
         exact = {shots: value for shots in ranked if (value := ranked[shots].value) is not None}

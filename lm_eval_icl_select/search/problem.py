@@ -1,4 +1,12 @@
-"""What a search works on: the pool, the rows that guide it, and the rows that it never reads."""
+"""The search problem: the pool of candidates, the search set and the held-out rows.
+
+    held-out rows = every second dev row of each label
+    search set    = the other dev rows, and up to 1.5 pool rows for each dev row
+
+Every decision of the search rests on the search set. The held-out rows only measure the gain over
+random examples, so selection does not bias that figure. A prompt is never measured on one of its
+own examples.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +20,26 @@ from lm_eval_icl_select.core.example import Example
 
 T = TypeVar("T")
 Shots = tuple[int, ...]
-"""A prompt, as pool indices in order."""
+"""A prompt: the pool indices of its examples, in prompt order."""
 
 _POOL_ROWS_PER_DEV_ROW = 1.5
 
 
 def search_queries(pool: Sequence[T], dev: Sequence[T]) -> list[T]:
-    """Dev, then pool rows: they are labelled too, and can test any prompt that they are not in."""
+    """Return the rows that a search may measure: dev, then the first pool rows.
+
+    Pool rows are labelled too, so they can test any prompt that does not contain them.
+    """
     return [*dev, *pool[: round(_POOL_ROWS_PER_DEV_ROW * len(dev))]]
 
 
 @dataclass(frozen=True)
 class Problem:
+    """The pool to pick from, and the metric to maximise. Rows are indices into `queries`."""
+
     pool: Sequence[Example]
     metric: Metric
-    """Its queries are those of `search_queries`."""
+    """The metric, whose `queries` come from `search_queries`."""
 
     @property
     def queries(self) -> Sequence[Example]:
@@ -34,26 +47,30 @@ class Problem:
 
     @cached_property
     def has_labels(self) -> bool:
-        """False if each question has choices of its own."""
+        """Whether all rows share one list of choices, as in classification."""
         return len({example.choices for example in (*self.pool, *self.queries)}) == 1
 
     @cached_property
     def held_out(self) -> list[int]:
-        """Every second dev row of each label."""
+        """The held-out rows: every second dev row of each label."""
         dev = [query for query, index in enumerate(self._pool_indices) if index is None]
         return sorted(sorted(dev, key=lambda query: self.label(self.queries[query]))[1::2])
 
     @cached_property
     def search_set(self) -> list[int]:
+        """All rows that are not held out."""
         return sorted(set(range(len(self.queries))).difference(self.held_out))
 
     def search_set_for(self, shots: Shots) -> list[int]:
+        """Return the search set without the rows that are examples in `shots`."""
         return [query for query in self.search_set if self._pool_indices[query] not in shots]
 
     def label(self, example: Example) -> int:
+        """Return the example's label, or 0 if the task has no shared list of labels."""
         return (example.label or 0) if self.has_labels else 0
 
     @cached_property
     def _pool_indices(self) -> list[int | None]:
+        """Each query's index in the pool, or None for a dev row."""
         indices = {example.id: index for index, example in enumerate(self.pool)}
         return [indices.get(query.id) for query in self.queries]

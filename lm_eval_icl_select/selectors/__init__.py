@@ -1,4 +1,8 @@
-"""The selectors, by name. Other packages add theirs through an entry point."""
+"""The registry of selectors. Other packages add theirs through an entry point.
+
+`selectors.base` is the API for writing one. A built-in selector is the constant with its name in
+capitals, in the module that `_BUILT_IN` lists it under.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,11 @@ _BUILT_IN = {
 
 
 class _SelectorRegistry(Mapping[str, Selector]):
+    """A mapping from names to selectors, which imports a selector only when it is looked up.
+
+    An entry point cannot replace a built-in selector.
+    """
+
     @cached_property
     def _entries(self) -> dict[str, EntryPoint]:
         entries = {
@@ -41,11 +50,11 @@ class _SelectorRegistry(Mapping[str, Selector]):
         entry = self._entries[name]
         try:
             selector = entry.load()
-        except Exception as error:  # Someone else's code.
+        except Exception as error:  # Third-party code may raise anything.
             selector = error
         if not isinstance(selector, Selector):
             raise UsageError(
-                f"The selector {name} should be a Selector at {entry.value}, but that gave "
+                f"The selector {name} should be a Selector at {entry.value}, but loading it gave "
                 f"{selector!r}. Correct or uninstall the package that declares it."
             )
         return selector

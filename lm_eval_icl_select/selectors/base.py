@@ -1,4 +1,19 @@
-"""What a selector is given, and what it gives back."""
+"""The public API for writing a selector.
+
+A `Selector` names the measurements that it needs, and has a function that turns them (`Evidence`)
+into a score for each pool example (`Scoring`). The package runs the model, stores the scores and
+builds the prompts. This selector picks the examples with the shortest text:
+
+    def lengths(evidence: Evidence) -> Scoring:
+        return Scoring([Estimate(len(example.text)) for example in evidence.pool])
+
+    SHORTEST = Selector(lengths, "length", needs=(), higher_is_better=False)
+
+Declare it as an entry point of your package, and `trec_shortest` and `piqa+shortest` become tasks:
+
+    [project.entry-points."lm_eval_icl_select.selectors"]
+    shortest = "my_selectors:SHORTEST"
+"""
 
 from __future__ import annotations
 
@@ -16,23 +31,49 @@ if TYPE_CHECKING:
 Need = Literal[
     "subsets", "one_shot", "zero_shot", "content_free", "perplexity", "embeddings", "search"
 ]
+"""A kind of run that a selector can ask for. Selectors that need the same run share it.
+
+- "subsets": the choices' log-likelihoods on dev, under each random subset of k examples.
+- "one_shot": the same, under each pool example alone.
+- "zero_shot": the same on the pool, with no examples. These queries have no labels.
+- "content_free": the same on three content-free inputs, such as "N/A", for each list of choices.
+- "perplexity": each pool example's log-likelihood, answer included, and its number of tokens.
+- "embeddings": the sentence embedding of each dev and pool input.
+- "search": the choices' log-likelihoods under each prompt that the `search` selector tries.
+"""
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """One run: its queries, and a function that reads its measurements from the start."""
+    """One run's measurements, as read from its run log.
+
+    A measurement is one list of examples (`shots`, as pool indices) tried on some queries. A budget
+    may have stopped the run early, so some examples or queries may have no measurement.
+    """
 
     queries: Sequence[Example]
+    """The rows that the run measures. `Measurement.queries` holds indices into this sequence."""
     measurements: Callable[[], Iterable[Measurement]]
+    """A function that reads the measurements in order. Each call starts from the first one."""
     chosen_metric: Metric | None = None
+    """The metric that the run is scored by, or None for accuracy. Read it through `metric`."""
 
     @property
     def metric(self) -> Metric:
-        """What the user asked dev to be measured by."""
+        """The metric that the user chose, which is accuracy by default.
+
+        `metric.overall(measurement)` gives one number for a measurement, and
+        `metric.by_query(measurement)` one for each of its queries. Higher is better for both.
+        """
         return self.chosen_metric or Metric(self.queries)
 
     def by_query(self) -> Iterator[tuple[Example, list[float]]]:
-        """Each query with the values measured for it, such as its choices' log-likelihoods."""
+        """Iterate over the queries of every measurement.
+
+        Yields:
+            A query and the values measured for it, such as its choices' log-likelihoods (see
+            `Need`). A query appears once for each measurement that includes it.
+        """
         for measurement in self.measurements():
             for index, values in zip(measurement.queries, measurement.values, strict=True):
                 yield self.queries[index], values
@@ -40,24 +81,35 @@ class Recorded:
 
 @dataclass(frozen=True)
 class Evidence:
+    """The input of a selector's scoring function."""
+
     pool: Sequence[Example]
+    """The candidate examples. A pool index is an index into this sequence."""
     runs: Mapping[Need, Recorded]
+    """The run for each entry of `Selector.needs`."""
 
 
 class Estimate(NamedTuple):
+    """The score of one pool example. `Estimate()` stands for an example with no score."""
+
     score: float | None = None
+    """A finite number, or None if there is none. Only scored examples can be picked by rank."""
     stderr: float | None = None
+    """The standard error of the score, if the method has one."""
     subsets: int | None = None
-    """How many subsets showed the example."""
+    """The number of measured subsets or prompts that showed the example, if the method has any."""
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """The output of a selector's scoring function, which is saved in the score file."""
+
     estimates: Sequence[Estimate]
-    """One for each example of the pool."""
+    """One estimate for each example of `Evidence.pool`, in the same order."""
     ordered_set: Sequence[int] | None = None
-    """Pool indices, from a selector that picks a whole prompt."""
+    """For a selector with `picks_set`: the prompt, as distinct pool indices in prompt order."""
     diagnostics: Mapping[str, float | None] = field(default_factory=dict)
+    """Named figures about the whole run, such as a goodness of fit. Each is finite or None."""
 
 
 class ShotPolicy(ABC):
@@ -65,7 +117,7 @@ class ShotPolicy(ABC):
 
     @abstractmethod
     def shots_for(self, query: Example) -> Sequence[Example]:
-        """The examples to show before `query`.
+        """Return the examples to show before `query`.
 
         Args:
             query: The test question. Its `label` is always None.
@@ -81,52 +133,92 @@ class FixedShots(ShotPolicy):
     """The policy that gives every query the same examples."""
 
     shots: Sequence[Example]
+    """The examples, in prompt order."""
 
     def shots_for(self, query: Example) -> Sequence[Example]:
+        """Return the fixed examples.
+
+        Args:
+            query: The test question, which is ignored.
+
+        Returns:
+            `shots`, in prompt order.
+        """
         return self.shots
 
 
 @dataclass(frozen=True)
 class Selector:
+    """A method of choosing few-shot examples: what it measures, and how it ranks the pool."""
+
     score: Callable[[Evidence], Scoring] | None
-    """None picks at random."""
+    """The scoring function. With None, examples are picked at random by the few-shot seed.
+
+    `icl-select score` calls it after the runs in `needs` are measured. If it raises, the error is
+    reported as a `UsageError` that names the selector, and the runs are kept.
+    """
     score_name: str | None
+    """What tables and reports call the score, such as "influence". None if there is no score.
+
+    The word "accuracy" in it is replaced by the name of the metric that the user chose.
+    """
     needs: tuple[Need, ...]
+    """The runs that `score` reads from `Evidence.runs`."""
     reads_labels: bool = True
-    """Such a selector gets a pool that is stratified by label."""
+    """Whether the method uses the pool's labels. If so, its pool is stratified by label."""
     higher_is_better: bool = True
+    """Whether a higher score means a better example. False for a score such as perplexity."""
     picks_worst: bool = False
+    """Whether the selector picks the worst examples, as a negative control. See `negative`."""
     keeps_order: bool = False
-    """Its ordered set is evaluated as it stands, and not shuffled by the seed."""
+    """Whether the picked examples keep their order. By default the few-shot seed shuffles them."""
     picks_set: bool = False
-    """It picks one whole prompt, so its scores do not rank examples, and hold for one k."""
+    """Whether the selector picks one whole prompt, given as `Scoring.ordered_set`.
+
+    Its scores then do not rank the examples, and its score file holds for one k only.
+    """
     policy: Callable[[Sequence[Example], int, int], ShotPolicy] | None = None
-    """For a selector that picks examples per query: a function of the ranked pool, k and the
-    few-shot seed. With None, every query gets the first k examples of the ranking."""
+    """For a selector that picks examples per query: a function that builds its `ShotPolicy`.
+
+    The arguments are the ranked pool, k and the few-shot seed. With None, every query gets the
+    first k examples of the ranking.
+    """
     description: str = ""
-    """One line for `icl-select score --help`."""
+    """One line of at most 75 characters, which `icl-select score --help` prints."""
 
     @property
     def highest_first(self) -> bool:
+        """Whether the examples with the highest scores are picked first."""
         return self.higher_is_better != self.picks_worst
 
     @property
     def has_length(self) -> bool:
-        """Whether `--subsets` sets how long it is scored for."""
+        """Whether `--subsets` sets how long the selector's run goes on."""
         return "subsets" in self.needs or "search" in self.needs
 
     @property
     def has_metric(self) -> bool:
+        """Whether the scores depend on a metric measured on dev, so that `--metric` applies."""
         return self.has_length or "one_shot" in self.needs
 
     @property
     def uses_dev(self) -> bool:
+        """Whether the scores depend on the dev set."""
         return self.has_metric or "embeddings" in self.needs
 
     def negative(self) -> Selector:
+        """Make this selector's negative control, which picks the worst examples.
+
+        Register it under this selector's name plus `_neg`, so that the leaderboard ranks it with
+        the other negative controls.
+
+        Returns:
+            A copy with `picks_worst` set, and a description that says so.
+        """
         end = "lowest" if self.higher_is_better else "highest"
         description = f"Negative control: the examples with the {end} {self.score_name or 'score'}"
         return replace(self, picks_worst=True, description=description)
 
 
 RANDOM = Selector(None, None, needs=(), description="Random examples, balanced by label (baseline)")
+"""The baseline: k examples drawn by the few-shot seed, balanced by label if the task has labels."""

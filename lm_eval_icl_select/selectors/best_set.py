@@ -1,7 +1,13 @@
-"""The best subset seen while measuring influences (Nguyen and Wong 2023, section 3.2).
+"""The `best_set` selector: the random subset that did best on dev.
 
-An example's score is the dev accuracy of the best subset that showed it. For the negative, both
-are the worst.
+    prompt   = argmax over the measured subsets S of metric(S)
+    score(i) = max of metric(S) over the subsets S that show example i
+
+This is random search over prompts, on the runs that `influence` measures. It judges a subset as a
+whole, so it keeps any benefit from examples that work well together, but the winner may only suit
+the dev rows. `best_set_neg` takes the minimum in both lines.
+
+Nguyen and Wong 2023, "In-context Example Selection with Influences", section 3.2.
 """
 
 from __future__ import annotations
@@ -14,6 +20,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 
 def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
+    """Pick the best subset if `sign` is 1, or the worst if it is -1. Ties break by example ids."""
     run = evidence.runs["subsets"]
     best_metric: dict[int, float] = {}
     counts = Counter[int]()
@@ -24,7 +31,7 @@ def extreme_subset(evidence: Evidence, sign: int) -> Scoring:
         counts.update(shown)
         for index in shown:
             best_metric[index] = max(signed, best_metric.get(index, signed))
-        # A subset that never fitted whole was not measured as itself, so it comes last.
+        # A subset that was truncated in every prompt was never measured, so it ranks last.
         ids = sorted(evidence.pool[index].id for index in measurement.shots)
         candidate = shown != measurement.shots, -signed, ids, measurement.shots
         winner = candidate if winner is None else min(candidate, winner)

@@ -1,9 +1,13 @@
-"""In-context datamodels (Nguyen and Wong 2023, section 3.1).
+"""The `datamodel` selector: a linear model of a subset's metric from the examples in it.
 
-    metric(subset) ~ intercept + the sum of weight(i) over the examples i in the subset
+    metric(S) ~ intercept + sum of weight(i) over the examples i in S
 
-The weights are the scores, fitted by Lasso on every subset. As a check, a second fit leaves out
-each fifth subset, and Pearson's r between its predictions and their metric is stored.
+An example's score is its weight, fitted by Lasso on all the measured subsets. The weights are
+fitted jointly, so an example gets no credit for the others that it happened to appear with. As a
+check, a second fit holds out every fifth subset, and Pearson's r between its predictions and the
+held-out metrics is stored.
+
+Nguyen and Wong 2023, "In-context Example Selection with Influences", section 3.1.
 """
 
 from __future__ import annotations
@@ -13,6 +17,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 
 def datamodel_weights(evidence: Evidence) -> Scoring:
+    """Score each example by its weight. An example in no subset, or in all, has no score."""
     run = evidence.runs["subsets"]
     table = SubsetTable.of(run.measurements(), run.metric.overall, len(evidence.pool))
     # Rounded so that equal weights tie, and the tie is not broken by the solver's error.

@@ -1,12 +1,18 @@
-"""In-context influence (Nguyen and Wong 2023, Eq. 1).
+"""The `influence` selector: how much an example's presence raises the dev metric.
 
-    influence(i) = mean metric of the subsets with i - mean metric of those without
+    influence(i) = mean metric of the subsets with i - mean metric of the subsets without i
 
-The difference is taken for each dev item and then averaged. That is the same number when every
-prompt fits. When a long item pushes an example out, that prompt counts as one without it.
+The subsets are random, so the effects of the other examples average out, and the difference
+estimates the effect of example i itself.
+
+The difference is taken for each dev row and then averaged. That gives the same number when every
+prompt fits the context window. When a long row pushes an example out of its prompt, that prompt
+counts as one without the example.
 
 The standard error is the pooled two-sample one over subsets, for this dev set. Pooling keeps it
-honest for an example seen only once or twice, whose own variance may happen to be zero.
+valid for an example seen only once or twice, whose own variance may happen to be zero.
+
+Nguyen and Wong 2023, "In-context Example Selection with Influences", Eq. 1.
 """
 
 from __future__ import annotations
@@ -20,6 +26,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 
 def influences(evidence: Evidence) -> Scoring:
+    """Score each example by its influence. An example in no prompt, or in all, has no score."""
     run = evidence.runs["subsets"]
     shape = (len(evidence.pool), len(run.queries))
     count_with, sum_with = np.zeros(shape), np.zeros(shape)
@@ -57,6 +64,11 @@ def influences(evidence: Evidence) -> Scoring:
 def _pooled_error(
     count_with: int, sum_with: float, count: int, total: float, sum_of_squares: float
 ) -> float | None:
+    """Return the standard error of a difference of two means, with a pooled variance.
+
+    `count`, `total` and `sum_of_squares` cover both groups. Returns None if either group is empty,
+    or if there are only two subsets.
+    """
     count_without, sum_without, dof = count - count_with, total - sum_with, count - 2
     if not (count_with and count_without and dof):
         return None

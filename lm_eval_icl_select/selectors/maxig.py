@@ -1,11 +1,18 @@
-"""Maximum information gain, with and without calibration before sampling (Liu and Wang 2023).
+"""The MaxIG selectors: maximum information gain, with or without calibration before sampling.
 
     p    = the zero-shot probabilities of an input's choices, divided by their sum
-    p_cf = their mean over the content-free inputs, divided by its sum
+    p_cf = the mean probabilities for the content-free inputs, divided by their sum
     q    = p / p_cf, divided by its sum
+    H(p) = -sum of p log p
 
-`maxig` picks the inputs whose p has the lowest entropy, and `cbs_maxig` those whose q has.
-Their baselines, `max_entropy` and `cbs_max_entropy`, pick the highest.
+`maxig` picks the inputs with the lowest H(p). Information gain is the label's entropy before an
+input is seen minus its entropy after. The first term is the same for all inputs, so the lowest
+entropy means the highest gain. A template that favours one label also lowers H(p), so `cbs_maxig`
+divides that bias out and picks the lowest H(q). Their baselines, `max_entropy` and
+`cbs_max_entropy`, pick the highest. None of the four reads a pool label.
+
+Liu and Wang 2023, "Towards Informative Few-Shot Prompt with Maximum Information Gain for In-Context
+Learning".
 """
 
 from __future__ import annotations
@@ -22,6 +29,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scor
 
 
 def entropies(evidence: Evidence) -> Scoring:
+    """Score each example by H(p), the entropy of its zero-shot prediction."""
     entropy_by_id = {
         query.id: _entropy(log_probs) for query, log_probs in evidence.runs["zero_shot"].by_query()
     }
@@ -29,6 +37,7 @@ def entropies(evidence: Evidence) -> Scoring:
 
 
 def calibrated_entropies(evidence: Evidence) -> Scoring:
+    """Score each example by H(q), the entropy of its calibrated zero-shot prediction."""
     calibrators = template_calibrators(evidence.runs["content_free"])
     entropy_by_id = {
         query.id: _entropy(calibrators[query.choices].calibrate(log_probs))
@@ -39,7 +48,7 @@ def calibrated_entropies(evidence: Evidence) -> Scoring:
 
 
 def template_calibrators(content_free: Recorded) -> dict[tuple[str, ...], Calibrator]:
-    """The zero-shot calibrator for each list of choices. Its log bias is log p_cf."""
+    """Return the zero-shot calibrator for each list of choices. Its log bias is log p_cf."""
     by_choices = defaultdict(list)
     for query, log_probs in content_free.by_query():
         by_choices[query.choices].append(log_probs)
@@ -47,7 +56,7 @@ def template_calibrators(content_free: Recorded) -> dict[tuple[str, ...], Calibr
 
 
 def _entropy(log_weights: ArrayLike) -> float:
-    """In nats, of the distribution proportional to exp(log_weights)."""
+    """Return the entropy, in nats, of the distribution proportional to exp(log_weights)."""
     log_probs = np.subtract(log_weights, logsumexp(log_weights))
     return float(-(np.exp(log_probs) * log_probs).sum())
 

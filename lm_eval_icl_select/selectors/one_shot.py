@@ -1,6 +1,11 @@
-"""Dev accuracy with each example alone in the prompt (Nguyen and Wong 2023, section 3.2).
+"""The `one_shot` selector: each example's dev metric when it is the only one in the prompt.
 
-The standard error is over dev rows.
+    score(i) = mean over dev rows of the metric, with example i as the one shot
+
+It measures each example directly, and assumes that one that helps alone also helps among k. The
+standard error is over dev rows.
+
+Nguyen and Wong 2023, "In-context Example Selection with Influences", section 3.2.
 """
 
 from __future__ import annotations
@@ -13,6 +18,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 
 def one_shot_scores(evidence: Evidence) -> Scoring:
+    """Score each example by its one-shot metric, over the dev rows whose prompt it fits into."""
     run = evidence.runs["one_shot"]
     estimates = [Estimate(subsets=0)] * len(evidence.pool)
     for measurement in run.measurements():

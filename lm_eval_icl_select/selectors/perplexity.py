@@ -1,6 +1,11 @@
-"""The perplexity of each rendered example, answer included (Nguyen and Wong 2023, section 3.2).
+"""The `perplexity` selector: the examples that the model finds most predictable.
 
-perplexity = exp(-log-likelihood / tokens)
+    perplexity(i) = exp(-log-likelihood of example i / its number of tokens)
+
+The example is rendered by the template, with its answer. The idea is that a model makes better use
+of text that resembles its training data. It needs no dev set.
+
+Nguyen and Wong 2023, "In-context Example Selection with Influences", section 3.2.
 """
 
 from __future__ import annotations
@@ -11,6 +16,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 
 def perplexities(evidence: Evidence) -> Scoring:
+    """Score each example by its perplexity."""
     by_id = {
         query.id: math.exp(-loglikelihood / tokens)
         for query, (loglikelihood, tokens) in evidence.runs["perplexity"].by_query()

@@ -1,7 +1,15 @@
-"""The best prompt that a search has measured, and its gain over random examples.
+"""The `search` selector: the best prompt that Bayesian optimisation has found.
 
-An example's score is the estimate of the best prompt that showed it. The gain is measured on the
-held-aside rows, which had no part in any choice, against the search's opening random prompts.
+    prompt   = the search's incumbent
+    score(i) = the estimate of the best prompt that shows example i
+    gain     = metric(prompt) - mean metric of the first random prompts, on the held-out rows
+
+It optimises the ordered prompt as a whole, so it can use order and label balance, which scores for
+single examples cannot express. The held-out rows take no part in any decision, so selection does
+not inflate the gain.
+
+The method is this package's own, and `lm_eval_icl_select.search` states it. This module only turns
+a search's run log into scores.
 """
 
 from __future__ import annotations
@@ -20,6 +28,7 @@ from lm_eval_icl_select.storage.run_log import Measurement
 
 
 def best_prompt(evidence: Evidence) -> Scoring:
+    """Replay the search's measurements, and return its incumbent with the gain as diagnostics."""
     run = evidence.runs["search"]
     history = History(Problem(evidence.pool, run.metric))
     baselines, held_out_runs, warm_start_prompts = [], {}, 0
@@ -53,6 +62,10 @@ def best_prompt(evidence: Evidence) -> Scoring:
 def _gain(
     run: Recorded, held_out_run: Measurement | None, baselines: Sequence[Measurement]
 ) -> dict[str, float]:
+    """Return the gain over the random prompts and its 95% interval, as diagnostics.
+
+    The result is empty with fewer than two held-out rows or two random prompts.
+    """
     if held_out_run is None or min(len(baselines), len(held_out_run.queries)) < 2:
         return {}
 

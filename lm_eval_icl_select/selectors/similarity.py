@@ -1,6 +1,12 @@
-"""The mean cosine between an example's input and the dev inputs (Nguyen and Wong 2023, 3.2).
+"""The `similarity` selector: the examples whose inputs are closest to the dev inputs.
 
-The standard error is that of the mean over dev rows.
+    score(i) = mean over dev rows d of cosine(embedding(i), embedding(d))
+
+The embeddings come from a sentence encoder. The idea is that examples help most when they resemble
+the questions, and dev stands in for the test questions. The standard error is that of the mean over
+dev rows.
+
+Nguyen and Wong 2023, "In-context Example Selection with Influences", section 3.2.
 """
 
 from __future__ import annotations
@@ -11,6 +17,7 @@ from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selec
 
 
 def mean_cosines(evidence: Evidence) -> Scoring:
+    """Score each example by its mean cosine similarity to the dev inputs."""
     unit_vectors = {
         query.id: np.divide(vector, np.linalg.norm(vector))
         for query, vector in evidence.runs["embeddings"].by_query()

@@ -1,4 +1,4 @@
-"""How tasks are named, and what to say about a name that is not one."""
+"""The names of tasks that have a selector, and the messages for unknown names."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from lm_eval_icl_select.selectors import SELECTORS
 
 
 def task_name(template: str, selector: str) -> str:
-    """The template of an lm-eval task is that task's name with a plus."""
+    """Return a name such as `trec_search`, or `piqa+search` for the template `piqa+`."""
     return template + selector if template.endswith("+") else f"{template}_{selector}"
 
 
 def tag_name(template: str) -> str:
+    """Return the lm-eval tag that groups a template's tasks."""
     return f"icl_{template}"
 
 
 def explain_unknown(name: str, templates: Collection[str]) -> str:
+    """Return the error message for an unknown task, with the closest known name."""
     matches = [template for template in templates if name.startswith(f"{template}_")]
     if template := max(matches, key=len, default=None):
         return f"In {name}: {explain_unknown_selector(name.removeprefix(f'{template}_'))}"
@@ -30,6 +32,7 @@ def explain_unknown(name: str, templates: Collection[str]) -> str:
 
 
 def explain_unknown_selector(name: str) -> str:
+    """Return the error message for an unknown selector, with the closest known name."""
     choices = ", ".join(SELECTORS)
     return f"Unknown selector {name!r}.{_suggestion(name, SELECTORS)} Choose from {choices}."
 

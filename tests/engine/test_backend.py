@@ -113,7 +113,7 @@ ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mistral"])
 @given(st.lists(st.tuples(ids, ids), min_size=1, max_size=8), st.integers(1, 40))
-def test_any_tree_of_tokens_matches_stock_at_any_row_length(name, pairs, max_batch_tokens):
+def test_any_tree_of_tokens_matches_stock_at_any_batch_size(name, pairs, max_batch_tokens):
     """With repeats, and with prompts on both sides of the model's 12 tokens."""
     stock, requests = stock_of(name), [(None, *pair) for pair in pairs + pairs[:1]]
     planned = SharedPrefixLM.around(stock)._to_engine_requests(requests)
@@ -140,7 +140,7 @@ def test_a_fault_that_only_long_prompts_show_is_caught_on_the_runs_own(caplog):
 @pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory")]
 )
-def test_on_running_out_of_memory_it_goes_on_with_shorter_rows(error, caplog):
+def test_on_running_out_of_memory_it_goes_on_with_smaller_batches(error, caplog):
     def small_device(_, args, kwargs):
         # Stock needs no mask for one prompt, so this fails the engine alone.
         if kwargs["attention_mask"] is not None and args[0].shape[1] > 30:
@@ -149,12 +149,12 @@ def test_on_running_out_of_memory_it_goes_on_with_shorter_rows(error, caplog):
     stock = in_memory(tiny_model())
     stock.model.model.layers[1].register_forward_pre_hook(small_device, with_kwargs=True)
     assert_as_stock(stock)
-    assert "Going on with 16 tokens" in caplog.text
+    assert "Retrying with 16 tokens" in caplog.text
     assert reasons(caplog) == []
     assert stock.model.config._attn_implementation == "sdpa"
 
 
-def test_the_host_never_waits_for_a_row():
+def test_the_host_never_waits_for_a_batch():
     """A tensor on the meta device has no values, so any such wait would raise."""
     requests = [Request(array("i", [1, 2, 3, at, at]), [4, 5]) for at in range(4)]
     for model in (tiny_model(), tiny_model("mistral", sliding_window=2)):
@@ -162,7 +162,7 @@ def test_the_host_never_waits_for_a_row():
         assert sum(runner.run(batch).shape[1] for batch in plan_rows(requests, 4)) == 8
 
 
-def test_rows_are_shorter_where_memory_is_short():
+def test_batches_are_smaller_where_memory_is_short():
     config = transformers.LlamaConfig()
     assert (
         sizing.max_tokens_for_memory(2**26, config)
