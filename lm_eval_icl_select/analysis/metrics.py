@@ -124,9 +124,8 @@ class Metric:
             self.aggregate([item for index, item in enumerate(items) if index % groups != group])
             for group in range(groups)
         ]
-        return [
-            overall + (groups - 1) * (fmean(leave_one_out) - estimate) for estimate in leave_one_out
-        ]
+        mean = fmean(leave_one_out)
+        return [overall + (groups - 1) * (mean - estimate) for estimate in leave_one_out]
 
     def is_binary(self, items: Iterable[Any]) -> bool:
         """Whether the metric is a mean of items that are all 0 or 1."""

@@ -39,10 +39,8 @@ def top_overlap(first: Mapping[str, float], second: Mapping[str, float]) -> Over
         # Ties break at random. Breaking them by id would look like agreement between the models.
         return set(sorted(random.sample(common, len(common)), key=scores.__getitem__)[-size:])
 
-    shared, null_distribution = (
-        len(top(first) & top(second)),
-        stats.hypergeom(len(common), size, size),
-    )
+    shared = len(top(first) & top(second))
+    null_distribution = stats.hypergeom(len(common), size, size)
     low, high = null_distribution.interval(1 - ALPHA)
     p_value = float(null_distribution.sf(shared - 1))
     return Overlap(size, shared, size**2 / len(common), (float(low), float(high)), p_value)

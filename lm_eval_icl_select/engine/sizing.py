@@ -53,7 +53,5 @@ def max_tokens_for_memory(memory: int, config: Any) -> int:
 
 def is_out_of_memory(error: RuntimeError) -> bool:
     """Whether the error is a failed allocation. Only CUDA has an error class for that."""
-    phrases = ("out of memory", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(
-        phrase in str(error) for phrase in phrases
-    )
+    in_message = "out of memory" in str(error) or "can't allocate memory" in str(error)
+    return in_message or isinstance(error, torch.OutOfMemoryError)

@@ -142,7 +142,7 @@ class Policy:
     def _mutate(self, shots: Shots, frozen: int, random: Random) -> Shots:
         """Put a random example at a random position after the first `frozen` ones.
 
-        If that example is in the prompt already, the two swap positions.
+        If that example is in the prompt already, the two swap positions. A frozen one never moves.
         """
         position, mutated = random.randrange(frozen, self.k), list(shots)
         reorders = self.k > 1 and random.random() < _SWAP_PROBABILITY

@@ -74,7 +74,7 @@ def _gain(
         return run.metric.row_values([items[query] for query in held_out_run.queries])
 
     table = np.array(list(map(held_out, (held_out_run, *baselines))))
-    selected, random = table[0], list(table[1:])
+    selected, random = table[0], table[1:]
     gain = Mean.of(run.metric.sign * (selected - random), run.metric.is_binary(table.flat))
     low, high = gain.interval(lowest=-1)
     return {

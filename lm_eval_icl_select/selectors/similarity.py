@@ -23,9 +23,7 @@ def mean_cosines(evidence: Evidence) -> Scoring:
         for query, vector in evidence.runs["embeddings"].by_query()
     }
     pool_ids = {example.id for example in evidence.pool}
-    dev = np.array(
-        [vector for example_id, vector in unit_vectors.items() if example_id not in pool_ids]
-    )
+    dev = np.array([vector for key, vector in unit_vectors.items() if key not in pool_ids])
 
     def estimate(example_id: str) -> Estimate:
         if example_id not in unit_vectors:
