@@ -11,41 +11,44 @@ from lm_eval_icl_select.analysis.uncertainty import ranks
 
 
 class Ranking(BaseModel, frozen=True):
+    """The mean rank of each selector."""
+
     groups: int
-    """How many combinations of model, template and k the means are over."""
+    """The number of combinations of model, template and k that the means are over."""
     mean_rank: dict[str, float]
-    """Best first."""
+    """The mean rank by selector name, best first."""
 
 
 def is_negative(selector: str) -> bool:
+    """Whether the name is that of a negative control, which picks the worst examples."""
     return selector.endswith("_neg")
 
 
 def rank_selectors(groups: Sequence[Mapping[str, float]], negative: bool) -> Ranking:
-    """Each group maps selectors to figures of merit. Negative selectors rank lowest first.
+    """Rank the positive selectors, or else the negative ones, together with `random`.
 
-    Ranks among different rivals cannot be averaged. So of the sets of selectors that occur, the
-    one that covers the most results is ranked, in the groups that hold all of it.
+    Each group maps selector names to metric values for one model, template and k. Negative
+    selectors rank lowest first.
+
+    Ranks among different competitors cannot be averaged. So this takes the set of selectors that
+    covers the most results, and ranks it in the groups that contain the whole set.
     """
-    sides = [
-        {
-            name: value
-            for name, value in group.items()
-            if is_negative(name) == negative or name == "random"
-        }
-        for group in groups
-    ]
 
-    def holding(names: list[str]) -> list[dict[str, float]]:
-        return [side for side in sides if side.keys() >= set(names)]
+    def is_ranked(name: str) -> bool:
+        return is_negative(name) == negative or name == "random"
+
+    eligible = [{name: group[name] for name in group if is_ranked(name)} for group in groups]
+
+    def groups_with(names: list[str]) -> list[dict[str, float]]:
+        return [group for group in eligible if group.keys() >= set(names)]
 
     names = max(
-        (sorted(side) for side in sides if len(side) > 1),
-        key=lambda names: (len(names) * len(holding(names)), len(names), names),
+        (sorted(group) for group in eligible if len(group) > 1),
+        key=lambda names: (len(names) * len(groups_with(names)), len(names), names),
         default=None,
     )
     if names is None:
         return Ranking(groups=0, mean_rank={})
-    table = [ranks([side[name] for name in names], not negative) for side in holding(names)]
+    table = [ranks([group[name] for name in names], not negative) for group in groups_with(names)]
     means = zip(names, map(fmean, zip(*table, strict=True)), strict=True)
     return Ranking(groups=len(table), mean_rank=dict(sorted(means, key=lambda pair: pair[1])))

@@ -1,4 +1,4 @@
-"""A run of subsets as a table: which examples each one showed, and what it scored."""
+"""A run of random subsets as a table, and the estimators that work on it."""
 
 from __future__ import annotations
 
@@ -14,70 +14,98 @@ from scipy.sparse import csr_matrix
 from lm_eval_icl_select.storage.run_log import Measurement
 
 Values = NDArray[np.float64]
-_PAPERS_ALPHA, _PAPERS_POOL = 1e-4, 400
-_FEWEST_POINTS = 3
+_PAPER_ALPHA, _PAPER_POOL_SIZE = 1e-4, 400
+_MIN_POINTS = 3
+
+
+def influence(count_with: Values, sum_with: Values, count: int, total: Values | float) -> Values:
+    """Return the mean metric with an example minus the mean without it, elementwise.
+
+    This is Eq. 1 of Nguyen and Wong 2023. The example is in `count_with` of `count` prompts, and
+    needs at least one with it and one without. The metric sums to `sum_with` over the prompts with
+    the example, and to `total` over all of them.
+    """
+    return sum_with / count_with - (total - sum_with) / (count - count_with)
 
 
 @dataclass(frozen=True)
 class SubsetTable:
+    """The examples that each subset showed, and the subset's metric on dev."""
+
     membership: Any
-    """Sparse, [subsets, pool]. Below 1 where an example was dropped from some prompts."""
+    """The fraction of each subset's prompts that show each example: sparse, [subsets, pool].
+
+    It is 0 or 1, unless the example was dropped from some prompts to fit the context window.
+    """
     metric: Values
+    """Each subset's metric, [subsets]."""
 
     @classmethod
     def of(
-        cls, measurements: Iterable[Measurement], worth: Callable[[Measurement], float], pool: int
+        cls,
+        measurements: Iterable[Measurement],
+        metric_of: Callable[[Measurement], float],
+        pool: int,
     ) -> SubsetTable:
-        rows, columns, shares, values = [], [], [], []
-        for number, measurement in enumerate(measurements):
-            values.append(worth(measurement))
+        """Build the table from a run's measurements. `pool` is the number of pool examples."""
+        rows, columns, fractions, values = [], [], [], []
+        for row, measurement in enumerate(measurements):
+            values.append(metric_of(measurement))
             shots = measurement.shown_shots
-            rows += [number] * len(shots)
+            rows += [row] * len(shots)
             columns += shots
-            shares += (np.arange(len(shots))[:, None] < measurement.shown).mean(axis=1).tolist()
-        return cls(csr_matrix((shares, (rows, columns)), (len(values), pool)), np.array(values))
+            fractions += (np.arange(len(shots))[:, None] < measurement.shown).mean(axis=1).tolist()
+        return cls(csr_matrix((fractions, (rows, columns)), (len(values), pool)), np.array(values))
 
     def __len__(self) -> int:
         return len(self.metric)
 
-    def __getitem__(self, which: slice | NDArray[np.bool_]) -> SubsetTable:
-        return SubsetTable(self.membership[which], self.metric[which])
+    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> SubsetTable:
+        return SubsetTable(self.membership[rows], self.metric[rows])
 
     @cached_property
     def counts(self) -> NDArray[np.intp]:
+        """The number of subsets that showed each example in at least one prompt."""
         return np.bincount(self.membership.indices, minlength=self.membership.shape[1])
 
+    @cached_property
+    def weighted_counts(self) -> Values:
+        """Like `counts`, but a subset counts by the fraction of its prompts with the example."""
+        return np.asarray(self.membership.sum(axis=0)).ravel()
+
     def influences(self) -> Values:
-        """NaN for an example that was in no subset, or in all."""
-        shown = np.asarray(self.membership.sum(axis=0)).ravel()
-        weight = shown * (1 - shown / len(self))
-        excess = self.membership.T @ (self.metric - self.metric.mean())
-        influences = np.full(len(weight), np.nan)
-        np.divide(excess, weight, out=influences, where=weight > 0)
-        return influences
+        """Return each example's influence, or NaN if it was in no subset or in all."""
+        counts = self.weighted_counts
+        counts = np.where((counts > 0) & (counts < len(self)), counts, np.nan)
+        centred_sums = self.membership.T @ (self.metric - self.metric.mean())
+        return influence(counts, centred_sums, len(self), total=0)
 
     def datamodel(self) -> Any:
-        # Here, so that evaluating with its scores does not load scikit-learn.
+        """Fit and return a scikit-learn Lasso that predicts `metric` from `membership`."""
+        # Imported here, so that evaluating with stored scores does not load scikit-learn.
         from sklearn.linear_model import Lasso, LinearRegression
 
         if np.ptp(self.metric) == 0:
             # Lasso's tolerance is relative to the variance, so it would run to its last iteration.
             return LinearRegression().fit(self.membership, self.metric)
         # A weight shrinks by alpha * pool / k, so a fixed alpha would zero all of a large pool's.
-        alpha = _PAPERS_ALPHA * min(_PAPERS_POOL / self.membership.shape[1], 1)
+        alpha = _PAPER_ALPHA * min(_PAPER_POOL_SIZE / self.membership.shape[1], 1)
         return Lasso(alpha=alpha, tol=1e-10, max_iter=100_000).fit(self.membership, self.metric)
 
     def held_out_predictions(self) -> tuple[Values, Values]:
-        """For each fifth subset: what a datamodel of the others predicts, and what it scored."""
-        held = np.arange(len(self)) % 5 == 4
-        if held.sum() < _FEWEST_POINTS:
+        """Hold out every fifth subset, and return its predicted and its measured metrics.
+
+        The predictions come from a datamodel of the other subsets. With too few, both are empty.
+        """
+        held_out = np.arange(len(self)) % 5 == 4
+        if held_out.sum() < _MIN_POINTS:
             return np.empty(0), np.empty(0)
-        return self[~held].datamodel().predict(self.membership[held]), self.metric[held]
+        return self[~held_out].datamodel().predict(self.membership[held_out]), self.metric[held_out]
 
 
 def correlation(first: ArrayLike, second: ArrayLike) -> float | None:
-    """Pearson's r, or None if there are too few points or one side does not vary."""
+    """Return Pearson's r, or None if there are too few points or one side is constant."""
     pairs = np.array([first, second], dtype=float)
-    if pairs.shape[1] < _FEWEST_POINTS or np.ptp(pairs, axis=1).min() < 1e-12:
+    if pairs.shape[1] < _MIN_POINTS or np.ptp(pairs, axis=1).min() < 1e-12:
         return None
     return float(np.corrcoef(pairs)[0, 1])

@@ -1,6 +1,7 @@
-"""Tell a server's answer from a failure that it sent with HTTP status 200.
+"""Checks that detect a failure which a server sent with HTTP status 200.
 
-lm-eval reads such a failure as an empty text, and a reply that lacks a token as a smaller sum.
+lm-eval would read such a failure as an empty text, and a reply that lacks a token as a sum over
+fewer tokens.
 """
 
 from __future__ import annotations
@@ -20,27 +21,32 @@ _EXTRA_TOKENS = (
     "The server gave log-probabilities for more tokens than it was sent, so they cannot be matched "
     "to the answer and are not used. Stop it from adding tokens of its own, or use --model hf."
 )
-_FAILED = ("error", "abort", "insufficient_system_resource")
+_FAILED_REASONS = ("error", "abort", "insufficient_system_resource")
 # Asking again would give the same: the token limit or the provider's filter ended the answer.
-_ENDED_EARLY = ("length", "content_filter")
+_CUT_OFF_REASONS = ("length", "content_filter")
 _OTHER_OUTPUT = ("reasoning", "reasoning_content", "refusal", "tool_calls")
 
 
 class BadReplyError(Exception):
-    """A reply that holds no answer. The next one may."""
+    """A reply that holds no answer. A retry may succeed.
+
+    The message completes the sentence "The server's reply ...".
+    """
 
 
 def check_not_an_error(reply: Any) -> None:
-    """What holds for every API."""
+    """Reject a reply that is empty, reports an error or has no choices. This suits any API."""
     if not reply:
         raise BadReplyError("is empty")
     for body in _bodies(reply):
-        if isinstance(body, Mapping) and (body.get("error") or body.get("choices") == []):
-            raise BadReplyError("is an error" if body.get("error") else "has no choices")
+        if isinstance(body, Mapping) and body.get("error"):
+            raise BadReplyError("is an error")
+        if isinstance(body, Mapping) and body.get("choices") == []:
+            raise BadReplyError("has no choices")
 
 
 def check_generations(reply: Any, prompts: int, is_chat: bool) -> None:
-    """Check a reply in OpenAI's format. An empty text is an answer, and a missing one is not."""
+    """Check that an OpenAI-format reply has a text for each prompt. An empty text is valid."""
     for choice in _choices(reply, prompts):
         message = choice.get("message")
         message = message if isinstance(message, Mapping) else {}
@@ -48,7 +54,7 @@ def check_generations(reply: Any, prompts: int, is_chat: bool) -> None:
         if isinstance(text, str):
             continue
         reason = choice.get("finish_reason")
-        has_cause = reason in _ENDED_EARLY or any(map(message.get, _OTHER_OUTPUT))
+        has_cause = reason in _CUT_OFF_REASONS or any(map(message.get, _OTHER_OUTPUT))
         if text is not None or not has_cause:
             raise BadReplyError("has no text")
         logger.warning(
@@ -75,7 +81,7 @@ def _bodies(reply: Any) -> list[Any]:
 
 
 def _choices(reply: Any, prompts: int) -> list[Mapping[str, Any]]:
-    """The reply's choices, in the order of the prompts."""
+    """Return the entries of the API's `choices` field in prompt order, after checking them."""
     ordered = []
     for body in _bodies(reply):
         choices = body.get("choices") if isinstance(body, Mapping) else None
@@ -87,6 +93,8 @@ def _choices(reply: Any, prompts: int) -> list[Mapping[str, Any]]:
         ordered += [by_index[index] for index in range(len(choices))]
     if len(ordered) < prompts:
         raise BadReplyError(f"has {len(ordered)} choices for {prompts} prompts")
-    if any(choice.get("error") or choice.get("finish_reason") in _FAILED for choice in ordered):
+    if any(
+        choice.get("error") or choice.get("finish_reason") in _FAILED_REASONS for choice in ordered
+    ):
         raise BadReplyError("is an error")
     return ordered

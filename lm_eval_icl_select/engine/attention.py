@@ -1,10 +1,14 @@
-"""Attention on a CPU that masks only what needs it.
+"""Tree attention for CPUs, which applies a mask only where one is needed.
 
-Every token of a row sees the whole trunk: the cached tokens that are ancestors of all of them.
-That part needs no mask, and heads that share keys go through it as one. The rest is done a block
-of queries at a time, on just the keys that the block can see. The parts merge by log-sum-exp.
+Every token of a batch attends to the whole shared prefix: the cached tokens that are ancestors of
+all of them. That part needs no mask, and the query heads that share a KV head go through it
+together. The rest is computed one block of queries at a time, on only the keys that the block can
+see. The two parts are merged by their log-sum-exp (lse), which is exact:
 
-Accelerators keep the dense mask, as torch gives the log-sum-exp by another private call on each.
+    output = lerp(block_output, prefix_output, sigmoid(prefix_lse - block_lse))
+
+Accelerators keep the dense mask, because torch exposes the log-sum-exp through a different private
+function on each.
 """
 
 from __future__ import annotations
@@ -15,96 +19,114 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-_NAME = "icl_select_tree"
-_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
-_BLOCK = 96
+_ATTENTION_NAME = "icl_select_tree"
+_SDPA_OP = "_scaled_dot_product_flash_attention_for_cpu"
+_BLOCK_SIZE = 96
 
 
 class _Block(NamedTuple):
-    queries: torch.Tensor | slice
-    keys: torch.Tensor
-    mask: torch.Tensor
+    """Some queries of a batch, and the keys after the shared prefix that any of them can see.
+
+    `queries` indexes the batch and `keys` indexes cache + batch. `mask` is [queries, keys].
+    """
+
+    queries: Tensor | slice
+    keys: Tensor
+    mask: Tensor
 
 
-class _Layout(NamedTuple):
-    trunk: int
+class _AttentionContext(NamedTuple):
+    """What `_attend` needs to know about the current batch."""
+
+    prefix_len: int
     blocks: list[_Block]
     last_layer: int
     read: _Block
-    """The tokens whose output is read. The last layer needs no others."""
+    """The tokens whose logits are read. The last layer computes attention for these only."""
 
 
-_layout: ContextVar[_Layout] = ContextVar("layout of the row")
+_context: ContextVar[_AttentionContext] = ContextVar("tree attention context")
 
 
 def applies_to(model: Any) -> bool:
+    """Whether the model is on the CPU and uses SDPA, and torch has the kernel that this needs."""
     on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
-    return (
-        on_cpu and model.config._attn_implementation == "sdpa" and hasattr(torch.ops.aten, _KERNEL)
-    )
+    uses_sdpa = model.config._attn_implementation == "sdpa"
+    return on_cpu and uses_sdpa and hasattr(torch.ops.aten, _SDPA_OP)
 
 
 @contextmanager
-def tree_attention(
-    model: Any, mask: torch.Tensor, trunk: int, read: torch.Tensor
-) -> Iterator[None]:
-    """`mask` is [row, cache + row], and `read` holds places in the row."""
+def tree_attention(model: Any, mask: Tensor, prefix_len: int, read: Tensor) -> Iterator[None]:
+    """Make the model use tree attention for one batch.
 
-    def block(queries: torch.Tensor | slice) -> _Block:
-        own = mask[queries, trunk:]
-        keys = (own == 0).any(dim=0).nonzero()[:, 0]
-        return _Block(queries, keys + trunk, own[:, keys])
+    Args:
+        model: A transformers model for which `applies_to` is true.
+        mask: The additive attention mask, [tokens, cached + tokens].
+        prefix_len: The number of leading cached tokens that every token of the batch sees.
+        read: The batch indices of the tokens whose logits are read, [read_nodes].
+    """
 
-    blocks = [block(slice(start, start + _BLOCK)) for start in range(0, len(mask), _BLOCK)]
-    token = _layout.set(_Layout(trunk, blocks, model.config.num_hidden_layers - 1, block(read)))
-    model.config._attn_implementation = _NAME
+    def block(queries: Tensor | slice) -> _Block:
+        visible_mask = mask[queries, prefix_len:]
+        keys = (visible_mask == 0).any(dim=0).nonzero()[:, 0]
+        return _Block(queries, keys + prefix_len, visible_mask[:, keys])
+
+    blocks = [block(slice(i, i + _BLOCK_SIZE)) for i in range(0, len(mask), _BLOCK_SIZE)]
+    last_layer = model.config.num_hidden_layers - 1
+    token = _context.set(_AttentionContext(prefix_len, blocks, last_layer, block(read)))
+    model.config._attn_implementation = _ATTENTION_NAME
     try:
         yield
     finally:
         model.config._attn_implementation = "sdpa"
-        _layout.reset(token)
+        _context.reset(token)
 
 
 def _attend(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor,
-    **settings: Any,
-) -> tuple[torch.Tensor, None]:
-    """From [1, heads, row, size] and [1, key heads, keys, size] to [1, row, heads, size]."""
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **settings: Any
+) -> tuple[Tensor, None]:
+    """Compute one layer's attention, with the signature of transformers' attention functions.
+
+    Args:
+        query: [1, heads, tokens, head_dim].
+        key, value: [1, kv_heads, cached + tokens, head_dim].
+        attention_mask: [1, 1, tokens, cached + tokens]. Used only under mixed precision.
+
+    Returns:
+        The output, [1, tokens, heads, head_dim], and None for the attention weights.
+    """
     if not query.dtype == key.dtype == value.dtype == attention_mask.dtype:  # Mixed precision.
         return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)  # type: ignore[no-any-return]
-    layout, scale = _layout.get(), settings.get("scaling")
-    is_last = getattr(module, "layer_idx", None) == layout.last_layer
-    blocks = [layout.read] if is_last else layout.blocks
-    key_heads, size = key.shape[1], key.shape[3]
-    grouped = query[0].unflatten(0, (key_heads, -1))  # [key heads, group, row, size]
+    context, scale = _context.get(), settings.get("scaling")
+    is_last = getattr(module, "layer_idx", None) == context.last_layer
+    blocks = [context.read] if is_last else context.blocks
+    num_kv_heads, head_dim = key.shape[1], key.shape[3]
+    grouped = query[0].unflatten(0, (num_kv_heads, -1))  # [kv_heads, group_size, tokens, head_dim]
 
-    def attend(queries: torch.Tensor, keys: Any, mask: torch.Tensor | None) -> tuple[Any, Any]:
-        flat = queries.reshape(1, key_heads, -1, size)
-        output, total = getattr(torch.ops.aten, _KERNEL)(
+    def attend(queries: Tensor, keys: Any, mask: Tensor | None) -> tuple[Any, Any]:
+        flat = queries.reshape(1, num_kv_heads, -1, head_dim)
+        output, lse = getattr(torch.ops.aten, _SDPA_OP)(
             flat, key[:, :, keys], value[:, :, keys], attn_mask=mask, scale=scale
         )
-        return output[0].unflatten(1, queries.shape[1:3]), total[0].unflatten(1, queries.shape[1:3])
+        return output[0].unflatten(1, queries.shape[1:3]), lse[0].unflatten(1, queries.shape[1:3])
 
-    group = grouped.shape[1]
-    parts = [attend(grouped[:, :, at], keys, mask.repeat(group, 1)) for at, keys, mask in blocks]
-    output, total = (torch.cat(part, dim=2) for part in zip(*parts, strict=True))
-    if layout.trunk:
-        asking = grouped[:, :, layout.read.queries] if is_last else grouped
-        from_trunk, trunk_total = attend(asking, slice(layout.trunk), None)
-        share = (trunk_total - total).sigmoid_()[..., None]
-        output = torch.lerp(output.to(share.dtype), from_trunk.to(share.dtype), share)
+    group_size = grouped.shape[1]
+    parts = [attend(grouped[:, :, q], keys, mask.repeat(group_size, 1)) for q, keys, mask in blocks]
+    output, lse = (torch.cat(part, dim=2) for part in zip(*parts, strict=True))
+    if context.prefix_len:
+        active = grouped[:, :, context.read.queries] if is_last else grouped
+        prefix_output, prefix_lse = attend(active, slice(context.prefix_len), None)
+        weight = (prefix_lse - lse).sigmoid_()[..., None]
+        output = torch.lerp(output.to(weight.dtype), prefix_output.to(weight.dtype), weight)
     output = output.flatten(0, 1).transpose(0, 1).to(query.dtype)
     if is_last:
-        whole = output.new_zeros(query.shape[2], *output.shape[1:])
-        output = whole.index_copy_(0, torch.as_tensor(layout.read.queries), output)
+        padded = output.new_zeros(query.shape[2], *output.shape[1:])
+        output = padded.index_copy_(0, torch.as_tensor(context.read.queries), output)
     return output.contiguous()[None], None
 
 
-AttentionInterface.register(_NAME, _attend)
+AttentionInterface.register(_ATTENTION_NAME, _attend)

@@ -1,9 +1,13 @@
-"""Plan forward passes so that each distinct token is computed once. Plain integers only.
+"""The scheduler, which plans forward passes so that each distinct prefix is computed once.
 
-The requests' token sequences form a tree. Its nodes are listed depth first and cut into rows,
-one forward pass each. A node's descendants follow it directly, so node `j` is an ancestor of
-node `i` exactly when `j <= i < end[j]`. That one comparison gives the attention mask, and says
-which cached tokens later rows still need.
+The requests' token sequences form a prefix tree, with one node for each token. The nodes are
+numbered depth first and cut into packed batches, one for each forward pass. A node's descendants
+follow it directly, up to `end[j]`, so
+
+    token i attends to token j   if and only if   j <= i < end[j]
+
+That one comparison gives the attention mask, and says which cached tokens later batches need. This
+file works in plain integers, and uses no tensors.
 """
 
 from __future__ import annotations
@@ -13,23 +17,26 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import neg
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-if TYPE_CHECKING:
-    Ids = array[int]
-else:
-    Ids = array
+TokenIds: TypeAlias = "array[int]"
 
 
 class Request(NamedTuple):
-    """The model reads `inputs`. Its last `len(targets)` positions predict `targets`."""
+    """The token ids of one log-likelihood request.
 
-    inputs: Ids
+    The model reads `inputs`, and its last `len(targets)` positions predict `targets`.
+    """
+
+    inputs: TokenIds
     targets: Sequence[int]
 
 
-class Read(NamedTuple):
-    """The log-probability of `token` after `node` counts towards `request`."""
+class LogitRead(NamedTuple):
+    """One term of a request's log-likelihood: the log-probability of `token` after `node`.
+
+    `request` is the index of that request.
+    """
 
     node: int
     token: int
@@ -37,55 +44,59 @@ class Read(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PackedRow:
-    """One forward pass over the nodes `start`, `start + 1`, ..., after those in the cache."""
+class PackedBatch:
+    """The input of one forward pass: the nodes `start`, `start + 1`, ..., as one sequence."""
 
     start: int
     tokens: list[int]
     key_nodes: list[int]
-    """The cached nodes, then this row's."""
+    """The nodes that serve as attention keys: the cached ones, then this batch's."""
     key_depths: list[int]
-    trunk: int
-    """How many of the cached nodes are ancestors of the whole row. They come first."""
+    """Each key's depth in the tree, which is its position id."""
+    prefix_len: int
+    """The number of cached nodes that are ancestors of the whole batch. They come first."""
     key_ends: list[int]
-    reads: list[Read]
+    """For each key, the first node after its descendants."""
+    reads: list[LogitRead]
     keep: list[int]
-    """Indices into `key_nodes` of the ancestors of the next row's first node."""
+    """The keys to keep in the KV cache (the next batch's ancestors), as `key_nodes` indices."""
 
 
 @dataclass
-class _Tree:
+class _PrefixTree:
+    """The prefix tree as lists indexed by node, and its reads sorted by node."""
+
     tokens: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)
+    reads: list[LogitRead] = field(default_factory=list)
 
 
-def plan_rows(requests: Sequence[Request], row_length: int) -> Iterator[PackedRow]:
+def plan_rows(requests: Sequence[Request], max_batch_tokens: int) -> Iterator[PackedBatch]:
+    """Yield the batches that compute `requests`, each of at most `max_batch_tokens` tokens."""
     tree = _build_tree(requests)
     cached: list[int] = []
-    for start in range(0, len(tree.tokens), row_length):
-        stop = min(start + row_length, len(tree.tokens))
+    for start in range(0, len(tree.tokens), max_batch_tokens):
+        stop = min(start + max_batch_tokens, len(tree.tokens))
         key_nodes = [*cached, *range(start, stop)]
         key_ends = [*map(tree.ends.__getitem__, cached), *tree.ends[start:stop]]
         # The cache is one path from the root, so its depths count up and its ends never rise.
         key_depths = [*range(len(cached)), *tree.depths[start:stop]]
-        trunk = bisect_right(key_ends, -stop, hi=len(cached), key=neg)
+        prefix_len = bisect_right(key_ends, -stop, hi=len(cached), key=neg)
         keep = [index for index, end in enumerate(key_ends) if end > stop]
         reads = tree.reads[bisect_left(tree.reads, (start,)) : bisect_left(tree.reads, (stop,))]
-        yield PackedRow(
-            start, tree.tokens[start:stop], key_nodes, key_depths, trunk, key_ends, reads, keep
-        )
+        tokens = tree.tokens[start:stop]
+        yield PackedBatch(start, tokens, key_nodes, key_depths, prefix_len, key_ends, reads, keep)
         cached = [key_nodes[index] for index in keep]
 
 
-def count_distinct_tokens(sequences: Sequence[Ids]) -> int:
-    """How many tokens `plan_rows` would send through the model."""
+def count_distinct_tokens(sequences: Sequence[TokenIds]) -> int:
+    """Return the number of tokens that `plan_rows` would send through the model."""
     return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences))
 
 
-def _build_tree(requests: Sequence[Request]) -> _Tree:
-    tree = _Tree()
+def _build_tree(requests: Sequence[Request]) -> _PrefixTree:
+    tree = _PrefixTree()
     path: list[int] = []
 
     def close_path_from(depth: int) -> None:
@@ -101,15 +112,17 @@ def _build_tree(requests: Sequence[Request]) -> _Tree:
         tree.tokens.extend(inputs[shared:])
         tree.depths.extend(range(shared, len(inputs)))
         tree.ends.extend([0] * added)
-        readers = path[len(inputs) - len(targets) :]
-        tree.reads.extend(Read(*pair, index) for pair in zip(readers, targets, strict=True))
+        predicting_nodes = path[len(inputs) - len(targets) :]
+        tree.reads.extend(
+            LogitRead(*pair, index) for pair in zip(predicting_nodes, targets, strict=True)
+        )
     close_path_from(0)
     tree.reads.sort()
     return tree
 
 
-def _depth_first(sequences: Sequence[Ids]) -> Iterator[tuple[int, int]]:
-    """Each sequence's index in sorted order, and how much it shares with the one before."""
+def _depth_first(sequences: Sequence[TokenIds]) -> Iterator[tuple[int, int]]:
+    """Yield, in sorted order, each sequence's index and its common prefix length with the last."""
     previous: Sequence[int] = array("i")
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         yield index, shared_length(previous, sequences[index])
@@ -117,6 +130,7 @@ def _depth_first(sequences: Sequence[Ids]) -> Iterator[tuple[int, int]]:
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the longest common prefix of two sequences."""
     # Halving on slices leaves the comparing to C, which matters for prompts of 1,000s of tokens.
     low, high = 0, min(len(first), len(second))
     while low < high:

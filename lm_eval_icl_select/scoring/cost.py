@@ -1,4 +1,4 @@
-"""What is left of a run, in tokens and in time."""
+"""Estimates of a run's remaining cost in tokens, time and requests, for a dry run."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _SECONDS_TIMED = 3.0
 
 
 class Usage(NamedTuple):
+    """The tokens, time and requests that some steps need. See the same fields of `Cost`."""
+
     tokens: int = 0
     seconds: float | None = 0.0
     requests: int = 0
@@ -23,46 +25,51 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
+    """The size of one run, and the estimated cost of its unmeasured steps."""
+
     run: str
+    """The run's name."""
     unit: str
+    """What one step is called, such as "subset"."""
     steps: int
     logged: int
-    """Steps that are measured already. The figures below are for the others."""
+    """The number of steps that are measured already. The fields below cover the other steps."""
     tokens: int
-    """Estimated from the length of the text, for a backend with no tokenizer."""
+    """The tokens to compute. For a backend with no tokenizer, estimated from the text's length."""
     seconds: float | None
-    """None for a server, which a dry run does not call."""
+    """The estimated time. None for a server, which a dry run does not call."""
     requests: int
 
 
 def cost_of(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:
-    """The cost of `steps` steps like those in `sample`."""
+    """Estimate the cost of `steps` steps that are like those in `sample`."""
     if not steps:
         return Usage()
     tokens = fmean(map(runner.tokens, sample))
     requests = [runner.requests(step) for step in sample]
     seconds = _seconds_for(runner, sample[0], tokens) * steps if runner.is_free else None
     tokens = tokens or fmean(map(estimate_tokens, requests))
-    count = fmean(sum(request.repeats for request in of_step) for of_step in requests)
+    count = fmean(sum(request.repeats for request in step_requests) for step_requests in requests)
     return Usage(round(tokens * steps), seconds, round(count * steps))
 
 
 def _seconds_for(runner: StepRunner, step: Step, tokens: float) -> float:
-    """Time the step on ever more of its queries, and extend the line to a step of `tokens`."""
+    """Time the step on more and more of its queries, and extrapolate linearly to `tokens`."""
 
     def timed(queries: int) -> tuple[float, int]:
         started = time.monotonic()
         measurement = runner.measure(Step(step.shots, step.queries[:queries]))
         return time.monotonic() - started, measurement.tokens
 
-    timed(1)  # The first call pays for warming up.
-    seconds, counted = first_seconds, first_tokens = timed(1)
+    timed(1)  # Warm-up.
+    seconds, timed_tokens = first_seconds, first_tokens = timed(1)
     queries = 1
     while queries < len(step.queries) and seconds - first_seconds < _SECONDS_TIMED:
         queries = min(4 * queries, len(step.queries))
-        seconds, counted = timed(queries)
-    if not counted:
+        seconds, timed_tokens = timed(queries)
+    if not timed_tokens:
         return seconds * len(step.queries) / queries
-    if queries == len(step.queries) or counted <= first_tokens:
-        return seconds * tokens / counted
-    return seconds + (tokens - counted) * (seconds - first_seconds) / (counted - first_tokens)
+    if queries == len(step.queries) or timed_tokens <= first_tokens:
+        return seconds * tokens / timed_tokens
+    seconds_per_token = (seconds - first_seconds) / (timed_tokens - first_tokens)
+    return seconds + (tokens - timed_tokens) * seconds_per_token

@@ -1,4 +1,7 @@
-"""A run that chooses each round from the answers so far. `search/policy.py` does the choosing."""
+"""The run of a search, which measures round after round as `search.policy` proposes them.
+
+Costs in this file are in tokens, or in prompts if the backend cannot count tokens.
+"""
 
 from __future__ import annotations
 
@@ -24,35 +27,44 @@ from lm_eval_icl_select.search.posterior import History, Posterior
 from lm_eval_icl_select.search.problem import Shots
 from lm_eval_icl_select.storage.run_log import Measurement, RunLog, read_log
 
-# An interval for the gain needs two random prompts.
-_FEWEST_ROUNDS = 2
+# A confidence interval for the gain needs two random prompts.
+_MIN_ROUNDS = 2
 
 
 @dataclass
-class _State:
+class _SearchState:
+    """The state of a search, which replaying its run log rebuilds."""
+
     history: History
     entries: int = 0
-    """How many of the log's first entries this covers."""
+    """The number of leading log entries that this state covers."""
     spent: int = 0
-    """On its own rounds. Checks are left out, so that an interruption changes no later step."""
-    checks: dict[Shots, Measurement] = field(default_factory=dict)
+    """The cost of the search's own rounds.
+
+    Held-out measurements are not counted, so that an interruption changes no later step.
+    """
+    held_out_runs: dict[Shots, Measurement] = field(default_factory=dict)
+    """The measurement on the held-out rows of each incumbent at which the search has stopped."""
 
     def add(self, measurements: Sequence[Measurement]) -> None:
         for measurement in measurements:
             self.history.add(measurement)
-        self.spent += _charge(measurements)
+        self.spent += _cost_of_round(measurements)
 
 
 @dataclass(frozen=True)
 class SearchRun(Run):
+    """A run whose next steps depend on its measurements so far."""
+
     scorer: PromptScorer
     policy: Policy
     full_passes: Sequence[Step]
-    """A sample of random subsets on all of dev, whose cost is the unit of `passes`."""
+    """A sample of random subsets, each on all of dev. Their mean cost is the unit of `passes`."""
     passes: float
+    """The length of the search, in passes of one prompt over dev."""
     subsets_log: Path
     warm_start: int = 0
-    """How many measurements it copies from the start of `subsets_log`."""
+    """The number of measurements to copy from the start of `subsets_log`."""
 
     @property
     def prompts(self) -> float:
@@ -63,7 +75,7 @@ class SearchRun(Run):
         return bool(self.warm_start)
 
     def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
-        """In the first process alone, since each round waits for the one before."""
+        """Run the search, in the main process only, since each round depends on the one before."""
         if log.damaged():
             self._repair(log)
         if not len(log):
@@ -71,125 +83,138 @@ class SearchRun(Run):
         try:
             self._search(log, deadline)
         except KeyboardInterrupt:
-            logger.info("Checking the best prompt so far. Press Ctrl-C again to skip that.")
-            self._check(log)
+            logger.info("Measuring the best prompt on the held-out rows. Press Ctrl-C to skip.")
+            self._measure_held_out(log)
             raise
-        return self._check(log)
+        return self._measure_held_out(log)
 
     def read(self, log: RunLog) -> RunSnapshot:
         state = self._replay(log)
-        check = state.checks.get(Posterior(state.history).leader) if state.history.trials else None
+        held_out_run = None
+        if state.history.results:
+            held_out_run = state.held_out_runs.get(Posterior(state.history).incumbent)
 
         def measurements() -> Iterator[Measurement]:
-            yield from (one for one in log.first(state.entries) if one.round is not None)
-            yield from [check] if check else []
+            yield from (entry for entry in log.first(state.entries) if entry.round is not None)
+            if held_out_run:
+                yield held_out_run
 
         is_complete = not self._next_round(state)[0]
-        budget = state.spent + self._reserve if self.scorer.builder.backend.has_tokenizer else None
+        budget = state.spent + self._held_out_cost if self.scorer.builder.backend.has_tokenizer else None
         return RunSnapshot(measurements, Progress.of(measurements()), is_complete, budget)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
-        """An upper bound, since the search may stop early."""
-        state = _State(History(self.policy.problem)) if log is None else self._replay(log)
+        """Return an upper bound on the remaining cost, since the search may stop early."""
+        state = self._new_state() if log is None else self._replay(log)
         done = state.spent / self._pass_cost
-        left = max(self.passes - done, 0) if self._next_round(state)[0] else 0
-        usage = cost_of(self.scorer, self.full_passes, left)
-        return Cost(self.name, "dev pass", round(done) + math.ceil(left), round(done), *usage)
+        remaining = max(self.passes - done, 0) if self._next_round(state)[0] else 0
+        usage = cost_of(self.scorer, self.full_passes, remaining)
+        return Cost(self.name, "dev pass", round(done) + math.ceil(remaining), round(done), *usage)
 
     def _search(self, log: RunLog, deadline: float) -> None:
-        state, pace = self._replay(log), 0.0
-        if state.spent and state.spent + self._reserve > self.token_budget:
-            raise self._too_small(state.spent + self._reserve)
-        total = round(min(self._limit, self.token_budget))
+        """Measure and log rounds until the policy stops or a limit is reached."""
+        state, round_seconds = self._replay(log), 0.0
+        if state.spent and state.spent + self._held_out_cost > self.token_budget:
+            raise self._budget_too_small(state.spent + self._held_out_cost)
+        total = round(min(self._cost_limit, self.token_budget))
         with tqdm(desc=self.name, total=total, initial=state.spent, unit="token") as bar:
             while True:
-                started, can_stop = time.monotonic(), state.history.rounds >= _FEWEST_ROUNDS
-                # A round and the check must both end in time.
-                if can_stop and started + 2 * pace > deadline:
+                started, can_stop = time.monotonic(), state.history.rounds >= _MIN_ROUNDS
+                # Leave time for this round and for the held-out measurement.
+                if can_stop and started + 2 * round_seconds > deadline:
                     return
                 steps, cost = self._next_round(state)
                 if not steps:
                     if not cost:
-                        logger.info("%s: stopped early, as more is unlikely to help.", self.name)
+                        logger.info("%s: stopped early, as further gains are unlikely.", self.name)
                     return
-                if state.spent + cost + self._reserve > self.token_budget:
+                if state.spent + cost + self._held_out_cost > self.token_budget:
                     if can_stop:
                         return
-                    raise self._too_small(_FEWEST_ROUNDS * cost + self._reserve)
-                number = {"round": state.history.rounds + 1}
-                measured = [one.model_copy(update=number) for one in self.scorer.measure_all(steps)]
+                    raise self._budget_too_small(_MIN_ROUNDS * cost + self._held_out_cost)
+                measured = _in_round(state.history.rounds + 1, self.scorer.measure_all(steps))
                 log.write(len(log), *measured)
                 state.add(measured)
                 bar.update(cost)
-                pace = time.monotonic() - started
+                round_seconds = time.monotonic() - started
 
-    def _next_round(self, state: _State) -> tuple[list[Step], int]:
-        """No steps if the search is over: with the cost that did not fit, if that is why."""
-        steps = [Step(*request) for request in self.policy.next_round(state.history)]
+    def _next_round(self, state: _SearchState) -> tuple[list[Step], int]:
+        """Return the next round's steps and their cost.
+
+        There are no steps if the search is over. The cost is then 0 if the policy stopped it, and
+        otherwise that of the round that did not fit.
+        """
+        steps = [Step(*proposal) for proposal in self.policy.next_round(state.history)]
         cost = self._cost(*steps) if steps else 0
-        return (steps if self._fits(state, cost, self._limit) else []), cost
+        return (steps if self._fits(state, cost, self._cost_limit) else []), cost
 
-    def _fits(self, state: _State, cost: int, limit: float) -> bool:
-        must = state.history.rounds < _FEWEST_ROUNDS
-        return must or state.spent + cost + self._reserve <= limit
+    def _fits(self, state: _SearchState, cost: int, limit: float) -> bool:
+        """Whether a round of this cost leaves enough of `limit` for the held-out measurement."""
+        is_required = state.history.rounds < _MIN_ROUNDS
+        return is_required or state.spent + cost + self._held_out_cost <= limit
 
-    def _check(self, log: RunLog) -> int:
-        """Measure the leader on the held-aside rows. Gives the tokens of all that was needed."""
+    def _measure_held_out(self, log: RunLog) -> int:
+        """Measure the incumbent on the held-out rows, and return the total cost of the search."""
         state, held_out = self._replay(log), self.policy.problem.held_out
-        if not (state.history.trials and held_out):
+        if not (state.history.results and held_out):
             return state.spent
-        leader = Posterior(state.history).leader
-        if leader not in state.checks:
-            state.checks[leader] = self.scorer.measure(Step(leader, held_out))
-            log.write(len(log), state.checks[leader])
-        return state.spent + state.checks[leader].tokens
+        incumbent = Posterior(state.history).incumbent
+        if incumbent not in state.held_out_runs:
+            state.held_out_runs[incumbent] = self.scorer.measure(Step(incumbent, held_out))
+            log.write(len(log), state.held_out_runs[incumbent])
+        return state.spent + state.held_out_runs[incumbent].tokens
 
-    def _replay(self, log: RunLog) -> _State:
-        state, is_within = _State(History(self.policy.problem)), True
-        limit = min(self._limit, self.token_budget)
-        for number, group in groupby(log.first(len(log)), key=lambda one: one.round):
+    def _new_state(self) -> _SearchState:
+        return _SearchState(History(self.policy.problem))
+
+    def _replay(self, log: RunLog) -> _SearchState:
+        """Rebuild the state from the logged rounds that fit this run's length and budget."""
+        state, is_within = self._new_state(), True
+        limit = min(self._cost_limit, self.token_budget)
+        for number, group in groupby(log.first(len(log)), key=lambda entry: entry.round):
             measurements = list(group)
             if number is None:
-                state.checks |= {tuple(one.shots): one for one in measurements}
-            elif is_within and self._fits(state, _charge(measurements), limit):
+                state.held_out_runs |= {tuple(entry.shots): entry for entry in measurements}
+            elif is_within and self._fits(state, _cost_of_round(measurements), limit):
                 state.add(measurements)
             else:
                 is_within = False
-            state.entries += is_within * len(measurements)
+            if is_within:
+                state.entries += len(measurements)
         return state
 
     def _repair(self, log: RunLog) -> None:
-        """Replay the policy over the intact measurements, and repeat only the others."""
+        """Replay the policy over the intact measurements, and repeat only the damaged ones."""
         logger.warning("%s has damaged measurements. Repeating them.", log.path)
         intact = [measurement for _, measurement in log.intact()]
-        known = {(found.round, tuple(found.shots), tuple(found.queries)): found for found in intact}
-        repaired, state = self._copied_subsets(), _State(History(self.policy.problem))
+        known = {(entry.round, tuple(entry.shots), tuple(entry.queries)): entry for entry in intact}
+        repaired, state = self._copied_subsets(), self._new_state()
         state.add(repaired)
-        for number in range(1, max((found.round or 0 for found in intact), default=0) + 1):
-            steps = [Step(*request) for request in self.policy.next_round(state.history)]
+        for number in range(1, max((entry.round or 0 for entry in intact), default=0) + 1):
+            steps = [Step(*proposal) for proposal in self.policy.next_round(state.history)]
             measured: list[Measurement] = []
             for step in steps:
-                found = known.get((number, tuple(step.shots), tuple(step.queries)))
+                logged = known.get((number, tuple(step.shots), tuple(step.queries)))
                 tokens = 0 if measured else self.scorer.tokens(*steps)
                 changes = {"round": number, "tokens": tokens}
-                measured.append((found or self.scorer.measure(step)).model_copy(update=changes))
+                measured.append((logged or self.scorer.measure(step)).model_copy(update=changes))
             state.add(measured)
             repaired += measured
-        log.rewrite([*repaired, *(found for found in intact if found.round is None)])
+        log.rewrite([*repaired, *(entry for entry in intact if entry.round is None)])
 
     def _copied_subsets(self) -> list[Measurement]:
-        """Copied, so that the search resumes without the other log."""
+        """Return the warm start as round 0. It is copied, so resuming needs no other log."""
         if not self.warm_start:
             return []
         with read_log(self.subsets_log) as subsets:
-            found = [] if subsets is None else list(subsets.first(self.warm_start))
-        if len(found) < self.warm_start:
+            logged = [] if subsets is None else list(subsets.first(self.warm_start))
+        if len(logged) < self.warm_start:
             raise UsageError(
                 f"--warm_start {self.warm_start} needs that many subsets on the same rows and k, "
-                f"and {len(found)} are logged. First run the same command with --selectors "
+                f"and {len(logged)} are logged. First run the same command with --selectors "
                 f"influence --subsets {self.warm_start}, or leave out --warm_start."
             )
-        return [measurement.model_copy(update={"round": 0}) for measurement in found]
+        return _in_round(0, logged)
 
     def _cost(self, *steps: Step) -> int:
         return self.scorer.tokens(*steps) or sum(len(step.queries) for step in steps)
@@ -199,19 +224,24 @@ class SearchRun(Run):
         return fmean(map(self._cost, self.full_passes))
 
     @property
-    def _limit(self) -> float:
+    def _cost_limit(self) -> float:
         return self.passes * self._pass_cost
 
     @cached_property
-    def _reserve(self) -> int:
-        """What the check costs if the leader holds the longest examples."""
+    def _held_out_cost(self) -> int:
+        """The cost to reserve for the held-out measurement: that of the k longest examples."""
         pool, held_out = self.header.pool, self.policy.problem.held_out
         lengths = [len(example.text) + len(example.answer or "") for example in pool]
         longest = sorted(range(len(pool)), key=lengths.__getitem__)[-self.policy.k :]
         return self._cost(Step(longest, held_out)) if held_out else 0
 
 
-def _charge(measurements: Sequence[Measurement]) -> int:
-    """Tokens, or prompts if the backend cannot count tokens. A warm start is free."""
-    own = [one for one in measurements if one.round]
-    return sum(one.tokens for one in own) or sum(len(one.queries) for one in own)
+def _cost_of_round(measurements: Sequence[Measurement]) -> int:
+    """Return the cost of a logged round. A warm start is free."""
+    charged = [entry for entry in measurements if entry.round]
+    return sum(entry.tokens for entry in charged) or sum(len(entry.queries) for entry in charged)
+
+
+def _in_round(number: int, measurements: Sequence[Measurement]) -> list[Measurement]:
+    """Return copies of the measurements, marked with the round's number."""
+    return [measurement.model_copy(update={"round": number}) for measurement in measurements]

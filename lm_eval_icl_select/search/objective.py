@@ -1,8 +1,17 @@
-"""What the surrogate models for each row, and how that becomes a score to maximise.
+"""The search's objective: what is modelled for each row, and the score to maximise.
 
-With choices, a row counts by the chance that it stays right when its margin is disturbed as much
-as changing the prompt disturbs it. That is accuracy with less noise, and it does not depend on the
-scale of a model's log-likelihoods. The probability of the right answer would reward a timid prompt.
+On a task with choices, the score is smoothed accuracy:
+
+    margin(p, r) = log-likelihood of the correct choice - the highest of the other choices
+    score(p)     = mean over rows r of Phi(margin(p, r) / sigma)
+
+Phi is the standard normal CDF, and sigma is the margin's standard deviation across prompts, as the
+Gaussian process estimates it. Smoothed accuracy is less noisy than accuracy, and does not depend on
+the scale of a model's log-likelihoods. The probability of the correct choice would instead reward
+an underconfident prompt.
+
+For a metric such as F1, the mean is weighted by each row's effect on that metric. On a task without
+choices, the score is the plain mean of the per-row values.
 """
 
 from __future__ import annotations
@@ -20,47 +29,60 @@ from lm_eval_icl_select.search.problem import Problem
 
 @dataclass(frozen=True)
 class Objective:
+    """The mapping from a model's answers to vectors, and from vectors to a prompt's score."""
+
     problem: Problem
 
     def vector(self, query: int, search_signal: Sequence[float]) -> Floats:
-        """With choices, their centred figures, or only the margin if they differ by row."""
+        """Return the vector, of shape [width], that the Gaussian process models for one answer.
+
+        It holds the centred log-likelihoods if all rows share their choices, the margin if choices
+        differ by row, and the row's value if the task has no choices.
+        """
         answer = np.array(search_signal)
         if not self.problem.metric.has_choices:
             return answer
         if self.problem.has_labels:
             return np.asarray(answer - answer.mean())
-        right = self.problem.queries[query].label or 0
-        return np.array([answer[right] - np.delete(answer, right).max(initial=answer.min())])
+        correct = self.problem.queries[query].label or 0
+        return np.array([answer[correct] - np.delete(answer, correct).max(initial=answer.min())])
 
     def scores(self, vectors: Floats, queries: Sequence[int], variance: float) -> Floats:
-        """One for each prompt, from [prompts, queries, width] and a coordinate's variance."""
+        """Return the score of each prompt, with shape [prompts].
+
+        Args:
+            vectors: Measured or predicted answers, with shape [prompts, queries, width].
+            queries: The row that each index of the second axis stands for.
+            variance: The variance of one coordinate of a vector across prompts.
+        """
         margins, width = vectors[..., 0], vectors.shape[2]
         if not self.problem.metric.has_choices:
             return np.asarray(margins.mean(axis=1))
         if width > 1:
             labels = np.array([self.problem.queries[query].label for query in queries])
-            right = labels[:, None] == np.arange(width)
-            margins = vectors[:, right] - np.where(right, -np.inf, vectors).max(axis=2)
+            correct = labels[:, None] == np.arange(width)
+            margins = vectors[:, correct] - np.where(correct, -np.inf, vectors).max(axis=2)
             variance *= 2 * width / (width - 1)
-        weights = [self._worth[query] for query in queries] if self._worth else None
+        weights = [self._row_weights[query] for query in queries] if self._row_weights else None
         return np.asarray(np.average(ndtr(margins / np.sqrt(variance)), 1, weights))
 
     @cached_property
-    def _worth(self) -> dict[int, float] | None:
-        """What getting each row right adds to a metric such as F1, when half of all are right."""
-        metric, guides = self.problem.metric, self.problem.guides
+    def _row_weights(self) -> dict[int, float] | None:
+        """Each row's weight in the score, or None if rows count equally.
+
+        The weight is what a correct answer on that row adds to a metric such as F1, starting from
+        answers that are half correct.
+        """
+        metric = self.problem.metric
         if metric.is_smoothable:
             return None
-        right, wrong = [], []
-        for query in guides:
-            example = self.problem.queries[query]
-            right.append(metric.item_if(query, example.label or 0))
-            wrong.append(metric.item_if(query, ((example.label or 0) + 1) % len(example.choices)))
-        half = metric.aggregate(right + wrong)
-        gains = (
-            metric.aggregate([*right, right[at], *wrong[:at], *wrong[at + 1 :]]) - half
-            for at in range(len(guides))
-        )
-        return {
-            query: max(1e-12, metric.sign * gain) for query, gain in zip(guides, gains, strict=True)
-        }
+        correct, wrong = [], []
+        for query in self.problem.search_set:
+            label, choices = metric.queries[query].label or 0, metric.queries[query].choices
+            correct.append(metric.item_if(query, label))
+            wrong.append(metric.item_if(query, (label + 1) % len(choices)))
+        baseline, weights = metric.aggregate(correct + wrong), {}
+        for index, query in enumerate(self.problem.search_set):
+            fixed = [*correct, correct[index], *wrong[:index], *wrong[index + 1 :]]
+            weights[query] = max(1e-12, metric.sign * (metric.aggregate(fixed) - baseline))
+        return weights

@@ -1,10 +1,26 @@
-"""What to measure next. It depends on the seed and the measurements, and never on the budget.
+"""The search policy: which prompts to measure next, and on which rows.
 
-So a shorter search is the start of a longer one, and a resumed search takes the same steps.
+Initial design. The first rounds each measure one random prompt, until 16 have been tried. The first
+6 are label-balanced and also run on the held-out rows, as the baseline for the gain.
 
-The opening rounds each try one random prompt. Each later round then does two things. It changes
-a leading prompt in the ways that the surrogate rates highest, and probes each result on a few
-rows. And it races: the most promising prompt that is not yet fully measured gets more rows.
+Each later round has two parts:
+
+1. Acquisition. One of the 3 best prompts is the parent. A beam search over its mutations
+   maximises the acquisition function, which is the objective at the posterior mean:
+
+       a(p) = score(E[y(p, r) | measurements])
+
+   Every second round discounts label bias (see `Posterior.predict`). There is no exploration
+   bonus: the random parent and mutations explore. Four new prompts are found this way, and all
+   are probed on the same eighth of the search set, or on 8 rows if that is more.
+2. Racing. Of the 2 best prompts, the better one that has unmeasured rows gets more of them: up
+   to half of the search set, and the rest in a later round if it is still among the best.
+
+Stopping rule. If the incumbent reached half of the search set in round t, the search stops in round
+max(t, 16) + clip(t / 2, 15, 60). It also stops when smoothed accuracy reaches 0.995.
+
+The policy depends on the seed and the measurements, and never on the budget. So a shorter search is
+a prefix of a longer one, and a resumed search takes the same steps.
 """
 
 from __future__ import annotations
@@ -15,7 +31,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from heapq import nlargest
-from itertools import islice
+from itertools import chain, islice
 from random import Random
 
 from lm_eval_icl_select.core.balance import BalancedDraw
@@ -23,113 +39,128 @@ from lm_eval_icl_select.search.kernel import Floats
 from lm_eval_icl_select.search.posterior import History, Posterior
 from lm_eval_icl_select.search.problem import Problem, Shots
 
-Request = tuple[Shots, list[int]]
-"""A prompt, and the queries to measure it on."""
+Proposal = tuple[Shots, list[int]]
+"""A prompt, and the rows to measure it on."""
 
 VERSION = 1
-"""Part of a run's identity. Raise it with any change to the steps that a search takes."""
+"""The policy's version, which is hashed into run ids. Raise it if any decision changes."""
 BASELINE_ROUNDS = 6
-_OPENING_PROMPTS = 16
-_PROBE_SHARE, _FEWEST_PROBE_ROWS = 1 / 8, 8
-_PARENTS, _CHILDREN = 3, 4
-_BEAM, _MOVES_RATED = 6, 96
-# A round keeps this share of the parent's first examples, which its children then compute once.
-_KEPT_SHARES = (0, 1 / 2, 0, 3 / 4)
-_CONTENDERS = 2
-_LEAST_PATIENCE, _MOST_PATIENCE = 15, 60
-_PERFECT = 0.995
+"""The number of first rounds whose random prompts are the baseline for the gain."""
+_INITIAL_PROMPTS, _MAX_DRAWS = 16, 99
+_PROBE_FRACTION, _MIN_PROBE_ROWS = 1 / 8, 8
+_NUM_PARENTS, _NUM_CHILDREN = 3, 4
+_BEAM_WIDTH, _MUTATIONS, _SWAP_PROBABILITY = 6, 96, 0.2
+# By round, the fraction of the parent that stays fixed. Its children share that prompt prefix.
+_FROZEN_FRACTIONS = (0, 1 / 2, 0, 3 / 4)
+_NUM_CONTENDERS = 2
+_MIN_PATIENCE, _MAX_PATIENCE = 15, 60
+_PERFECT_ACCURACY = 0.995
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The rule that proposes each round of a search for a k-shot prompt."""
+
     problem: Problem
     k: int
     seed: int
 
-    def next_round(self, history: History) -> list[Request]:
-        """Empty when more is unlikely to help."""
+    def next_round(self, history: History) -> list[Proposal]:
+        """Return what to measure in the next round, or an empty list if the search is over."""
         random = Random(f"search {self.seed} {history.rounds}")
         if history.rounds < BASELINE_ROUNDS:
-            # Drawn as `random` draws them, because the gain is measured against these.
+            # Drawn as the `random` selector draws, because these prompts are the gain's baseline.
             shots = BalancedDraw(self.problem.pool, self.k)(random)
-            return [(shots, self._probe(history, shots, random) + self.problem.held_out)]
-        if len(history.tried) < _OPENING_PROMPTS:
-            # Not balanced, so that the surrogate sees what the number of each label does.
-            draws = (tuple(random.sample(range(len(self.problem.pool)), self.k)) for _ in range(99))
-            if shots := next((one for one in draws if one not in history.tried), ()):
-                return [(shots, self._probe(history, shots, random))]
+            return [(shots, self._probe_rows(history, shots, random) + self.problem.held_out)]
+        if len(history.tried) < _INITIAL_PROMPTS:
+            # Unbalanced, so that the Gaussian process sees the effect of the label counts.
+            for _ in range(_MAX_DRAWS):
+                shots = tuple(random.sample(range(len(self.problem.pool)), self.k))
+                if shots not in history.tried:
+                    return [(shots, self._probe_rows(history, shots, random))]
         posterior = Posterior(history)
-        if self._has_stalled(history, posterior):
+        if self._should_stop(history, posterior):
             return []
         children = self._children(history, posterior, random)
-        rows = self._probe(history, tuple(one for shots in children for one in shots), random)
+        rows = self._probe_rows(history, tuple(chain(*children)), random)
         return [*self._race(history, posterior, random), *((shots, rows) for shots in children)]
 
-    def _has_stalled(self, history: History, posterior: Posterior) -> bool:
-        since = history.trials[posterior.leader].proven_in
+    def _should_stop(self, history: History, posterior: Posterior) -> bool:
+        """Whether the incumbent has stood for too long, or is already near perfect."""
+        since = history.results[posterior.incumbent].half_measured_in
         if since is None:
             return False
-        patience = min(max(_LEAST_PATIENCE, since // 2), _MOST_PATIENCE)
-        waited = history.rounds - max(since, _OPENING_PROMPTS)
+        patience = min(max(_MIN_PATIENCE, since // 2), _MAX_PATIENCE)
+        waited = history.rounds - max(since, _INITIAL_PROMPTS)
         is_accuracy = self.problem.metric.has_choices and self.problem.metric.is_smoothable
-        return waited >= patience or (
-            is_accuracy and posterior.estimates[posterior.leader] >= _PERFECT
-        )
+        is_perfect = is_accuracy and posterior.estimates[posterior.incumbent] >= _PERFECT_ACCURACY
+        return waited >= patience or is_perfect
 
-    def _race(self, history: History, posterior: Posterior, random: Random) -> list[Request]:
-        """Half of the guide rows first, and the rest only if the prompt is still in contention."""
-        for shots in islice(posterior.estimates, _CONTENDERS):
-            trial, guides = history.trials[shots], self.problem.guides_for(shots)
-            if left := [query for query in guides if query not in trial.answers]:
-                half = math.ceil(len(guides) / 2) - len(trial.answers)
-                return [(shots, self._spread(history, left, random)[: half if half > 0 else None])]
+    def _race(self, history: History, posterior: Posterior, random: Random) -> list[Proposal]:
+        """Propose more rows for the best contender that has any left to measure."""
+        for shots in islice(posterior.estimates, _NUM_CONTENDERS):
+            result, search_set = history.results[shots], self.problem.search_set_for(shots)
+            if unmeasured := [query for query in search_set if query not in result.answers]:
+                rows = _least_measured_first(history, unmeasured, random)
+                rows_to_half = math.ceil(len(search_set) / 2) - len(result.answers)
+                return [(shots, rows[:rows_to_half] if rows_to_half > 0 else rows)]
         return []
 
     def _children(self, history: History, posterior: Posterior, random: Random) -> list[Shots]:
-        parent = random.choice(list(islice(posterior.estimates, _PARENTS)))
-        kept = int(self.k * _KEPT_SHARES[history.rounds % len(_KEPT_SHARES)])
-        # A better example usually upsets the balance of labels, which the next round can restore.
-        rate = partial(posterior.predict, forgives_bias=history.rounds % 2 == 0)
+        """Return untried mutations of one of the best prompts, with high acquisition values."""
+        parent = random.choice(list(islice(posterior.estimates, _NUM_PARENTS)))
+        frozen = int(self.k * _FROZEN_FRACTIONS[history.rounds % len(_FROZEN_FRACTIONS)])
+        # A better example often adds label bias, which the next round can remove again.
+        acquisition = partial(posterior.predict, discount_bias=history.rounds % 2 == 0)
         children: list[Shots] = []
-        for _ in range(_CHILDREN):
-            children += self._climb(parent, kept, rate, history.tried.union(children), random)
+        for _ in range(_NUM_CHILDREN):
+            excluded = history.tried.union(children)
+            children += self._beam_search(parent, frozen, acquisition, excluded, random)
         return children
 
-    def _climb(
+    def _beam_search(
         self,
         start: Shots,
-        kept: int,
-        rate: Callable[[Sequence[Shots]], Floats],
-        taken: Set[Shots],
+        frozen: int,
+        acquisition: Callable[[Sequence[Shots]], Floats],
+        excluded: Set[Shots],
         random: Random,
     ) -> list[Shots]:
-        """The best new prompt that a beam search finds, if it finds any."""
-        beam = [start]
-        rated: dict[Shots, float] = {}
-        for _ in range(min(self.k, 4 + self.k // 8)):
-            moves = (self._moved(random.choice(beam), kept, random) for _ in range(_MOVES_RATED))
-            if new := [one for one in dict.fromkeys(moves) if one not in taken]:
-                rated.update(zip(new, rate(new).tolist(), strict=True))
-                beam = nlargest(_BEAM, new, key=rated.__getitem__)
-        return nlargest(1, rated, key=rated.__getitem__)
+        """Return the best prompt found outside `excluded`, as a list of at most one.
 
-    def _moved(self, shots: Shots, kept: int, random: Random) -> Shots:
-        """Put another example in one place. One that is in the prompt already swaps places."""
-        place, moved = random.randrange(kept, self.k), list(shots)
-        reorders = self.k > 1 and random.random() < 0.2
-        new = random.choice(shots[kept:] if reorders else range(len(self.problem.pool)))
-        if new in shots[:kept]:
+        The first `frozen` examples of `start` stay fixed.
+        """
+        beam = [start]
+        scores: dict[Shots, float] = {}
+        for _ in range(min(self.k, 4 + self.k // 8)):
+            mutants = (self._mutate(random.choice(beam), frozen, random) for _ in range(_MUTATIONS))
+            if new := [shots for shots in dict.fromkeys(mutants) if shots not in excluded]:
+                scores.update(zip(new, acquisition(new).tolist(), strict=True))
+                beam = nlargest(_BEAM_WIDTH, new, key=scores.__getitem__)
+        return nlargest(1, scores, key=scores.__getitem__)
+
+    def _mutate(self, shots: Shots, frozen: int, random: Random) -> Shots:
+        """Put a random example at a random position after the first `frozen` ones.
+
+        If that example is in the prompt already, the two swap positions. A frozen one never moves.
+        """
+        position, mutated = random.randrange(frozen, self.k), list(shots)
+        reorders = self.k > 1 and random.random() < _SWAP_PROBABILITY
+        new = random.choice(shots[frozen:] if reorders else range(len(self.problem.pool)))
+        if new in shots[:frozen]:
             return shots
         if new in shots:
-            moved[shots.index(new)] = shots[place]
-        moved[place] = new
-        return tuple(moved)
+            mutated[shots.index(new)] = shots[position]
+        mutated[position] = new
+        return tuple(mutated)
 
-    def _probe(self, history: History, shown: Shots, random: Random) -> list[int]:
-        size = max(_FEWEST_PROBE_ROWS, round(_PROBE_SHARE * len(self.problem.guides)))
-        return self._spread(history, self.problem.guides_for(shown), random)[:size]
+    def _probe_rows(self, history: History, shown: Shots, random: Random) -> list[int]:
+        """Return a small sample of the search set that avoids the examples in `shown`."""
+        size = max(_MIN_PROBE_ROWS, round(_PROBE_FRACTION * len(self.problem.search_set)))
+        return _least_measured_first(history, self.problem.search_set_for(shown), random)[:size]
 
-    def _spread(self, history: History, queries: Sequence[int], random: Random) -> list[int]:
-        """The least measured rows first."""
-        counts = Counter(query for trial in history.trials.values() for query in trial.answers)
-        return sorted(random.sample(queries, len(queries)), key=counts.__getitem__)
+
+def _least_measured_first(history: History, queries: Sequence[int], random: Random) -> list[int]:
+    """Sort rows by how many prompts have been measured on them, with ties in random order."""
+    counts = Counter(query for result in history.results.values() for query in result.answers)
+    return sorted(random.sample(queries, len(queries)), key=counts.__getitem__)

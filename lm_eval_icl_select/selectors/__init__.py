@@ -1,4 +1,8 @@
-"""The selectors, by name. Other packages add theirs through an entry point."""
+"""The registry of selectors. Other packages add theirs through an entry point.
+
+`selectors.base` is the API for writing one. A built-in selector is the constant with its name in
+capitals, in the module that `_BUILT_IN` lists it under.
+"""
 
 from __future__ import annotations
 
@@ -11,35 +15,32 @@ from lm_eval_icl_select.selectors.base import Selector
 
 ENTRY_POINT_GROUP = "lm_eval_icl_select.selectors"
 
-# As "file:NAME", because every lm-eval process needs the names, and few need the code.
+# By module, and not imported: every lm-eval process needs the names, and few need the code.
 _BUILT_IN = {
-    "random": "base:RANDOM",
-    "search": "search:SEARCH",
-    "influence": "influence:INFLUENCE",
-    "influence_neg": "influence:INFLUENCE_NEG",
-    "datamodel": "datamodel:DATAMODEL",
-    "datamodel_neg": "datamodel:DATAMODEL_NEG",
-    "best_set": "best_set:BEST_SET",
-    "best_set_neg": "best_set:BEST_SET_NEG",
-    "one_shot": "one_shot:ONE_SHOT",
-    "one_shot_neg": "one_shot:ONE_SHOT_NEG",
-    "similarity": "similarity:SIMILARITY",
-    "similarity_neg": "similarity:SIMILARITY_NEG",
-    "perplexity": "perplexity:PERPLEXITY",
-    "perplexity_neg": "perplexity:PERPLEXITY_NEG",
-    "maxig": "maxig:MAXIG",
-    "cbs_maxig": "maxig:CBS_MAXIG",
-    "max_entropy": "maxig:MAX_ENTROPY",
-    "cbs_max_entropy": "maxig:CBS_MAX_ENTROPY",
+    "base": ["random"],
+    "search": ["search"],
+    "influence": ["influence", "influence_neg"],
+    "datamodel": ["datamodel", "datamodel_neg"],
+    "best_set": ["best_set", "best_set_neg"],
+    "one_shot": ["one_shot", "one_shot_neg"],
+    "similarity": ["similarity", "similarity_neg"],
+    "perplexity": ["perplexity", "perplexity_neg"],
+    "maxig": ["maxig", "cbs_maxig", "max_entropy", "cbs_max_entropy"],
 }
 
 
-class _Table(Mapping[str, Selector]):
+class _SelectorRegistry(Mapping[str, Selector]):
+    """A mapping from names to selectors, which imports a selector only when it is looked up.
+
+    An entry point cannot replace a built-in selector.
+    """
+
     @cached_property
     def _entries(self) -> dict[str, EntryPoint]:
         entries = {
-            name: EntryPoint(name, f"{__name__}.{target}", ENTRY_POINT_GROUP)
-            for name, target in _BUILT_IN.items()
+            name: EntryPoint(name, f"{__name__}.{module}:{name.upper()}", ENTRY_POINT_GROUP)
+            for module, names in _BUILT_IN.items()
+            for name in names
         }
         for entry in entry_points(group=ENTRY_POINT_GROUP):
             entries.setdefault(entry.name, entry)
@@ -49,11 +50,11 @@ class _Table(Mapping[str, Selector]):
         entry = self._entries[name]
         try:
             selector = entry.load()
-        except Exception as error:  # Someone else's code.
+        except Exception as error:  # Third-party code may raise anything.
             selector = error
         if not isinstance(selector, Selector):
             raise UsageError(
-                f"The selector {name} should be a Selector at {entry.value}, but that gave "
+                f"The selector {name} should be a Selector at {entry.value}, but loading it gave "
                 f"{selector!r}. Correct or uninstall the package that declares it."
             )
         return selector
@@ -68,4 +69,4 @@ class _Table(Mapping[str, Selector]):
         return len(self._entries)
 
 
-SELECTORS: Mapping[str, Selector] = _Table()
+SELECTORS: Mapping[str, Selector] = _SelectorRegistry()

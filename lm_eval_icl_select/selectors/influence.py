@@ -1,12 +1,18 @@
-"""In-context influence (Nguyen and Wong 2023, Eq. 1).
+"""The `influence` selector: how much an example's presence raises the dev metric.
 
-    influence(i) = mean metric of the subsets with i - mean metric of those without
+    influence(i) = mean metric of the subsets with i - mean metric of the subsets without i
 
-The difference is taken for each dev item and then averaged. That is the same number when every
-prompt fits. When a long item pushes an example out, that prompt counts as one without it.
+The subsets are random, so the effects of the other examples average out, and the difference
+estimates the effect of example i itself.
+
+The difference is taken for each dev row and then averaged. That gives the same number when every
+prompt fits the context window. When a long row pushes an example out of its prompt, that prompt
+counts as one without the example.
 
 The standard error is the pooled two-sample one over subsets, for this dev set. Pooling keeps it
-honest for an example seen only once or twice, whose own variance may happen to be zero.
+valid for an example seen only once or twice, whose own variance may happen to be zero.
+
+Nguyen and Wong 2023, "In-context Example Selection with Influences", Eq. 1.
 """
 
 from __future__ import annotations
@@ -15,53 +21,65 @@ import math
 
 import numpy as np
 
+from lm_eval_icl_select.analysis.subsets import influence
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Scoring, Selector
 
 
 def influences(evidence: Evidence) -> Scoring:
+    """Score each example by its influence. An example in no prompt, or in all, has no score."""
     run = evidence.runs["subsets"]
     shape = (len(evidence.pool), len(run.queries))
-    shown, sum_when_shown = np.zeros(shape, dtype=int), np.zeros(shape)
-    sum_overall = np.zeros(shape[1])
-    subset_counts, subset_sums = np.zeros(shape[0], dtype=int), np.zeros(shape[0])
-    subsets, squares = 0, 0.0
+    count_with, sum_with = np.zeros(shape), np.zeros(shape)
+    total_by_query = np.zeros(shape[1])
+    subsets_with, subset_sum_with = np.zeros(shape[0], dtype=int), np.zeros(shape[0])
+    subsets, sum_of_squares = 0, 0.0
     for measurement in run.measurements():
         values = np.array(run.metric.by_query(measurement))
         in_prompt = np.arange(len(measurement.shots))[:, None] < np.array(measurement.shown)
-        shown[measurement.shots] += in_prompt
-        sum_when_shown[measurement.shots] += in_prompt * values
-        sum_overall += values
+        count_with[measurement.shots] += in_prompt
+        sum_with[measurement.shots] += in_prompt * values
+        total_by_query += values
         members = measurement.shown_shots
-        subset_counts[members] += 1
-        subset_sums[members] += values.sum()
+        subsets_with[members] += 1
+        subset_sum_with[members] += values.sum()
         subsets += 1
-        squares += float(values.sum()) ** 2
+        sum_of_squares += float(values.sum()) ** 2
 
     def estimate(index: int) -> Estimate:
-        count = int(subset_counts[index])
-        comparable = (shown[index] > 0) & (shown[index] < subsets)
+        count = int(subsets_with[index])
+        comparable = (count_with[index] > 0) & (count_with[index] < subsets)
         if not comparable.any():
             return Estimate(subsets=count)
-        times, sums = shown[index, comparable], sum_when_shown[index, comparable]
-        difference = sums / times - (sum_overall[comparable] - sums) / (subsets - times)
-        total_with, total = float(subset_sums[index]), float(sum_overall.sum())
-        error = _pooled_error(count, total_with, subsets - count, total - total_with, squares)
+        counts, sums = count_with[index, comparable], sum_with[index, comparable]
+        by_query = influence(counts, sums, subsets, total_by_query[comparable])
+        total_with, total = float(subset_sum_with[index]), float(total_by_query.sum())
+        error = _pooled_error(count, total_with, subsets, total, sum_of_squares)
         # Rounded so that equal influences tie, and the tie is not broken by float error.
-        score = round(float(difference.mean()), 12) + 0.0
+        score = round(float(by_query.mean()), 12) + 0.0
         return Estimate(score, None if error is None else error / shape[1], count)
 
     return Scoring([estimate(index) for index in range(len(evidence.pool))])
 
 
 def _pooled_error(
-    count_with: int, sum_with: float, count_without: int, sum_without: float, squares: float
+    count_with: int, sum_with: float, count: int, total: float, sum_of_squares: float
 ) -> float | None:
-    freedom = count_with + count_without - 2
-    if not (count_with and count_without and freedom):
+    """Return the standard error of a difference of two means, with a pooled variance.
+
+    `count`, `total` and `sum_of_squares` cover both groups. Returns None if either group is empty,
+    or if there are only two subsets.
+    """
+    count_without, sum_without, dof = count - count_with, total - sum_with, count - 2
+    if not (count_with and count_without and dof):
         return None
-    residual = squares - sum_with**2 / count_with - sum_without**2 / count_without
-    return math.sqrt(max(residual, 0) / freedom * (1 / count_with + 1 / count_without))
+    residual = sum_of_squares - sum_with**2 / count_with - sum_without**2 / count_without
+    return math.sqrt(max(residual, 0) / dof * (1 / count_with + 1 / count_without))
 
 
-INFLUENCE = Selector(influences, "influence", needs=("subsets",))
+INFLUENCE = Selector(
+    influences,
+    "influence",
+    needs=("subsets",),
+    description="Examples whose presence in random subsets raises the dev metric most",
+)
 INFLUENCE_NEG = INFLUENCE.negative()

@@ -1,7 +1,15 @@
-"""The best prompt that a search has measured, and its gain over random examples.
+"""The `search` selector: the best prompt that Bayesian optimisation has found.
 
-An example's score is the estimate of the best prompt that showed it. The gain is measured on the
-held-aside rows, which had no part in any choice, against the search's opening random prompts.
+    prompt   = the search's incumbent
+    score(i) = the estimate of the best prompt that shows example i
+    gain     = metric(prompt) - mean metric of the first random prompts, on the held-out rows
+
+It optimises the ordered prompt as a whole, so it can use order and label balance, which scores for
+single examples cannot express. The held-out rows take no part in any decision, so selection does
+not inflate the gain.
+
+The method is this package's own, and `lm_eval_icl_select.search` states it. This module only turns
+a search's run log into scores.
 """
 
 from __future__ import annotations
@@ -20,50 +28,57 @@ from lm_eval_icl_select.storage.run_log import Measurement
 
 
 def best_prompt(evidence: Evidence) -> Scoring:
+    """Replay the search's measurements, and return its incumbent with the gain as diagnostics."""
     run = evidence.runs["search"]
     history = History(Problem(evidence.pool, run.metric))
-    baselines, checks, borrowed = [], {}, 0
+    baselines, held_out_runs, warm_start_prompts = [], {}, 0
     for measurement in run.measurements():
         if measurement.round is None:
-            checks[tuple(measurement.shots)] = measurement
+            held_out_runs[tuple(measurement.shots)] = measurement
             continue
         history.add(measurement)
-        borrowed += measurement.round == 0
-        if 0 < measurement.round <= BASELINE_ROUNDS:
+        if measurement.round == 0:
+            warm_start_prompts += 1
+        elif measurement.round <= BASELINE_ROUNDS:
             baselines.append(measurement)
 
     posterior = Posterior(history)
-    best: dict[int, float] = {}
+    scores: dict[int, float] = {}
     for shots, estimate in posterior.estimates.items():
         for index in shots:
-            best.setdefault(index, estimate)
+            scores.setdefault(index, estimate)
     counts = Counter(index for shots in history.tried for index in shots)
     diagnostics = {
         "prompts_tried": len(history.tried),
-        "prompts_from_log": borrowed,
-        "guide_rows": len(history.trials[posterior.leader].answers),
+        "prompts_from_log": warm_start_prompts,
+        "guide_rows": len(history.results[posterior.incumbent].answers),
         "held_aside_rows": len(history.problem.held_out),
-        **_gain(run, checks.get(posterior.leader), baselines),
+        **_gain(run, held_out_runs.get(posterior.incumbent), baselines),
     }
-    estimates = [Estimate(best.get(one), None, counts[one]) for one in range(len(evidence.pool))]
-    return Scoring(estimates, posterior.leader, diagnostics)
+    estimates = [Estimate(scores.get(i), None, counts[i]) for i in range(len(evidence.pool))]
+    return Scoring(estimates, posterior.incumbent, diagnostics)
 
 
 def _gain(
-    run: Recorded, check: Measurement | None, baselines: Sequence[Measurement]
+    run: Recorded, held_out_run: Measurement | None, baselines: Sequence[Measurement]
 ) -> dict[str, float]:
-    if check is None or min(len(baselines), len(check.queries)) < 2:
+    """Return the gain over the random prompts and its 95% interval, as diagnostics.
+
+    The result is empty with fewer than two held-out rows or two random prompts.
+    """
+    if held_out_run is None or min(len(baselines), len(held_out_run.queries)) < 2:
         return {}
 
     def held_out(measurement: Measurement) -> list[float]:
         items = dict(zip(measurement.queries, run.metric.items(measurement), strict=True))
-        return run.metric.row_values([items[query] for query in check.queries])
+        return run.metric.row_values([items[query] for query in held_out_run.queries])
 
-    found, *random = table = np.array([held_out(one) for one in (check, *baselines)])
-    gain = Mean.of(run.metric.sign * (found - random), run.metric.is_binary(table.flat))
+    table = np.array(list(map(held_out, (held_out_run, *baselines))))
+    selected, random = table[0], table[1:]
+    gain = Mean.of(run.metric.sign * (selected - random), run.metric.is_binary(table.flat))
     low, high = gain.interval(lowest=-1)
     return {
-        "held_aside_found": float(found.mean()),
+        "held_aside_found": float(selected.mean()),
         "held_aside_random": float(np.mean(random)),
         "gain": gain.value,
         "gain_low": low,
@@ -72,4 +87,11 @@ def _gain(
     }
 
 
-SEARCH = Selector(best_prompt, "best estimate", needs=("search",), keeps_order=True, picks_set=True)
+SEARCH = Selector(
+    best_prompt,
+    "best estimate",
+    needs=("search",),
+    keeps_order=True,
+    picks_set=True,
+    description="Bayesian optimisation of the examples and their order, on dev",
+)
