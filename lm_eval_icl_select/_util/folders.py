@@ -8,9 +8,8 @@ import lm_eval
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
-TASK_CONFIGS = (_PACKAGE if (_PACKAGE / "task_configs").is_dir() else _PACKAGE.parent) / (
-    "task_configs"
-)
+_ROOT = _PACKAGE if (_PACKAGE / "task_configs").is_dir() else _PACKAGE.parent
+TASK_CONFIGS = _ROOT / "task_configs"
 BUILT_IN_TASKS = Path(lm_eval.__file__).resolve().parent / "tasks"
 
 

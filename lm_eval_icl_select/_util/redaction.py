@@ -105,10 +105,8 @@ def public_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_argument_name(name: object) -> bool:
-    """False for what a typing slip leaves where a name should be, which may be a key."""
-    return str(name).replace("-", "_").isidentifier() and not re.search(
-        r"^sk-|[A-Za-z0-9]{20}", str(name)
-    )
+    looks_like_key = re.search(r"^sk-|[A-Za-z0-9]{20}", str(name))
+    return str(name).replace("-", "_").isidentifier() and not looks_like_key
 
 
 def runs_into_another_argument(name: str, value: object) -> bool:
@@ -126,7 +124,8 @@ def redact(text: str, arguments: Mapping[str, Any]) -> str:
     for name, value in arguments.items():
         if name not in shown:
             secrets.update(_words(value))
-            secrets.update([] if is_argument_name(name) else _words(name))
+            if not is_argument_name(name):
+                secrets.update(_words(name))
         elif isinstance(value, str | Mapping | list) and shown[name] != value:
             text = text.replace(str(value), str(shown[name]))
             secrets.update(_hidden_parts(str(value), str(shown[name])))

@@ -97,18 +97,20 @@ class WorkerPool:
         self._dismiss()
 
     def _dismiss(self) -> None:
-        for rank in range(1, self.size if self._group else 1):
-            self._send(None, rank)
+        if self._group:
+            for rank in range(1, self.size):
+                self._send(None, rank)
 
     def _do(self, work_item: WorkItem) -> Any:
-        if work_item[0] not in self._functions:
+        key, arguments = work_item
+        if key not in self._functions:
             return UsageError(
                 f"Process {os.environ.get('RANK')} did not plan the same work as the first. Give "
                 "every machine the same model, task files and data."
             )
         try:
             with self._errors():
-                return self._functions[work_item[0]](*work_item[1])
+                return self._functions[key](*arguments)
         except IclSelectError as error:
             return error
 

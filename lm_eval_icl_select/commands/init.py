@@ -16,7 +16,6 @@ from lm_eval_icl_select._util.yaml_text import Function, as_yaml
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN
 from lm_eval_icl_select.core.specs import InitSpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data import load
 from lm_eval_icl_select.own_data.choices import prefix_free
 from lm_eval_icl_select.own_data.columns import Columns
 from lm_eval_icl_select.own_data.encoding import codec_name
@@ -63,7 +62,7 @@ def init(spec: InitSpec) -> NewTask:
             "again, delete it or give another --name."
         )
     label = spec.label or LABEL_COLUMN
-    wanted = Columns(file, [*spec.input_names, label], optional=bool(spec.choice_names))
+    wanted = Columns(file, [*spec.input_names, label], optional=1 if spec.choice_names else 0)
     options = detect_options(wanted, _given_encoding(spec))
     survey = Survey(file, entries(wanted, options, DEFAULT_SCORE_SEED), spec.choice_names)
     if len(survey.labels) < 2 or survey.labelled + survey.unlabelled < 2:
@@ -71,9 +70,8 @@ def init(spec: InitSpec) -> NewTask:
             f"{file} has {survey.labelled} labelled rows and {len(survey.labels)} labels, "
             "and a task needs two of each. Check --label, or for unlabelled rows give --choices."
         )
-    is_unlabelled = (
-        bool(spec.choice_names) and _LABELLED_PER_BLANK * survey.unlabelled >= survey.labelled
-    )
+    has_many_blanks = _LABELLED_PER_BLANK * survey.unlabelled >= survey.labelled
+    is_unlabelled = bool(spec.choice_names) and has_many_blanks
     source = DataFile(
         path=Path(os.path.relpath(file.resolve(), path.parent.resolve())).as_posix(),
         inputs=dict(zip(_variables(spec.input_names), spec.input_names, strict=True)),
@@ -91,16 +89,16 @@ def init(spec: InitSpec) -> NewTask:
         )
     choices = prefix_free(source.labels)
     replace_file(path, as_yaml(_config(name, source, choices), _COMMENT).encode())
-    sizes = len(splits["train"]), len(splits["test"])
     return NewTask(
-        name,
-        path,
-        survey.counts(),
-        *sizes,
-        is_unlabelled,
-        choices,
-        options,
-        _non_ascii_text(wanted, options),
+        name=name,
+        path=path,
+        labels=survey.counts(),
+        train=len(splits["train"]),
+        test=len(splits["test"]),
+        is_unlabelled=is_unlabelled,
+        choices=choices,
+        read_options=options,
+        non_ascii_text=_non_ascii_text(wanted, options),
     )
 
 
@@ -136,7 +134,7 @@ def _config(name: str, source: DataFile, choices: list[str]) -> dict[str, Any]:
         "training_split": "train",
         "fewshot_split": "train",
         "test_split": "test",
-        "custom_dataset": Function(f"{load.__module__.rpartition('.')[0]}.{load.__name__}"),
+        "custom_dataset": Function("lm_eval_icl_select.own_data.load"),
         "dataset_kwargs": {"table": table},
     }
 

@@ -133,9 +133,10 @@ class PromptFormat(BaseModel, frozen=True):
     system_instruction: str | None = None
 
     def __str__(self) -> str:
-        turns = "multi-turn" if self.fewshot_as_multiturn else "single-turn"
-        chat = f"the {turns} chat template {self.chat_template}"
-        system = f" and the system instruction {self.system_instruction!r}"
-        return (chat if self.chat_template else "no chat template") + (
-            system if self.system_instruction else ""
-        )
+        text = "no chat template"
+        if self.chat_template:
+            turns = "multi-turn" if self.fewshot_as_multiturn else "single-turn"
+            text = f"the {turns} chat template {self.chat_template}"
+        if self.system_instruction:
+            text += f" and the system instruction {self.system_instruction!r}"
+        return text

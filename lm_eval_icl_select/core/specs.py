@@ -165,7 +165,9 @@ class StudySpec:
 
     @property
     def ks(self) -> list[int]:
-        return sorted({*self.num_fewshot} or {*filter(None, [self.scoring.num_fewshot])})
+        if self.num_fewshot:
+            return sorted(set(self.num_fewshot))
+        return [self.scoring.num_fewshot] if self.scoring.num_fewshot else []
 
     @property
     def seed_values(self) -> list[int]:
@@ -210,9 +212,8 @@ class InitSpec:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
-        columns = [
-            " ".join(one.split()).casefold() for one in (*self.input_names, self.label or "label")
-        ]
+        names = [*self.input_names, self.label or "label"]
+        columns = [" ".join(name.split()).casefold() for name in names]
         if not self.input_names or len(set(columns)) < len(columns):
             raise UsageError(
                 "--input must name one or more different columns, and not the label's."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -86,12 +85,11 @@ def without_greetings(words: list[str]) -> list[str] | None:
         return None
     kept, index = [], 0
     while index < len(words):
-        length = (
-            max(_greeting_lengths(words[index:]), default=0) if words[index] in _FIRST_WORDS else 0
-        )
-        if not length:
+        if words[index] in _FIRST_WORDS and (lengths := list(_greeting_lengths(words[index:]))):
+            index += max(lengths)
+        else:
             kept.append(words[index])
-        index += length or 1
+            index += 1
     return kept if len(kept) < len(words) else None
 
 
@@ -128,7 +126,7 @@ def _greeting_lengths(words: Sequence[str]) -> Iterator[int]:
 
 def _is_misspelling(word: str, other: str) -> bool:
     """Whether one letter after the first was changed, added, dropped or swapped with the next."""
-    same = len(os.path.commonprefix([word, other]))  # noqa: RUF071
+    same = _shared_length(word, other)
     if not (same and word.isalpha() and other.isalpha()) or NEGATIONS & {word, other}:
         return False
     if _NUMBER_WORD.fullmatch(word) and _NUMBER_WORD.fullmatch(other):

@@ -7,14 +7,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from random import Random
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.data.deduplication import NearCopyIndex
 from lm_eval_icl_select.data.documents import Documents
-from lm_eval_icl_select.data.rows import Row, Stratum
+from lm_eval_icl_select.data.rows import Row, Stratum, Table
 
 
 @dataclass(frozen=True)
@@ -31,24 +33,16 @@ class Sizes(NamedTuple):
 
 
 class Splits(ABC):
+    labels: tuple[str, ...] | None
+    sizes: Sizes
     takes_unlabelled = False
-    """Whether the pool of a selector that reads no labels may hold rows that have none."""
     pool_can_be_queries = True
-    """False if only the few-shot templates can render the pool's rows."""
+    _pool_table: Table
+    _dev_table: Table | None
 
     @property
     @abstractmethod
     def test(self) -> list[Row]: ...
-
-    @property
-    @abstractmethod
-    def labels(self) -> tuple[str, ...] | None:
-        """The choices, if every question has the same."""
-
-    @property
-    @abstractmethod
-    def sizes(self) -> Sizes:
-        """The defaults."""
 
     @abstractmethod
     def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows: ...
@@ -56,15 +50,21 @@ class Splits(ABC):
     @abstractmethod
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]: ...
 
-    @abstractmethod
     def is_tested(self, row: Row) -> bool:
-        """Whether the row is a test row, or a near copy of one."""
+        return self._test_index.has_copy_of(*self._question(row))
 
-    @abstractmethod
-    def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]: ...
+    def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
+        return self._pool_table.find(keys)
 
-    @abstractmethod
-    def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]: ...
+    def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
+        return {} if self._dev_table is None else self._dev_table.find(keys)
+
+    @cached_property
+    def _test_index(self) -> NearCopyIndex:
+        return NearCopyIndex(map(self._question, self.test))
+
+    def _question(self, row: Row) -> tuple[str, tuple[str, ...]]:
+        return row.example.text, row.example.choices
 
 
 _IN_USE: WeakValueDictionary[str, Splits] = WeakValueDictionary()
@@ -97,7 +97,8 @@ def interleave(
             if row.example.id not in seen:
                 seen.add(row.example.id)
                 # Every label's first row comes at once, however rare the label is.
-                yield (taken and (taken + 0.5) / weight), tie_break, row
+                position = (taken + 0.5) / weight if taken else 0
+                yield position, tie_break, row
                 taken += 1
 
     merged = heapq.merge(*(queue(label, stratum) for label, stratum in strata.items()))

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
-from lm_eval_icl_select.data.deduplication import (
-    ContainedQuestions,
-    NearCopyIndex,
-    duplicate_key,
-)
+from lm_eval_icl_select.data.deduplication import ContainedQuestions, duplicate_key
 from lm_eval_icl_select.data.rows import Row, Stratum, Table
 from lm_eval_icl_select.data.splits import DrawnRows, Sizes, Splits, interleave
 from lm_eval_icl_select.errors import RowError, UsageError
@@ -46,7 +42,7 @@ class TaskSplits(Splits):
         has_choices: bool,
     ) -> None:
         self._name, self._k = name, k
-        self._pool, self._dev, self._test = pool, dev, test
+        self._pool_table, self._dev_table, self._test_table = pool, dev, test
         self.pool_can_be_queries = pool_can_be_queries
         self.takes_unlabelled = takes_unlabelled
         self._has_choices = has_choices
@@ -54,8 +50,8 @@ class TaskSplits(Splits):
 
     @cached_property
     def test(self) -> list[Row]:
-        rows = [self._test.row(index) for index in range(len(self._test))]
-        if count := sum(map(self._test.shows_missing_value, rows)):
+        rows = [self._test_table.row(index) for index in range(len(self._test_table))]
+        if count := sum(map(self._test_table.shows_missing_value, rows)):
             logger.warning(
                 "%s: %d test rows lack a value that the template uses. They are tested as the "
                 "plain task tests them. To leave them out, filter them in process_docs.",
@@ -65,33 +61,32 @@ class TaskSplits(Splits):
         return rows
 
     @cached_property
-    def labels(self) -> tuple[str, ...] | None:
-        rows = self._candidates(self._pool, DEFAULT_SCORE_SEED).rows.values()
+    def labels(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        rows = self._candidates(self._pool_table, DEFAULT_SCORE_SEED).rows.values()
         choices = {row.example.choices for row in (*rows, *self.test)}
         return choices.pop() if self._has_choices and len(choices) == 1 else None
 
     @cached_property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> Sizes:  # type: ignore[override]
         """With few rows, half of them each, as long as the pool then fills a prompt."""
-        rows = self._candidates(self._pool, DEFAULT_SCORE_SEED).rows
-        if self.takes_unlabelled or self._dev is None:
+        rows = self._candidates(self._pool_table, DEFAULT_SCORE_SEED).rows
+        if self.takes_unlabelled or self._dev_table is None:
             return Sizes(min(DEFAULT_POOL, len(rows)), DEFAULT_DEV)
-        others = self._candidates(self._dev, DEFAULT_SCORE_SEED).rows
+        others = self._candidates(self._dev_table, DEFAULT_SCORE_SEED).rows
         total = len(rows.keys() | others.keys())
         pool = min(DEFAULT_POOL, len(rows), max((total + 1) // 2, self._k + 1))
         return Sizes(pool, max(min(DEFAULT_DEV, total - pool), 1))
 
     def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows:
-        candidates = self._candidates(self._pool, seed, pool_size + dev_size)
+        candidates = self._candidates(self._pool_table, seed, pool_size + dev_size)
         pool = self._take([*candidates.rows.values()], pool_size, stratified, ["pool", seed])
-        repeats = candidates.repeats_of_test
-        return DrawnRows(pool, self.draw_dev(dev_size, seed, pool), repeats)
+        return DrawnRows(pool, self.draw_dev(dev_size, seed, pool), candidates.repeats_of_test)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
-        if self._dev is None:
+        if self._dev_table is None:
             return []
         taken = {duplicate_key(*self._question(row)) for row in pool}
-        rows = self._candidates(self._dev, seed, len(pool) + size).rows
+        rows = self._candidates(self._dev_table, seed, len(pool) + size).rows
         left = [row for key, row in rows.items() if key not in taken]
         if not self.pool_can_be_queries:
             questions = ContainedQuestions(_texts(left), _texts(self.test))
@@ -100,13 +95,8 @@ class TaskSplits(Splits):
         return self._take(left, size, True, ["dev", seed])
 
     def is_tested(self, row: Row) -> bool:
-        return self._is_tested(row, is_shot=not self.pool_can_be_queries and self._pool.owns(row))
-
-    def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
-        return self._pool.find(keys)
-
-    def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
-        return {} if self._dev is None else self._dev.find(keys)
+        has_fewshot_template = not self.pool_can_be_queries and self._pool_table.owns(row)
+        return self._is_tested(row, has_fewshot_template)
 
     def _take(self, rows: Sequence[Row], size: int, stratified: bool, seed: object) -> list[Row]:
         groups = defaultdict(list)
@@ -122,7 +112,7 @@ class TaskSplits(Splits):
             found = _Candidates()
             for index in table.order(["candidates", seed])[:count].tolist():
                 self._consider(table, table.row(index), found)
-            if table is self._pool:
+            if table is self._pool_table:
                 self._check_pool(found)
             self._known[table, seed, count] = found
         return self._known[table, seed, count]
@@ -135,24 +125,21 @@ class TaskSplits(Splits):
             return
         if table.shows_missing_value(row):
             found.first_with_missing_value = found.first_with_missing_value or row
-        elif self._is_tested(row, is_shot=table is self._pool):
+        elif self._is_tested(row, table is self._pool_table and not self.pool_can_be_queries):
             found.repeats_of_test += 1
         elif row.example.label is not None or self.takes_unlabelled:
             found.rows.setdefault(duplicate_key(*question), row)
 
-    def _is_tested(self, row: Row, is_shot: bool) -> bool:
-        if self._test_index.has_copy_of(*self._question(row)):
+    def _is_tested(self, row: Row, has_fewshot_template: bool) -> bool:
+        if super().is_tested(row):
             return True
-        is_rendered_apart = is_shot and not self.pool_can_be_queries
-        return (
-            is_rendered_apart and next(self._test_questions.found_in(_whole(row)), None) is not None
-        )
+        return has_fewshot_template and bool([*self._test_questions.found_in(_whole(row))])
 
     def _check_pool(self, found: _Candidates) -> None:
         if not found.rows:
             raise found.first_fault or self._nothing_left(found)
         answers = {row.example.answer for row in (*found.rows.values(), *self.test)}
-        if len(answers) == 1 < len(found.rows) and not self._has_choices:
+        if len(answers) == 1 and len(found.rows) > 1 and not self._has_choices:
             raise UsageError(
                 f"{self._name} has no answers to show as examples: its doc_to_target gives "
                 f"{answers.pop()!r} for every row. A task whose rows hold their answers works."
@@ -178,12 +165,8 @@ class TaskSplits(Splits):
         )
 
     @cached_property
-    def _test_index(self) -> NearCopyIndex:
-        return NearCopyIndex(map(self._question, self.test))
-
-    @cached_property
     def _test_questions(self) -> ContainedQuestions:
-        dev = self._candidates(self._dev, DEFAULT_SCORE_SEED).rows if self._dev else {}
+        dev = self._candidates(self._dev_table, DEFAULT_SCORE_SEED).rows if self._dev_table else {}
         return ContainedQuestions(_texts(self.test), _texts([*dev.values()]))
 
     def _question(self, row: Row) -> tuple[str, tuple[str, ...]]:

@@ -20,7 +20,13 @@ from lm_eval.tasks._yaml_loader import _import_func_in_yml
 from lm_eval_icl_select._util.folders import BUILT_IN_TASKS
 from lm_eval_icl_select._util.yaml_text import Function
 from lm_eval_icl_select.exporting.check import may_hold_secret
-from lm_eval_icl_select.task_code.imports import SourceFile, is_task_code, strings_in
+from lm_eval_icl_select.task_code.imports import (
+    SourceFile,
+    import_folder_of,
+    is_task_code,
+    module_variables_of,
+    strings_in,
+)
 
 _RELATIVE_PATH = re.compile(r"(?!/)[\w*./ +-]{1,200}")
 _LOADER = '''"""Loads the task's functions from the copies of its own files."""
@@ -121,7 +127,9 @@ class CodeCopy:
         for file, import_folder in source.imported_files():
             if import_folder is None:
                 self._add_source(file)
-            elif import_folder in source.added_folders or self._is_local(import_folder, path):
+            elif import_folder in source.added_folders or self._is_local(
+                import_folder, path.parent
+            ):
                 self._add_imported(file, import_folder)
 
     def _add_package(self, name: str) -> bool:
@@ -131,7 +139,7 @@ class CodeCopy:
         files = [getattr(sys.modules.get(package), "__file__", None) for package in names]
         if not files[-1] or not is_task_code(path := Path(files[-1]).resolve()):
             return False
-        import_folder = path.parents[len(parts) - (path.name != "__init__.py")]
+        import_folder = import_folder_of(path, len(parts))
         if not self._is_local(import_folder, None):
             return False
         for file in filter(None, files):
@@ -145,9 +153,9 @@ class CodeCopy:
             self._import_folders.append(import_folder)
         self._add_source(file)
 
-    def _is_local(self, import_folder: Path, importer: Path | None) -> bool:
+    def _is_local(self, import_folder: Path, importer_folder: Path | None) -> bool:
         """A folder far from the task, such as an editable install, is a dependency instead."""
-        anchors = filter(None, [self._yaml_folder, importer and importer.parent])
+        anchors = filter(None, [self._yaml_folder, importer_folder])
         return import_folder == Path.cwd().resolve() or any(
             import_folder.is_relative_to(anchor) or anchor.is_relative_to(import_folder)
             for anchor in anchors
@@ -160,18 +168,15 @@ def _locate(function: Any, written: object) -> tuple[Path | str, str]:
         folder, dotted = Path(written).parent, Path(written).name
         named = _import_func_in_yml(dotted, folder)
         # A group may have replaced it. lm-eval copies a partial or an object, but no function.
-        if named is function or (
-            not inspect.isfunction(function) and type(named) is type(function)
-        ):
+        is_copy = not inspect.isfunction(function) and type(named) is type(function)
+        if named is function or is_copy:
             module, _, name = dotted.rpartition(".")
             file = (folder / f"{module.replace('.', '/')}.py").resolve()
             return (file if file.is_file() else module), name
-    for loaded in list(sys.modules.values()):
-        namespace = vars(loaded) if type(loaded) is type(sys) else {}
+    for namespace, name in module_variables_of(function):
         # lm-eval marks the modules that it loads from beside a YAML with `__mtime__`.
-        for name, value in namespace.items() if "__mtime__" in namespace else ():
-            if value is function:
-                return Path(namespace["__file__"]).resolve(), name
+        if "__mtime__" in namespace:
+            return Path(namespace["__file__"]).resolve(), name
     return function.__module__, function.__name__
 
 

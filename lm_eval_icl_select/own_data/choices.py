@@ -73,9 +73,9 @@ def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: 
             )
     if pair := prefix_pair(choices):
         logger.warning(
-            "The choice %r begins with %r, so a model may be unable to predict it, and the plain "
-            "task's accuracy is then wrong. In %s, set\n  doc_to_choice: %s",
-            *(pair[1], pair[0], config_source, _as_yaml(prefix_free(choices))),
+            f"The choice {pair[1]!r} begins with {pair[0]!r}, so a model may be unable to predict "
+            f"it, and the plain task's accuracy is then wrong. In {config_source}, set\n"
+            f"  doc_to_choice: {_as_yaml(prefix_free(choices))}"
         )
 
 

@@ -41,12 +41,13 @@ def load(
         check_choices(choices, source.labels, config_source)
     path = Path(config_source).parent / source.path
     is_readable = path.is_file() and path.stat().st_size <= MAX_BYTES
-    return dict(_splits(path, source.model_dump_json(), is_readable and sha256_of_file(path)))
+    content_hash = sha256_of_file(path) if is_readable else None
+    return dict(_splits(path, source.model_dump_json(), content_hash))
 
 
 @functools.lru_cache(maxsize=1)  # Each selector is a task of its own, and each asks.
-def _splits(path: Path, settings: str, content: object) -> dict[str, datasets.Dataset]:
+def _splits(path: Path, settings: str, content_hash: str | None) -> dict[str, datasets.Dataset]:
     return {
-        name: datasets.Dataset(rows, fingerprint=digest([settings, content, name]))
+        name: datasets.Dataset(rows, fingerprint=digest([settings, content_hash, name]))
         for name, rows in read_splits(path, DataFile.model_validate_json(settings)).items()
     }

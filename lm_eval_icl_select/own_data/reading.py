@@ -10,11 +10,7 @@ from typing import TextIO
 from pydantic import BaseModel, field_validator
 
 from lm_eval_icl_select.own_data.columns import Columns, Records
-from lm_eval_icl_select.own_data.encoding import (
-    codec_name,
-    detect_encoding,
-    open_text,
-)
+from lm_eval_icl_select.own_data.encoding import codec_name, detect_encoding, open_text
 from lm_eval_icl_select.own_data.formats import delimited, excel, json_text, parquet
 from lm_eval_icl_select.own_data.opening import check_size, open_file
 
@@ -40,7 +36,7 @@ class ReadOptions(BaseModel, frozen=True, extra="forbid"):
     @field_validator("encoding")
     @classmethod
     def _standard_name(cls, encoding: str | None) -> str | None:
-        return encoding and codec_name(encoding)
+        return codec_name(encoding) if encoding else encoding
 
 
 def detect_options(wanted: Columns, encoding: str | None = None) -> ReadOptions:

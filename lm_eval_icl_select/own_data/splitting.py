@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from lm_eval_icl_select.own_data.source import (
 from lm_eval_icl_select.own_data.survey import MAX_RARE_ROWS
 
 LABEL_COLUMN = "label"
+_HASH_COLUMN = "row hash"  # Not an identifier, so no input column has this name.
 _NO_LABEL = -1
 _ROWS_PER_BATCH = 50_000
 
@@ -35,57 +36,41 @@ _ROWS_PER_BATCH = 50_000
 def read_splits(path: Path, source: DataFile) -> dict[str, Any]:
     """An Arrow table for each of `train` and `test`. Doubtful rows are named in the log."""
     findings = Findings()
-    train, test = _Split(source), _Split(source)
-    for entry, label, is_test_row in _usable_rows(path, source, findings):
-        (test if is_test_row else train).add(entry, label)
+    train, test = _to_arrow(_usable_rows(path, source, findings), source)
 
-    # Joining Arrow tables copies nothing.
-    rows = pa.concat_tables([train.table(), test.table()])
-    hashes = np.concatenate([np.asarray(split.hashes) for split in (train, test)])
-    labels = rows[LABEL_COLUMN].to_numpy()
-    is_tested = np.arange(len(rows)) >= len(train.hashes)
+    rows = pa.concat_tables([train, test]).drop_columns(list(source.inputs))  # Copies nothing.
+    hashes, labels = rows[_HASH_COLUMN].to_numpy(), rows[LABEL_COLUMN].to_numpy()
+    is_tested = np.arange(len(rows)) >= len(train)
     is_conflict = np.isin(hashes, _hashes_with_two_labels(hashes, labels))
-    _note_conflicts(rows, hashes, np.flatnonzero(is_conflict), source, findings)
+    _note_conflicts(rows.filter(is_conflict), source, findings)
     if source.candidates is None:
-        _note_rare_labels(rows, labels, source, findings)
+        _note_rare_labels(rows, source, findings)
     findings.log(path)
 
     # A text that would be tested leaves both splits, so that it does not become an example instead.
     is_kept = ~np.isin(hashes, hashes[is_conflict & is_tested])
     tested = np.flatnonzero(is_tested & is_kept)
     order = _fair_order(hashes[tested].tolist(), labels[tested].tolist(), source.seed)
-    is_train_kept = is_kept[~is_tested]
-    return {
-        "train": train.table() if is_train_kept.all() else train.table().filter(is_train_kept),
-        "test": test.table().take(tested[order] - len(train.hashes)),
-    }
+    test = test.take(tested[order] - len(train))
+    if not is_kept[~is_tested].all():  # Filtering copies the rows.
+        train = train.filter(is_kept[~is_tested])
+    return {"train": train.drop_columns(_HASH_COLUMN), "test": test.drop_columns(_HASH_COLUMN)}
 
 
-class _Split:
-    """Rows go into Arrow a batch at a time, where they take a third of the memory."""
-
-    def __init__(self, source: DataFile) -> None:
-        texts = [(name, pa.string()) for name in (*source.inputs, PLACE_COLUMN)]
-        self._schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64())])
-        self._batches: list[Any] = []
-        self._rows: list[tuple[Any, ...]] = []
-        self.hashes = array("Q")
-
-    def add(self, entry: FileRow, label: int) -> None:
-        self._rows.append((*entry.inputs, entry.place, label))
-        self.hashes.append(int(entry.hash, 16))
-        if len(self._rows) == _ROWS_PER_BATCH:
-            self._flush()
-
-    def table(self) -> Any:
-        self._flush()
-        return pa.Table.from_batches(self._batches, self._schema)
-
-    def _flush(self) -> None:
-        if self._rows:
-            columns = [list(column) for column in zip(*self._rows, strict=True)]
-            self._batches.append(pa.record_batch(columns, schema=self._schema))
-            self._rows = []
+def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], source: DataFile) -> list[Any]:
+    texts = [(name, pa.string()) for name in (*source.inputs, PLACE_COLUMN)]
+    schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64()), (_HASH_COLUMN, pa.uint64())])
+    records = (
+        (*row.inputs, row.place, label, int(row.hash, 16), is_tested)
+        for row, label, is_tested in rows
+    )
+    train, test = [], []
+    while chunk := list(islice(records, _ROWS_PER_BATCH)):
+        *columns, is_tested = map(list, zip(*chunk, strict=True))
+        batch, mask = pa.record_batch(columns, schema=schema), np.array(is_tested)
+        train.append(batch.filter(~mask))
+        test.append(batch.filter(mask))
+    return [pa.Table.from_batches(batches, schema) for batches in (train, test)]
 
 
 def _usable_rows(
@@ -94,7 +79,7 @@ def _usable_rows(
     """Each row that belongs in a split, with the index of its label and whether it is tested."""
     indices = {normalised(label): index for index, label in enumerate(source.labels)}
     has_labels, candidates = source.candidates is None, set(source.candidates or ())
-    wanted = Columns(path, [*source.inputs.values(), source.label], optional=not has_labels)
+    wanted = Columns(path, [*source.inputs.values(), source.label], optional=0 if has_labels else 1)
     for entry in entries(wanted, source, source.seed):
         if not any(entry.inputs):
             findings.add(Finding.NO_INPUT, entry.place)
@@ -143,33 +128,22 @@ def _fair_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list
     return sorted(positions, key=positions.__getitem__)
 
 
-def _note_conflicts(
-    rows: Any,
-    hashes: NDArray[np.uint64],
-    indices: NDArray[np.intp],
-    source: DataFile,
-    findings: Findings,
-) -> None:
+def _note_conflicts(conflicts: Any, source: DataFile, findings: Findings) -> None:
     places: dict[int, dict[int, str]] = defaultdict(dict)
-    for index in indices.tolist():
-        if (label := rows[LABEL_COLUMN][index].as_py()) != _NO_LABEL:
-            places[int(hashes[index])].setdefault(label, rows[PLACE_COLUMN][index].as_py())
+    for row in conflicts.to_pylist():
+        if row[LABEL_COLUMN] != _NO_LABEL:
+            places[row[_HASH_COLUMN]].setdefault(row[LABEL_COLUMN], row[PLACE_COLUMN])
     for by_label in places.values():
         named = (f"{place} ({source.labels[label]})" for label, place in by_label.items())
         findings.add(Finding.CONFLICT, " and ".join(named))
 
 
-def _note_rare_labels(
-    rows: Any, labels: NDArray[np.int64], source: DataFile, findings: Findings
-) -> None:
+def _note_rare_labels(rows: Any, source: DataFile, findings: Findings) -> None:
+    labels = rows[LABEL_COLUMN].to_numpy()
     for label, count in enumerate(np.bincount(labels)):
         if 0 < count <= MAX_RARE_ROWS:
-            places = (
-                rows[PLACE_COLUMN][index].as_py() for index in np.flatnonzero(labels == label)
-            )
-            findings.add(
-                Finding.RARE_LABEL, f"{source.labels[label][:60]!r} in {' and '.join(places)}"
-            )
+            places = " and ".join(rows[PLACE_COLUMN].filter(labels == label).to_pylist())
+            findings.add(Finding.RARE_LABEL, f"{source.labels[label][:60]!r} in {places}")
 
 
 def _unknown_label(path: Path, entry: FileRow, source: DataFile) -> UsageError:

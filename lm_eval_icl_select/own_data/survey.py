@@ -7,7 +7,6 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -28,18 +27,14 @@ _FREE_TEXT = (
 _TEST_SHARE, _MAX_TEST_ROWS = 1 / 4, 1_000
 
 
-@dataclass
-class _Label:
-    spellings: Counter[str] = field(default_factory=Counter)
-    hashes: array[float] = field(default_factory=lambda: array("d"))
-
-
 class Survey:
     """The labels of a file, and the hashes of the rows that have each."""
 
     def __init__(self, path: Path, entries: Iterable[FileRow], choices: Sequence[str]) -> None:
         self._path = path
-        self._found: dict[str, _Label] = defaultdict(_Label)
+        # Both are keyed by the normalised label.
+        self._spellings: dict[str, Counter[str]] = defaultdict(Counter)
+        self._hashes: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.unlabelled = 0
         self._unlabelled_hashes: set[str] = set()
         self._labelled_hashes: set[str] = set()
@@ -50,18 +45,20 @@ class Survey:
                 continue
             if not entry.label or entry.label in error_values:
                 self.unlabelled += 1
-                self._unlabelled_hashes.update([entry.hash] if choices else ())
+                if choices:
+                    self._unlabelled_hashes.add(entry.hash)
                 continue
-            if choices and normalised(entry.label) not in allowed:
+            label = normalised(entry.label)
+            if choices and label not in allowed:
                 raise UsageError(
                     f"In {path}, {entry.place} has the label {entry.label[:60]!r}, which is not "
                     "in --choices. Correct the label, or add it there."
                 )
-            label = self._found[normalised(entry.label)]
-            label.spellings[entry.label] += 1
-            label.hashes.append(as_fraction(entry.hash))
-            self._labelled_hashes.update([entry.hash] if choices else ())
-            if len(self._found) > MAX_LABELS:
+            self._spellings[label][entry.label] += 1
+            self._hashes[label].append(as_fraction(entry.hash))
+            if choices:
+                self._labelled_hashes.add(entry.hash)
+            if len(self._hashes) > MAX_LABELS:
                 raise UsageError(
                     f"{path} has more than {MAX_LABELS} different labels by {entry.place}. "
                     f"{_FREE_TEXT}."
@@ -69,10 +66,10 @@ class Survey:
         if not choices:
             self._refuse_free_text()
         self.labels = list(choices) or self._commonest_spellings()
-        self.labelled = sum(len(label.hashes) for label in self._found.values())
+        self.labelled = sum(map(len, self._hashes.values()))
 
     def counts(self) -> dict[str, int]:
-        return {label: len(self._found[normalised(label)].hashes) for label in self.labels}
+        return {label: len(self._hashes[normalised(label)]) for label in self.labels}
 
     def test_below(self, test_rows: int | None) -> list[float]:
         """For each label, the hash that puts its share of today's rows in the test set."""
@@ -82,7 +79,7 @@ class Survey:
             raise UsageError(f"--test must be below the {self.labelled} labelled rows. Lower it.")
         cuts = []
         for label in self.labels:
-            hashes = np.unique(self._found[normalised(label)].hashes)
+            hashes = np.unique(self._hashes[normalised(label)])
             # Each side gets a row of every label that has two.
             count = min(max(round(share * len(hashes)), 1), len(hashes) - 1)
             ends = [0, *hashes[: count + 1]][count : count + 2] if len(hashes) else [share]
@@ -97,11 +94,11 @@ class Survey:
 
     def _refuse_free_text(self) -> None:
         """Classes recur. Free-text answers are mostly rare, or are numbers spread thinly."""
-        counts = [len(label.hashes) for label in self._found.values()]
+        counts = [len(hashes) for hashes in self._hashes.values()]
         rows, rare = sum(counts), [count for count in counts if count <= MAX_RARE_ROWS]
         # A few typos among many rows are rare labels too, but they are a small share of the rows.
         is_mostly_rare = len(counts) > 10 and len(rare) > len(counts) / 2 and sum(rare) > rows / 10
-        numbers = sum(bool(_NUMBER.fullmatch(label)) for label in self._found)
+        numbers = sum(bool(_NUMBER.fullmatch(label)) for label in self._hashes)
         if is_mostly_rare or (numbers > 20 and rows < 10 * numbers):
             raise UsageError(
                 f"{self._path} has {len(counts)} different labels in {rows:,} rows. {_FREE_TEXT}. "
@@ -110,8 +107,8 @@ class Survey:
 
     def _commonest_spellings(self) -> list[str]:
         spelt = [
-            min(label.spellings, key=lambda text: (-label.spellings[text], text))
-            for _, label in sorted(self._found.items())
+            min(counts, key=lambda text: (-counts[text], text))
+            for _, counts in sorted(self._spellings.items())
         ]
         alike = defaultdict(list)
         for label in spelt:

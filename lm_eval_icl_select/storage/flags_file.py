@@ -34,7 +34,8 @@ class Flags(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, model: ModelSpec, spec: ScoreSpec, earlier: Flags | None) -> Flags:
-        given = [spec.encoder, *([earlier.encoder, *earlier.earlier_encoders] if earlier else [])]
+        previous = [earlier.encoder, *earlier.earlier_encoders] if earlier else []
+        given = [spec.encoder, *previous]
         encoders = [name for name in dict.fromkeys(given) if name and name != DEFAULT_ENCODER]
         return cls(
             model=model.model,

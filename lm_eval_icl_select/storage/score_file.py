@@ -7,14 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AwareDatetime,
-    BaseModel,
-    Field,
-    FiniteFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, PositiveInt, model_validator
 
 from lm_eval_icl_select._util.files import parse, replace_file
 from lm_eval_icl_select._util.hashing import digest
@@ -141,12 +134,12 @@ class ScoreFile(BaseModel, frozen=True):
 
     @model_validator(mode="after")
     def _holds_the_pool(self) -> ScoreFile:
-        if len({example.id for example in self.examples}) < len(self.examples):
+        ids, ordered = {example.id for example in self.examples}, self.ordered_set or []
+        if len(ids) < len(self.examples):
             raise ValueError("an example is listed twice")
         if len(self.examples) != self.made.pool:
             raise ValueError(f"it lists {len(self.examples)} of its {self.made.pool} examples")
-        chosen = self.ordered_set or []
-        if len({example.id for example in self.examples}.intersection(chosen)) < len(chosen):
+        if len(ids.intersection(ordered)) < len(ordered):
             raise ValueError("its ordered set repeats an example, or names one not in the pool")
         return self
 
@@ -172,17 +165,8 @@ class ScoreFile(BaseModel, frozen=True):
     def experiment(self) -> list[object]:
         """Equal for files that differ at most in how long their runs went on."""
         made, pool = self.made, sorted(example.id for example in self.examples)
-        format = self.prompt_format.model_dump()
-        return [
-            self.task,
-            self.num_fewshot,
-            made.runs,
-            made.score_seed,
-            pool,
-            format,
-            made.metric,
-            made.objective,
-        ]
+        scoring = [self.task, self.num_fewshot, made.runs, made.score_seed, pool]
+        return [*scoring, self.prompt_format.model_dump(), made.metric, made.objective]
 
     @property
     def length(self) -> list[float]:
@@ -241,9 +225,10 @@ class ScoreFile(BaseModel, frozen=True):
 
     @property
     def setting(self) -> str:
-        format = self.prompt_format
-        words = "chat" * bool(format.chat_template), "instruction" * bool(format.system_instruction)
-        return ", ".join(filter(None, [f"k={self.num_fewshot}", self.made.metric, *words]))
+        chat = "chat" if self.prompt_format.chat_template else None
+        instruction = "instruction" if self.prompt_format.system_instruction else None
+        parts = [f"k={self.num_fewshot}", self.made.metric, chat, instruction]
+        return ", ".join(filter(None, parts))
 
     @property
     def by_id(self) -> dict[str, float]:

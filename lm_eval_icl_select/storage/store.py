@@ -31,18 +31,15 @@ class Store:
 
     def log_path(self, model: ModelIdentity, template: str, header: RunHeader) -> Path:
         # The id covers the weights, so a log made under another name of the model is this one.
-        name = f"{file_name(template)}-{header.kind}-{header.id}.sqlite"
-        known = (path for form in _name_forms(template) for path in self._logs(form, header))
-        return next(known, self.root / "logs" / _model_folder(model) / name)
+        ending = f"-{header.kind}-{header.id}.sqlite"
+        existing = self._glob("logs/*/", template, ending)
+        return existing[0] if existing else self._in_logs(model, template, ending)
 
     def result_path(self, model: ModelIdentity, task: str, setting: Setting) -> Path:
         name = f"k{setting.num_fewshot}-{setting.hash}.json"
-        known = (
-            path
-            for form in _name_forms(task)
-            for path in sorted(self.root.glob(f"results/*/{form}/{name}"))
-        )
-        return next(known, self.root / "results" / _model_folder(model) / file_name(task) / name)
+        if existing := self._glob("results/*/", task, f"/{name}"):
+            return existing[0]
+        return self.root / "results" / _model_folder(model) / file_name(task) / name
 
     def study_path(self, study: StudyFile) -> Path:
         variant = digest([study.study_key, study.size, study.seeds])[:8]
@@ -50,10 +47,10 @@ class Store:
         return folder / f"{study.name}-{variant}.json"
 
     def flags_path(self, model: ModelIdentity, template: str) -> Path:
-        return self.root / "logs" / _model_folder(model) / f"{file_name(template)}-flags.json"
+        return self._in_logs(model, template, "-flags.json")
 
     def reference_path(self, model: ModelIdentity, template: str) -> Path:
-        return self.root / "logs" / _model_folder(model) / f"{file_name(template)}-answers.json"
+        return self._in_logs(model, template, "-answers.json")
 
     def reference(self, model: ModelIdentity, template: str) -> ReferenceAnswers | None:
         path = self.reference_path(model, template)
@@ -68,12 +65,7 @@ class Store:
         return any(self.root.glob(f"*/{_model_folder(model)}"))
 
     def logs_of(self, model: ModelIdentity, template: str) -> list[Path]:
-        folder = self.root / "logs" / _model_folder(model)
-        return [
-            path
-            for form in _name_forms(template)
-            for path in sorted(folder.glob(f"{form}-*.sqlite"))
-        ]
+        return self._glob(f"logs/{_model_folder(model)}/", template, "-*.sqlite")
 
     def paths_of(self, kind: Literal["scores", "results", "studies"]) -> list[Path]:
         return sorted(self.root.glob(f"{kind}/*/*/[!.]*.json"))
@@ -111,20 +103,24 @@ class Store:
         """
         own_name, _, own_key = (_model_folder(model) if model else "").rpartition("-")
         found = []
-        for form in _name_forms(task):
-            for path in self.root.glob(f"scores/*/{form}/[!.]*.json"):
-                try:
-                    found.append(read_scores(path))
-                except IclSelectError as error:
-                    name, _, key = path.parents[1].name.rpartition("-")
-                    may_be_own = model is None or name == own_name or key == own_key
-                    if may_be_own and (not skip_damaged or isinstance(error, NewerFormatError)):
-                        raise
+        for path in self._glob("scores/*/", task, "/[!.]*.json"):
+            try:
+                found.append(read_scores(path))
+            except IclSelectError as error:
+                name, _, key = path.parents[1].name.rpartition("-")
+                may_be_own = model is None or name == own_name or key == own_key
+                if may_be_own and (not skip_damaged or isinstance(error, NewerFormatError)):
+                    raise
         own = (file for file in found if file.scores.task == task)
         return sorted(own, key=lambda file: (file.scores.precedence, file.path), reverse=True)
 
-    def _logs(self, template_name: str, header: RunHeader) -> list[Path]:
-        return sorted(self.root.glob(f"logs/*/{template_name}-{header.kind}-{header.id}.sqlite"))
+    def _in_logs(self, model: ModelIdentity, template: str, ending: str) -> Path:
+        return self.root / "logs" / _model_folder(model) / f"{file_name(template)}{ending}"
+
+    def _glob(self, prefix: str, task: str, suffix: str) -> list[Path]:
+        # Format 1 also allows the ASCII form of a name, which several tasks may share.
+        names = dict.fromkeys([file_name(task), _ascii_name(task)])
+        return [path for name in names for path in sorted(self.root.glob(prefix + name + suffix))]
 
 
 def _read_reference(path: Path) -> ReferenceAnswers:
@@ -147,8 +143,3 @@ def file_name(text: str) -> str:
 
 def _ascii_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.+-]+", "__", text)[-100:].strip("._") or "unnamed"
-
-
-def _name_forms(text: str) -> list[str]:
-    """Format 1 also allows the ASCII name, which several tasks may share."""
-    return list(dict.fromkeys([file_name(text), _ascii_name(text)]))

@@ -17,7 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select.task_code.imports import Import, SourceFile, imports_in, is_task_code
+from lm_eval_icl_select.task_code.imports import (
+    Import,
+    SourceFile,
+    imports_in,
+    is_task_code,
+    module_variables_of,
+)
 
 Dotted = tuple[str, ...]
 """A name and the attributes that are read from it."""
@@ -112,13 +118,9 @@ class _UsedCode:
         elif has_source and "<" not in definition.__qualname__:  # A library's own function.
             return
         # A closure or an object also depends on the statement that made it.
-        for loaded in list(sys.modules.values()):
-            namespace = vars(loaded) if type(loaded) is type(sys) else {}
-            names = [name for name, bound in list(namespace.items()) if bound is value]
-            if names and (path := _task_file(namespace)):
-                module = self._module(path)
-                for name in module.definitions.keys() & names:
-                    self._add_name(module, (name,))
+        for namespace, name in module_variables_of(value):
+            if (path := _task_file(namespace)) and name in self._module(path).definitions:
+                self._add_name(self._module(path), (name,))
 
     def add_side_effects(self) -> None:
         """Add what fills a variable in use at import, as `TABLE.update(...)` or `@register` do."""
@@ -177,8 +179,7 @@ class _UsedCode:
                 self.imported.add((imported.name, imported.target))
             else:
                 continue
-            files = module.file.resolve(target, imported.level)
-            for path, used in files:
+            for path, used in module.file.resolve(target, imported.level):
                 self._add_name(self._module(path), target[used:])
 
 
@@ -245,12 +246,9 @@ def _free_names(node: ast.AST) -> set[Dotted]:
         inside = list(node.body) if isinstance(node.body, list) else [node.body]
         local = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
         local |= {name for child in inside for name in _bound_names(child)}
-        local -= {
-            name
-            for child in ast.walk(node)
-            if isinstance(child, ast.Global)
-            for name in child.names
-        }
+        for child in ast.walk(node):
+            if isinstance(child, ast.Global):
+                local -= set(child.names)
     elif isinstance(node, _COMPREHENSIONS):
         inside = list(ast.iter_child_nodes(node))
         local = {name for loop in node.generators for name in _bound_names(loop.target)}

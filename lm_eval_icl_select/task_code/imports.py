@@ -7,10 +7,10 @@ import importlib.util
 import sys
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from lm_eval_icl_select._util.folders import BUILT_IN_TASKS
 
@@ -31,8 +31,7 @@ def is_task_code(path: Path) -> bool:
     return not (is_installed or any(map(path.is_relative_to, _LIBRARY_FOLDERS)))
 
 
-@dataclass(frozen=True)
-class Import:
+class Import(NamedTuple):
     """One name that an import statement binds."""
 
     name: str
@@ -47,6 +46,18 @@ class ImportedFile(NamedTuple):
     path: Path
     import_folder: Path | None
     """The entry of `sys.path` that it is found through. None if it is found by its path."""
+
+
+def module_variables_of(value: object) -> Iterator[tuple[dict[str, Any], str]]:
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType:  # Reading a lazy module's variables may import it.
+            for name, bound in list(vars(module).items()):
+                if bound is value:
+                    yield vars(module), name
+
+
+def import_folder_of(file: Path, depth: int) -> Path:
+    return file.parents[depth if file.name == "__init__.py" else depth - 1]
 
 
 def imports_in(node: ast.AST) -> Iterator[Import]:
@@ -71,7 +82,6 @@ def strings_in(node: ast.AST) -> list[str]:
 
 
 def _called_name(call: ast.Call) -> str:
-    """`f` for both `f()` and `module.f()`."""
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
@@ -107,8 +117,8 @@ class SourceFile:
     def loaded_by_name(self, node: ast.AST) -> list[ImportedFile]:
         """The files that `node` loads through `importlib`, by a literal module or file name."""
         files = []
-        for call in (child for child in ast.walk(node) if isinstance(child, ast.Call)):
-            if _called_name(call) in _IMPORT_FUNCTIONS:
+        for call in ast.walk(node):
+            if isinstance(call, ast.Call) and _called_name(call) in _IMPORT_FUNCTIONS:
                 for name in strings_in(call)[:1]:
                     files += self._files_along(tuple(name.split(".")), 0)
         names = [name for name in strings_in(node) if name.endswith(".py")]
@@ -145,7 +155,7 @@ class SourceFile:
 
     def _files_along(self, target: tuple[str, ...], level: int) -> list[ImportedFile]:
         return [
-            ImportedFile(path, None if level else path.parents[used - (path.stem != "__init__")])
+            ImportedFile(path, None if level else import_folder_of(path, used))
             for path, used in self.resolve(target, level)
         ]
 

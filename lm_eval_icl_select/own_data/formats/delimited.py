@@ -33,14 +33,12 @@ def read(text: TextIO, wanted: Columns, delimiters: str) -> Records:
 def _rows(
     text: TextIO, header_number: int, width: int, delimiter: str, wanted: Columns
 ) -> Iterator[tuple[int, list[str]]]:
-    def lines() -> Iterator[str]:
-        text.seek(0)
-        return islice(text, header_number, None)
-
-    is_unquoted = delimiter == "\t" and _has_bare_quotes(lines(), width)
-    quoting: Any = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_MINIMAL
+    if delimiter == "\t" and _has_bare_quotes(_lines_after(text, header_number), width):
+        quoting = csv.QUOTE_NONE
+    lines = _lines_after(text, header_number)
     rows = csv.reader(
-        lines(), delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
+        lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
     )
     number = header_number + 1
     try:
@@ -54,6 +52,11 @@ def _rows(
             f"Cannot read row {number} of {wanted.path}: {error}. A cell that holds {delimiter!r}, "
             "a quote or a line break must be in quotes, with its own quotes doubled."
         ) from None
+
+
+def _lines_after(text: TextIO, line_number: int) -> Iterator[str]:
+    text.seek(0)
+    return islice(text, line_number, None)
 
 
 def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:

@@ -35,8 +35,8 @@ def find_sheet(file: IO[bytes], wanted: Columns) -> str:
     ranked = sorted(headers, key=lambda name: every_column.header_rank(headers[name]))
     if others := [name for name in ranked[1:] if not wanted.missing_from(headers[name])]:
         logger.warning(
-            "%s: only the sheet %r is read. To use the rows of %s too, move them into it.",
-            *(wanted.path.name, ranked[0], ", ".join(map(repr, others))),
+            f"{wanted.path.name}: only the sheet {ranked[0]!r} is read. To use the rows of "
+            f"{', '.join(map(repr, others))} too, move them into it."
         )
     return ranked[0]
 

@@ -25,7 +25,8 @@ def read(file: IO[bytes], wanted: Columns, class_names: bool) -> Records:
             _column_text(batch[name], classes.get(name)) if name else blank for name in names
         ]
         for cells in zip(*columns, strict=True):
-            yield f"row {(number := number + 1)}", list(cells)
+            number += 1
+            yield f"row {number}", list(cells)
 
 
 def has_class_names(file: IO[bytes]) -> bool:
