@@ -65,8 +65,10 @@ class DamagedMeasurementError(StorageError):
 
 def is_lock_failure(error: Exception) -> bool:
     """SQLite reports a lock that the file system refuses as a busy database or an I/O error."""
-    signs = ("locked", "locking protocol", "I/O error", "unable to open")
-    return isinstance(error, sqlite3.OperationalError) and any(sign in str(error) for sign in signs)
+    phrases = ("locked", "locking protocol", "I/O error", "unable to open")
+    return isinstance(error, sqlite3.OperationalError) and any(
+        phrase in str(error) for phrase in phrases
+    )
 
 
 @contextmanager

@@ -42,17 +42,17 @@ def read_model(path: Path, model: type[Model], newest_format: int, kind: str, fi
 
 def replace_file(path: Path, content: bytes) -> None:
     """In one step, so that a failed write leaves the old file whole."""
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    temporary = path.with_suffix(f".{os.getpid()}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -80,9 +80,9 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
         lock.release()
 
 
-def output_target(given: str | Path, *endings: str) -> tuple[Path, Path | None]:
+def output_target(output_path: str | Path, *endings: str) -> tuple[Path, Path | None]:
     """The folder, and the file if it is one: as in lm-eval, if `--output_path` ends like one."""
-    path = Path(given).expanduser()
+    path = Path(output_path).expanduser()
     return (path.parent, path) if path.suffix[1:].lower() in endings else (path, None)
 
 
@@ -98,5 +98,5 @@ def first_problem(error: ValueError) -> str:
     if not isinstance(error, ValidationError):
         return str(error)
     problem = error.errors()[0]
-    place, message = ".".join(map(str, problem["loc"])), problem["msg"]
-    return f"{place}: {message}" if place else message.removeprefix("Value error, ")
+    field, message = ".".join(map(str, problem["loc"])), problem["msg"]
+    return f"{field}: {message}" if field else message.removeprefix("Value error, ")

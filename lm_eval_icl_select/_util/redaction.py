@@ -48,9 +48,9 @@ _PUBLIC_ARGUMENTS = SOMETIMES_UNRECORDED | frozenset(
     }
 )  # fmt: skip
 # Shorter values, such as `true` or `512`, would blank out ordinary words.
-_SHORTEST_SECRET = 6
+_MIN_SECRET_LENGTH = 6
 # Local servers take dummy keys such as `ollama`, which may well be the name of their host too.
-_SHORTEST_SECRET_IN_A_NAME = 10
+_MIN_SECRET_LENGTH_IN_NAME = 10
 
 _URL = re.compile(
     r"(?P<scheme>\w+://)"
@@ -91,17 +91,17 @@ def without_url_credentials(text: str) -> str:
 
 def public_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The model arguments that may be written or printed."""
-    shown = {}
+    public = {}
     for name, value in arguments.items():
         if name not in _PUBLIC_ARGUMENTS:
             continue
         if name == "base_url" and isinstance(value, str) and "://" not in value:
-            shown[name] = _public_text(f"http://{value}", arguments).removeprefix("http://")
+            public[name] = _public_text(f"http://{value}", arguments).removeprefix("http://")
         elif isinstance(value, str):
-            shown[name] = _public_text(value, arguments)
+            public[name] = _public_text(value, arguments)
         else:
-            shown[name] = _public_structure(value, arguments)
-    return shown
+            public[name] = _public_structure(value, arguments)
+    return public
 
 
 def is_argument_name(name: object) -> bool:
@@ -119,21 +119,21 @@ def runs_into_another_argument(name: str, value: object) -> bool:
 
 def redact(text: str, arguments: Mapping[str, Any]) -> str:
     """Make someone else's message, such as a server's, safe to show."""
-    shown = public_arguments(arguments)
+    public = public_arguments(arguments)
     secrets = set(_environment_secrets())
     for name, value in arguments.items():
-        if name not in shown:
+        if name not in public:
             secrets.update(_words(value))
             if not is_argument_name(name):
                 secrets.update(_words(name))
-        elif isinstance(value, str | Mapping | list) and shown[name] != value:
-            text = text.replace(str(value), str(shown[name]))
-            secrets.update(_hidden_parts(str(value), str(shown[name])))
+        elif isinstance(value, str | Mapping | list) and public[name] != value:
+            text = text.replace(str(value), str(public[name]))
+            secrets.update(_hidden_parts(str(value), str(public[name])))
     text = _URL.sub(r"\g<scheme>\g<host>\g<path>", text)
     # HTTP libraries and servers quote a URL in either form.
     secrets |= {recode(secret) for secret in secrets for recode in (quote, unquote)}
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, MASK)
     return _PROVIDER_KEY.sub(MASK, text)
 
@@ -163,7 +163,7 @@ def _public_url(url: re.Match[str], model: object = None) -> str:
     segments, previous = [], ""
     for segment in url["path"].split("/"):
         is_known = (
-            len(segment) < _SHORTEST_SECRET
+            len(segment) < _MIN_SECRET_LENGTH
             or _PATH_SEGMENT.fullmatch(segment)
             or segment in str(model).split("/")
             or (previous in _BEFORE_A_MODEL_NAME and not re.search(r"[^\W_]{16}|^sk-", segment))
@@ -180,9 +180,9 @@ def _stray_argument(text: str) -> re.Match[str] | None:
 
 
 def _without_known_keys(text: str, arguments: Mapping[str, Any]) -> str:
-    named = (value for name, value in arguments.items() if _is_secret_name(name))
-    for secret in (*_environment_secrets(), *_words(list(named))):
-        if len(secret) >= _SHORTEST_SECRET_IN_A_NAME:
+    secret_values = (value for name, value in arguments.items() if _is_secret_name(name))
+    for secret in (*_environment_secrets(), *_words(list(secret_values))):
+        if len(secret) >= _MIN_SECRET_LENGTH_IN_NAME:
             text = text.replace(secret, MASK)
     return _PROVIDER_KEY.sub(MASK, text)
 
@@ -203,9 +203,9 @@ def _words(value: object) -> Iterator[str]:
         yield from str(value).split()
 
 
-def _hidden_parts(value: str, shown: str) -> Iterator[str]:
+def _hidden_parts(value: str, public: str) -> Iterator[str]:
     """The pieces of `value` that `shown` lacks, as a message might quote each alone."""
-    yield from (part for part in re.findall(r"[^\s/?&=:;,@#'\"]+", value) if part not in shown)
+    yield from (part for part in re.findall(r"[^\s/?&=:;,@#'\"]+", value) if part not in public)
     for url in _URL.finditer(value):
         if url["login"]:  # As it is sent in the Authorization header.
             yield base64.b64encode(unquote(url["login"]).encode()).decode()

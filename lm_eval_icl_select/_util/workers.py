@@ -21,7 +21,7 @@ WorkItem = tuple[Hashable, tuple[Any, ...]]
 """The key of a function that every process has, and its arguments."""
 
 # The others wait while the first runs a search, which may take days.
-_PATIENCE = timedelta(weeks=52)
+_TIMEOUT = timedelta(weeks=52)
 
 
 def process_count() -> int:
@@ -44,16 +44,16 @@ def from_main_process(compute: Callable[[], T]) -> T:
         return compute()
     import torch.distributed as distributed
 
-    group, box = _join(), list[Any]([None])
+    group, objects = _process_group(), list[Any]([None])
     if is_main_process():
         try:
-            box[0] = compute()
+            objects[0] = compute()
         except IclSelectError as error:
-            box[0] = IclSelectError(str(error))
-    distributed.broadcast_object_list(box, 0, group)
-    if isinstance(box[0], IclSelectError):
-        raise box[0]
-    result: T = box[0]
+            objects[0] = IclSelectError(str(error))
+    distributed.broadcast_object_list(objects, 0, group)
+    if isinstance(objects[0], IclSelectError):
+        raise objects[0]
+    result: T = objects[0]
     return result
 
 
@@ -66,25 +66,25 @@ class WorkerPool:
         """`errors` turns whatever a function raises into one of ours, which can be sent."""
         self.size = process_count()
         self._functions, self._errors = functions, errors
-        self._group = _join() if self.size > 1 else None
+        self._group = _process_group() if self.size > 1 else None
 
-    def map(self, pieces: Sequence[WorkItem]) -> list[Any]:
+    def map(self, items: Sequence[WorkItem]) -> list[Any]:
         """Up to `size` pieces. Each gives its result, or the `IclSelectError` that it raised."""
         results = []
         try:
-            for rank, work_item in enumerate(pieces[1:], 1):
-                self._send(work_item, rank)
-            results.append(self._do(pieces[0]))
-            for rank in range(1, len(pieces)):
+            for rank, item in enumerate(items[1:], 1):
+                self._send(item, rank)
+            results.append(self._run(items[0]))
+            for rank in range(1, len(items)):
                 results.append(self._receive(rank))
         except WorkerError as error:
-            results += [error] * (len(pieces) - len(results))
+            results += [error] * (len(items) - len(results))
         return results
 
     def serve(self) -> None:
         """What the other processes do, until the first has ended."""
-        while (work_item := self._receive(0)) is not None:
-            self._send(self._do(work_item), 0)
+        while (item := self._receive(0)) is not None:
+            self._send(self._run(item), 0)
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -92,17 +92,17 @@ class WorkerPool:
         try:
             yield
         except IclSelectError:
-            self._dismiss()
+            self._stop_workers()
             raise
-        self._dismiss()
+        self._stop_workers()
 
-    def _dismiss(self) -> None:
+    def _stop_workers(self) -> None:
         if self._group:
             for rank in range(1, self.size):
                 self._send(None, rank)
 
-    def _do(self, work_item: WorkItem) -> Any:
-        key, arguments = work_item
+    def _run(self, item: WorkItem) -> Any:
+        key, arguments = item
         if key not in self._functions:
             return UsageError(
                 f"Process {os.environ.get('RANK')} did not plan the same work as the first. Give "
@@ -115,17 +115,17 @@ class WorkerPool:
             return error
 
     def _send(self, value: object, rank: int) -> None:
-        with self._in_touch() as distributed:
+        with self._communicating() as distributed:
             distributed.send_object_list([value], rank, self._group)
 
     def _receive(self, rank: int) -> Any:
-        box: list[Any] = [None]
-        with self._in_touch() as distributed:
-            distributed.recv_object_list(box, rank, self._group)
-        return box[0]
+        objects: list[Any] = [None]
+        with self._communicating() as distributed:
+            distributed.recv_object_list(objects, rank, self._group)
+        return objects[0]
 
     @contextmanager
-    def _in_touch(self) -> Iterator[Any]:
+    def _communicating(self) -> Iterator[Any]:
         import torch.distributed
 
         try:
@@ -139,10 +139,10 @@ class WorkerPool:
 
 
 @functools.cache
-def _join() -> Any:
+def _process_group() -> Any:
     """Only Python objects are sent, so Gloo serves on GPUs too."""
     import torch.distributed as distributed
 
     if not distributed.is_initialized():
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
-    return distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        distributed.init_process_group("gloo", timeout=_TIMEOUT)
+    return distributed.new_group(backend="gloo", timeout=_TIMEOUT)

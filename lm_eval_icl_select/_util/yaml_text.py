@@ -17,13 +17,13 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-def _text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
     # Only in double quotes do line breaks and outer spaces show, and survive an editor.
     style = None if text.isprintable() and text == text.strip() else '"'
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-_Dumper.add_representer(str, _text)
+_Dumper.add_representer(str, _represent_text)
 _Dumper.add_representer(Function, lambda dumper, name: dumper.represent_scalar("!function", name))
 
 

@@ -18,11 +18,11 @@ from lm_eval_icl_select.core.specs import InitSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.choices import prefix_free
 from lm_eval_icl_select.own_data.columns import Columns
+from lm_eval_icl_select.own_data.data_file import DataFile, read_rows
 from lm_eval_icl_select.own_data.encoding import codec_name
+from lm_eval_icl_select.own_data.label_stats import LabelStats
 from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options, read_columns
-from lm_eval_icl_select.own_data.source import DataFile, entries
 from lm_eval_icl_select.own_data.splitting import LABEL_COLUMN, read_splits
-from lm_eval_icl_select.own_data.survey import Survey
 
 _RESERVED = {LABEL_COLUMN, PLACE_COLUMN, "self", "true", "false", "none", "range", "dict", "loop"}
 # With more labels than this, a blank one is a gap in labelled data.
@@ -54,99 +54,100 @@ class NewTask:
 def init(spec: InitSpec) -> NewTask:
     """Write a task YAML for the user's file, which is left as it is."""
     file, name = Path(spec.file).expanduser(), spec.task_name
-    folder, named = output_target(spec.output_path or ".", "yaml")
-    path = named or folder / f"{name}.yaml"
+    folder, named_file = output_target(spec.output_path or ".", "yaml")
+    path = named_file or folder / f"{name}.yaml"
     if path.exists():
         raise UsageError(
             f"{path} exists, and may hold your edits. It picks up new rows by itself. To start "
             "again, delete it or give another --name."
         )
     label = spec.label or LABEL_COLUMN
-    wanted = Columns(file, [*spec.input_names, label], optional=1 if spec.choice_names else 0)
-    options = detect_options(wanted, _given_encoding(spec))
-    survey = Survey(file, entries(wanted, options, DEFAULT_SCORE_SEED), spec.choice_names)
-    if len(survey.labels) < 2 or survey.labelled + survey.unlabelled < 2:
+    columns = Columns(file, [*spec.input_names, label], optional=1 if spec.choice_names else 0)
+    options = detect_options(columns, _requested_encoding(spec))
+    stats = LabelStats(file, read_rows(columns, options, DEFAULT_SCORE_SEED), spec.choice_names)
+    if len(stats.labels) < 2 or stats.labelled + stats.unlabelled < 2:
         raise UsageError(
-            f"{file} has {survey.labelled} labelled rows and {len(survey.labels)} labels, "
+            f"{file} has {stats.labelled} labelled rows and {len(stats.labels)} labels, "
             "and a task needs two of each. Check --label, or for unlabelled rows give --choices."
         )
-    has_many_blanks = _LABELLED_PER_BLANK * survey.unlabelled >= survey.labelled
+    has_many_blanks = _LABELLED_PER_BLANK * stats.unlabelled >= stats.labelled
     is_unlabelled = bool(spec.choice_names) and has_many_blanks
-    source = DataFile(
+    data_file = DataFile(
         path=Path(os.path.relpath(file.resolve(), path.parent.resolve())).as_posix(),
-        inputs=dict(zip(_variables(spec.input_names), spec.input_names, strict=True)),
+        inputs=dict(zip(_variable_names(spec.input_names), spec.input_names, strict=True)),
         label=label,
-        labels=survey.labels,
+        labels=stats.labels,
         seed=DEFAULT_SCORE_SEED,
-        test_below=[] if is_unlabelled else survey.test_below(spec.test),
-        candidates=survey.candidates(spec.pool) if is_unlabelled else None,
+        test_below=[] if is_unlabelled else stats.test_below(spec.test),
+        candidates=stats.candidates(spec.pool) if is_unlabelled else None,
         **options.model_dump(),
     )
-    splits = read_splits(file, source)
+    splits = read_splits(file, data_file)
     if not len(splits["train"]) or not (is_unlabelled or len(splits["test"])):
         raise UsageError(
             f"{file} has too few different rows for examples and a test set. Add more."
         )
-    choices = prefix_free(source.labels)
-    replace_file(path, as_yaml(_config(name, source, choices), _COMMENT).encode())
+    choices = prefix_free(data_file.labels)
+    replace_file(path, as_yaml(_task_config(name, data_file, choices), _COMMENT).encode())
     return NewTask(
         name=name,
         path=path,
-        labels=survey.counts(),
+        labels=stats.counts(),
         train=len(splits["train"]),
         test=len(splits["test"]),
         is_unlabelled=is_unlabelled,
         choices=choices,
         read_options=options,
-        non_ascii_text=_non_ascii_text(wanted, options),
+        non_ascii_text=_non_ascii_text(columns, options),
     )
 
 
-def _non_ascii_text(wanted: Columns, options: ReadOptions) -> str | None:
+def _non_ascii_text(columns: Columns, options: ReadOptions) -> str | None:
     if options.encoding is None or options.encoding.startswith("utf"):
         return None
-    cells = (cell for _, row in read_columns(wanted, options) for cell in row)
+    cells = (cell for _, row in read_columns(columns, options) for cell in row)
     return next((cell for cell in cells if not cell.isascii()), None)
 
 
-def _given_encoding(spec: InitSpec) -> str | None:
+def _requested_encoding(spec: InitSpec) -> str | None:
     try:
         return codec_name(spec.encoding) if spec.encoding else None
     except ValueError as error:
         raise UsageError(f"Correct --encoding: {error}.") from None
 
 
-def _config(name: str, source: DataFile, choices: list[str]) -> dict[str, Any]:
-    table = {"path": source.path, **source.model_dump(exclude_defaults=True)}
+def _task_config(name: str, data_file: DataFile, choices: list[str]) -> dict[str, Any]:
+    table_config = {"path": data_file.path, **data_file.model_dump(exclude_defaults=True)}
     lines = [
-        f"{_title(column)}: {{{{{variable}}}}}\n" for variable, column in source.inputs.items()
+        f"{_field_title(column)}: {{{{{variable}}}}}\n"
+        for variable, column in data_file.inputs.items()
     ]
     return {
         "task": name,
         "output_type": "multiple_choice",
         "description": "",
-        "doc_to_text": f"{''.join(lines)}{_title(source.label)}:",
+        "doc_to_text": f"{''.join(lines)}{_field_title(data_file.label)}:",
         "doc_to_choice": choices,
         # A column's own name, since a template's digits would be read as places among the choices.
         "doc_to_target": LABEL_COLUMN,
         "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
-        "metadata": {"version": 1.0, **({"icl_unlabelled": True} if source.candidates else {})},
+        "metadata": {"version": 1.0, **({"icl_unlabelled": True} if data_file.candidates else {})},
         "training_split": "train",
         "fewshot_split": "train",
         "test_split": "test",
         "custom_dataset": Function("lm_eval_icl_select.own_data.load"),
-        "dataset_kwargs": {"table": table},
+        "dataset_kwargs": {"table": table_config},
     }
 
 
-def _title(column: str) -> str:
+def _field_title(column: str) -> str:
     """It goes into a template, where a brace would start code."""
     return " ".join(re.sub("[{}_]", " ", column).split()).capitalize() or "Text"
 
 
-def _variables(columns: Sequence[str]) -> list[str]:
+def _variable_names(column_names: Sequence[str]) -> list[str]:
     names: list[str] = []
-    for column in columns:
+    for column in column_names:
         name = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", column).lower()).strip("_")
         name = name if name.isidentifier() else "text"
         while name in _RESERVED or name in names or keyword.iskeyword(name):

@@ -29,11 +29,11 @@ class BalancedDraw:
         frequency = max(max_frequency, Fraction(k, len(pool)))
 
         self._quotas: list[tuple[list[int], Fraction]] = []
-        slots_left = Fraction(k)
-        for place, group in enumerate(groups):
-            quota = min(slots_left / (len(groups) - place), frequency * len(group))
+        free_slots = Fraction(k)
+        for index, group in enumerate(groups):
+            quota = min(free_slots / (len(groups) - index), frequency * len(group))
             self._quotas.append((group, quota))
-            slots_left -= quota
+            free_slots -= quota
 
     def __call__(self, random: Random) -> tuple[int, ...]:
         drawn = [
@@ -55,8 +55,8 @@ class BalancedDraw:
     def _counts(self, random: Random) -> list[tuple[list[int], int]]:
         """Round each quota up or down, so that they sum to k and are right on average."""
         counts = []
-        reached = Fraction(random.random())
+        cumulative = Fraction(random.random())
         for group, quota in random.sample(self._quotas, len(self._quotas)):
-            counts.append((group, math.floor(reached + quota) - math.floor(reached)))
-            reached += quota
+            counts.append((group, math.floor(cumulative + quota) - math.floor(cumulative)))
+            cumulative += quota
         return counts

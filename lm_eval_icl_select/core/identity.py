@@ -55,8 +55,8 @@ class ModelIdentity(BaseModel, frozen=True):
         """Judged by every hash that both sides have, and by name only if there is none."""
         ours, theirs = self.weights, other.weights
         pairs = ((ours.files, theirs.files), (ours.signs, theirs.signs))
-        verdicts = [first == second for first, second in pairs if first and second]
-        return all(verdicts) if verdicts else self._names == other._names
+        matches = [first == second for first, second in pairs if first and second]
+        return all(matches) if matches else self._names == other._names
 
     @property
     def _names(self) -> tuple[str | None, ...]:

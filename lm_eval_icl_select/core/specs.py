@@ -31,10 +31,11 @@ STUDIES = {
 }
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 REPORT_NAME = "report.html"
-_LEAST = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1, "warm_start": 2}
+_MIN_VALUES = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1, "warm_start": 2}
 MAX_SUBSETS = 1_000_000
-_MOST_SEEDS, _MOST_COUNTED = 1_000, 2_000
-_COUNTED_STUDIES = ("position", "patterns", "top")
+_MAX_SEEDS = 1_000
+_MAX_COUNT = 2_000
+_STUDIES_WITH_COUNT = ("position", "patterns", "top")
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,12 @@ class ScoreSpec:
     def __post_init__(self) -> None:
         if not self.task_names:
             raise UsageError("Name a task, as in --tasks sst2_cbs_maxig.")
-        for name, least in _LEAST.items():
+        for name, minimum in _MIN_VALUES.items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and value >= least):
-                raise UsageError(f"--{name} must be a whole number from {least} up, not {value!r}.")
+            if value is not None and not (isinstance(value, int) and value >= minimum):
+                raise UsageError(
+                    f"--{name} must be a whole number from {minimum} up, not {value!r}."
+                )
         if (self.subsets or 0) > MAX_SUBSETS:
             raise UsageError(f"--subsets must be at most {MAX_SUBSETS:,}.")
         _check_limit(self.limit)
@@ -94,11 +97,11 @@ class ScoreSpec:
 
     @property
     def task_names(self) -> list[str]:
-        return _names(self.tasks)
+        return _split_at_commas(self.tasks)
 
     @property
     def selector_names(self) -> list[str]:
-        return _names(self.selectors)
+        return _split_at_commas(self.selectors)
 
 
 @dataclass(frozen=True)
@@ -150,10 +153,10 @@ class StudySpec:
             replace(self.scoring, num_fewshot=k)
         if len(self.ks) > 1 and self.name != "shots":
             raise UsageError(f"{self.name} takes one --num_fewshot. Only shots takes several.")
-        if self.count is not None and self.name not in _COUNTED_STUDIES:
-            raise UsageError(f"--count is for {', '.join(_COUNTED_STUDIES)}. Leave it out.")
-        if self.count is not None and not 1 <= self.count <= _MOST_COUNTED:
-            raise UsageError(f"--count must be from 1 to {_MOST_COUNTED:,}, not {self.count}.")
+        if self.count is not None and self.name not in _STUDIES_WITH_COUNT:
+            raise UsageError(f"--count is for {', '.join(_STUDIES_WITH_COUNT)}. Leave it out.")
+        if self.count is not None and not 1 <= self.count <= _MAX_COUNT:
+            raise UsageError(f"--count must be from 1 to {_MAX_COUNT:,}, not {self.count}.")
         if self.name == "budget" and self.scoring.budget:
             raise UsageError(
                 "The study budget sets its own budgets. Give the largest as --subsets."
@@ -222,7 +225,7 @@ class InitSpec:
             raise UsageError(
                 "Name the labels' column with --label, or list the labels in --choices."
             )
-        if len({one.casefold() for one in self.choice_names}) < len(self.choice_names):
+        if len({name.casefold() for name in self.choice_names}) < len(self.choice_names):
             raise UsageError("--choices lists a label twice. Leave one out.")
         if not re.fullmatch(r"\w[\w-]*", self.task_name):
             raise UsageError(f"--name takes letters, digits, _ and -, not {self.task_name!r}.")
@@ -237,11 +240,11 @@ class InitSpec:
 
     @property
     def input_names(self) -> list[str]:
-        return _texts(self.input)
+        return _split_unless_several(self.input)
 
     @property
     def choice_names(self) -> list[str]:
-        return _texts(self.choices)
+        return _split_unless_several(self.choices)
 
 
 def rows_within(limit: float | None, available: int) -> int:
@@ -259,8 +262,8 @@ def _seed_values(seeds: int | Sequence[int]) -> list[int]:
 
 def _check_evaluation(seeds: int | Sequence[int], limit: float | None) -> None:
     count = seeds if isinstance(seeds, int) else len(seeds)
-    if not 1 <= count <= _MOST_SEEDS:
-        raise UsageError(f"--seeds must be from 1 to {_MOST_SEEDS:,}, not {count}.")
+    if not 1 <= count <= _MAX_SEEDS:
+        raise UsageError(f"--seeds must be from 1 to {_MAX_SEEDS:,}, not {count}.")
     _check_limit(limit)
 
 
@@ -275,17 +278,17 @@ def _check_figures(format: str | None) -> None:
 
 
 def _check_metadata(metadata: Mapping[str, Any]) -> None:
-    if other := [key for key in metadata if not str(key).lower().startswith("icl")]:
-        raise UsageError(f"--metadata takes only icl_ options here. Leave out {other[0]!r}.")
+    if unknown := [key for key in metadata if not str(key).lower().startswith("icl")]:
+        raise UsageError(f"--metadata takes only icl_ options here. Leave out {unknown[0]!r}.")
 
 
-def _texts(given: str | Sequence[str]) -> list[str]:
+def _split_unless_several(value: str | Sequence[str]) -> list[str]:
     """One text is a list with commas. Several stay whole, so that one of them may hold a comma."""
-    if isinstance(given, str) or len(given) == 1:
-        return _names(given)
-    return [text for one in given if (text := one.strip(" ,"))]
+    if isinstance(value, str) or len(value) == 1:
+        return _split_at_commas(value)
+    return [text for item in value if (text := item.strip(" ,"))]
 
 
-def _names(given: str | Sequence[str]) -> list[str]:
-    joined = given if isinstance(given, str) else ",".join(given)
+def _split_at_commas(value: str | Sequence[str]) -> list[str]:
+    joined = value if isinstance(value, str) else ",".join(value)
     return [name.strip() for name in joined.split(",") if name.strip()]

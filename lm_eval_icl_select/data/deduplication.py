@@ -18,10 +18,10 @@ from lm_eval_icl_select.data.normalisation import (
     NEGATIONS,
     choices_key,
     fold,
-    joined,
+    join_words,
+    question_words,
     split_options,
-    wording_of,
-    words_of,
+    tokenise,
 )
 from lm_eval_icl_select.data.small_edits import differ_by_small_edits, without_greetings
 
@@ -85,7 +85,9 @@ class NearCopyIndex:
         counts = Counter(ngram for question in distinct for ngram in set(question.ngrams()))
         self._by_ngram: dict[_Ngram, list[tuple[_Question, bool]]] = defaultdict(list)
         for question in distinct:
-            rare = [gram for gram in question.ngrams() if counts[gram] <= MAX_QUESTIONS_PER_NGRAM]
+            rare = [
+                ngram for ngram in question.ngrams() if counts[ngram] <= MAX_QUESTIONS_PER_NGRAM
+            ]
             is_long = len(rare) >= MIN_NGRAMS_OF_LONG_TEXT
             for ngram in {rare[len(rare) * quarter // 4] for quarter in (1, 2, 3) if rare}:
                 self._by_ngram[ngram].append((question, is_long))
@@ -114,7 +116,7 @@ class NearCopyIndex:
 
     def _without_tags(self, folded: str, choices: tuple[str, ...]) -> _Question | None:
         added = _tags(folded) - self._template_tags
-        added = {tag for tag in added if NEGATIONS.isdisjoint(words_of(tag))}
+        added = {tag for tag in added if NEGATIONS.isdisjoint(tokenise(tag))}
         if not added:
             return None
 
@@ -131,8 +133,8 @@ class ContainedQuestions:
     def __init__(self, texts: Sequence[str], others: Sequence[str]) -> None:
         """Words that all of `texts` and `others` have are taken for the template's own."""
         self._texts = [fold(text) for text in texts]
-        bags = [Counter(words_of(text)) for text in self._texts]
-        other_bags = (Counter(words_of(fold(text))) for text in others)
+        bags = [Counter(tokenise(text)) for text in self._texts]
+        other_bags = (Counter(tokenise(fold(text))) for text in others)
         self._template = reduce(and_, [*bags, *other_bags] or [Counter()])
         self._negations = NEGATIONS.difference(self._template)
         self._bags = [bag - self._template for bag in bags]
@@ -144,7 +146,7 @@ class ContainedQuestions:
 
     def found_in(self, example: str) -> Iterator[int]:
         """The index of each question whose own words the example has, in order within each line."""
-        words = words_of(fold(example))
+        words = tokenise(fold(example))
         bag = Counter(words)
         for word in bag:
             for index in self._by_rarest_word.get(word, ()):
@@ -156,18 +158,20 @@ class ContainedQuestions:
     def _lines(self, index: int) -> Iterator[list[str]]:
         for part in split_options(self._texts[index]):
             for line in part.splitlines():
-                if own := [word for word in words_of(line) if word not in self._template]:
-                    yield own
+                if words := [word for word in tokenise(line) if word not in self._template]:
+                    yield words
 
 
-def _has_in_order(words: Sequence[str], wanted: Sequence[str], negations: frozenset[str]) -> bool:
+def _has_in_order(
+    words: Sequence[str], subsequence: Sequence[str], negations: frozenset[str]
+) -> bool:
     """Whether `wanted` is a subsequence of `words`, with no negation put in between."""
-    for start in (index for index, word in enumerate(words) if word == wanted[0]):
-        found = 0
+    for start in (index for index, word in enumerate(words) if word == subsequence[0]):
+        matched = 0
         for word in words[start:]:
-            if word == wanted[found]:
-                found += 1
-                if found == len(wanted):
+            if word == subsequence[matched]:
+                matched += 1
+                if matched == len(subsequence):
                     return True
             elif word in negations:
                 break
@@ -175,9 +179,9 @@ def _has_in_order(words: Sequence[str], wanted: Sequence[str], negations: frozen
 
 
 def _parse(folded: str, choices: tuple[str, ...]) -> _Question:
-    wording, sorted_choices = wording_of(folded, choices), choices_key(choices)
-    keys = [(joined(words), sorted_choices) for words in wording if words is not None]
-    return _Question(wording.words, sorted_choices, keys)
+    orderings, sorted_choices = question_words(folded, choices), choices_key(choices)
+    keys = [(join_words(words), sorted_choices) for words in orderings if words is not None]
+    return _Question(orderings.words, sorted_choices, keys)
 
 
 def _stripped_keys(question: _Question, untagged: _Question | None) -> Iterator[_Key]:
@@ -185,7 +189,7 @@ def _stripped_keys(question: _Question, untagged: _Question | None) -> Iterator[
     if untagged:
         yield from untagged.keys
     if words := without_greetings((untagged or question).words):
-        yield joined(words), question.choices
+        yield join_words(words), question.choices
 
 
 def _tags(folded: str) -> set[str]:

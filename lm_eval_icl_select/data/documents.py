@@ -46,7 +46,7 @@ class Documents:
             available = _columns(part)
             names = [name for name in columns if name in available] or sorted(available)
             if isinstance(part, list):
-                yield from zip(*(_sample_column(part, name) for name in names), strict=True)
+                yield from zip(*(_column_of_samples(part, name) for name in names), strict=True)
             else:
                 for batch in part.select_columns(names).iter(batch_size=10_000):
                     yield from zip(*(batch[name] for name in names), strict=True)
@@ -58,7 +58,7 @@ def _columns(part: datasets.Dataset | list[dict[str, Any]]) -> list[str]:
     return list(part.column_names)
 
 
-def _sample_column(samples: Sequence[dict[str, Any]], name: str) -> list[Any]:
+def _column_of_samples(samples: Sequence[dict[str, Any]], name: str) -> list[Any]:
     """Stored row keys hash a column that mixes 7 with "seven" as text."""
     values = [sample.get(name) for sample in samples]
     if any(isinstance(value, str) for value in values):

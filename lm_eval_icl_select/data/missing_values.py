@@ -51,18 +51,20 @@ def _prints_missing(template: object, doc: dict[str, Any]) -> bool:
     try:
         if isinstance(template, str):
             return _MARKER in _compile(template).render(**_marked(doc))
-        shown = template(doc)
-        if _is_missing(shown):
+        output = template(doc)
+        if _is_missing(output):
             return True
-        marked = template(_marked(doc))
+        marked_output = template(_marked(doc))
     except Exception:  # A template that computes with the value does not just print it.
         return False
     # A function may test `is None`, which the marker fails. It must take the place of a "None".
-    return type(marked) is type(shown) and _count_missing(marked) < _count_missing(shown)
+    return type(marked_output) is type(output) and _count_missing(marked_output) < _count_missing(
+        output
+    )
 
 
-def _count_missing(shown: object) -> int:
-    text = str(shown).casefold()
+def _count_missing(output: object) -> int:
+    text = str(output).casefold()
     return text.count("none") + text.count("nan")
 
 

@@ -39,7 +39,7 @@ _REPLY_PREFIX_END = re.compile(
 _QUOTED_LINE = re.compile(r"(^|\n|: )(?:> ?)+(?=[^\W\d]{2}|i )")
 _BOLD = re.compile(r"\*\*(?<![\w)]\*\*)(\w[^*\n]*)\*\*")
 # Parentheses around plain words are punctuation. Around "and", "or" or an operator, they group.
-_ASIDE = re.compile(r"\((?![^()]*\b(?:and|or|xor)\b) *(\w[\w .]*)\)")
+_PARENTHETICAL = re.compile(r"\((?![^()]*\b(?:and|or|xor)\b) *(\w[\w .]*)\)")
 # Each alternative starts with its own character, which lets `re` skip ahead to those.
 _PUNCTUATION = re.compile(
     r"""
@@ -60,7 +60,7 @@ _BULLETS = re.compile(r"(?:\n[-*] [^\n]*){2,}")
 _LIST_SEPARATOR = re.compile(r"""[ "']*[\n,;|][\s"'*-]*(?:or\s)?["']?""")
 
 
-class Wording(NamedTuple):
+class QuestionWords(NamedTuple):
     words: list[str]
     """With any options that the question lists in sorted order."""
     as_written: list[str] | None
@@ -92,11 +92,11 @@ def fold(text: str) -> str:
     return _REPLY_PREFIX.sub("", text) if _REPLY_PREFIX_END.search(text) else text
 
 
-def words_of(folded: str) -> list[str]:
+def tokenise(folded: str) -> list[str]:
     """The words, numbers and symbols of a folded text. In Chinese, each character is a word."""
     text = _BOLD.sub(r"\1", _THOUSANDS.sub("", folded))
     text = _PUNCTUATION.sub(" ", text).translate(_ALWAYS_PUNCTUATION)
-    text = _ASIDE.sub(r" \1 ", text)
+    text = _PARENTHETICAL.sub(r" \1 ", text)
     chunks = text.split()
     # Plain words need no regular expression, which would take most of the time.
     if text.isascii() and "".join(chunks).isalpha():
@@ -110,23 +110,25 @@ def words_of(folded: str) -> list[str]:
     return words
 
 
-def wording_of(folded: str, choices: Sequence[str]) -> Wording:
+def question_words(folded: str, choices: Sequence[str]) -> QuestionWords:
     """The words of a folded question."""
     listed = _lettered_options(folded) or _bullets(folded) or _listed_choices(folded, choices)
     if listed is None:
-        return Wording(words_of(folded), None)
-    before, after = words_of(listed.before), words_of(listed.after)
-    options = [words_of(option) for option in listed.options]
+        return QuestionWords(tokenise(folded), None)
+    before, after = tokenise(listed.before), tokenise(listed.after)
+    options = [tokenise(option) for option in listed.options]
     if listed.has_clear_end:
         ordered = [*chain.from_iterable(sorted(options, key="".join))]
     else:
         ordered = sorted(chain.from_iterable(options))
     if listed.names:
         options = [[name, *words] for name, words in zip(listed.names, options, strict=True)]
-    return Wording([*before, *ordered, *after], [*before, *chain.from_iterable(options), *after])
+    return QuestionWords(
+        [*before, *ordered, *after], [*before, *chain.from_iterable(options), *after]
+    )
 
 
-def joined(words: Sequence[str]) -> str:
+def join_words(words: Sequence[str]) -> str:
     """The words with no spacing, so that "e-mail" is "email". Numbers stay apart."""
     if (letters := "".join(words)).isalpha():
         return letters
@@ -136,7 +138,7 @@ def joined(words: Sequence[str]) -> str:
 @functools.lru_cache(maxsize=256)  # Many tasks have the same choices in every row.
 def choices_key(choices: tuple[str, ...]) -> tuple[str, ...]:
     """The same for the same choices in any order."""
-    return tuple(sorted(joined(words_of(fold(choice))) for choice in choices))
+    return tuple(sorted(join_words(tokenise(fold(choice))) for choice in choices))
 
 
 def split_options(folded: str) -> list[str]:
@@ -177,7 +179,7 @@ def _lettered_options(text: str) -> _Options | None:
     if not markers:
         return None
     last, newline, after = text[markers[-1].end() :].lstrip().partition("\n")
-    options = [*(text[left.end() : right.start()] for left, right in pairwise(markers)), last]
+    options = [*(text[first.end() : second.start()] for first, second in pairwise(markers)), last]
     names = [marker[1] for marker in markers]
     return _Options(text[: markers[0].start()], options, after, names, has_clear_end=bool(newline))
 
@@ -205,7 +207,7 @@ def _listed_choices(text: str, choices: Sequence[str]) -> _Options | None:
             return None
         spans.append((start, start + len(folded)))
     spans.sort()
-    gaps = [text[left[1] : right[0]] for left, right in pairwise(spans)]
+    gaps = [text[first[1] : second[0]] for first, second in pairwise(spans)]
     if not gaps or not all(map(_LIST_SEPARATOR.fullmatch, gaps)):
         return None
     options = [text[start:end] for start, end in spans]

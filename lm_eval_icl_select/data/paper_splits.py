@@ -36,32 +36,32 @@ class PaperSplits(Splits):
         strata = self.held_out.strata("test", by_label=self.balanced)
         if self.dev_reserve:
             for label, extra in self.train.strata("test", by_label=self.balanced).items():
-                own = strata.get(label, Stratum(0, iter(())))
-                strata[label] = Stratum(own.size + extra.size, chain(own.rows, extra.rows))
+                first = strata.get(label, Stratum(0, iter(())))
+                strata[label] = Stratum(first.size + extra.size, chain(first.rows, extra.rows))
         return interleave(strata, self.test_size, self._reserved, self.balanced)
 
     def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows:
-        copies: set[int] = set()
-        strata = self._candidates(self.train, ["pool", seed], stratified, copies)
+        skipped: set[int] = set()
+        strata = self._candidates(self.train, ["pool", seed], stratified, skipped)
         pool = interleave(strata, pool_size, self._reserved, self.balanced, ["pool", seed])
-        dev = self._draw_dev(dev_size, seed, pool, copies)
+        dev = self._draw_dev(dev_size, seed, pool, skipped)
         # Test rows that came from train are met again here, and are no copies.
-        return DrawnRows(pool, dev, len(copies - set(map(id, self.test))) or None)
+        return DrawnRows(pool, dev, len(skipped - set(map(id, self.test))) or None)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
-        return self._draw_dev(size, seed, pool, copies=set())
+        return self._draw_dev(size, seed, pool, skipped=set())
 
     @cached_property
     def _reserved(self) -> list[Row]:
         strata = self.held_out.strata("dev", by_label=True)
         return interleave(strata, self.dev_reserve, [], self.balanced)
 
-    def _draw_dev(self, size: int, seed: int, pool: Sequence[Row], copies: set[int]) -> list[Row]:
+    def _draw_dev(self, size: int, seed: int, pool: Sequence[Row], skipped: set[int]) -> list[Row]:
         if not self.dev_reserve:
-            strata = self._candidates(self.train, ["dev", seed], True, copies)
+            strata = self._candidates(self.train, ["dev", seed], True, skipped)
             return interleave(strata, size, pool, self.balanced, ["dev", seed])
         reserved = {row.key for row in self._reserved}
-        strata = self._candidates(self.held_out, ["dev", seed], True, copies, reserved)
+        strata = self._candidates(self.held_out, ["dev", seed], True, skipped, reserved)
         return interleave(strata, min(size, len(reserved)), [], self.balanced, ["dev", seed])
 
     def _candidates(
@@ -69,7 +69,7 @@ class PaperSplits(Splits):
         table: Table,
         seed: object,
         by_label: bool,
-        copies: set[int],
+        skipped: set[int],
         keys: set[str] | None = None,
     ) -> dict[int | None, Stratum]:
         """The strata of rows that pool or dev may have, out of those with `keys` if it is given.
@@ -82,7 +82,7 @@ class PaperSplits(Splits):
                 if (keys is not None and row.key not in keys) or table.shows_missing_value(row):
                     continue
                 if self.is_tested(row):
-                    copies.add(id(row))
+                    skipped.add(id(row))
                 else:
                     yield row
 

@@ -62,11 +62,11 @@ def process_evaluated_split(
     with default_seeds(), _fresh_generators(process), _caching_disabled():
         process_fewshot()
         before = _global_state()
-        as_plain = process(rows)
+        plain_rows = process(rows)
         if _global_state() == before:
             # It has a source of randomness that no seed reaches. Only the cache can repeat that.
             return EvaluatedSplit(processed, is_random=True)
-    return EvaluatedSplit(_with_fingerprint(as_plain, [processed._fingerprint]), is_random=True)
+    return EvaluatedSplit(_with_fingerprint(plain_rows, [processed._fingerprint]), is_random=True)
 
 
 @contextmanager

@@ -68,7 +68,7 @@ class Table:
         return len(self._dataset)
 
     def order(self, seed: object) -> NDArray[np.intp]:
-        return np.argsort(_scramble(self._keys ^ np.uint64(int(digest(seed), 16))), kind="stable")
+        return np.argsort(_splitmix64(self._keys ^ np.uint64(int(digest(seed), 16))), kind="stable")
 
     def strata(self, seed: object, by_label: bool) -> dict[int | None, Stratum]:
         """The labelled rows in the seed's order: a stratum for each label, or one of all."""
@@ -84,20 +84,20 @@ class Table:
 
     def find(self, keys: Sequence[str]) -> dict[str, list[Row]]:
         """The usable rows with each key, labelled ones first."""
-        wanted = np.array([int(key, 16) for key in keys], dtype=np.uint64)
-        found = defaultdict(list)
-        rows = map(self.row, np.flatnonzero(np.isin(self._keys, wanted)).tolist())
+        key_values = np.array([int(key, 16) for key in keys], dtype=np.uint64)
+        rows_by_key = defaultdict(list)
+        rows = map(self.row, np.flatnonzero(np.isin(self._keys, key_values)).tolist())
         usable = (row for row in rows if not self.shows_missing_value(row))
         for row in sorted(usable, key=lambda row: row.example.label is None):
-            found[row.key].append(row)
-        return found
+            rows_by_key[row.key].append(row)
+        return rows_by_key
 
     def _labelled(self, indices: NDArray[np.intp]) -> Iterator[Row]:
         rows = (self.row(int(index)) for index in indices)
         return (row for row in rows if row.example.label is not None)
 
     def owns(self, row: Row) -> bool:
-        return any(own is row for own in self._rows.values())
+        return any(loaded is row for loaded in self._rows.values())
 
     def row(self, index: int) -> Row:
         if index not in self._rows:
@@ -114,17 +114,17 @@ class Table:
     @cached_property
     def _labels(self) -> NDArray[np.intp]:
         """Each row's label, or -1. One row is rendered for each distinct raw label."""
-        known: dict[str, int] = {}
+        label_by_value: dict[str, int] = {}
         labels = np.empty(len(self._dataset), dtype=np.intp)
         for index, values in enumerate(map(repr, self._dataset.values(self._label_columns))):
-            if values not in known:
+            if values not in label_by_value:
                 label = self.row(index).example.label
-                known[values] = -1 if label is None else label
-            labels[index] = known[values]
+                label_by_value[values] = -1 if label is None else label
+            labels[index] = label_by_value[values]
         return labels
 
 
-def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The SplitMix64 finaliser, so that each seed gives an unrelated order."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from lm_eval_icl_select.data.normalisation import NEGATIONS, words_of
+from lm_eval_icl_select.data.normalisation import NEGATIONS, tokenise
 
 MAX_TYPOS = 2
 MAX_ADDITIONS = 3
@@ -25,13 +25,13 @@ _GREETINGS = (
     "здравствуйте, привет, спасибо, 你好, 您好, 请问, 谢谢, 謝謝, こんにちは, "
     "ありがとうございます, よろしくお願いします, 안녕하세요, 감사합니다"
 )
-_PHRASES = [words_of(phrase) for phrase in _GREETINGS.split(",")]
+_PHRASES = [tokenise(phrase) for phrase in _GREETINGS.split(",")]
 _FIRST_WORDS = {phrase[0] for phrase in _PHRASES}
 _GREETING_ENDINGS = (
     "team, there, all, everyone, guys, support, customer service, sir, madam, again, a lot, "
     "so much, very much, in advance, for your help, iphone"
 )
-_ENDINGS = [words_of(phrase) for phrase in _GREETING_ENDINGS.split(",")]
+_ENDINGS = [tokenise(phrase) for phrase in _GREETING_ENDINGS.split(",")]
 _NUMBER_WORD = re.compile("(four|fif|six|seven|eigh|nin|ten)(e|t|th|ty|teen|teenth)?")
 
 
@@ -50,12 +50,12 @@ def differ_by_small_edits(
         # A passage may name both Maria and Marie, and each question ask about one.
         return _is_misspelling(word, original) and not (word in question and original in text)
 
-    def start_alike(left: Sequence[str], right: Sequence[str]) -> bool:
+    def starts_match(left: Sequence[str], right: Sequence[str]) -> bool:
         return left[:1] == right[:1] or bool(left and right and is_typo(left[0], right[0]))
 
     def rest_matches(left: Sequence[str], right: Sequence[str], typos: int, additions: int) -> bool:
-        same = _shared_length(left, right)
-        left, right = left[same:], right[same:]
+        common = _common_prefix_length(left, right)
+        left, right = left[common:], right[common:]
         if not left and not right:
             return True
         has_typo = typos > 0 and left and right and is_typo(left[0], right[0])
@@ -71,7 +71,7 @@ def differ_by_small_edits(
             if skip and other_skip:
                 is_allowed = is_long and left[0].isalpha() and right[0].isalpha()
             else:
-                is_allowed = skip != other_skip and start_alike(rest, other_rest)
+                is_allowed = skip != other_skip and starts_match(rest, other_rest)
             if is_allowed and rest_matches(rest, other_rest, typos, additions - 1):
                 return True
         return False
@@ -93,7 +93,7 @@ def without_greetings(words: list[str]) -> list[str] | None:
     return kept if len(kept) < len(words) else None
 
 
-def _shared_length(left: Sequence[str], right: Sequence[str]) -> int:
+def _common_prefix_length(left: Sequence[str], right: Sequence[str]) -> int:
     for index, (word, other) in enumerate(zip(left, right, strict=False)):
         if word != other:
             return index
@@ -119,19 +119,21 @@ def _greeting_lengths(words: Sequence[str]) -> Iterator[int]:
     if not words or words[0] not in _FIRST_WORDS:
         return
     length, phrases = 0, _PHRASES
-    while found := [phrase for phrase in phrases if phrase == words[length : length + len(phrase)]]:
-        length, phrases = length + len(found[0]), _ENDINGS
+    while matches := [
+        phrase for phrase in phrases if phrase == words[length : length + len(phrase)]
+    ]:
+        length, phrases = length + len(matches[0]), _ENDINGS
         yield length
 
 
 def _is_misspelling(word: str, other: str) -> bool:
     """Whether one letter after the first was changed, added, dropped or swapped with the next."""
-    same = _shared_length(word, other)
-    if not (same and word.isalpha() and other.isalpha()) or NEGATIONS & {word, other}:
+    common = _common_prefix_length(word, other)
+    if not (common and word.isalpha() and other.isalpha()) or NEGATIONS & {word, other}:
         return False
     if _NUMBER_WORD.fullmatch(word) and _NUMBER_WORD.fullmatch(other):
         return False
-    end, other_end = word[same:], other[same:]
+    end, other_end = word[common:], other[common:]
     if end[:2] == other_end[1::-1] and end[2:] == other_end[2:]:
         return True
     is_long_enough = max(len(word), len(other)) >= MIN_LETTERS_FOR_TYPO

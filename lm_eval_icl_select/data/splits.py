@@ -67,7 +67,7 @@ class Splits(ABC):
         return row.example.text, row.example.choices
 
 
-_IN_USE: WeakValueDictionary[str, Splits] = WeakValueDictionary()
+_SHARED_SPLITS: WeakValueDictionary[str, Splits] = WeakValueDictionary()
 
 
 def interleave(
@@ -90,7 +90,7 @@ def interleave(
         # Sorting by these is weighted sampling without replacement.
         return -math.log(1 - Random(digest(["labels", seed, label])).random()) / max(weight, 1)
 
-    def queue(label: int | None, stratum: Stratum) -> Iterator[tuple[float, float, Row]]:
+    def positioned_rows(label: int | None, stratum: Stratum) -> Iterator[tuple[float, float, Row]]:
         weight = 1 if balanced else stratum.size
         tie_break, taken = priority(label, weight), 0
         for row in stratum.rows:
@@ -101,13 +101,13 @@ def interleave(
                 yield position, tie_break, row
                 taken += 1
 
-    merged = heapq.merge(*(queue(label, stratum) for label, stratum in strata.items()))
+    merged = heapq.merge(*(positioned_rows(label, stratum) for label, stratum in strata.items()))
     return [row for _, _, row in islice(merged, size)]
 
 
 def shared(splits: Splits, config: Any, settings: object, sources: Sequence[Documents]) -> Splits:
     """The splits that another selector of this template has already, so data is read once."""
-    own = dict.fromkeys(("task", "task_alias", "metadata", "num_fewshot"))
+    ignored = dict.fromkeys(("task", "task_alias", "metadata", "num_fewshot"))
     content = [source.fingerprint for source in sources]
-    key = digest([repr({**config.to_dict(), **own}), settings, content])
-    return _IN_USE.setdefault(key, splits)
+    key = digest([repr({**config.to_dict(), **ignored}), settings, content])
+    return _SHARED_SPLITS.setdefault(key, splits)

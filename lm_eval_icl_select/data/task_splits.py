@@ -16,15 +16,15 @@ from lm_eval_icl_select.errors import RowError, UsageError
 
 DEFAULT_POOL = DEFAULT_DEV = 100
 # So that a split of millions costs little more than one of thousands.
-ROWS_CONSIDERED = 10_000
+MIN_ROWS_SCANNED = 10_000
 
 
 @dataclass
 class _Candidates:
     rows: dict[str, Row] = field(default_factory=dict)
     """By duplicate key."""
-    repeats_of_test: int = 0
-    first_fault: RowError | None = None
+    test_duplicates: int = 0
+    first_error: RowError | None = None
     first_with_missing_value: Row | None = None
 
 
@@ -46,7 +46,7 @@ class TaskSplits(Splits):
         self.pool_can_be_queries = pool_can_be_queries
         self.takes_unlabelled = takes_unlabelled
         self._has_choices = has_choices
-        self._known: dict[tuple[Table, int, int], _Candidates] = {}
+        self._candidate_cache: dict[tuple[Table, int, int], _Candidates] = {}
 
     @cached_property
     def test(self) -> list[Row]:
@@ -72,27 +72,29 @@ class TaskSplits(Splits):
         rows = self._candidates(self._pool_table, DEFAULT_SCORE_SEED).rows
         if self.takes_unlabelled or self._dev_table is None:
             return Sizes(min(DEFAULT_POOL, len(rows)), DEFAULT_DEV)
-        others = self._candidates(self._dev_table, DEFAULT_SCORE_SEED).rows
-        total = len(rows.keys() | others.keys())
+        dev_rows = self._candidates(self._dev_table, DEFAULT_SCORE_SEED).rows
+        total = len(rows.keys() | dev_rows.keys())
         pool = min(DEFAULT_POOL, len(rows), max((total + 1) // 2, self._k + 1))
         return Sizes(pool, max(min(DEFAULT_DEV, total - pool), 1))
 
     def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows:
         candidates = self._candidates(self._pool_table, seed, pool_size + dev_size)
         pool = self._take([*candidates.rows.values()], pool_size, stratified, ["pool", seed])
-        return DrawnRows(pool, self.draw_dev(dev_size, seed, pool), candidates.repeats_of_test)
+        return DrawnRows(pool, self.draw_dev(dev_size, seed, pool), candidates.test_duplicates)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         if self._dev_table is None:
             return []
-        taken = {duplicate_key(*self._question(row)) for row in pool}
+        pool_keys = {duplicate_key(*self._question(row)) for row in pool}
         rows = self._candidates(self._dev_table, seed, len(pool) + size).rows
-        left = [row for key, row in rows.items() if key not in taken]
+        remaining = [row for key, row in rows.items() if key not in pool_keys]
         if not self.pool_can_be_queries:
-            questions = ContainedQuestions(_texts(left), _texts(self.test))
-            shown = {index for row in pool for index in questions.found_in(_whole(row))}
-            left = [row for index, row in enumerate(left) if index not in shown]
-        return self._take(left, size, True, ["dev", seed])
+            questions = ContainedQuestions(_texts(remaining), _texts(self.test))
+            leaked = {
+                index for row in pool for index in questions.found_in(_text_with_choices(row))
+            }
+            remaining = [row for index, row in enumerate(remaining) if index not in leaked]
+        return self._take(remaining, size, True, ["dev", seed])
 
     def is_tested(self, row: Row) -> bool:
         has_fewshot_template = not self.pool_can_be_queries and self._pool_table.owns(row)
@@ -106,56 +108,58 @@ class TaskSplits(Splits):
         strata = {label: Stratum(len(group), iter(group)) for label, group in groups.items()}
         return interleave(strata, size, excluded=[], balanced=False, seed=seed)
 
-    def _candidates(self, table: Table, seed: int, wanted: int = 0) -> _Candidates:
-        count = max(ROWS_CONSIDERED, 2 * wanted)
-        if (table, seed, count) not in self._known:
-            found = _Candidates()
+    def _candidates(self, table: Table, seed: int, needed: int = 0) -> _Candidates:
+        count = max(MIN_ROWS_SCANNED, 2 * needed)
+        if (table, seed, count) not in self._candidate_cache:
+            candidates = _Candidates()
             for index in table.order(["candidates", seed])[:count].tolist():
-                self._consider(table, table.row(index), found)
+                self._add_if_usable(table, table.row(index), candidates)
             if table is self._pool_table:
-                self._check_pool(found)
-            self._known[table, seed, count] = found
-        return self._known[table, seed, count]
+                self._check_pool(candidates)
+            self._candidate_cache[table, seed, count] = candidates
+        return self._candidate_cache[table, seed, count]
 
-    def _consider(self, table: Table, row: Row, found: _Candidates) -> None:
+    def _add_if_usable(self, table: Table, row: Row, candidates: _Candidates) -> None:
         try:
             question = self._question(row)
         except RowError as error:  # The plain task runs too, unless it draws this row.
-            found.first_fault = found.first_fault or error
+            candidates.first_error = candidates.first_error or error
             return
         if table.shows_missing_value(row):
-            found.first_with_missing_value = found.first_with_missing_value or row
+            candidates.first_with_missing_value = candidates.first_with_missing_value or row
         elif self._is_tested(row, table is self._pool_table and not self.pool_can_be_queries):
-            found.repeats_of_test += 1
+            candidates.test_duplicates += 1
         elif row.example.label is not None or self.takes_unlabelled:
-            found.rows.setdefault(duplicate_key(*question), row)
+            candidates.rows.setdefault(duplicate_key(*question), row)
 
     def _is_tested(self, row: Row, has_fewshot_template: bool) -> bool:
         if super().is_tested(row):
             return True
-        return has_fewshot_template and bool([*self._test_questions.found_in(_whole(row))])
+        return has_fewshot_template and bool(
+            [*self._test_questions.found_in(_text_with_choices(row))]
+        )
 
-    def _check_pool(self, found: _Candidates) -> None:
-        if not found.rows:
-            raise found.first_fault or self._nothing_left(found)
-        answers = {row.example.answer for row in (*found.rows.values(), *self.test)}
-        if len(answers) == 1 and len(found.rows) > 1 and not self._has_choices:
+    def _check_pool(self, candidates: _Candidates) -> None:
+        if not candidates.rows:
+            raise candidates.first_error or self._empty_pool_error(candidates)
+        answers = {row.example.answer for row in (*candidates.rows.values(), *self.test)}
+        if len(answers) == 1 and len(candidates.rows) > 1 and not self._has_choices:
             raise UsageError(
                 f"{self._name} has no answers to show as examples: its doc_to_target gives "
                 f"{answers.pop()!r} for every row. A task whose rows hold their answers works."
             )
 
-    def _nothing_left(self, found: _Candidates) -> UsageError:
-        if found.first_with_missing_value:
+    def _empty_pool_error(self, candidates: _Candidates) -> UsageError:
+        if candidates.first_with_missing_value:
             return UsageError(
                 f"{self._name} has no rows to take examples from: its template would show a "
                 "missing value as None. Fill in the values, or write an optional column as "
                 "{{column or ''}}. One such row: "
-                f"{str(found.first_with_missing_value)[:300]}"
+                f"{str(candidates.first_with_missing_value)[:300]}"
             )
-        if found.repeats_of_test:
+        if candidates.test_duplicates:
             return UsageError(
-                f"{self._name} has no rows to take examples from: all {found.repeats_of_test} "
+                f"{self._name} has no rows to take examples from: all {candidates.test_duplicates} "
                 "labelled rows of its other splits repeat a test row. Give it a split of its own."
             )
         return UsageError(
@@ -178,5 +182,5 @@ def _texts(rows: Sequence[Row]) -> list[str]:
     return [row.example.text for row in rows]
 
 
-def _whole(row: Row) -> str:
+def _text_with_choices(row: Row) -> str:
     return "\n".join([row.example.text, *row.example.choices])

@@ -45,7 +45,7 @@ class CheckError(Exception):
     """The exported task failed in the new process. The message names the error's type."""
 
 
-class Description(NamedTuple):
+class TestSetHashes(NamedTuple):
     """One hash for each test row."""
 
     rows: list[str]
@@ -59,17 +59,17 @@ def may_hold_secret(relative_path: str) -> bool:
     return _SECRET.search(relative_path) is not None
 
 
-def describe(task: Any, docs: Iterable[Mapping[str, Any]], prompts: Iterable[Any]) -> Description:
+def describe(task: Any, docs: Iterable[Mapping[str, Any]], prompts: Iterable[Any]) -> TestSetHashes:
     rows, rendered = [], []
     for doc in docs:
         choices = task.config.doc_to_choice and ConfigurableTask.doc_to_choice(task, doc)
         text = ConfigurableTask.doc_to_text(task, doc)
         rows.append(_hash(doc))
         rendered.append(_hash([text, choices, ConfigurableTask.doc_to_target(task, doc)]))
-    return Description(rows, rendered, list(map(_hash, prompts)))
+    return TestSetHashes(rows, rendered, list(map(_hash, prompts)))
 
 
-def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> Description:
+def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> TestSetHashes:
     """`secrets` are the `dataset_kwargs` that were left out of the YAML."""
     config = load_yaml(yaml_path)
     if secrets:
@@ -86,22 +86,22 @@ def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> Description:
 
 def describe_in_new_process(
     yaml_path: Path, secrets: Mapping[str, Any], copies: Path, originals: Path
-) -> tuple[Description, list[str]]:
+) -> tuple[TestSetHashes, list[str]]:
     """Also gives the files under `originals` that the task opened and `copies` lacked."""
     reply = yaml_path.with_suffix(".reply")
     request = [str(yaml_path), secrets, str(copies.resolve()), str(originals), str(reply)]
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", _LAUNCHER, __file__, str(Path(lm_eval.__file__).parents[1])],
         input=json.dumps(request, default=str).encode(),
         capture_output=True,
         env={**os.environ, "ICL_SELECT_DISABLE": "1"},
     )
     if not reply.exists():
-        raise CheckError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
-    answer = json.loads(reply.read_text(encoding="utf-8"))
-    if "error" in answer:
-        raise CheckError(answer["error"].replace(str(copies.resolve()), str(originals)))
-    return Description(*answer["description"]), answer["opened"]
+        raise CheckError(process.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    result = json.loads(reply.read_text(encoding="utf-8"))
+    if "error" in result:
+        raise CheckError(result["error"].replace(str(copies.resolve()), str(originals)))
+    return TestSetHashes(*result["description"]), result["opened"]
 
 
 @contextmanager
@@ -151,12 +151,12 @@ def _main() -> None:
     opened = _copy_when_opened(Path(copies), Path(originals))
     # lm-eval compiles a template anew for each row, which would take most of the time.
     lm_eval.utils.env.from_string = functools.cache(lm_eval.utils.env.from_string)
-    answer: dict[str, object]
+    result: dict[str, object]
     try:
-        answer = {"description": describe_export(Path(yaml_path), secrets), "opened": opened}
+        result = {"description": describe_export(Path(yaml_path), secrets), "opened": opened}
     except Exception as error:  # From the task's own functions.
-        answer = {"error": f"{type(error).__name__}: {error}"}
-    Path(reply).write_text(json.dumps(answer), encoding="utf-8")
+        result = {"error": f"{type(error).__name__}: {error}"}
+    Path(reply).write_text(json.dumps(result), encoding="utf-8")
 
 
 if __name__ == "__main__":

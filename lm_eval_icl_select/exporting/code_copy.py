@@ -68,9 +68,9 @@ class CodeCopy:
     def __bool__(self) -> bool:
         return bool(self._functions)
 
-    def add_function(self, function: Any, written: object) -> Function:
+    def add_function(self, function: Any, yaml_reference: object) -> Function:
         """Its name in the exported YAML. `written` is its `!function` in the source, unresolved."""
-        module, name = _locate(function, written)
+        module, name = _locate(function, yaml_reference)
         if isinstance(module, Path) and module.is_relative_to(BUILT_IN_TASKS):
             parts = module.relative_to(BUILT_IN_TASKS).with_suffix("").parts
             return Function(".".join(["lm_eval", "tasks", *parts, name]))
@@ -162,14 +162,14 @@ class CodeCopy:
         )
 
 
-def _locate(function: Any, written: object) -> tuple[Path | str, str]:
+def _locate(function: Any, yaml_reference: object) -> tuple[Path | str, str]:
     """The module that lm-eval took the function from, and its name there."""
-    if isinstance(written, str) and Path(written).is_absolute():
-        folder, dotted = Path(written).parent, Path(written).name
-        named = _import_func_in_yml(dotted, folder)
+    if isinstance(yaml_reference, str) and Path(yaml_reference).is_absolute():
+        folder, dotted = Path(yaml_reference).parent, Path(yaml_reference).name
+        referenced = _import_func_in_yml(dotted, folder)
         # A group may have replaced it. lm-eval copies a partial or an object, but no function.
-        is_copy = not inspect.isfunction(function) and type(named) is type(function)
-        if named is function or is_copy:
+        is_copy = not inspect.isfunction(function) and type(referenced) is type(function)
+        if referenced is function or is_copy:
             module, _, name = dotted.rpartition(".")
             file = (folder / f"{module.replace('.', '/')}.py").resolve()
             return (file if file.is_file() else module), name
@@ -190,20 +190,22 @@ def _data_files(source: SourceFile) -> Iterator[Path]:
         return
     names = sorted(filter(_RELATIVE_PATH.fullmatch, {*strings_in(source.tree), *_globs(source)}))
     goes_up = re.search(r"\.parent\.parent|\.parents\[1|dirname\(\S*dirname\(", code)
-    own = set(list(source.path.parents)[: 2 if goes_up else 1])
-    folders = set(own)
+    base_folders = set(list(source.path.parents)[: 2 if goes_up else 1])
+    folders = set(base_folders)
     for _ in range(2):  # As in `HERE / "prompts" / "en" / "system.txt"`.
         paths = (Path(os.path.normpath(folder / name)) for folder in folders for name in names)
         folders = folders | {path for path in paths if path.is_dir()}
     for folder in folders:
         for name in names:
             if "*" not in name:
-                found = [folder / name]
-            elif Path(name).suffix[1:].isalnum() and not (folder in own and name[0] == "*"):
-                found = list(folder.glob(re.sub(r"\*+", "*", name)))
+                matches = [folder / name]
+            elif Path(name).suffix[1:].isalnum() and not (
+                folder in base_folders and name[0] == "*"
+            ):
+                matches = list(folder.glob(re.sub(r"\*+", "*", name)))
             else:  # It would match files that have nothing to do with the task.
-                found = []
-            paths = (Path(os.path.normpath(path)) for path in found)
+                matches = []
+            paths = (Path(os.path.normpath(path)) for path in matches)
             yield from (path for path in paths if path.is_file() and path.suffix != ".py")
 
 

@@ -42,13 +42,13 @@ def with_prefix_free_choices(config: dict[str, Any]) -> dict[str, Any]:
     choices = _as_list(config.get("doc_to_choice"))
     if not (is_init_task and choices and prefix_pair(choices)):
         return config
-    shown = prefix_free(choices)
+    fixed_choices = prefix_free(choices)
     # `load` would otherwise check the YAML's choices, and warn of a fault that is mended.
-    arguments = {**(config.get("dataset_kwargs") or {}), "shown_choices": shown}
-    return {**config, "doc_to_choice": shown, "dataset_kwargs": arguments}
+    arguments = {**(config.get("dataset_kwargs") or {}), "shown_choices": fixed_choices}
+    return {**config, "doc_to_choice": fixed_choices, "dataset_kwargs": arguments}
 
 
-def choices_in(path: Path) -> list[str] | None:
+def read_choices(path: Path) -> list[str] | None:
     """The `doc_to_choice` of a task's YAML. None if it is a template or a function."""
     return _as_list(_read_config(path).get("doc_to_choice")) if path.is_file() else None
 
@@ -60,10 +60,11 @@ def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: 
             f"In {config_source}, `labels` has {len(labels)} entries and `doc_to_choice` has "
             f"{len(choices)}. Give each label one choice, at the same position in both lists."
         )
-    if twice := [choice for choice in choices if choices.count(choice) > 1]:
+    if duplicates := [choice for choice in choices if choices.count(choice) > 1]:
         raise UsageError(
-            f"In {config_source}, `doc_to_choice` has {twice[0]!r} twice, and the second could "
-            "never be predicted. Give each label its own word, or merge the two in your file."
+            f"In {config_source}, `doc_to_choice` has {duplicates[0]!r} twice, and the second "
+            "could never be predicted. Give each label its own word, or merge the two in your "
+            "file."
         )
     for words in (list(labels), prefix_free(labels)):
         if list(choices) != words and sorted(choices) == sorted(words):
@@ -81,12 +82,12 @@ def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: 
 
 def _read_config(path: Path) -> dict[str, Any]:
     """A task's YAML with those that it includes. BaseLoader reads `!function` as plain text."""
-    own = yaml.load(path.read_bytes(), yaml.BaseLoader)
-    included = own.get("include", [])
+    config_in_file = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    included = config_in_file.get("include", [])
     config: dict[str, Any] = {}
     for name in [included] if isinstance(included, str) else included:
         config.update(_read_config(path.parent / name))
-    return {**config, **own}
+    return {**config, **config_in_file}
 
 
 def _as_list(doc_to_choice: object) -> list[str] | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lm_eval_icl_select.errors import UsageError
 
-HEADER_WITHIN = 50
+MAX_HEADER_ROW = 50
 """The number of lines or rows that are searched for the header."""
 Records = Iterator[tuple[str, list[str]]]
 """Each row's place in the file, such as `row 12`, and its values."""
@@ -41,18 +41,16 @@ class Columns(NamedTuple):
         return len(self.missing_from(cells)), sum(map(bool, cells)) < 2
 
     def indices_in(self, header: Sequence[str]) -> list[int | None]:
-        found = [name.strip() for name in header if name.strip()]
-        if missing := self.missing_from(header) or self._misspelt_in(found):
-            close = get_close_matches(missing[0], found, n=1)
-            raise UsageError(
-                f"{self.path} has no column {missing[0]!r}. It has "
-                f"{', '.join(f'{name[:40]!r}' for name in found[:20]) or 'none'}."
-                f"{f' Did you mean {close[0]!r}?' if close else ' Name one of those.'}"
-            )
-        known = [normalised(name) for name in header]
-        if twice := [name for name in self.names if known.count(normalised(name)) > 1]:
-            raise UsageError(f"{self.path} has two columns called {twice[0]!r}. Rename one.")
-        return [known.index(key) if key in known else None for key in map(normalised, self.names)]
+        present = [name.strip() for name in header if name.strip()]
+        if missing := self.missing_from(header) or self._misspelt_optional(present):
+            listed = ", ".join(repr(name[:40]) for name in present[:20]) or "none"
+            similar = get_close_matches(missing[0], present, n=1)
+            hint = f"Did you mean {similar[0]!r}?" if similar else "Name one of those."
+            raise UsageError(f"{self.path} has no column {missing[0]!r}. It has {listed}. {hint}")
+        keys = [normalised(name) for name in header]
+        if duplicates := [name for name in self.names if keys.count(normalised(name)) > 1]:
+            raise UsageError(f"{self.path} has two columns called {duplicates[0]!r}. Rename one.")
+        return [keys.index(key) if key in keys else None for key in map(normalised, self.names)]
 
     def select(self, header: Sequence[str], rows: Iterable[tuple[int, list[str]]]) -> Records:
         """These columns of the numbered rows below a header."""
@@ -63,9 +61,10 @@ class Columns(NamedTuple):
             if normalised(cells[0]) != names[0] or [*map(normalised, cells)] != names:
                 yield f"row {number}", ["" if index is None else cells[index] for index in indices]
 
-    def _misspelt_in(self, header: Sequence[str]) -> list[str]:
+    def _misspelt_optional(self, header: Sequence[str]) -> list[str]:
         """The optional column, if a header is close to it. It would otherwise be read as blank."""
-        present, wanted = set(map(normalised, header)), set(map(normalised, self.names))
+        present, requested = set(map(normalised, header)), set(map(normalised, self.names))
         last = normalised(self.names[-1])
-        is_near = last not in present and get_close_matches(last, present - wanted, cutoff=0.65)
-        return [self.names[-1]] if self.optional == 1 and is_near else []
+        if self.optional != 1 or last in present:
+            return []
+        return [self.names[-1]] if get_close_matches(last, present - requested, cutoff=0.65) else []

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from lm_eval_icl_select._util.files import first_problem
 from lm_eval_icl_select._util.hashing import digest, sha256_of_file
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data.choices import check_choices, choices_in
-from lm_eval_icl_select.own_data.opening import MAX_BYTES
-from lm_eval_icl_select.own_data.source import DataFile
+from lm_eval_icl_select.own_data.choices import check_choices, read_choices
+from lm_eval_icl_select.own_data.data_file import DataFile
+from lm_eval_icl_select.own_data.file_access import MAX_BYTES
 from lm_eval_icl_select.own_data.splitting import read_splits
 
 
@@ -31,22 +31,24 @@ def load(
     `shown_choices` is given where the task shows other choices than its YAML has.
     """
     try:
-        source = DataFile.model_validate(table)
+        data_file = DataFile.model_validate(table)
     except ValidationError as error:
         raise UsageError(
             f"Correct dataset_kwargs.table in {config_source}. {first_problem(error)}."
         ) from None
-    choices = shown_choices or choices_in(Path(config_source))
+    choices = shown_choices or read_choices(Path(config_source))
     if choices is not None:
-        check_choices(choices, source.labels, config_source)
-    path = Path(config_source).parent / source.path
+        check_choices(choices, data_file.labels, config_source)
+    path = Path(config_source).parent / data_file.path
     is_readable = path.is_file() and path.stat().st_size <= MAX_BYTES
     content_hash = sha256_of_file(path) if is_readable else None
-    return dict(_splits(path, source.model_dump_json(), content_hash))
+    return dict(_cached_splits(path, data_file.model_dump_json(), content_hash))
 
 
 @functools.lru_cache(maxsize=1)  # Each selector is a task of its own, and each asks.
-def _splits(path: Path, settings: str, content_hash: str | None) -> dict[str, datasets.Dataset]:
+def _cached_splits(
+    path: Path, settings: str, content_hash: str | None
+) -> dict[str, datasets.Dataset]:
     return {
         name: datasets.Dataset(rows, fingerprint=digest([settings, content_hash, name]))
         for name, rows in read_splits(path, DataFile.model_validate_json(settings)).items()

@@ -15,7 +15,7 @@ import charset_normalizer
 from lm_eval_icl_select.errors import UsageError
 
 # What Excel and most other programs write. With more candidates, a few accents are misread.
-_DETECTED = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
+_DETECTABLE_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
 _FIX = (
     "Save it as UTF-8, or name its encoding: with --encoding for `init`, and afterwards as "
     "`encoding` in the task's YAML."
@@ -33,7 +33,7 @@ def codec_name(encoding: str) -> str:
 
 def detect_encoding(path: Path, file: IO[bytes]) -> str:
     match = charset_normalizer.from_bytes(
-        file.read(), cp_isolation=_DETECTED, threshold=1, language_threshold=1
+        file.read(), cp_isolation=_DETECTABLE_ENCODINGS, threshold=1, language_threshold=1
     ).best()
     if match is None:
         raise UsageError(f"{path} is not UTF-8, UTF-16 or cp1252 text. {_FIX}")
@@ -61,7 +61,7 @@ def _is_mostly_unicode(file: IO[bytes]) -> bool:
     """A codec such as cp1252 decodes almost any bytes, also those of a file that was saved anew."""
     file.seek(0)
     lines = list(islice((line for line in file if not line.isascii()), 200))
-    unicode = [
+    unicode_lines = [
         line for line in lines if b"\0" in line or line.decode(errors="ignore").encode() == line
     ]
-    return 2 * len(unicode) > len(lines)
+    return 2 * len(unicode_lines) > len(lines)

@@ -11,8 +11,8 @@ from pydantic import BaseModel, field_validator
 
 from lm_eval_icl_select.own_data.columns import Columns, Records
 from lm_eval_icl_select.own_data.encoding import codec_name, detect_encoding, open_text
+from lm_eval_icl_select.own_data.file_access import check_size, open_file
 from lm_eval_icl_select.own_data.formats import delimited, excel, json_text, parquet
-from lm_eval_icl_select.own_data.opening import check_size, open_file
 
 # A file of one column has no delimiter to show, so its suffix decides which is tried first.
 _TEXT_READERS: dict[str, Callable[[TextIO, Columns], Records]] = {
@@ -39,26 +39,26 @@ class ReadOptions(BaseModel, frozen=True, extra="forbid"):
         return codec_name(encoding) if encoding else encoding
 
 
-def detect_options(wanted: Columns, encoding: str | None = None) -> ReadOptions:
+def detect_options(columns: Columns, encoding: str | None = None) -> ReadOptions:
     """The options for a new file. `encoding` is the user's, if they gave one."""
-    with open_file(wanted.path, _SUFFIXES) as (file, suffix):
+    with open_file(columns.path, _SUFFIXES) as (file, suffix):
         if suffix == ".parquet":
             return ReadOptions(class_names=parquet.has_class_names(file))
         if suffix in _WORKBOOKS:
-            return ReadOptions(sheet=excel.find_sheet(file, wanted))
-        return ReadOptions(encoding=encoding or detect_encoding(wanted.path, file))
+            return ReadOptions(sheet=excel.find_sheet(file, columns))
+        return ReadOptions(encoding=encoding or detect_encoding(columns.path, file))
 
 
-def read_columns(wanted: Columns, options: ReadOptions) -> Records:
-    with open_file(wanted.path, _SUFFIXES) as (file, suffix), ExitStack() as stack:
+def read_columns(columns: Columns, options: ReadOptions) -> Records:
+    with open_file(columns.path, _SUFFIXES) as (file, suffix), ExitStack() as stack:
         if suffix == ".parquet":
-            records = parquet.read(file, wanted, options.class_names)
+            records = parquet.read(file, columns, options.class_names)
         elif suffix in _WORKBOOKS:
-            records = excel.read(file, wanted, options.sheet)
+            records = excel.read(file, columns, options.sheet)
         else:
             encoding = options.encoding or "utf-8"
-            text = stack.enter_context(open_text(wanted.path, file, encoding))
-            records = _TEXT_READERS[suffix](text, wanted)
-        for count, (place, values) in enumerate(records, 1):
-            check_size(wanted.path, rows=count)
-            yield place, [value.strip() for value in values]
+            text = stack.enter_context(open_text(columns.path, file, encoding))
+            records = _TEXT_READERS[suffix](text, columns)
+        for count, (location, values) in enumerate(records, 1):
+            check_size(columns.path, rows=count)
+            yield location, [value.strip() for value in values]

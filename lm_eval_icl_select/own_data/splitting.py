@@ -17,15 +17,15 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.core.example import PLACE_COLUMN
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.columns import Columns, normalised
-from lm_eval_icl_select.own_data.findings import Finding, Findings
-from lm_eval_icl_select.own_data.source import (
+from lm_eval_icl_select.own_data.data_file import (
     SPREADSHEET_ERRORS,
     DataFile,
     FileRow,
     as_fraction,
-    entries,
+    read_rows,
 )
-from lm_eval_icl_select.own_data.survey import MAX_RARE_ROWS
+from lm_eval_icl_select.own_data.label_stats import MAX_RARE_ROWS
+from lm_eval_icl_select.own_data.row_warnings import RowIssue, RowWarnings
 
 LABEL_COLUMN = "label"
 _HASH_COLUMN = "row hash"  # Not an identifier, so no input column has this name.
@@ -33,35 +33,35 @@ _NO_LABEL = -1
 _ROWS_PER_BATCH = 50_000
 
 
-def read_splits(path: Path, source: DataFile) -> dict[str, Any]:
+def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
     """An Arrow table for each of `train` and `test`. Doubtful rows are named in the log."""
-    findings = Findings()
-    train, test = _to_arrow(_usable_rows(path, source, findings), source)
+    warnings = RowWarnings()
+    train, test = _to_arrow(_usable_rows(path, data_file, warnings), data_file)
 
-    rows = pa.concat_tables([train, test]).drop_columns(list(source.inputs))  # Copies nothing.
-    hashes, labels = rows[_HASH_COLUMN].to_numpy(), rows[LABEL_COLUMN].to_numpy()
-    is_tested = np.arange(len(rows)) >= len(train)
+    table = pa.concat_tables([train, test]).drop_columns(list(data_file.inputs))  # Copies nothing.
+    hashes, labels = table[_HASH_COLUMN].to_numpy(), table[LABEL_COLUMN].to_numpy()
+    is_tested = np.arange(len(table)) >= len(train)
     is_conflict = np.isin(hashes, _hashes_with_two_labels(hashes, labels))
-    _note_conflicts(rows.filter(is_conflict), source, findings)
-    if source.candidates is None:
-        _note_rare_labels(rows, source, findings)
-    findings.log(path)
+    _warn_of_conflicts(table.filter(is_conflict), data_file, warnings)
+    if data_file.candidates is None:
+        _warn_of_rare_labels(table, data_file, warnings)
+    warnings.log(path)
 
     # A text that would be tested leaves both splits, so that it does not become an example instead.
     is_kept = ~np.isin(hashes, hashes[is_conflict & is_tested])
     tested = np.flatnonzero(is_tested & is_kept)
-    order = _fair_order(hashes[tested].tolist(), labels[tested].tolist(), source.seed)
+    order = _stratified_order(hashes[tested].tolist(), labels[tested].tolist(), data_file.seed)
     test = test.take(tested[order] - len(train))
     if not is_kept[~is_tested].all():  # Filtering copies the rows.
         train = train.filter(is_kept[~is_tested])
     return {"train": train.drop_columns(_HASH_COLUMN), "test": test.drop_columns(_HASH_COLUMN)}
 
 
-def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], source: DataFile) -> list[Any]:
-    texts = [(name, pa.string()) for name in (*source.inputs, PLACE_COLUMN)]
+def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], data_file: DataFile) -> list[Any]:
+    texts = [(name, pa.string()) for name in (*data_file.inputs, PLACE_COLUMN)]
     schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64()), (_HASH_COLUMN, pa.uint64())])
     records = (
-        (*row.inputs, row.place, label, int(row.hash, 16), is_tested)
+        (*row.inputs, row.location, label, int(row.hash, 16), is_tested)
         for row, label, is_tested in rows
     )
     train, test = [], []
@@ -74,30 +74,31 @@ def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], source: DataFile) -> li
 
 
 def _usable_rows(
-    path: Path, source: DataFile, findings: Findings
+    path: Path, data_file: DataFile, warnings: RowWarnings
 ) -> Iterator[tuple[FileRow, int, bool]]:
     """Each row that belongs in a split, with the index of its label and whether it is tested."""
-    indices = {normalised(label): index for index, label in enumerate(source.labels)}
-    has_labels, candidates = source.candidates is None, set(source.candidates or ())
-    wanted = Columns(path, [*source.inputs.values(), source.label], optional=0 if has_labels else 1)
-    for entry in entries(wanted, source, source.seed):
-        if not any(entry.inputs):
-            findings.add(Finding.NO_INPUT, entry.place)
+    indices = {normalised(label): index for index, label in enumerate(data_file.labels)}
+    has_labels, candidates = data_file.candidates is None, set(data_file.candidates or ())
+    names = [*data_file.inputs.values(), data_file.label]
+    columns = Columns(path, names, optional=0 if has_labels else 1)
+    for row in read_rows(columns, data_file, data_file.seed):
+        if not any(row.inputs):
+            warnings.add(RowIssue.NO_INPUT, row.location)
             continue
-        label = indices.get(normalised(entry.label), _NO_LABEL)
+        label = indices.get(normalised(row.label), _NO_LABEL)
         if label != _NO_LABEL:
-            if errors := SPREADSHEET_ERRORS.intersection([*entry.inputs, entry.label]):
-                findings.add(Finding.ERROR_KEPT, f"{entry.place} ({min(errors)})")
-        elif entry.label in SPREADSHEET_ERRORS:
-            findings.add(Finding.ERROR_LABEL, f"{entry.place} ({entry.label})")
-        elif entry.label:
-            raise _unknown_label(path, entry, source)
+            if errors := SPREADSHEET_ERRORS.intersection([*row.inputs, row.label]):
+                warnings.add(RowIssue.ERROR_KEPT, f"{row.location} ({min(errors)})")
+        elif row.label in SPREADSHEET_ERRORS:
+            warnings.add(RowIssue.ERROR_LABEL, f"{row.location} ({row.label})")
+        elif row.label:
+            raise _unknown_label_error(path, row, data_file)
         elif has_labels:
-            findings.add(Finding.NO_LABEL, entry.place)
-        if entry.hash in candidates:
-            yield entry, label, False
+            warnings.add(RowIssue.NO_LABEL, row.location)
+        if row.hash in candidates:
+            yield row, label, False
         elif label != _NO_LABEL:
-            yield entry, label, not has_labels or source.is_tested(entry.hash, label)
+            yield row, label, not has_labels or data_file.is_tested(row.hash, label)
 
 
 def _hashes_with_two_labels(
@@ -109,7 +110,7 @@ def _hashes_with_two_labels(
     return np.unique(hashes[1:][(hashes[1:] == hashes[:-1]) & (labels[1:] != labels[:-1])])
 
 
-def _fair_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list[int]:
+def _stratified_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list[int]:
     """Row indices in a seeded order, every prefix of which is a stratified sample.
 
     Each label's rows are shuffled, then spread evenly over the order from a random offset. Without
@@ -128,28 +129,29 @@ def _fair_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list
     return sorted(positions, key=positions.__getitem__)
 
 
-def _note_conflicts(conflicts: Any, source: DataFile, findings: Findings) -> None:
-    places: dict[int, dict[int, str]] = defaultdict(dict)
+def _warn_of_conflicts(conflicts: Any, data_file: DataFile, warnings: RowWarnings) -> None:
+    locations: dict[int, dict[int, str]] = defaultdict(dict)
     for row in conflicts.to_pylist():
         if row[LABEL_COLUMN] != _NO_LABEL:
-            places[row[_HASH_COLUMN]].setdefault(row[LABEL_COLUMN], row[PLACE_COLUMN])
-    for by_label in places.values():
-        named = (f"{place} ({source.labels[label]})" for label, place in by_label.items())
-        findings.add(Finding.CONFLICT, " and ".join(named))
+            locations[row[_HASH_COLUMN]].setdefault(row[LABEL_COLUMN], row[PLACE_COLUMN])
+    for by_label in locations.values():
+        rows = (f"{location} ({data_file.labels[label]})" for label, location in by_label.items())
+        warnings.add(RowIssue.CONFLICT, " and ".join(rows))
 
 
-def _note_rare_labels(rows: Any, source: DataFile, findings: Findings) -> None:
-    labels = rows[LABEL_COLUMN].to_numpy()
+def _warn_of_rare_labels(table: Any, data_file: DataFile, warnings: RowWarnings) -> None:
+    labels = table[LABEL_COLUMN].to_numpy()
     for label, count in enumerate(np.bincount(labels)):
         if 0 < count <= MAX_RARE_ROWS:
-            places = " and ".join(rows[PLACE_COLUMN].filter(labels == label).to_pylist())
-            findings.add(Finding.RARE_LABEL, f"{source.labels[label][:60]!r} in {places}")
+            locations = " and ".join(table[PLACE_COLUMN].filter(labels == label).to_pylist())
+            warnings.add(RowIssue.RARE_LABEL, f"{data_file.labels[label][:60]!r} in {locations}")
 
 
-def _unknown_label(path: Path, entry: FileRow, source: DataFile) -> UsageError:
-    close = get_close_matches(entry.label, source.labels, n=1)
+def _unknown_label_error(path: Path, row: FileRow, data_file: DataFile) -> UsageError:
+    similar = get_close_matches(row.label, data_file.labels, n=1)
+    hint = f" (to {similar[0]}?)" if similar else ""
     return UsageError(
-        f"In {path}, {entry.place} has the label {entry.label[:60]!r}, which is not one of "
-        f"{', '.join(source.labels)}. Correct it{f' (to {close[0]}?)' if close else ''}, or add it "
-        "at the end of both `labels` and `doc_to_choice` in the task's YAML."
+        f"In {path}, {row.location} has the label {row.label[:60]!r}, which is not one of "
+        f"{', '.join(data_file.labels)}. Correct it{hint}, or add it at the end of both `labels` "
+        "and `doc_to_choice` in the task's YAML."
     )

@@ -35,8 +35,8 @@ class Flags(BaseModel, frozen=True):
     @classmethod
     def of(cls, model: ModelSpec, spec: ScoreSpec, earlier: Flags | None) -> Flags:
         previous = [earlier.encoder, *earlier.earlier_encoders] if earlier else []
-        given = [spec.encoder, *previous]
-        encoders = [name for name in dict.fromkeys(given) if name and name != DEFAULT_ENCODER]
+        names = [spec.encoder, *previous]
+        encoders = [name for name in dict.fromkeys(names) if name and name != DEFAULT_ENCODER]
         return cls(
             model=model.model,
             model_args=dict.fromkeys(filter(is_argument_name, model.model_args))
@@ -77,8 +77,10 @@ def encoder_path(path: Path, name: str | None) -> str | None:
     A score file has only the name of a local folder, and not its path.
     """
     flags = last_flags(path)
-    given = [flags.encoder, *flags.earlier_encoders] if flags and flags.encoder else []
-    return next((found for found in given if name in (None, Path(found).resolve().name)), name)
+    names = [flags.encoder, *flags.earlier_encoders] if flags and flags.encoder else []
+    return next(
+        (encoder for encoder in names if name in (None, Path(encoder).resolve().name)), name
+    )
 
 
 def write_flags(path: Path, flags: Flags) -> None:

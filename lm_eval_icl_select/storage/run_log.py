@@ -27,8 +27,8 @@ from lm_eval_icl_select.errors import (
 
 FORMAT = 1
 # A reader locks the log for one measurement at a time, so only a fault takes this long.
-_BUSY_SECONDS = 60
-_LONGEST_GAP = 10_000
+_BUSY_TIMEOUT = 60
+_MAX_MISSING_IN_A_ROW = 10_000
 _SELECT_BODY = "SELECT body FROM measurements WHERE number = ?"
 RunKind = Literal[
     "subsets", "zero_shot", "content_free", "perplexity", "embeddings", "search", "prompts"
@@ -91,7 +91,7 @@ class RunLog:
         return map(self.at, range(min(count, len(self))))
 
     def at(self, number: int) -> Measurement:
-        if (text := self._text(number)) is None:
+        if (text := self._read_json(number)) is None:
             raise DamagedMeasurementError(
                 f"Measurement {number} in the run log {self.path} is damaged. Run its icl-select "
                 "score command again, which keeps the others and repeats only that one."
@@ -101,7 +101,7 @@ class RunLog:
 
     def damaged(self) -> list[int]:
         """The numbers of the measurements that fail their checksum or are missing."""
-        return [number for number in range(len(self)) if self._text(number) is None]
+        return [number for number in range(len(self)) if self._read_json(number) is None]
 
     def intact(self) -> Iterator[tuple[int, Measurement]]:
         """The other measurements, with their numbers."""
@@ -125,7 +125,7 @@ class RunLog:
         rows = enumerate((zlib.compress(text.encode()) for text in texts), first_number)
         self._connection.executemany("INSERT OR REPLACE INTO measurements VALUES (?, ?)", rows)
 
-    def _text(self, number: int) -> bytes | None:
+    def _read_json(self, number: int) -> bytes | None:
         with _reading(self.path):
             row = self._connection.execute(_SELECT_BODY, (number,)).fetchone()
         try:
@@ -143,7 +143,7 @@ def extend_log(path: Path, header: RunHeader, wait: bool = False) -> Iterator[Ru
     with locked(path, wait):
         _salvage(path, header)
         with writing(path):
-            connection = sqlite3.connect(path, timeout=_BUSY_SECONDS)
+            connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT)
         with closing(connection):
             stored = _read_header(path, connection)
             if stored is None:
@@ -163,7 +163,7 @@ def read_log(path: Path) -> Iterator[RunLog | None]:
         yield None
         return
     with _reading(path):
-        connection = sqlite3.connect(path, timeout=_BUSY_SECONDS)
+        connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT)
     with closing(connection):
         header = _read_header(path, connection)
         yield RunLog(path, connection, header) if header else None
@@ -180,23 +180,23 @@ def _salvage(path: Path, header: RunHeader) -> None:
     """If pages of the database are damaged, move the measurements on the others to a new one."""
     if not path.is_file():
         return
-    with _reading(path), closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as old:
+    with _reading(path), closing(sqlite3.connect(path, timeout=_BUSY_TIMEOUT)) as old:
         old.execute("PRAGMA writable_schema = ON")  # SQLite then opens a truncated file too.
         stored = _read_header(path, old)
-        if stored is None or stored.id != header.id or _is_sound(old):
+        if stored is None or stored.id != header.id or _passes_integrity_check(old):
             return
-        draft = path.with_suffix(".tmp")
-        draft.unlink(missing_ok=True)
-        with writing(draft), closing(sqlite3.connect(draft)) as new:
-            _create(draft, new, header)
+        temporary = path.with_suffix(".tmp")
+        temporary.unlink(missing_ok=True)
+        with writing(temporary), closing(sqlite3.connect(temporary)) as new:
+            _create(temporary, new, header)
             with new:
                 new.executemany("INSERT INTO measurements VALUES (?, ?)", _readable_rows(old))
     with writing(path):
         shutil.copyfile(path, path.with_suffix(".damaged"))
-        draft.replace(path)
+        temporary.replace(path)
 
 
-def _is_sound(connection: sqlite3.Connection) -> bool:
+def _passes_integrity_check(connection: sqlite3.Connection) -> bool:
     try:
         return bool(connection.execute("PRAGMA quick_check(1)").fetchone() == ("ok",))
     except sqlite3.DatabaseError as error:
@@ -207,7 +207,7 @@ def _is_sound(connection: sqlite3.Connection) -> bool:
 
 def _readable_rows(connection: sqlite3.Connection) -> Iterator[tuple[int, bytes]]:
     number = last_read = 0
-    while number - last_read < _LONGEST_GAP:
+    while number - last_read < _MAX_MISSING_IN_A_ROW:
         with suppress(sqlite3.DatabaseError):
             if row := connection.execute(_SELECT_BODY, (number,)).fetchone():
                 last_read = number

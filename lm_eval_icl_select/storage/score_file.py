@@ -133,7 +133,7 @@ class ScoreFile(BaseModel, frozen=True):
     """False for a file that `compare` made, which never takes the place of another."""
 
     @model_validator(mode="after")
-    def _holds_the_pool(self) -> ScoreFile:
+    def _check_examples(self) -> ScoreFile:
         ids, ordered = {example.id for example in self.examples}, self.ordered_set or []
         if len(ids) < len(self.examples):
             raise ValueError("an example is listed twice")
@@ -146,7 +146,9 @@ class ScoreFile(BaseModel, frozen=True):
     @property
     def picks_hash(self) -> str:
         """Equal for files that give the same prompts at the same cost, whenever they were made."""
-        examples = [(one.id, one.answer, one.score is None) for one in self.examples]
+        examples = [
+            (example.id, example.answer, example.score is None) for example in self.examples
+        ]
         return digest(
             [examples, self.ordered_set, self.made.runs, self.made.tokens, self.made.complete]
         )
@@ -233,7 +235,7 @@ class ScoreFile(BaseModel, frozen=True):
     @property
     def by_id(self) -> dict[str, float]:
         """The scores of the examples that have one."""
-        return {one.id: one.score for one in self.examples if one.score is not None}
+        return {example.id: example.score for example in self.examples if example.score is not None}
 
     @property
     def method(self) -> str:

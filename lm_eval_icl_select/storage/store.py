@@ -79,19 +79,20 @@ class Store:
         If `scores.is_chosen`, they become the task's file in use.
         """
         files = self.score_files(scores.task, scores.identity, skip_damaged=True)
-        own = [file for file in files if file.scores.identity.same_as(scores.identity)]
-        content = [scores.experiment, scores.length]
-        same = next((f for f in own if [f.scores.experiment, f.scores.length] == content), None)
-        if same and (not scores.is_chosen or (same is own[0] and same.scores.is_chosen)):
-            place = {"created": same.scores.created, "is_chosen": same.scores.is_chosen}
-            scores = scores.model_copy(update=place)
+        files = [file for file in files if file.scores.identity.same_as(scores.identity)]
+        key = [scores.experiment, scores.length]
+        matches = (file for file in files if [file.scores.experiment, file.scores.length] == key)
+        same = next(matches, None)
+        if same and (not scores.is_chosen or (same is files[0] and same.scores.is_chosen)):
+            precedence = {"created": same.scores.created, "is_chosen": same.scores.is_chosen}
+            scores = scores.model_copy(update=precedence)
             return same if scores == same.scores else write_scores(same.path, scores)
-        if own:
+        if files:
             # Another file may come from a machine whose clock is ahead.
-            latest = max(file.scores.created for file in own) + timedelta(microseconds=1)
+            latest = max(file.scores.created for file in files) + timedelta(microseconds=1)
             scores = scores.model_copy(update={"created": max(scores.created, latest)})
         folder = self.root / "scores" / _model_folder(scores.identity) / file_name(scores.task)
-        name = f"k{scores.num_fewshot}-{digest(content)[:8]}.json"
+        name = f"k{scores.num_fewshot}-{digest(key)[:8]}.json"
         return write_scores(same.path if same else folder / name, scores)
 
     def score_files(
@@ -101,18 +102,18 @@ class Store:
 
         An unreadable one raises if it may be `model`'s, so that no other silently takes its place.
         """
-        own_name, _, own_key = (_model_folder(model) if model else "").rpartition("-")
-        found = []
+        model_name, _, model_key = (_model_folder(model) if model else "").rpartition("-")
+        files = []
         for path in self._glob("scores/*/", task, "/[!.]*.json"):
             try:
-                found.append(read_scores(path))
+                files.append(read_scores(path))
             except IclSelectError as error:
                 name, _, key = path.parents[1].name.rpartition("-")
-                may_be_own = model is None or name == own_name or key == own_key
-                if may_be_own and (not skip_damaged or isinstance(error, NewerFormatError)):
+                may_be_of_model = model is None or name == model_name or key == model_key
+                if may_be_of_model and (not skip_damaged or isinstance(error, NewerFormatError)):
                     raise
-        own = (file for file in found if file.scores.task == task)
-        return sorted(own, key=lambda file: (file.scores.precedence, file.path), reverse=True)
+        of_task = (file for file in files if file.scores.task == task)
+        return sorted(of_task, key=lambda file: (file.scores.precedence, file.path), reverse=True)
 
     def _in_logs(self, model: ModelIdentity, template: str, ending: str) -> Path:
         return self.root / "logs" / _model_folder(model) / f"{file_name(template)}{ending}"

@@ -25,7 +25,7 @@ from lm_eval_icl_select.task_code.imports import (
     module_variables_of,
 )
 
-Dotted = tuple[str, ...]
+DottedName = tuple[str, ...]
 """A name and the attributes that are read from it."""
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -43,10 +43,10 @@ def code_hash(values: object) -> str | None:
     for value in _callables(values):
         code.add_callable(value)
     code.add_side_effects()
-    if not code.statements - code.own_source:
+    if not code.statements - code.entry_statements:
         return None
     definitions = [
-        [name, [_plain(node) for node in nodes if node not in code.own_source]]
+        [name, [_as_json(node) for node in nodes if node not in code.entry_statements]]
         for name, nodes in code.definitions.values()
     ]
     return digest([sorted({*map(digest, definitions)}), sorted(code.imported)])
@@ -93,11 +93,11 @@ class _UsedCode:
 
     def __init__(self) -> None:
         self.statements: set[ast.stmt] = set()
-        self.own_source: set[ast.stmt] = set()
+        self.entry_statements: set[ast.stmt] = set()
         self.definitions: dict[object, tuple[str, list[ast.stmt]]] = {}
-        self.imported: set[tuple[str, Dotted]] = set()
+        self.imported: set[tuple[str, DottedName]] = set()
         self._modules: dict[Path, _Module] = {}
-        self._seen: set[tuple[Path, Dotted]] = set()
+        self._seen: set[tuple[Path, DottedName]] = set()
 
     def add_callable(self, value: Any) -> None:
         target = inspect.unwrap(value)
@@ -110,7 +110,7 @@ class _UsedCode:
                 self._add_name(module, (name,))
             if has_source and name == definition.__qualname__:
                 nodes = _statements_of(module, definition)
-                self.own_source.update(nodes)
+                self.entry_statements.update(nodes)
                 for node in nodes:
                     self._add_statement(module, node)
                 if value is target or getattr(nodes[0] if nodes else None, "decorator_list", None):
@@ -144,7 +144,7 @@ class _UsedCode:
             self._modules[path] = _Module(path)
         return self._modules[path]
 
-    def _add_name(self, module: _Module, dotted: Dotted) -> None:
+    def _add_name(self, module: _Module, dotted: DottedName) -> None:
         """An empty `dotted` stands for the whole module."""
         if (module.file.path, dotted) in self._seen:
             return
@@ -170,7 +170,7 @@ class _UsedCode:
         for path, _ in module.file.loaded_by_name(node):
             self._add_name(self._module(path), ())
 
-    def _follow_imports(self, module: _Module, imports: list[Import], dotted: Dotted) -> None:
+    def _follow_imports(self, module: _Module, imports: list[Import], dotted: DottedName) -> None:
         for imported in imports:
             if imported.name == "*":
                 target = imported.target + dotted
@@ -179,8 +179,8 @@ class _UsedCode:
                 self.imported.add((imported.name, imported.target))
             else:
                 continue
-            for path, used in module.file.resolve(target, imported.level):
-                self._add_name(self._module(path), target[used:])
+            for path, depth in module.file.resolve(target, imported.level):
+                self._add_name(self._module(path), target[depth:])
 
 
 def _namespace_of(definition: Any) -> Mapping[str, Any]:
@@ -232,9 +232,9 @@ def _bound_names(node: ast.AST) -> set[str]:
     return {name for child in ast.iter_child_nodes(node) for name in _bound_names(child)}
 
 
-def _free_names(node: ast.AST) -> set[Dotted]:
+def _free_names(node: ast.AST) -> set[DottedName]:
     """The names that a node reads from the module or from an import."""
-    attributes: Dotted = ()
+    attributes: DottedName = ()
     while isinstance(node, ast.Attribute):
         attributes = (node.attr, *attributes)
         node = node.value
@@ -259,14 +259,14 @@ def _free_names(node: ast.AST) -> set[Dotted]:
     return names
 
 
-def _plain(node: object) -> object:
+def _as_json(node: object) -> object:
     """A syntax tree with no docstrings. `ast.dump` would differ between Python versions."""
     if isinstance(node, list):
-        return [_plain(item) for item in node if not _is_docstring(item)]
+        return [_as_json(item) for item in node if not _is_docstring(item)]
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.AST):
-        fields = {name: _plain(value) for name, value in ast.iter_fields(node) if value}
+        fields = {name: _as_json(value) for name, value in ast.iter_fields(node) if value}
         return [type(node).__name__, fields]
     return node
 

@@ -104,15 +104,15 @@ class SourceFile:
             location, start = top_level, 1
         else:
             return []
-        found = []
-        for used in range(start, len(target) + 1):
-            if used > start:
-                location = location / target[used - 1]
+        files = []
+        for depth in range(start, len(target) + 1):
+            if depth > start:
+                location = location / target[depth - 1]
             if (file := _module_file(location)) and is_task_code(file):
-                found.append((file.resolve(), used))
+                files.append((file.resolve(), depth))
             if not location.is_dir():
                 break
-        return found
+        return files
 
     def loaded_by_name(self, node: ast.AST) -> list[ImportedFile]:
         """The files that `node` loads through `importlib`, by a literal module or file name."""
@@ -155,8 +155,8 @@ class SourceFile:
 
     def _files_along(self, target: tuple[str, ...], level: int) -> list[ImportedFile]:
         return [
-            ImportedFile(path, None if level else import_folder_of(path, used))
-            for path, used in self.resolve(target, level)
+            ImportedFile(path, None if level else import_folder_of(path, depth))
+            for path, depth in self.resolve(target, level)
         ]
 
     def _find_top_level(self, name: str) -> Path | None:

@@ -17,8 +17,8 @@ from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.harness.loading import load_tasks
 from lm_eval_icl_select.own_data.columns import Columns
+from lm_eval_icl_select.own_data.data_file import read_rows
 from lm_eval_icl_select.own_data.reading import ReadOptions
-from lm_eval_icl_select.own_data.source import entries
 from tests.support.models import in_memory, tiny_model
 from tests.support.plain import requests_of
 
@@ -203,5 +203,5 @@ def test_a_label_changed_in_the_file_makes_the_scores_stale():
 
 def test_a_rows_hash_never_changes_because_users_splits_depend_on_it():
     save([["Late  AGAIN", "a"]])
-    (entry,) = entries(Columns(Path("tickets.csv"), ["text", "category"]), ReadOptions(), 42)
+    (entry,) = read_rows(Columns(Path("tickets.csv"), ["text", "category"]), ReadOptions(), 42)
     assert entry.hash == hashlib.sha256(b'"42\\nlate again"').hexdigest()[:16]

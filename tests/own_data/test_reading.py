@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data import opening
+from lm_eval_icl_select.own_data import file_access
 from lm_eval_icl_select.own_data.columns import Columns
 from lm_eval_icl_select.own_data.reading import detect_options, read_columns
 
@@ -216,7 +216,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, name, content, mes
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "big.csv").open("wb") as file:
         file.write(b"\xff")
-        file.truncate(opening.MAX_BYTES + 1)
+        file.truncate(file_access.MAX_BYTES + 1)
     with pytest.raises(UsageError, match="past the limit"):
         read(tmp_path / "big.csv")
 
@@ -229,7 +229,7 @@ def test_the_limit_holds_for_the_decompressed_content(tmp_path, monkeypatch, nam
         "a.zip": as_zip({"a.csv": as_csv(rows)}),
         "a.xlsx": as_workbook(rows=[["text", "kind"], *rows]),
     }[name]
-    monkeypatch.setattr(opening, "MAX_BYTES", 50_000)
-    assert len(content) < opening.MAX_BYTES
+    monkeypatch.setattr(file_access, "MAX_BYTES", 50_000)
+    assert len(content) < file_access.MAX_BYTES
     with pytest.raises(UsageError, match="past the limit"):
         read(tmp_path / name, content)

@@ -9,29 +9,29 @@ from itertools import islice
 from typing import Any, TextIO
 
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data.columns import HEADER_WITHIN, Columns, Records
-from lm_eval_icl_select.own_data.opening import MAX_BYTES
+from lm_eval_icl_select.own_data.columns import MAX_HEADER_ROW, Columns, Records
+from lm_eval_icl_select.own_data.file_access import MAX_BYTES
 
 _QUOTED = re.compile('"(?:[^"]|"")*"')
 
 
-def read(text: TextIO, wanted: Columns, delimiters: str) -> Records:
+def read(text: TextIO, columns: Columns, delimiters: str) -> Records:
     """The first line that names the columns is the header, and gives the delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     candidates = [
-        (wanted.header_rank(cells), number, -sum(map(bool, cells)), delimiter, cells)
-        for number, line in enumerate(islice(text, HEADER_WITHIN), 1)
+        (columns.header_rank(cells), number, -sum(map(bool, cells)), delimiter, cells)
+        for number, line in enumerate(islice(text, MAX_HEADER_ROW), 1)
         for delimiter in delimiters
         for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     ]
     _, number, _, delimiter, header = min(
         candidates, key=lambda candidate: candidate[:3], default=(0, 0, 0, ",", [])
     )
-    return wanted.select(header, _rows(text, number, len(header), delimiter, wanted))
+    return columns.select(header, _rows(text, number, len(header), delimiter, columns))
 
 
 def _rows(
-    text: TextIO, header_number: int, width: int, delimiter: str, wanted: Columns
+    text: TextIO, header_number: int, width: int, delimiter: str, columns: Columns
 ) -> Iterator[tuple[int, list[str]]]:
     quoting: Any = csv.QUOTE_MINIMAL
     if delimiter == "\t" and _has_bare_quotes(_lines_after(text, header_number), width):
@@ -49,8 +49,9 @@ def _rows(
             number += 1
     except csv.Error as error:
         raise UsageError(
-            f"Cannot read row {number} of {wanted.path}: {error}. A cell that holds {delimiter!r}, "
-            "a quote or a line break must be in quotes, with its own quotes doubled."
+            f"Cannot read row {number} of {columns.path}: {error}. A cell that holds "
+            f"{delimiter!r}, a quote or a line break must be in quotes, with its own quotes "
+            "doubled."
         ) from None
 
 
@@ -61,10 +62,12 @@ def _lines_after(text: TextIO, line_number: int) -> Iterator[str]:
 
 def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:
     """Tab-separated files are often written with no quoting. Each line is then a whole row."""
-    found = False
+    has_bare_quote = False
     for line in filter(str.strip, lines):
         cells = [cell.strip() for cell in line.split("\t")]
         if len(cells) != width:
             return False
-        found = found or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
-    return found
+        has_bare_quote = has_bare_quote or any(
+            '"' in cell and not _QUOTED.fullmatch(cell) for cell in cells
+        )
+    return has_bare_quote

@@ -12,44 +12,44 @@ from openpyxl.utils.escape import unescape
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data.columns import HEADER_WITHIN, Columns, Records
-from lm_eval_icl_select.own_data.opening import check_size
+from lm_eval_icl_select.own_data.columns import MAX_HEADER_ROW, Columns, Records
+from lm_eval_icl_select.own_data.file_access import check_size
 
 
-def read(file: IO[bytes], wanted: Columns, name: str | None) -> Records:
-    name = name or find_sheet(file, wanted)
-    sheets = _visible_sheets(file, wanted)
+def read(file: IO[bytes], columns: Columns, name: str | None) -> Records:
+    name = name or find_sheet(file, columns)
+    sheets = _visible_sheets(file, columns)
     if name not in sheets:
         raise UsageError(
-            f"{wanted.path} has no visible sheet {name!r}. Set `sheet` in the task's YAML to one "
+            f"{columns.path} has no visible sheet {name!r}. Set `sheet` in the task's YAML to one "
             f"of {', '.join(map(repr, sheets))}."
         )
-    number, header = _sheet_header(sheets[name], wanted)
-    return wanted.select(header, islice(_sheet_rows(sheets[name]), number, None))
+    number, header = _sheet_header(sheets[name], columns)
+    return columns.select(header, islice(_sheet_rows(sheets[name]), number, None))
 
 
-def find_sheet(file: IO[bytes], wanted: Columns) -> str:
+def find_sheet(file: IO[bytes], columns: Columns) -> str:
     """The first sheet that has the columns, or else the nearest to that."""
-    sheets, every_column = _visible_sheets(file, wanted), wanted._replace(optional=0)
-    headers = {name: _sheet_header(sheet, wanted)[1] for name, sheet in sheets.items()}
-    ranked = sorted(headers, key=lambda name: every_column.header_rank(headers[name]))
-    if others := [name for name in ranked[1:] if not wanted.missing_from(headers[name])]:
+    sheets, all_required = _visible_sheets(file, columns), columns._replace(optional=0)
+    headers = {name: _sheet_header(sheet, columns)[1] for name, sheet in sheets.items()}
+    ranked = sorted(headers, key=lambda name: all_required.header_rank(headers[name]))
+    if others := [name for name in ranked[1:] if not columns.missing_from(headers[name])]:
         logger.warning(
-            f"{wanted.path.name}: only the sheet {ranked[0]!r} is read. To use the rows of "
+            f"{columns.path.name}: only the sheet {ranked[0]!r} is read. To use the rows of "
             f"{', '.join(map(repr, others))} too, move them into it."
         )
     return ranked[0]
 
 
-def _visible_sheets(file: IO[bytes], wanted: Columns) -> dict[str, Any]:
-    check_size(wanted.path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()))
+def _visible_sheets(file: IO[bytes], columns: Columns) -> dict[str, Any]:
+    check_size(columns.path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()))
     book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
 
 
-def _sheet_header(sheet: Any, wanted: Columns) -> tuple[int, list[str]]:
-    rows = islice(_sheet_rows(sheet), HEADER_WITHIN)
-    return min(rows, key=lambda row: wanted.header_rank(row[1]), default=(0, []))
+def _sheet_header(sheet: Any, columns: Columns) -> tuple[int, list[str]]:
+    rows = islice(_sheet_rows(sheet), MAX_HEADER_ROW)
+    return min(rows, key=lambda row: columns.header_rank(row[1]), default=(0, []))
 
 
 def _sheet_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:

@@ -10,21 +10,21 @@ from typing import Any, TextIO
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.columns import Columns, Records, normalised
 
-_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-def read(text: TextIO, wanted: Columns) -> Records:
+def read(text: TextIO, columns: Columns) -> Records:
     try:
-        items = _items(_parse(text.read()), wanted)
+        items = _items(_parse(text.read()), columns)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise
         text.seek(0)
-        return read_lines(text, wanted)  # As `datasets` saves a .json file.
-    return _from_objects(((f"item {n}", item) for n, item in enumerate(items, 1)), wanted)
+        return read_lines(text, columns)  # As `datasets` saves a .json file.
+    return _from_objects(((f"item {n}", item) for n, item in enumerate(items, 1)), columns)
 
 
-def read_lines(text: TextIO, wanted: Columns) -> Records:
+def read_lines(text: TextIO, columns: Columns) -> Records:
     def objects() -> Iterator[tuple[str, Any]]:
         for number, line in enumerate(text, 1):
             try:
@@ -32,14 +32,14 @@ def read_lines(text: TextIO, wanted: Columns) -> Records:
                     yield f"line {number}", _parse(line)
             except json.JSONDecodeError as error:
                 raise UsageError(
-                    f"Line {number} of {wanted.path} is not JSON ({error.msg}). Each line must be "
+                    f"Line {number} of {columns.path} is not JSON ({error.msg}). Each line must be "
                     "one whole object. A list of objects belongs in a .json file."
                 ) from None
 
-    return _from_objects(objects(), wanted)
+    return _from_objects(objects(), columns)
 
 
-def _items(data: Any, wanted: Columns) -> Iterable[Any]:
+def _items(data: Any, columns: Columns) -> Iterable[Any]:
     """The rows of a JSON document. The comments name the `orient` of pandas' `to_json`."""
     if isinstance(data, list):  # records
         return data
@@ -57,30 +57,39 @@ def _items(data: Any, wanted: Columns) -> Iterable[Any]:
         return (dict(zip(data, row, strict=True)) for row in zip(*lists, strict=True))
     if not parts or not all(isinstance(part, dict) for part in parts):
         raise UsageError(
-            f"{wanted.path} must hold a list of objects, one for each row. Save it so."
+            f"{columns.path} must hold a list of objects, one for each row. Save it so."
         )
-    if len(wanted.missing_from(parts[0])) < len(wanted.missing_from(data)):  # index
+    if len(columns.missing_from(parts[0])) < len(columns.missing_from(data)):  # index
         return parts
     index = dict.fromkeys(key for part in parts for key in part)  # columns
     return ({name: column.get(key) for name, column in data.items()} for key in index)
 
 
-def _from_objects(objects: Iterable[tuple[str, Any]], wanted: Columns) -> Records:
-    lenient = wanted._replace(optional=len(wanted.names) + 1)  # One object may lack any key.
-    layouts: dict[tuple[str, ...], list[int | None]] = {}
-    for place, item in objects:
+def _from_objects(objects: Iterable[tuple[str, Any]], columns: Columns) -> Records:
+    lenient = columns._replace(optional=len(columns.names) + 1)  # One object may lack any key.
+    indices_by_keys: dict[tuple[str, ...], list[int | None]] = {}
+    for location, item in objects:
         if not isinstance(item, dict):
-            raise UsageError(f"In {wanted.path}, {place} is not an object with keys. Correct it.")
+            raise UsageError(
+                f"In {columns.path}, {location} is not an object with keys. Correct it."
+            )
         keys, values = tuple(item), list(item.values())
-        if keys not in layouts:
-            layouts[keys] = lenient.indices_in(keys)
-        cells = ["" if index is None else values[index] for index in layouts[keys]]
-        if any(isinstance(cell, str) and _HALF_CHARACTER.search(cell) for cell in cells):
-            raise UsageError(f"In {wanted.path}, {place} has half of an emoji's escape. Delete it.")
+        if keys not in indices_by_keys:
+            indices_by_keys[keys] = lenient.indices_in(keys)
+        cells = ["" if index is None else values[index] for index in indices_by_keys[keys]]
+        if any(isinstance(cell, str) and _LONE_SURROGATE.search(cell) for cell in cells):
+            raise UsageError(
+                f"In {columns.path}, {location} has half of an emoji's escape. Delete it."
+            )
         if any(isinstance(cell, list | dict) for cell in cells):
-            raise UsageError(f"In {wanted.path}, {place} has a list or an object. Flatten it.")
-        yield place, [json.dumps(cell) if isinstance(cell, bool) else cell or "" for cell in cells]
-    wanted.indices_in([*{normalised(key): key for keys in layouts for key in keys}.values()])
+            raise UsageError(f"In {columns.path}, {location} has a list or an object. Flatten it.")
+        yield (
+            location,
+            [json.dumps(cell) if isinstance(cell, bool) else cell or "" for cell in cells],
+        )
+    columns.indices_in(
+        [*{normalised(key): key for keys in indices_by_keys for key in keys}.values()]
+    )
 
 
 def _parse(text: str) -> Any:

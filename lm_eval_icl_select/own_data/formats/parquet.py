@@ -9,22 +9,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lm_eval_icl_select.own_data.columns import Columns, Records
-from lm_eval_icl_select.own_data.opening import check_size
+from lm_eval_icl_select.own_data.file_access import check_size
 
 
-def read(file: IO[bytes], wanted: Columns, class_names: bool) -> Records:
+def read(file: IO[bytes], columns: Columns, class_names: bool) -> Records:
     table = pq.ParquetFile(file)
     groups = map(table.metadata.row_group, range(table.metadata.num_row_groups))
-    check_size(wanted.path, sum(group.total_byte_size for group in groups), table.metadata.num_rows)
+    check_size(
+        columns.path, sum(group.total_byte_size for group in groups), table.metadata.num_rows
+    )
     header, number = table.schema_arrow.names, 0
     classes = _class_names(table.schema_arrow) if class_names else {}
-    names = [None if index is None else header[index] for index in wanted.indices_in(header)]
+    names = [None if index is None else header[index] for index in columns.indices_in(header)]
     for batch in table.iter_batches(columns=[name for name in names if name]):
         blank = [""] * len(batch)
-        columns = [
-            _column_text(batch[name], classes.get(name)) if name else blank for name in names
-        ]
-        for cells in zip(*columns, strict=True):
+        texts = [_column_text(batch[name], classes.get(name)) if name else blank for name in names]
+        for cells in zip(*texts, strict=True):
             number += 1
             yield f"row {number}", list(cells)
 

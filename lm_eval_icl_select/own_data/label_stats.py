@@ -13,7 +13,7 @@ import numpy as np
 
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.columns import normalised
-from lm_eval_icl_select.own_data.source import SPREADSHEET_ERRORS, FileRow, as_fraction
+from lm_eval_icl_select.own_data.data_file import SPREADSHEET_ERRORS, FileRow, as_fraction
 
 MAX_LABELS = 200
 MAX_RARE_ROWS = 2
@@ -24,13 +24,14 @@ _FREE_TEXT = (
     "names the right column. For answers that the model must write, write an lm-eval task with "
     "`output_type: generate_until`, which takes selectors too"
 )
-_TEST_SHARE, _MAX_TEST_ROWS = 1 / 4, 1_000
+_TEST_FRACTION = 1 / 4
+_MAX_TEST_ROWS = 1_000
 
 
-class Survey:
+class LabelStats:
     """The labels of a file, and the hashes of the rows that have each."""
 
-    def __init__(self, path: Path, entries: Iterable[FileRow], choices: Sequence[str]) -> None:
+    def __init__(self, path: Path, rows: Iterable[FileRow], choices: Sequence[str]) -> None:
         self._path = path
         # Both are keyed by the normalised label.
         self._spellings: dict[str, Counter[str]] = defaultdict(Counter)
@@ -40,32 +41,32 @@ class Survey:
         self._labelled_hashes: set[str] = set()
         allowed = set(map(normalised, choices))
         error_values = SPREADSHEET_ERRORS.difference(choices)
-        for entry in entries:
-            if not any(entry.inputs):
+        for row in rows:
+            if not any(row.inputs):
                 continue
-            if not entry.label or entry.label in error_values:
+            if not row.label or row.label in error_values:
                 self.unlabelled += 1
                 if choices:
-                    self._unlabelled_hashes.add(entry.hash)
+                    self._unlabelled_hashes.add(row.hash)
                 continue
-            label = normalised(entry.label)
+            label = normalised(row.label)
             if choices and label not in allowed:
                 raise UsageError(
-                    f"In {path}, {entry.place} has the label {entry.label[:60]!r}, which is not "
+                    f"In {path}, {row.location} has the label {row.label[:60]!r}, which is not "
                     "in --choices. Correct the label, or add it there."
                 )
-            self._spellings[label][entry.label] += 1
-            self._hashes[label].append(as_fraction(entry.hash))
+            self._spellings[label][row.label] += 1
+            self._hashes[label].append(as_fraction(row.hash))
             if choices:
-                self._labelled_hashes.add(entry.hash)
+                self._labelled_hashes.add(row.hash)
             if len(self._hashes) > MAX_LABELS:
                 raise UsageError(
-                    f"{path} has more than {MAX_LABELS} different labels by {entry.place}. "
+                    f"{path} has more than {MAX_LABELS} different labels by {row.location}. "
                     f"{_FREE_TEXT}."
                 )
         if not choices:
-            self._refuse_free_text()
-        self.labels = list(choices) or self._commonest_spellings()
+            self._check_not_free_text()
+        self.labels = list(choices) or self._most_common_spellings()
         self.labelled = sum(map(len, self._hashes.values()))
 
     def counts(self) -> dict[str, int]:
@@ -73,49 +74,51 @@ class Survey:
 
     def test_below(self, test_rows: int | None) -> list[float]:
         """For each label, the hash that puts its share of today's rows in the test set."""
-        default = min(_TEST_SHARE, _MAX_TEST_ROWS / self.labelled)
-        share = test_rows / self.labelled if test_rows else default
-        if share >= 1:
+        default = min(_TEST_FRACTION, _MAX_TEST_ROWS / self.labelled)
+        fraction = test_rows / self.labelled if test_rows else default
+        if fraction >= 1:
             raise UsageError(f"--test must be below the {self.labelled} labelled rows. Lower it.")
-        cuts = []
+        thresholds = []
         for label in self.labels:
             hashes = np.unique(self._hashes[normalised(label)])
-            # Each side gets a row of every label that has two.
-            count = min(max(round(share * len(hashes)), 1), len(hashes) - 1)
-            ends = [0, *hashes[: count + 1]][count : count + 2] if len(hashes) else [share]
-            cuts.append(float(f"{np.mean(ends):.10g}"))
-        return cuts
+            # A label with two or more rows gets at least one in each split.
+            count = min(max(round(fraction * len(hashes)), 1), len(hashes) - 1)
+            # The threshold lies midway between the last test row and the first train row.
+            neighbours = [0, *hashes[: count + 1]][count : count + 2] if len(hashes) else [fraction]
+            thresholds.append(float(f"{np.mean(neighbours):.10g}"))
+        return thresholds
 
     def candidates(self, pool: int) -> list[str]:
         """Unlabelled rows. If the file has no test set yet, half of it is left for one."""
         hashes = self._unlabelled_hashes - self._labelled_hashes
-        most = min(len(hashes), (len(hashes) + len(self._labelled_hashes) + 1) // 2)
-        return heapq.nsmallest(min(pool, most), hashes)
+        max_candidates = min(len(hashes), (len(hashes) + len(self._labelled_hashes) + 1) // 2)
+        return heapq.nsmallest(min(pool, max_candidates), hashes)
 
-    def _refuse_free_text(self) -> None:
+    def _check_not_free_text(self) -> None:
         """Classes recur. Free-text answers are mostly rare, or are numbers spread thinly."""
         counts = [len(hashes) for hashes in self._hashes.values()]
-        rows, rare = sum(counts), [count for count in counts if count <= MAX_RARE_ROWS]
-        # A few typos among many rows are rare labels too, but they are a small share of the rows.
-        is_mostly_rare = len(counts) > 10 and len(rare) > len(counts) / 2 and sum(rare) > rows / 10
+        total, rare = sum(counts), [count for count in counts if count <= MAX_RARE_ROWS]
+        # A few typos are rare labels too, but they make up a small fraction of the rows.
+        is_mostly_rare = len(counts) > 10 and len(rare) > len(counts) / 2 and sum(rare) > total / 10
         numbers = sum(bool(_NUMBER.fullmatch(label)) for label in self._hashes)
-        if is_mostly_rare or (numbers > 20 and rows < 10 * numbers):
+        if is_mostly_rare or (numbers > 20 and total < 10 * numbers):
             raise UsageError(
-                f"{self._path} has {len(counts)} different labels in {rows:,} rows. {_FREE_TEXT}. "
+                f"{self._path} has {len(counts)} different labels in {total:,} rows. {_FREE_TEXT}. "
                 "If they are classes after all, list them in --choices."
             )
 
-    def _commonest_spellings(self) -> list[str]:
-        spelt = [
+    def _most_common_spellings(self) -> list[str]:
+        labels = [
             min(counts, key=lambda text: (-counts[text], text))
             for _, counts in sorted(self._spellings.items())
         ]
-        alike = defaultdict(list)
-        for label in spelt:
-            alike[re.sub(r"[.,]0*$", "", normalised(label))].append(label)
-        if twice := next((same for same in alike.values() if len(same) > 1), None):
-            raise UsageError(
-                f"{self._path} has both the labels {twice[0]!r} and {twice[1]!r}. Write them "
-                "alike, or if they do differ, list all the labels in --choices."
-            )
-        return spelt
+        by_number = defaultdict(list)
+        for label in labels:
+            by_number[re.sub(r"[.,]0*$", "", normalised(label))].append(label)
+        for group in by_number.values():
+            if len(group) > 1:
+                raise UsageError(
+                    f"{self._path} has both the labels {group[0]!r} and {group[1]!r}. Spell them "
+                    "the same, or if they do differ, list all the labels in --choices."
+                )
+        return labels

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from lm_eval_icl_select._util.log import logger
 
-_MAX_NAMED = 20
+_MAX_LISTED = 20
 
 
-class Finding(Enum):
+class RowIssue(Enum):
     NO_INPUT = "Rows with a label but no input are left out"
     NO_LABEL = "Rows with no label are left out"
     ERROR_LABEL = "Rows with a spreadsheet error for a label count as unlabelled"
@@ -23,18 +23,18 @@ class Finding(Enum):
     )
 
 
-class Findings:
+class RowWarnings:
     def __init__(self) -> None:
-        self._counts: Counter[Finding] = Counter()
-        self._named: dict[Finding, list[str]] = defaultdict(list)
+        self._counts: Counter[RowIssue] = Counter()
+        self._locations: dict[RowIssue, list[str]] = defaultdict(list)
 
-    def add(self, finding: Finding, where: str) -> None:
-        self._counts[finding] += 1
-        if self._counts[finding] <= _MAX_NAMED:
-            self._named[finding].append(where)
+    def add(self, issue: RowIssue, location: str) -> None:
+        self._counts[issue] += 1
+        if self._counts[issue] <= _MAX_LISTED:
+            self._locations[issue].append(location)
 
     def log(self, path: Path) -> None:
-        for finding, count in self._counts.items():
-            more = f"; and {count - _MAX_NAMED:,} more" if count > _MAX_NAMED else ""
-            named = "; ".join(self._named[finding])
-            logger.warning("%s: %s. Found %d: %s%s.", path.name, finding.value, count, named, more)
+        for issue, count in self._counts.items():
+            more = f"; and {count - _MAX_LISTED:,} more" if count > _MAX_LISTED else ""
+            listed = "; ".join(self._locations[issue])
+            logger.warning("%s: %s. Found %d: %s%s.", path.name, issue.value, count, listed, more)

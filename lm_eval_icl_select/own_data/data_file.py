@@ -51,19 +51,19 @@ class DataFile(ReadOptions, frozen=True, extra="forbid"):
 class FileRow(NamedTuple):
     """A row of the file."""
 
-    place: str
+    location: str
     inputs: list[str]
     label: str
     hash: str
     """Of the seed and the inputs alone, so repeats of a row share it. It must not change."""
 
 
-def entries(wanted: Columns, options: ReadOptions, seed: int) -> Iterator[FileRow]:
+def read_rows(columns: Columns, options: ReadOptions, seed: int) -> Iterator[FileRow]:
     """The rows that are not blank. The last of the columns is the label's."""
-    for place, (*inputs, label) in read_columns(wanted, options):
+    for location, (*inputs, label) in read_columns(columns, options):
         if label or any(inputs):
             row_hash = digest("\n".join([str(seed), *map(normalised, inputs)]))
-            yield FileRow(place, inputs, label, row_hash)
+            yield FileRow(location, inputs, label, row_hash)
 
 
 def as_fraction(row_hash: str) -> float:

@@ -20,7 +20,7 @@ MAX_BYTES = 2**30
 MAX_ROWS = 5_000_000
 _ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 # RuntimeError is for a zip with a password. KeyError and SyntaxError are for a broken workbook.
-_BAD_FILE = (
+_BAD_FILE_ERRORS = (
     *(OSError, ValueError, EOFError, RuntimeError, KeyError, SyntaxError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowException),
 )
@@ -44,7 +44,7 @@ def open_file(path: Path, suffixes: Sequence[str]) -> Iterator[tuple[IO[bytes], 
                 file.write(block)
             file.seek(0)
             yield file, suffix
-    except _BAD_FILE as error:
+    except _BAD_FILE_ERRORS as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"Cannot read {path}: {cause}. Correct the file or its name.") from None
 
