@@ -1,4 +1,4 @@
-"""The errors that users can act on. Each message names the cause and the next step."""
+"""The exceptions that this package raises. Each message names the cause and the next step."""
 
 from __future__ import annotations
 
@@ -9,19 +9,23 @@ from pathlib import Path
 
 
 class IclSelectError(Exception):
-    """Base of every error this package raises on purpose."""
+    """Base class of every error that this package raises on purpose.
+
+    Catch it to handle them all. Its message is written for the user: `icl-select` prints it and
+    exits with code 1.
+    """
 
 
 class UsageError(IclSelectError):
-    """A name, flag or option that cannot work as given."""
+    """A task name, flag, option or input file is invalid."""
 
 
 class RowError(UsageError):
-    """A task's template fails on a row."""
+    """A task's template cannot render one of its rows."""
 
 
 class ScoresError(IclSelectError):
-    """No score file describes this model, task and prompt."""
+    """A score file is missing, or does not match the model, task and prompt format."""
 
 
 class WindowError(IclSelectError):
@@ -29,18 +33,26 @@ class WindowError(IclSelectError):
 
 
 class ModelError(IclSelectError):
-    """The model failed to load, failed to answer, or gave numbers that cannot be right."""
+    """The model failed to load, failed to answer, or returned invalid numbers."""
 
 
 class WorkerError(IclSelectError):
-    """A process of a distributed run has gone. It ends the command, and not just one task."""
+    """A process of a distributed run has stopped. This ends the command, not only one task."""
 
 
 class StorageError(IclSelectError):
-    """A score file or run log is damaged, too new, in use, or cannot be written."""
+    """A stored file is damaged, too new or in use, or it cannot be written."""
 
 
 class NewerFormatError(StorageError):
+    """A file was written by a newer release of this package, in a format that this one cannot read.
+
+    Args:
+        file: The kind and path of the file, such as `score file runs/k4.json`.
+        version: The file's format version.
+        readable: The newest format version that this release reads.
+    """
+
     def __init__(self, file: str, version: int, readable: int) -> None:
         super().__init__(
             f"The {file} has format {version}, and this release reads up to {readable}. "
@@ -49,7 +61,12 @@ class NewerFormatError(StorageError):
 
 
 class LockError(StorageError):
-    """The file system did not grant a lock. The file itself is sound."""
+    """The file system refused to lock a file. The file itself is not damaged.
+
+    Args:
+        path: The file that could not be locked.
+        cause: The underlying error or its message.
+    """
 
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
@@ -60,11 +77,14 @@ class LockError(StorageError):
 
 
 class DamagedMeasurementError(StorageError):
-    """One measurement in a run log cannot be read. Scoring again repairs the log."""
+    """One measurement in a run log cannot be read. Running `score` again repairs the log."""
 
 
 def is_lock_failure(error: Exception) -> bool:
-    """SQLite reports a lock that the file system refuses as a busy database or an I/O error."""
+    """Return whether `error` is SQLite's report of a lock that the file system refused.
+
+    SQLite reports that as a busy database or as an I/O error.
+    """
     phrases = ("locked", "locking protocol", "I/O error", "unable to open")
     return isinstance(error, sqlite3.OperationalError) and any(
         phrase in str(error) for phrase in phrases
@@ -73,7 +93,7 @@ def is_lock_failure(error: Exception) -> bool:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a full or read-only disk as a `StorageError`."""
+    """Convert a failure to write `path`, such as a full or read-only disk, to a `StorageError`."""
     try:
         yield
     except (OSError, sqlite3.OperationalError) as error:

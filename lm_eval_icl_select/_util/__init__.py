@@ -1,1 +1,1 @@
-"""Helpers that know nothing about few-shot selection: logging, hashing, files and workers."""
+"""Utilities that do not depend on few-shot selection: logging, hashing, files and workers."""

@@ -1,4 +1,4 @@
-"""Read and write the package's JSON files."""
+"""File utilities: versioned JSON, atomic writes and locks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,18 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def parse(content: bytes, model: type[Model], newest_format: int, file: str, fix: str) -> Model:
-    """`file` and `fix` are for the error: what the content is, and what to do if it is damaged."""
+    """Parse versioned JSON into a pydantic model.
+
+    Args:
+        content: The bytes of the file.
+        model: The pydantic class to validate against.
+        newest_format: The highest value of the `format` key that this release reads.
+        file: The kind and path of the file, for error messages.
+        fix: The sentence that tells the user what to do if the file is damaged.
+
+    Raises:
+        StorageError: The content is damaged or has a newer format.
+    """
     try:
         fields = json.loads(content)
         version = fields.get("format") if isinstance(fields, dict) else None
@@ -33,6 +44,7 @@ def parse(content: bytes, model: type[Model], newest_format: int, file: str, fix
 
 
 def read_model(path: Path, model: type[Model], newest_format: int, kind: str, fix: str) -> Model:
+    """Read a JSON file and `parse` it. `kind` names the type of file in error messages."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -41,7 +53,7 @@ def read_model(path: Path, model: type[Model], newest_format: int, kind: str, fi
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """In one step, so that a failed write leaves the old file whole."""
+    """Write a file atomically, so that a failed write leaves the old file intact."""
     temporary = path.with_suffix(f".{os.getpid()}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +69,10 @@ def replace_file(path: Path, content: bytes) -> None:
 
 @contextmanager
 def locked(path: Path, wait: bool) -> Iterator[None]:
-    """Keep other processes from writing to `path`. The lock ends with this process."""
+    """Hold an exclusive lock on `path`. The lock is also released if this process dies.
+
+    If another process holds it, block if `wait` is true, and otherwise raise `StorageError`.
+    """
     lock = FileLock(path.with_suffix(".lock"))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,13 +96,17 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
 
 
 def output_target(output_path: str | Path, *endings: str) -> tuple[Path, Path | None]:
-    """The folder, and the file if it is one: as in lm-eval, if `--output_path` ends like one."""
+    """Interpret `--output_path` as lm-eval does: as a file if it has one of `endings`.
+
+    Returns:
+        The folder, and the file, which is None if the path names a folder.
+    """
     path = Path(output_path).expanduser()
     return (path.parent, path) if path.suffix[1:].lower() in endings else (path, None)
 
 
 def check_writable(folder: Path) -> None:
-    """Fail before the model is loaded, rather than after it has worked."""
+    """Raise `StorageError` unless `folder` is writable. Call this before any costly work."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
@@ -95,6 +114,7 @@ def check_writable(folder: Path) -> None:
 
 
 def first_problem(error: ValueError) -> str:
+    """Describe the first problem of a validation error in one line."""
     if not isinstance(error, ValidationError):
         return str(error)
     problem = error.errors()[0]

@@ -1,7 +1,8 @@
-"""Keep API keys out of files and messages.
+"""Redaction of API keys from files and messages.
 
-Only the model arguments listed here are ever shown, and only the parts of them that cannot be a
-key: one may sit in a URL, or have been typed into the argument before it.
+Only model arguments on an allowlist are ever written or printed. Their values are filtered too,
+because a key may be part of a URL, or may have run into the previous argument through a missing
+comma.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 MASK = "***"
-# Flags files of 0.3.0 took these for secrets, and hold null in place of their values.
+# Release 0.3.0 treated these as secrets, so its flags files hold null for their values.
 SOMETIMES_UNRECORDED = frozenset(
     {
         "api_version", "bnb_4bit_compute_dtype", "bnb_4bit_quant_type",
@@ -28,18 +29,18 @@ SOMETIMES_UNRECORDED = frozenset(
 )  # fmt: skip
 _PUBLIC_ARGUMENTS = SOMETIMES_UNRECORDED | frozenset(
     {
-        # Which model
+        # The model
         "autogptq", "backend", "base_url", "delta", "gguf_file", "gptqmodel", "lora_local_path",
         "model", "peft", "pretrained", "revision", "subfolder", "trust_remote_code",
-        # Its prompts
+        # Prompts and tokenisation
         "add_bos_token", "chat_template_args", "custom_prefix_token_id", "enable_thinking",
         "max_length", "max_model_len", "prefix_token_id", "tokenized_requests", "tokenizer",
         "tokenizer_backend", "tokenizer_mode", "tokenizer_path", "tokenizer_revision",
         "truncation", "use_fast_tokenizer",
-        # Its arithmetic
+        # Numerics
         "attn_implementation", "dtype", "kv_cache_dtype", "load_in_4bit", "load_in_8bit",
         "mixed_precision_dtype", "quantization", "seed", "softmax_dtype",
-        # Where it runs
+        # Hardware and transport
         "batch_size", "cache_dir", "data_parallel_size", "device", "device_map", "dp_size",
         "enforce_eager", "gpu_memory_utilization", "logits_cache", "max_batch_size",
         "max_cpu_memory", "max_lora_rank", "max_memory_per_gpu", "max_retries", "num_concurrent",
@@ -47,7 +48,7 @@ _PUBLIC_ARGUMENTS = SOMETIMES_UNRECORDED | frozenset(
         "verify_certificate",
     }
 )  # fmt: skip
-# Shorter values, such as `true` or `512`, would blank out ordinary words.
+# Masking shorter values, such as `true` or `512`, would also mask ordinary words.
 _MIN_SECRET_LENGTH = 6
 # Local servers take dummy keys such as `ollama`, which may well be the name of their host too.
 _MIN_SECRET_LENGTH_IN_NAME = 10
@@ -85,12 +86,12 @@ _PROVIDER_KEY = re.compile(
 
 
 def without_url_credentials(text: str) -> str:
-    """A model's name, path or URL, without any part that may be a key."""
+    """Return a model's name, path or URL with every part that may be a key removed or masked."""
     return _public_text(text, {})
 
 
 def public_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The model arguments that may be written or printed."""
+    """Return the model arguments that are safe to write or print, with their values filtered."""
     public = {}
     for name, value in arguments.items():
         if name not in _PUBLIC_ARGUMENTS:
@@ -105,12 +106,13 @@ def public_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_argument_name(name: object) -> bool:
+    """Return whether `name` looks like an argument's name, and not like a mistyped API key."""
     looks_like_key = re.search(r"^sk-|[A-Za-z0-9]{20}", str(name))
     return str(name).replace("-", "_").isidentifier() and not looks_like_key
 
 
 def runs_into_another_argument(name: str, value: object) -> bool:
-    """Whether a public argument's value holds what was meant as the next argument."""
+    """Return whether a public argument's value contains what was meant as the next argument."""
     if name not in _PUBLIC_ARGUMENTS or not isinstance(value, str):
         return False
     # A URL's own query has `key=value` pairs too.
@@ -118,7 +120,11 @@ def runs_into_another_argument(name: str, value: object) -> bool:
 
 
 def redact(text: str, arguments: Mapping[str, Any]) -> str:
-    """Make someone else's message, such as a server's, safe to show."""
+    """Mask the secrets in a third party's message, such as a server's error.
+
+    Secrets are taken from the model's `arguments`, from environment variables, and from the known
+    formats of providers' keys.
+    """
     public = public_arguments(arguments)
     secrets = set(_environment_secrets())
     for name, value in arguments.items():
@@ -139,6 +145,7 @@ def redact(text: str, arguments: Mapping[str, Any]) -> str:
 
 
 def _public_text(text: str, arguments: Mapping[str, Any]) -> str:
+    """Filter a string argument: its URLs, any argument that ran into it, and known keys."""
     text = _URL.sub(lambda url: _public_url(url, arguments.get("model")), text)
     if stray := _stray_argument(text):
         text = f"{text[: stray.start()]} {MASK}"
@@ -146,7 +153,7 @@ def _public_text(text: str, arguments: Mapping[str, Any]) -> str:
 
 
 def _public_structure(value: Any, arguments: Mapping[str, Any]) -> Any:
-    """A value such as `chat_template_args`, whose texts are free to hold `a=b`."""
+    """Filter a nested value such as `chat_template_args`, whose strings may contain `a=b`."""
     if isinstance(value, Mapping):
         return {
             name: MASK if _is_secret_name(name) else _public_structure(item, arguments)
@@ -160,6 +167,7 @@ def _public_structure(value: Any, arguments: Mapping[str, Any]) -> Any:
 
 
 def _public_url(url: re.Match[str], model: object = None) -> str:
+    """Return a URL without its login and query, and with unknown path segments masked."""
     segments, previous = [], ""
     for segment in url["path"].split("/"):
         is_known = (
@@ -174,6 +182,7 @@ def _public_url(url: re.Match[str], model: object = None) -> str:
 
 
 def _stray_argument(text: str) -> re.Match[str] | None:
+    """Find another argument or a key inside a value, where a comma was missing or mistyped."""
     stray = _STRAY_ARGUMENT.search(text)
     # A checkpoint's folder may be called `lr=0.1, seed=2`. `Path.exists` raises on long texts.
     return None if stray and os.path.exists(os.path.expanduser(text)) else stray  # noqa: PTH110, PTH111
@@ -204,7 +213,7 @@ def _words(value: object) -> Iterator[str]:
 
 
 def _hidden_parts(value: str, public: str) -> Iterator[str]:
-    """The pieces of `value` that `shown` lacks, as a message might quote each alone."""
+    """Yield each part of `value` that `public` omits, since a message may quote one by itself."""
     yield from (part for part in re.findall(r"[^\s/?&=:;,@#'\"]+", value) if part not in public)
     for url in _URL.finditer(value):
         if url["login"]:  # As it is sent in the Authorization header.

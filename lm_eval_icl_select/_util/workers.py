@@ -1,8 +1,9 @@
-"""The processes that `torchrun` or `accelerate launch` started, or just this one.
+"""Distributed work across the processes that `torchrun` or `accelerate launch` started.
 
-Each loads the model and plans the same work. The first then runs the command, and is the only one
-that touches `--dir`. It hands out one piece of work to each process at a time. A piece is computed
-whole by one of them, so the results do not depend on how many there are.
+Every process loads the model and plans the same work. The main process (rank 0) then runs the
+command, and is the only one that touches `--dir`. It sends each worker one work item at a time. An
+item is computed entirely by one process, so the results do not depend on the number of processes.
+Without a launcher, all work runs in this process.
 """
 
 from __future__ import annotations
@@ -18,13 +19,14 @@ from lm_eval_icl_select.errors import IclSelectError, UsageError, WorkerError
 
 T = TypeVar("T")
 WorkItem = tuple[Hashable, tuple[Any, ...]]
-"""The key of a function that every process has, and its arguments."""
+"""The key of a function that every process has, and the arguments to call it with."""
 
-# The others wait while the first runs a search, which may take days.
+# The workers wait while the main process runs a search, which may take days.
 _TIMEOUT = timedelta(weeks=52)
 
 
 def process_count() -> int:
+    """Return the number of processes that the launcher started, or 1 if there is no launcher."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
@@ -33,13 +35,13 @@ def is_main_process() -> bool:
 
 
 def go_alone() -> None:
-    """Forget the launcher, or loading a model would wait for processes that have left."""
+    """Unset the launcher's variables, so that loading a model does not wait for other processes."""
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)
 
 
 def from_main_process(compute: Callable[[], T]) -> T:
-    """Run `compute` in the first process alone, and give every process its result or error."""
+    """Run `compute` in the main process only, and broadcast its result or error to all."""
     if process_count() == 1:
         return compute()
     import torch.distributed as distributed
@@ -58,18 +60,27 @@ def from_main_process(compute: Callable[[], T]) -> T:
 
 
 class WorkerPool:
+    """A pool of all the launcher's processes, including the main one.
+
+    The main process calls `map` inside `leading()`, and the others call `serve`.
+
+    Args:
+        functions: The functions that work items name by key. Every process must have the same keys.
+        errors: A context manager that converts a function's exception to an `IclSelectError`, which
+            can be sent between processes.
+    """
+
     def __init__(
         self,
         functions: Mapping[Hashable, Callable[..., Any]],
         errors: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`errors` turns whatever a function raises into one of ours, which can be sent."""
         self.size = process_count()
         self._functions, self._errors = functions, errors
         self._group = _process_group() if self.size > 1 else None
 
     def map(self, items: Sequence[WorkItem]) -> list[Any]:
-        """Up to `size` pieces. Each gives its result, or the `IclSelectError` that it raised."""
+        """Run up to `size` items in parallel, and return each one's result or `IclSelectError`."""
         results = []
         try:
             for rank, item in enumerate(items[1:], 1):
@@ -82,13 +93,17 @@ class WorkerPool:
         return results
 
     def serve(self) -> None:
-        """What the other processes do, until the first has ended."""
+        """Run the work items that the main process sends, until it says to stop."""
         while (item := self._receive(0)) is not None:
             self._send(self._run(item), 0)
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """After any other exit the processes may be out of step, and the launcher stops them."""
+        """Wrap the main process's work, and stop the workers when it ends.
+
+        After an exception other than `IclSelectError`, a worker may not be ready to receive, so
+        stopping the workers is left to the launcher.
+        """
         try:
             yield
         except IclSelectError:
@@ -105,7 +120,7 @@ class WorkerPool:
         key, arguments = item
         if key not in self._functions:
             return UsageError(
-                f"Process {os.environ.get('RANK')} did not plan the same work as the first. Give "
+                f"Process {os.environ.get('RANK')} did not plan the same work as process 0. Give "
                 "every machine the same model, task files and data."
             )
         try:
@@ -126,6 +141,7 @@ class WorkerPool:
 
     @contextmanager
     def _communicating(self) -> Iterator[Any]:
+        """Yield `torch.distributed`, and convert a lost connection to a `WorkerError`."""
         import torch.distributed
 
         try:
@@ -140,7 +156,7 @@ class WorkerPool:
 
 @functools.cache
 def _process_group() -> Any:
-    """Only Python objects are sent, so Gloo serves on GPUs too."""
+    """Create the process group. Only Python objects are sent, so Gloo works with GPUs too."""
     import torch.distributed as distributed
 
     if not distributed.is_initialized():

@@ -1,4 +1,4 @@
-"""Write YAML in which every text stays the text that it was."""
+"""A YAML writer that preserves strings exactly and supports lm-eval's `!function` tag."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import yaml
 
 
 class Function(str):
-    """Written with lm-eval's `!function` tag."""
+    """A function's dotted name, which is written with lm-eval's `!function` tag."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -18,7 +18,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    # Only in double quotes do line breaks and outer spaces show, and survive an editor.
+    # Double quotes make line breaks and outer spaces visible, so that they survive editing.
     style = None if text.isprintable() and text == text.strip() else '"'
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
@@ -28,5 +28,6 @@ _Dumper.add_representer(Function, lambda dumper, name: dumper.represent_scalar("
 
 
 def as_yaml(config: Mapping[str, Any], comment: str) -> str:
+    """Return `config` as YAML, in its own key order, below `comment` as a header."""
     body = yaml.dump(dict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
     return "".join(f"# {line}\n" for line in comment.splitlines()) + body

@@ -1,4 +1,4 @@
-"""`icl-select init`."""
+"""The `init` command, which writes an lm-eval task for a user's data file."""
 
 from __future__ import annotations
 
@@ -25,34 +25,54 @@ from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options, rea
 from lm_eval_icl_select.own_data.splitting import LABEL_COLUMN, read_splits
 
 _RESERVED = {LABEL_COLUMN, PLACE_COLUMN, "self", "true", "false", "none", "range", "dict", "loop"}
-# With more labels than this, a blank one is a gap in labelled data.
+# With more labelled rows than this for each blank one, the file counts as labelled.
 _LABELLED_PER_BLANK = 4
 _COMMENT = """An lm-eval task. Edit it freely: `description` is an instruction above the examples,
 `doc_to_text` is the prompt for a row, and `doc_to_choice` is the word for each of `labels`.
-The file is read anew each time, and rows added to it move no other row between the splits."""
+The file is read again by each command. Adding rows moves no other row between the splits."""
 
 
 @dataclass(frozen=True)
 class NewTask:
-    """The task that `init` wrote."""
+    """The result of `init`: a description of the task that it wrote."""
 
     name: str
+    """The task's name, as `--tasks` takes it."""
     path: Path
+    """The YAML file. Pass its folder as `include_path` to use the task."""
     labels: dict[str, int]
-    """Each label's number of rows."""
+    """The number of rows in the file for each label."""
     train: int
+    """The number of rows in the train split, which the pool and the dev set are drawn from."""
     test: int
+    """The number of rows in the test split."""
     is_unlabelled: bool
+    """Whether the file counts as unlabelled: `choices` was given, and 20% or more lack a label."""
     choices: list[str]
-    """The word that the model is shown for each label."""
+    """The text that the model is shown for each label, in the order of `labels`."""
     read_options: ReadOptions
-    """The encoding or the sheet that was read."""
+    """How the file was read: its encoding or its sheet."""
     non_ascii_text: str | None
-    """A cell that shows whether the encoding is right, unless that is Unicode."""
+    """A non-ASCII cell as it was decoded, to check the encoding by. None for a Unicode file."""
 
 
 def init(spec: InitSpec) -> NewTask:
-    """Write a task YAML for the user's file, which is left as it is."""
+    """Write a multiple-choice lm-eval task for a data file. The data file is not changed.
+
+    Args:
+        spec: The file, its input and label columns, and where to write the task's YAML.
+
+    Returns:
+        The new task's name, path, labels and split sizes.
+
+    Raises:
+        UsageError: The YAML already exists, the file cannot be read or lacks a column, it has too
+            few rows or labels, or its labels look like free text.
+        StorageError: The YAML cannot be written.
+
+    Example:
+        >>> task = init(InitSpec("tickets.csv", input="text", label="category"))
+    """
     file, name = Path(spec.file).expanduser(), spec.task_name
     folder, named_file = output_target(spec.output_path or ".", "yaml")
     path = named_file or folder / f"{name}.yaml"
@@ -103,6 +123,7 @@ def init(spec: InitSpec) -> NewTask:
 
 
 def _non_ascii_text(columns: Columns, options: ReadOptions) -> str | None:
+    """Return the first non-ASCII cell of a text file that is not in a Unicode encoding."""
     if options.encoding is None or options.encoding.startswith("utf"):
         return None
     cells = (cell for _, row in read_columns(columns, options) for cell in row)
@@ -117,6 +138,7 @@ def _requested_encoding(spec: InitSpec) -> str | None:
 
 
 def _task_config(name: str, data_file: DataFile, choices: list[str]) -> dict[str, Any]:
+    """Return the content of the task's YAML."""
     table_config = {"path": data_file.path, **data_file.model_dump(exclude_defaults=True)}
     lines = [
         f"{_field_title(column)}: {{{{{variable}}}}}\n"
@@ -128,7 +150,7 @@ def _task_config(name: str, data_file: DataFile, choices: list[str]) -> dict[str
         "description": "",
         "doc_to_text": f"{''.join(lines)}{_field_title(data_file.label)}:",
         "doc_to_choice": choices,
-        # A column's own name, since a template's digits would be read as places among the choices.
+        # A column name and not a template, whose digits lm-eval would read as a choice's index.
         "doc_to_target": LABEL_COLUMN,
         "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
         "metadata": {"version": 1.0, **({"icl_unlabelled": True} if data_file.candidates else {})},
@@ -141,11 +163,12 @@ def _task_config(name: str, data_file: DataFile, choices: list[str]) -> dict[str
 
 
 def _field_title(column: str) -> str:
-    """It goes into a template, where a brace would start code."""
+    """Return a column's title in the prompt. Braces are removed, since they are Jinja syntax."""
     return " ".join(re.sub("[{}_]", " ", column).split()).capitalize() or "Text"
 
 
 def _variable_names(column_names: Sequence[str]) -> list[str]:
+    """Return a distinct, valid Jinja variable name for each column."""
     names: list[str] = []
     for column in column_names:
         name = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", column).lower()).strip("_")

@@ -1,1 +1,1 @@
-"""The types that every other package shares: examples, model identity and command specs."""
+"""The types that all other packages share: examples, model identity and command specs."""

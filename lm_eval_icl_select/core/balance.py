@@ -1,4 +1,4 @@
-"""Draw k examples with their labels in equal numbers, as far as the pool allows."""
+"""Label-balanced sampling of k examples from a pool."""
 
 from __future__ import annotations
 
@@ -12,9 +12,16 @@ from lm_eval_icl_select.core.example import Example
 
 
 class BalancedDraw:
-    """Draws pool indices in random order. Where choices differ by example, it does not balance.
+    """A sampler of k examples whose labels are as evenly represented as the pool allows.
 
-    No example is drawn more often than `max_frequency`, unless k is too large for that.
+    Each label gets a quota of slots in the prompt, which may be fractional. If the examples do not
+    all have the same choices, labels are not comparable and the sample is uniform.
+
+    Args:
+        pool: The examples to draw from.
+        k: The number of examples in each draw.
+        max_frequency: The largest fraction of draws that one example may appear in. It is raised to
+            k / len(pool) if it is below that.
     """
 
     def __init__(
@@ -36,6 +43,7 @@ class BalancedDraw:
             free_slots -= quota
 
     def __call__(self, random: Random) -> tuple[int, ...]:
+        """Return k pool indices in random order."""
         drawn = [
             index for group, count in self._counts(random) for index in random.sample(group, count)
         ]
@@ -44,16 +52,17 @@ class BalancedDraw:
 
     @property
     def has_fixed_counts(self) -> bool:
+        """Whether each label has the same number of examples in every draw."""
         return all(quota.denominator == 1 for _, quota in self._quotas)
 
     def min_outcomes(self) -> int:
-        """The number of different draws if `has_fixed_counts`, and otherwise a lower bound."""
+        """Return the number of distinct draws: exact if `has_fixed_counts`, else a lower bound."""
         counts = self._counts(Random(0))
         orders = math.factorial(sum(count for _, count in counts))
         return orders * math.prod(math.comb(len(group), count) for group, count in counts)
 
     def _counts(self, random: Random) -> list[tuple[list[int], int]]:
-        """Round each quota up or down, so that they sum to k and are right on average."""
+        """Round each quota up or down at random, without bias and so that the counts sum to k."""
         counts = []
         cumulative = Fraction(random.random())
         for group, quota in random.sample(self._quotas, len(self._quotas)):

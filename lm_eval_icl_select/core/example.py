@@ -1,4 +1,4 @@
-"""An example, as every layer sees it."""
+"""`Example`, the rendered form of a row that all packages share."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ from functools import cached_property
 from lm_eval_icl_select._util.hashing import digest
 
 DEFAULT_SCORE_SEED = 42
-"""Draws the pool, dev and subsets."""
+"""The default seed for drawing the pool, the dev set and the subsets."""
 PLACE_COLUMN = "place_in_file"
-"""In a data set made from a user's file: where each row stands in it."""
+"""The column that holds each row's location in the user's own file, such as `row 12`."""
 
 
 @dataclass(frozen=True)
 class Example:
+    """One row of a task, rendered by the task's template. It serves as an example or as a query."""
+
     text: str
     """The input, rendered by the task's template."""
     choices: tuple[str, ...]
-    """A task with no choices has its target as the only one."""
+    """The answer options. For a task that has none, this holds only the row's target."""
     label: int | None
-    """The index of the right choice, if the row has one."""
+    """The index of the correct answer in `choices`, or None if the row is unlabelled."""
 
     @cached_property
     def id(self) -> str:
-        """The same for a repeat of the question, also with its choices shuffled."""
+        """A hash of the text and the choices, which ignores the label and the choices' order."""
         return digest([self.text, sorted(self.choices)])
 
     @property
     def answer(self) -> str | None:
+        """The text of the correct answer, or None if the row is unlabelled."""
         return None if self.label is None else self.choices[self.label]

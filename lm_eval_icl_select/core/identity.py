@@ -1,4 +1,4 @@
-"""What makes two models, or two ways of prompting one, the same."""
+"""Identities of models and prompt formats, which decide whether stored results apply."""
 
 from __future__ import annotations
 
@@ -12,27 +12,33 @@ from lm_eval_icl_select._util.hashing import digest
 
 
 class Weights(BaseModel, frozen=True):
-    """Whatever a backend reveals about its weights. None of it changes with the dtype."""
+    """The identifiers that a backend reveals about its weights. None depends on the dtype."""
 
     files: str | None = None
-    """Hash of the weight files, adapters included."""
+    """A hash of the weight files, adapters included."""
     signs: str | None = None
-    """Hash of the signs of a sample of the loaded weights."""
+    """A hash of the signs of a sample of the loaded weights."""
     revision: str | None = None
+    """The Hub revision that was loaded, if it is known."""
     adapter: str | None = None
+    """The name of the adapter, if there is one."""
     answers: str | None = None
-    """For a model whose weights cannot be read: hash of the first `ReferenceAnswers` that it gave.
+    """For a model whose weights cannot be read, a hash of its first `ReferenceAnswers`.
 
-    Empty if the folder already held files under its name, which were written without this key.
+    It is the empty string if the run directory already held files for this model's name that were
+    written without this field.
     """
 
 
 class ModelIdentity(BaseModel, frozen=True):
+    """A model's name, and the identifiers of its weights."""
+
     name: str
     weights: Weights = Weights()
 
     @property
     def key(self) -> str:
+        """A hash that identifies the model: by its weights if possible, and otherwise by name."""
         key = self.weights.files or self.weights.signs or digest(self._names)
         return digest([key, self.weights.answers]) if self.weights.answers else key
 
@@ -41,18 +47,19 @@ class ModelIdentity(BaseModel, frozen=True):
         return bool(self.weights.files or self.weights.signs)
 
     def with_answers(self, answers: str | None) -> ModelIdentity:
+        """Return a copy with `weights.answers` replaced."""
         weights = self.weights.model_copy(update={"answers": answers})
         return self.model_copy(update={"weights": weights})
 
     def same_as(self, other: ModelIdentity) -> bool:
-        """As `may_be`, and models that were told apart by their answers differ."""
+        """Return whether `may_be` holds and the models were not told apart by their answers."""
         ours, theirs = self.weights.answers, other.weights.answers
         if None in (ours, theirs) and (self.has_weight_hash or other.has_weight_hash):
             return self.may_be(other)
         return self.may_be(other) and (ours or "") == (theirs or "")
 
     def may_be(self, other: ModelIdentity) -> bool:
-        """Judged by every hash that both sides have, and by name only if there is none."""
+        """Return whether the weight hashes that both have agree, or without any, the names."""
         ours, theirs = self.weights, other.weights
         pairs = ((ours.files, theirs.files), (ours.signs, theirs.signs))
         matches = [first == second for first, second in pairs if first and second]
@@ -69,30 +76,30 @@ class ModelIdentity(BaseModel, frozen=True):
 
 
 def model_names(by_key: Mapping[str, str]) -> dict[str, str]:
-    """One model for each name."""
+    """Map each model key to a unique display name, adding the key where names collide."""
     uses = Counter(by_key.values())
     return {key: f"{name} ({key[:8]})" if uses[name] > 1 else name for key, name in by_key.items()}
 
 
 class Tokenisation(BaseModel, frozen=True):
-    """How a backend turns a prompt into tokens."""
+    """A fingerprint of how a backend tokenises a prompt."""
 
     texts: str
-    """Hash of the token ids of some examples, without BOS."""
+    """A hash of the token ids of some examples, without BOS."""
     bos_tokens: int | None
-    """How many BOS tokens start a prompt. None if a server tokenises the prompt itself."""
+    """The number of BOS tokens that start a prompt. None if a server tokenises the prompt."""
 
 
 class ModelSettings(BaseModel, frozen=True):
-    """The model arguments that may change its answers, and that no other hash covers."""
+    """The model arguments that may change a model's answers and that no other hash covers."""
 
     known: dict[str, str] = {}
-    """Those that lm-eval's backends keep as attributes, where they differ from the default."""
+    """The arguments that lm-eval's backends keep as attributes, where they are not the default."""
     unknown: dict[str, str] | None = None
-    """A hash of each other argument, which may be a secret. None if the model came loaded."""
+    """A hash of each other argument, since it may be a secret. None for an already loaded model."""
 
     def differences(self, other: ModelSettings) -> list[str]:
-        """The names of the arguments that differ, as far as both sides know them."""
+        """Return the names of the arguments that differ, among those that both sides recorded."""
         ours, theirs = self.known, other.known
         if self.unknown is not None and other.unknown is not None:
             ours, theirs = self.unknown | ours, other.unknown | theirs
@@ -100,10 +107,10 @@ class ModelSettings(BaseModel, frozen=True):
 
 
 class ReferenceRequest(BaseModel, frozen=True):
-    """A request to a model, with the answer that it gave."""
+    """A request to a model, with the model's answer."""
 
     row: str
-    """The key of the row that it asks about."""
+    """The key of the row that the request was built from."""
     label: int | None
     context: str | list[dict[str, Any]]
     is_json_chat: bool = False
@@ -114,21 +121,21 @@ class ReferenceRequest(BaseModel, frozen=True):
 
 
 class ReferenceAnswers(BaseModel, frozen=True):
-    """A few stored requests, by which a model with no weight hash is recognised again."""
+    """A few stored requests and answers, which identify a model that has no weight hash."""
 
     format: Literal[1] = 1
     model: ModelIdentity
     template: str
     address: str | None
-    """Hash of a server's host, port and path."""
+    """A hash of the server's host, port and path."""
     requests: list[ReferenceRequest] = Field(min_length=1)
 
 
 class PromptFormat(BaseModel, frozen=True):
-    """What the command line adds to a task's template."""
+    """The chat settings that the command line adds to a task's template."""
 
     chat_template: str | None = None
-    """Hash of the chat template's source. Its output will not do: some print today's date."""
+    """A hash of the chat template's source. Its output is not hashed, as some print the date."""
     fewshot_as_multiturn: bool = False
     system_instruction: str | None = None
 

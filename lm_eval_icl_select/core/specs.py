@@ -1,4 +1,8 @@
-"""What each command is asked to do. The fields are the commands' flags."""
+"""The specs: one frozen dataclass of settings for each command.
+
+A field has the name and the meaning of the command's flag. A spec is validated when it is created,
+and raises `UsageError` if a value is invalid.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +18,25 @@ from lm_eval_icl_select.errors import UsageError
 
 DEFAULT_ENCODER = "sentence-transformers/all-roberta-large-v1"
 PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
+"""The evaluation seeds of the influence paper."""
 DEFAULT_FEWSHOT_SEED = 1234
-"""As in lm-eval."""
+"""lm-eval's default seed for few-shot examples."""
 EXPORT_FORMATS = ("yaml", "text", "jsonl", "messages")
 FIGURE_FORMATS = ("svg", "pdf")
 STUDIES = {
     "quintiles": "Do better-scored examples make better prompts?",
     "shots": "Does the gain hold for other numbers of examples?",
-    "budget": "What does more scoring buy?",
+    "budget": "How much does more scoring help?",
     "position": "Do later examples count for more?",
     "transfer": "Do other models' examples help this one?",
     "patterns": "How much does the pattern of labels matter?",
-    "labels": "Do the examples' labels need to be right?",
+    "labels": "Do the examples' labels need to be correct?",
     "top": "How good is each top example alone?",
     "addons": "Do calibration and order probing help?",
 }
+"""The name of each study, and the question that it answers."""
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+"""The suffixes of the compressed files that `init` reads."""
 REPORT_NAME = "report.html"
 _MIN_VALUES = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1, "warm_start": 2}
 MAX_SUBSETS = 1_000_000
@@ -40,29 +47,86 @@ _STUDIES_WITH_COUNT = ("position", "patterns", "top")
 
 @dataclass(frozen=True)
 class ScoreSpec:
+    """The settings of `score`: which tasks to score, on how much data, and at what cost.
+
+    The specs of `compare`, `study` and `export` each hold one, as their `scoring`.
+
+    Example:
+        >>> spec = ScoreSpec("piqa+search", num_fewshot=4, budget="10min")
+
+    Raises:
+        UsageError: No task is named, a number is out of range, or `include_path` is not a folder.
+    """
+
     tasks: str | Sequence[str]
+    """The tasks, such as `piqa+search` or `sst2_cbs_maxig`, as a list or a comma-separated string.
+
+    Groups, tags and globs work as in `lm_eval`. Required.
+    """
     selectors: str | Sequence[str] = ()
+    """Selectors to use on the templates of `tasks`. Default: the one in each task's name."""
     num_fewshot: int | None = None
+    """The number of examples in a prompt, k.
+
+    Default: the paper's or the task's, reduced if that does not fit the context window.
+    """
     pool: int | None = None
+    """The number of candidate examples to select from. Default: the paper's, or 100."""
     dev: int | None = None
+    """The number of dev rows that each subset is measured on. Default: the paper's, or 100."""
     subsets: int | None = None
+    """The number of random k-example subsets to measure, from 2 to 1,000,000.
+
+    `search` spends the cost of this many subsets. A larger number extends an earlier run. Default:
+    30 * pool / k, and a fifth of that cost for `search`.
+    """
     budget: str | int | None = None
+    """A limit that stops scoring early. Default: no limit.
+
+    It is a number of tokens (`500_000`, `"500k"`, `"2M"`) or a time (`"90s"`, `"10min"`, `"2h"`).
+    Tokens include those already in the run logs. Time counts from the start of the command.
+    """
     score_seed: int | None = None
+    """The seed that draws the pool, the dev set and the subsets. Default: 42."""
     encoder: str = DEFAULT_ENCODER
+    """The sentence-transformers model that `similarity` uses. Default: all-roberta-large-v1."""
     dir: str | Path | None = None
+    """The folder for score files and run logs. Default: `$ICL_SELECT_DIR`, or `icl_runs`."""
     include_path: str | Path | None = None
+    """A folder of additional task YAMLs, as in `lm_eval`. Default: none."""
     apply_chat_template: bool = False
+    """Whether to format prompts with the model's chat template. Default: False.
+
+    Scores apply only to the prompt format that they were measured with.
+    """
     fewshot_as_multiturn: bool = True
+    """With a chat template, whether each example is a separate turn. Default: True."""
     system_instruction: str | None = None
+    """A system instruction to put before the prompt, as in `lm_eval`. Default: none."""
     metric: str | None = None
+    """The metric to measure on the dev set. Default: the task's first metric.
+
+    It is one of the task's metrics, or `probability`: the probability of the correct choice,
+    normalised over all choices. Selectors that use no dev answers ignore it.
+    """
     search_seed: int | None = None
+    """The seed of `search`, which varies it on the same pool and dev set. Default: `score_seed`."""
     set_aside: int | None = None
+    """The number of rows to move from the test set to the pool and dev set. Default: none.
+
+    A task that has no split other than its test set needs this.
+    """
     confirm_run_unsafe_code: bool = False
+    """Whether to allow tasks that lm-eval marks as running unsafe code. Default: False."""
     gen_kwargs: Mapping[str, Any] | None = field(default=None, repr=False)
+    """Generation settings that override the task's, as in `lm_eval`. Default: none."""
     warm_start: int | None = None
-    """How many logged subsets of `influence` a search starts from."""
+    """The number of logged `influence` subsets to start `search` from. Default: none."""
     limit: float | None = None
-    """The test rows that will be evaluated, which must fit the model's window. Default: all."""
+    """The number of test rows that will be evaluated, or a fraction if below 1. Default: all.
+
+    It changes no score. Only these rows are checked to fit the context window.
+    """
 
     def __post_init__(self) -> None:
         if not self.task_names:
@@ -81,76 +145,137 @@ class ScoreSpec:
 
     @property
     def task_metadata(self) -> dict[str, Any]:
+        """The `icl_` options that the tasks must be loaded with."""
         return {"icl_set_aside": self.set_aside} if self.set_aside else {}
 
     @property
     def sets_length(self) -> bool:
+        """Whether the length of scoring was set explicitly, by `subsets` or `budget`."""
         return bool(self.subsets or self.budget)
 
     @property
     def seed_of_scoring(self) -> int:
+        """`score_seed`, or its default."""
         return DEFAULT_SCORE_SEED if self.score_seed is None else self.score_seed
 
     @property
     def seed_of_search(self) -> int:
+        """`search_seed`, or its default."""
         return self.seed_of_scoring if self.search_seed is None else self.search_seed
 
     @property
     def task_names(self) -> list[str]:
+        """`tasks`, as a list."""
         return _split_at_commas(self.tasks)
 
     @property
     def selector_names(self) -> list[str]:
+        """`selectors`, as a list."""
         return _split_at_commas(self.selectors)
 
 
 @dataclass(frozen=True)
 class CompareSpec:
+    """The settings of `compare`, which tests selected examples against random ones over seeds.
+
+    Example:
+        >>> spec = CompareSpec(ScoreSpec("piqa+search"), num_fewshot=[4, 8], seeds=3, limit=200)
+
+    Raises:
+        UsageError: A number is out of range, or `metadata` has a key that is not an `icl_` option.
+    """
+
     scoring: ScoreSpec
+    """The tasks, and the settings for any scoring that is still needed. Required."""
     num_fewshot: Sequence[int] = ()
-    """Each k to compare at. With none, that of `scoring`."""
+    """The numbers of examples to compare at. Default: `scoring.num_fewshot`."""
     seeds: int | Sequence[int] = len(PAPER_SEEDS)
-    """How many, starting with the influence paper's, or the seeds themselves."""
+    """The number of evaluation seeds, up to 1,000, or a list of the seeds. Default: 7.
+
+    A number N takes the first N of 42, 51, 56, 67, 75, 82, 98 (the influence paper's seeds), 100,
+    101 and so on.
+    """
     vary_score_seed: bool = False
+    """Whether each seed is also the score seed, and so has its own pool and scores.
+
+    Default: False, so all seeds share one scoring.
+    """
     limit: float | None = None
+    """The number of test rows to evaluate, or a fraction if below 1. Default: all."""
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """`icl_` options for every selector, such as `{"icl_calibrate": True}`. Default: none."""
     output_path: str | Path | None = None
+    """Where to write the leaderboard and the report. Default: `scoring.dir`.
+
+    It is a folder, or one file name such as `board.json`, whose stem all the files then share.
+    """
     report: bool = True
+    """Whether to write the HTML report at the end. Default: True. False is `--no_report`."""
 
     def __post_init__(self) -> None:
         for k in self.ks:
-            replace(self.scoring, num_fewshot=k)
+            replace(self.scoring, num_fewshot=k)  # Validates k.
         _check_evaluation(self.seeds, self.limit)
         _check_metadata(self.metadata)
 
     @property
     def ks(self) -> list[int | None]:
+        """The distinct numbers of examples to compare at. None stands for the task's default."""
         return list(dict.fromkeys(self.num_fewshot)) or [self.scoring.num_fewshot]
 
     @property
     def seed_values(self) -> list[int]:
+        """The distinct evaluation seeds."""
         return _seed_values(self.seeds)
 
 
 @dataclass(frozen=True)
 class StudySpec:
+    """The settings of `study`, which runs one of the papers' experiments on stored scores.
+
+    Example:
+        >>> spec = StudySpec("quintiles", ScoreSpec("trec_influence"), seeds=3, figures="pdf")
+
+    Raises:
+        UsageError: The study is unknown, a number is out of range, or a setting does not apply to
+            this study.
+    """
+
     name: str
+    """The study to run. Required.
+
+    It is one of `quintiles`, `shots`, `budget`, `position`, `transfer`, `patterns`, `labels`, `top`
+    and `addons`.
+    """
     scoring: ScoreSpec
-    """What it leaves open is taken from the newest score file."""
+    """The tasks and scoring settings. Required. Unset ones come from the score file in use."""
     num_fewshot: Sequence[int] = ()
-    """Only `shots` takes several."""
+    """The numbers of examples in a prompt. Only `shots` takes more than one.
+
+    Default: `scoring.num_fewshot`, or else the score file's, or 4 for `patterns` and `position`.
+    """
     seeds: int | Sequence[int] = len(PAPER_SEEDS)
+    """The number of evaluation seeds, or a list of them, as in `CompareSpec`. Default: 7."""
     limit: float | None = None
+    """The number of test rows to evaluate, or a fraction if below 1. Default: all."""
     count: int | None = None
-    """How many examples `top` and `position` try, and how many patterns `patterns` does."""
+    """The number of examples (`top`, `position`) or label patterns (`patterns`), up to 2,000.
+
+    Default: 10 for `top`, 100 for `position` and 16 for `patterns`.
+    """
     figures: str | None = None
+    """The format to save the figure in, `svg` or `pdf`. Default: no figure is saved."""
     output_path: str | Path | None = None
+    """A folder for the data and the figure, or one file name such as `quintiles.pdf`.
+
+    Default: `studies/` in `scoring.dir`, which always gets the JSON file.
+    """
 
     def __post_init__(self) -> None:
         if self.name not in STUDIES:
             raise UsageError(f"Unknown study {self.name!r}. Choose from {', '.join(STUDIES)}.")
         for k in self.ks:
-            replace(self.scoring, num_fewshot=k)
+            replace(self.scoring, num_fewshot=k)  # Validates k.
         if len(self.ks) > 1 and self.name != "shots":
             raise UsageError(f"{self.name} takes one --num_fewshot. Only shots takes several.")
         if self.count is not None and self.name not in _STUDIES_WITH_COUNT:
@@ -159,7 +284,7 @@ class StudySpec:
             raise UsageError(f"--count must be from 1 to {_MAX_COUNT:,}, not {self.count}.")
         if self.name == "budget" and self.scoring.budget:
             raise UsageError(
-                "The study budget sets its own budgets. Give the largest as --subsets."
+                "The budget study sets its own budgets. Give the largest as --subsets."
             )
         if self.name == "transfer" and self.scoring.sets_length:
             raise UsageError("transfer uses stored scores alone. Leave out --subsets and --budget.")
@@ -168,20 +293,31 @@ class StudySpec:
 
     @property
     def ks(self) -> list[int]:
+        """The numbers of examples that were asked for, in increasing order. It may be empty."""
         if self.num_fewshot:
             return sorted(set(self.num_fewshot))
         return [self.scoring.num_fewshot] if self.scoring.num_fewshot else []
 
     @property
     def seed_values(self) -> list[int]:
+        """The distinct evaluation seeds."""
         return _seed_values(self.seeds)
 
 
 @dataclass(frozen=True)
 class ReportSpec:
+    """The settings of `report`, which writes one HTML page from the stored files.
+
+    Raises:
+        UsageError: `figures` is not a known format.
+    """
+
     dir: str | Path | None = None
+    """The folder of scores, logs and results. Default: `$ICL_SELECT_DIR`, or `icl_runs`."""
     output_path: str | Path | None = None
+    """An `.html` file, or a folder to write the page in. Default: `report.html`."""
     figures: str | None = None
+    """`svg` or `pdf`, to also save each figure in a folder beside the page. Default: neither."""
 
     def __post_init__(self) -> None:
         _check_figures(self.figures)
@@ -189,12 +325,32 @@ class ReportSpec:
 
 @dataclass(frozen=True)
 class ExportSpec:
+    """The settings of `export`, which writes the selected examples for use without this package.
+
+    Example:
+        >>> spec = ExportSpec(ScoreSpec("piqa+search"), format="messages")
+
+    Raises:
+        UsageError: `format` is unknown, or `metadata` has a key that is not an `icl_` option.
+    """
+
     scoring: ScoreSpec
-    """Its tasks, k, folders, chat flags and `set_aside` count."""
+    """The tasks to export, and the settings that find their score files. Required.
+
+    Only its tasks, `num_fewshot`, folders, chat and generation settings and `set_aside` are used.
+    """
     format: str = "yaml"
+    """The output format. Default: `yaml`, a standalone lm-eval task.
+
+    `text` is the prompt as text, `jsonl` has a line for each example, and `messages` is a JSON list
+    of chat messages.
+    """
     seed: int = DEFAULT_FEWSHOT_SEED
+    """The few-shot seed, which orders the examples and draws those of `random`. Default: 1234."""
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """`icl_` options, as in `lm_eval`, such as `{"icl_balance": True}`. Default: none."""
     output_path: str | Path | None = None
+    """Where to write. Default: `icl_export` for `yaml`. Other formats are then only returned."""
 
     def __post_init__(self) -> None:
         if self.format not in EXPORT_FORMATS:
@@ -204,15 +360,34 @@ class ExportSpec:
 
 @dataclass(frozen=True)
 class InitSpec:
+    """The settings of `init`, which writes an lm-eval task for a CSV, Excel, JSON or Parquet file.
+
+    Example:
+        >>> spec = InitSpec("tickets.csv", input="text", label="category")
+
+    Raises:
+        UsageError: A column or choice is listed twice, neither `label` nor `choices` is given, the
+            task's name is invalid, or a number is below 1.
+    """
+
     file: str | Path
+    """The data file, which may be compressed. Required."""
     input: str | Sequence[str]
+    """The columns that the model reads, as a list or a comma-separated string. Required."""
     label: str | None = None
+    """The column of correct answers. Required without `choices`, and `label` by default with it."""
     name: str | None = None
+    """The task's name, in letters, digits, `_` and `-`. Default: the file's stem."""
     choices: str | Sequence[str] = ()
+    """All the labels, in order. Required for unlabelled data. Default: the labels in the file."""
     test: int | None = None
+    """The number of test rows. Default: a quarter of the labelled rows, up to 1,000."""
     pool: int = 100
+    """For unlabelled data, the number of rows to select examples from. Default: 100."""
     output_path: str | Path | None = None
+    """A `.yaml` file, or a folder to write `NAME.yaml` in. Default: the current folder."""
     encoding: str | None = None
+    """The encoding of a text file, such as `cp1250`. Default: detect UTF-8, UTF-16 or cp1252."""
 
     def __post_init__(self) -> None:
         names = [*self.input_names, self.label or "label"]
@@ -234,21 +409,24 @@ class InitSpec:
 
     @property
     def task_name(self) -> str:
+        """`name`, or its default."""
         file = Path(self.file)
         stem = Path(file.stem).stem if file.suffix.lower() in COMPRESSED else file.stem
         return self.name or re.sub(r"\W+", "_", stem).strip("_")
 
     @property
     def input_names(self) -> list[str]:
+        """`input`, as a list."""
         return _split_unless_several(self.input)
 
     @property
     def choice_names(self) -> list[str]:
+        """`choices`, as a list."""
         return _split_unless_several(self.choices)
 
 
 def rows_within(limit: float | None, available: int) -> int:
-    """As in lm-eval, a limit below 1 is a fraction."""
+    """Return how many of the available rows `--limit` keeps. A limit below 1 is a fraction."""
     if limit is None:
         return available
     return min(math.ceil(available * limit) if limit < 1 else int(limit), available)
@@ -283,7 +461,7 @@ def _check_metadata(metadata: Mapping[str, Any]) -> None:
 
 
 def _split_unless_several(value: str | Sequence[str]) -> list[str]:
-    """One text is a list with commas. Several stay whole, so that one of them may hold a comma."""
+    """Split a single string at commas. Keep several strings whole, so that one may hold a comma."""
     if isinstance(value, str) or len(value) == 1:
         return _split_at_commas(value)
     return [text for item in value if (text := item.strip(" ,"))]

@@ -1,1 +1,1 @@
-"""A task's rows, and how they are split into the candidate pool, the dev set and the test set."""
+"""A task's rows, and their division into the candidate pool, the dev set and the test set."""

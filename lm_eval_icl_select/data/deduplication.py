@@ -1,7 +1,8 @@
-"""Find duplicates and near copies of questions, in time that is linear in the text.
+"""Detection of duplicate and near-duplicate questions, in time linear in the text.
 
-Similarity cannot tell a copy from a different row: a changed number or an added "not" is a smaller
-edit than a greeting. So two texts match only if each difference is of a kind that is listed here.
+A similarity threshold cannot separate duplicates from different questions: a changed number or an
+added "not" is a smaller edit than an added greeting. So two texts match only if every difference
+between them is of a listed harmless kind.
 """
 
 from __future__ import annotations
@@ -26,13 +27,13 @@ from lm_eval_icl_select.data.normalisation import (
 from lm_eval_icl_select.data.small_edits import differ_by_small_edits, without_greetings
 
 NGRAM_LENGTH = 4
-# An n-gram that more questions have belongs to a template or to a shared passage.
+# An n-gram that occurs in more questions than this belongs to a template or a shared passage.
 MAX_QUESTIONS_PER_NGRAM = 2
-# A question with this many n-grams of its own is long: about 15 words, beside its template.
+# A question with this many rare n-grams counts as long: about 15 words beyond the template's.
 MIN_NGRAMS_OF_LONG_TEXT = 15
 
 _WORD_OR_MARK = re.compile(r"\w+|\S")
-# Such as "Urgent:" or "[External]", where a line or a field of a template starts.
+# A tag such as "Urgent:" or "[External]", at the start of a line or of a template's field.
 _TAG = re.compile(
     r'([\n:"]) *((?:\[[^\W\d]{2}[^\]\n]{0,24}\] *|[^\W\d]{1,15}(?: [^\W\d]{1,15}){0,2}: *)+)'
 )
@@ -43,31 +44,37 @@ _Ngram = tuple[str, ...]
 
 
 def duplicate_key(text: str, choices: tuple[str, ...] = ()) -> str:
-    """A hash that only case, spacing and the order of options leave unchanged."""
+    """Return a hash of a question that ignores only case, spacing and the order of its options."""
     marks = sorted(_WORD_OR_MARK.findall("\n".join([text, *choices]).casefold()))
     return digest([marks, _parse(fold(text), choices).keys[0]])
 
 
 @dataclass(frozen=True)
 class _Question:
+    """A normalised question."""
+
     words: list[str]
     choices: tuple[str, ...]
     keys: list[_Key]
-    """With its options sorted, and then as written, which a copy that lost its layout has."""
+    """Exact-match keys: first with its options sorted, then with them in their written order.
+
+    The second matches a duplicate that has lost its layout, so that its options are not detected.
+    """
 
     def ngrams(self) -> Iterator[_Ngram]:
         return zip(*(self.words[start:] for start in range(NGRAM_LENGTH)), strict=False)
 
 
 class NearCopyIndex:
-    """A set of questions, usually the test set, that says whether a text is a near copy of one.
+    """An index of questions, usually the test set, for finding near duplicates of them.
 
-    A hash of the normalised words finds most copies. For typos and greetings, each question is
-    also indexed by three of its rare n-grams, and compared word by word with texts that have one.
+    A hash of the normalised words finds most duplicates. To allow for typos and greetings, each
+    question is also indexed by three of its rare n-grams, and is compared word by word with any
+    text that contains one of them.
     """
 
     def __init__(self, questions: Iterable[tuple[str, tuple[str, ...]]]) -> None:
-        """Each question is a rendered input and its choices, which may be empty."""
+        """Index `questions`. Each is a rendered input and its choices, which may be empty."""
         folded = [(fold(text), choices) for text, choices in questions]
         tags = Counter(tag for text, _ in folded for tag in _tags(text))
         self._template_tags = {tag for tag, count in tags.items() if count == len(folded)}
@@ -93,6 +100,7 @@ class NearCopyIndex:
                 self._by_ngram[ngram].append((question, is_long))
 
     def has_copy_of(self, text: str, choices: tuple[str, ...] = ()) -> bool:
+        """Return whether the index holds a duplicate or near duplicate of this question."""
         folded = fold(text)
         question = _parse(folded, choices)
         if self._matches(question) or not self._stripped_keys.isdisjoint(question.keys):
@@ -104,6 +112,7 @@ class NearCopyIndex:
         return untagged is not None and self._matches(untagged)
 
     def _matches(self, question: _Question) -> bool:
+        """Return whether an indexed question equals `question`, or differs only by small edits."""
         if not self._keys.isdisjoint(question.keys):
             return True
         shared = self._by_ngram.keys() & question.ngrams()
@@ -115,6 +124,10 @@ class NearCopyIndex:
         )
 
     def _without_tags(self, folded: str, choices: tuple[str, ...]) -> _Question | None:
+        """Parse a text without tags such as "Urgent:", or return None if it has none to remove.
+
+        Tags that belong to the template, or that contain a negation, are kept.
+        """
         added = _tags(folded) - self._template_tags
         added = {tag for tag in added if NEGATIONS.isdisjoint(tokenise(tag))}
         if not added:
@@ -128,10 +141,10 @@ class NearCopyIndex:
 
 
 class ContainedQuestions:
-    """Finds questions inside examples that another template has rendered."""
+    """An index for finding questions inside examples that a different template rendered."""
 
     def __init__(self, texts: Sequence[str], others: Sequence[str]) -> None:
-        """Words that all of `texts` and `others` have are taken for the template's own."""
+        """Index `texts`, ignoring the template: the words in all of `texts` and `others`."""
         self._texts = [fold(text) for text in texts]
         bags = [Counter(tokenise(text)) for text in self._texts]
         other_bags = (Counter(tokenise(fold(text))) for text in others)
@@ -145,7 +158,7 @@ class ContainedQuestions:
                 self._by_rarest_word[min(bag, key=counts.__getitem__)].append(index)
 
     def found_in(self, example: str) -> Iterator[int]:
-        """The index of each question whose own words the example has, in order within each line."""
+        """Yield the index of each question whose words are all in `example`, in order per line."""
         words = tokenise(fold(example))
         bag = Counter(words)
         for word in bag:
@@ -156,6 +169,7 @@ class ContainedQuestions:
                     yield index
 
     def _lines(self, index: int) -> Iterator[list[str]]:
+        """Yield the words of each line or option of a question, without the template's words."""
         for part in split_options(self._texts[index]):
             for line in part.splitlines():
                 if words := [word for word in tokenise(line) if word not in self._template]:
@@ -165,7 +179,7 @@ class ContainedQuestions:
 def _has_in_order(
     words: Sequence[str], subsequence: Sequence[str], negations: frozenset[str]
 ) -> bool:
-    """Whether `wanted` is a subsequence of `words`, with no negation put in between."""
+    """Return whether `words` contains `subsequence`, with no negation between its words."""
     for start in (index for index, word in enumerate(words) if word == subsequence[0]):
         matched = 0
         for word in words[start:]:
@@ -185,7 +199,7 @@ def _parse(folded: str, choices: tuple[str, ...]) -> _Question:
 
 
 def _stripped_keys(question: _Question, untagged: _Question | None) -> Iterator[_Key]:
-    """The keys of the question without its tags, and then without its greetings too."""
+    """Yield the keys of a question without its tags, and then also without its greetings."""
     if untagged:
         yield from untagged.keys
     if words := without_greetings((untagged or question).words):

@@ -1,4 +1,4 @@
-"""Several splits, or a task's written samples, read as one sequence of documents."""
+"""`Documents`, which reads several splits or lists of samples as one sequence."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from lm_eval_icl_select._util.hashing import digest
 
 
 class Documents:
-    """Each part keeps its own columns and types, and each sample its own keys.
+    """A concatenation of data sets and lists of samples, in which each keeps its own columns.
 
-    One Arrow table would not: it drops a key that the first sample lacks, and fills gaps with None.
+    A single Arrow table would drop any key that the first sample lacks, and fill gaps with None.
     """
 
     def __init__(self, parts: Sequence[datasets.Dataset | list[dict[str, Any]]]) -> None:
@@ -35,13 +35,13 @@ class Documents:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the content. For a data set, only `datasets` computes that cheaply."""
+        """A hash of the content, which reuses the fingerprints that `datasets` keeps."""
         return digest(
             [repr(part) if isinstance(part, list) else part._fingerprint for part in self._parts]
         )
 
     def values(self, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-        """For each document, its values in those of `columns` that its part has."""
+        """Yield each document's values in `columns`, or all its values if it has none of them."""
         for part in self._parts:
             available = _columns(part)
             names = [name for name in columns if name in available] or sorted(available)
@@ -59,7 +59,10 @@ def _columns(part: datasets.Dataset | list[dict[str, Any]]) -> list[str]:
 
 
 def _column_of_samples(samples: Sequence[dict[str, Any]], name: str) -> list[Any]:
-    """Stored row keys hash a column that mixes 7 with "seven" as text."""
+    """Return one column of the samples, as strings if it mixes strings with other types.
+
+    Stored row keys were hashed from this form, so it must not change.
+    """
     values = [sample.get(name) for sample in samples]
     if any(isinstance(value, str) for value in values):
         return [None if value is None else str(value) for value in values]

@@ -1,4 +1,7 @@
-"""Tell a missing value that a template prints as "None" or "nan" from a text that says so."""
+"""Detection of missing values that a template would print as "None" or "nan".
+
+Searching the rendered text is not enough, because a row may really contain those words.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ _MARKER = "\ue000"  # A private-use character, which no filter for case or spaci
 
 
 class _Missing:
-    """Behaves as None does, but prints as the marker."""
+    """A stand-in for None that prints as the marker."""
 
     def __repr__(self) -> str:
         return _MARKER
@@ -29,16 +32,17 @@ class _Missing:
 
 
 class _NotANumber(float):
-    """NaN, which is how pandas writes a missing value. It prints as the marker."""
+    """A stand-in for NaN, which is pandas' missing value, that prints as the marker."""
 
     def __repr__(self) -> str:
         return _MARKER
 
 
 def shows_missing_value(doc: dict[str, Any], *templates: object) -> bool:
-    """Whether a template, which is a column, Jinja text or a function, prints a missing value.
+    """Return whether any of `templates` prints a missing value of `doc`.
 
-    It is rendered again with a marker in place of each, so `{{hint or ''}}` shows none.
+    A template is a column name, Jinja text or a function. It is rendered with a marker in place of
+    each missing value, so one that handles them, such as `{{hint or ''}}`, does not count.
     """
     return _has_missing(doc) and any(_prints_missing(template, doc) for template in templates)
 
@@ -57,7 +61,8 @@ def _prints_missing(template: object, doc: dict[str, Any]) -> bool:
         marked_output = template(_marked(doc))
     except Exception:  # A template that computes with the value does not just print it.
         return False
-    # A function may test `is None`, which the marker fails. It must take the place of a "None".
+    # A function may test `is None`, which is false for the stand-in. So the marker counts only
+    # if it replaced a "None" or "nan" in the output.
     return type(marked_output) is type(output) and _count_missing(marked_output) < _count_missing(
         output
     )
@@ -79,6 +84,7 @@ def _has_missing(value: object) -> bool:
 
 
 def _marked(value: Any) -> Any:
+    """Return a copy of a nested value, with a stand-in for each missing value."""
     if isinstance(value, dict):
         return {key: _marked(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,7 +1,7 @@
-"""Reduce a question to its words, in order, without what a copy of it may change.
+"""Text normalisation for deduplication, which reduces a question to a sequence of words.
 
-Case, spacing, Unicode form, sentence punctuation, reply prefixes and the order of options go.
-Numbers, operators and other symbols stay, since 7 - 2 is not 7 + 2.
+Case, spacing, Unicode form, sentence punctuation, reply prefixes and the order of options are
+removed. Numbers, operators and other symbols are kept, since 7 - 2 is not 7 + 2.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _REPLY_WORDS = (
     *("回复", "回覆", "答复", "转发", "轉寄", "返信", "転送"),
 )
 _REPLY_PREFIX = re.compile(rf"(?<!\w)(?:(?:{'|'.join(_REPLY_WORDS)}) ?(?:\[\d+\])?: *)+")
-# Ten times as fast to search for, since `re` skips ahead to each colon.
+# A pre-check for `_REPLY_PREFIX` that is ten times as fast, since `re` skips to each colon.
 _REPLY_PREFIX_END = re.compile(
     ":(?:" + "".join(rf"(?<=\b{word}:)|" for word in _REPLY_WORDS) + r"(?<=[ \]]:))"
 )
@@ -40,14 +40,14 @@ _QUOTED_LINE = re.compile(r"(^|\n|: )(?:> ?)+(?=[^\W\d]{2}|i )")
 _BOLD = re.compile(r"\*\*(?<![\w)]\*\*)(\w[^*\n]*)\*\*")
 # Parentheses around plain words are punctuation. Around "and", "or" or an operator, they group.
 _PARENTHETICAL = re.compile(r"\((?![^()]*\b(?:and|or|xor)\b) *(\w[\w .]*)\)")
-# Each alternative starts with its own character, which lets `re` skip ahead to those.
+# Punctuation to remove. Each alternative starts with a literal, which lets `re` skip ahead.
 _PUNCTUATION = re.compile(
     r"""
-      \.(?:(?!\d)|(?<=[^\d\s]\.))           # but for a decimal point
-    | !(?!=)(?!(?<=[\s(]!)[\w(])(?!(?<=\d!)\s*[-+*/=?)])  # but for != and !x and 5!
+      \.(?:(?!\d)|(?<=[^\d\s]\.))           # except a decimal point
+    | !(?!=)(?!(?<=[\s(]!)[\w(])(?!(?<=\d!)\s*[-+*/=?)])  # except != and !x and 5!
     | /(?:(?<=[a-z]{2}/)|(?<=[a-z]{2}\ /))(?=\ ?[a-z]{2})  # between words, as in and/or
-    | \#(?<![a-z]\#)                        # but for C#
-    | -(?!(?<![^\W\d]-)[\d(])               # but for a minus sign
+    | \#(?<![a-z]\#)                        # except C#
+    | -(?!(?<![^\W\d]-)[\d(])               # except a minus sign
        (?!(?:(?<=[\d)]-)|(?<=[\d)]\ -)|(?<=\b[a-z]-)|(?<=\b[a-z]\ -))\ ?(?:[\d(]|[a-z]\b))
     """,
     re.VERBOSE,
@@ -61,24 +61,28 @@ _LIST_SEPARATOR = re.compile(r"""[ "']*[\n,;|][\s"'*-]*(?:or\s)?["']?""")
 
 
 class QuestionWords(NamedTuple):
+    """The words of a question, in two orders."""
+
     words: list[str]
-    """With any options that the question lists in sorted order."""
+    """The words, with any listed options sorted."""
     as_written: list[str] | None
-    """With the options in their own order. None if it lists none."""
+    """The words, with the options in their written order. None if no options are listed."""
 
 
 class _Options(NamedTuple):
+    """A list of answer options inside a question's text, and the text around it."""
+
     before: str
     options: list[str]
     after: str
     names: Sequence[str] = ()
-    """Their letters or numbers."""
+    """The letter or number of each option."""
     has_clear_end: bool = True
-    """False if nothing says where the last option ends and the template goes on."""
+    """False if nothing marks where the last option ends and the template continues."""
 
 
 def fold(text: str) -> str:
-    """The text in lower case and one Unicode form, with ASCII in place of other punctuation."""
+    """Case-fold a text, apply NFKC, make its punctuation ASCII, and remove email reply marks."""
     if "&" in text and ";" in text:
         text = html.unescape(text)
     if not text.isascii():
@@ -93,12 +97,12 @@ def fold(text: str) -> str:
 
 
 def tokenise(folded: str) -> list[str]:
-    """The words, numbers and symbols of a folded text. In Chinese, each character is a word."""
+    """Split a folded text into words, numbers and symbols. Each Chinese character is a word."""
     text = _BOLD.sub(r"\1", _THOUSANDS.sub("", folded))
     text = _PUNCTUATION.sub(" ", text).translate(_ALWAYS_PUNCTUATION)
     text = _PARENTHETICAL.sub(r" \1 ", text)
     chunks = text.split()
-    # Plain words need no regular expression, which would take most of the time.
+    # A fast path for plain words, since the regular expression would take most of the time.
     if text.isascii() and "".join(chunks).isalpha():
         return chunks
     words: list[str] = []
@@ -111,7 +115,7 @@ def tokenise(folded: str) -> list[str]:
 
 
 def question_words(folded: str, choices: Sequence[str]) -> QuestionWords:
-    """The words of a folded question."""
+    """Tokenise a folded question, and sort any options that it lists."""
     listed = _lettered_options(folded) or _bullets(folded) or _listed_choices(folded, choices)
     if listed is None:
         return QuestionWords(tokenise(folded), None)
@@ -129,7 +133,7 @@ def question_words(folded: str, choices: Sequence[str]) -> QuestionWords:
 
 
 def join_words(words: Sequence[str]) -> str:
-    """The words with no spacing, so that "e-mail" is "email". Numbers stay apart."""
+    """Join words without spaces, so that "e-mail" equals "email". Numbers stay separated."""
     if (letters := "".join(words)).isalpha():
         return letters
     return "".join([word if word.isalpha() else f" {word}" for word in words])
@@ -137,17 +141,18 @@ def join_words(words: Sequence[str]) -> str:
 
 @functools.lru_cache(maxsize=256)  # Many tasks have the same choices in every row.
 def choices_key(choices: tuple[str, ...]) -> tuple[str, ...]:
-    """The same for the same choices in any order."""
+    """Return the choices normalised and sorted, as a key that ignores their order."""
     return tuple(sorted(join_words(tokenise(fold(choice))) for choice in choices))
 
 
 def split_options(folded: str) -> list[str]:
-    """The text, cut at each letter or number that could start an option."""
+    """Split a folded text at each letter or number that could start an option."""
     return _OPTION.split(folded)[::2]
 
 
 @functools.cache
 def _as_ascii(character: str) -> str:
+    """Return the ASCII equivalent of a punctuation mark. Other characters are unchanged."""
     category = unicodedata.category(character)
     if category == "Cf" or character == "\ufe0f":  # Invisible, such as a zero-width space.
         return ""
@@ -155,7 +160,7 @@ def _as_ascii(character: str) -> str:
         return "'"
     if category == "Pd" or character in "\u2212•":
         return "-"
-    if character == "、":  # It follows the letter of an option.
+    if character == "、":  # In Chinese, it follows an option's letter.
         return ". "
     if character in "【】":
         return "[" if character == "【" else "]"
@@ -165,7 +170,7 @@ def _as_ascii(character: str) -> str:
 
 
 def _lettered_options(text: str) -> _Options | None:
-    """The last run of options that go A, B, C or 1, 2, 3."""
+    """Find the last list of options that are marked A, B, C or 1, 2, 3."""
     if not _SECOND_OPTION.search(text):
         return None
     run: list[re.Match[str]] = []
@@ -190,6 +195,7 @@ def _next_marker(marker: re.Match[str]) -> str:
 
 
 def _bullets(text: str) -> _Options | None:
+    """Find the first bulleted list."""
     match = _BULLETS.search(text)
     if match is None:
         return None
@@ -198,7 +204,7 @@ def _bullets(text: str) -> _Options | None:
 
 
 def _listed_choices(text: str, choices: Sequence[str]) -> _Options | None:
-    """Where the text lists the row's choices with no letters, as in "red, green, blue"."""
+    """Find where the text lists the row's choices without markers, as in "red, green, blue"."""
     spans = []
     for choice in choices:
         folded = fold(choice).strip()

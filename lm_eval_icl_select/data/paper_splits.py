@@ -1,4 +1,4 @@
-"""The papers' splits, in which the test set is drawn too."""
+"""The splits of the papers' templates, which sample the test set as well."""
 
 from __future__ import annotations
 
@@ -13,17 +13,23 @@ from lm_eval_icl_select.data.splits import DrawnRows, Sizes, Splits, interleave
 
 @dataclass(eq=False, repr=False)
 class PaperSplits(Splits):
-    """The test set is fixed first. It depends on no seed, and not on the size of pool or dev.
+    """The splits of a template from the papers.
 
-    With a `dev_reserve`, that many held-out rows are kept for dev, and test is the rest, topped
-    up from train. Without one, test is held-out rows only, and dev comes from train.
+    The test set is fixed first. It depends on no seed, nor on the size of the pool or the dev set.
     """
 
     train: Table
     held_out: Table
+    """The split that the test set is drawn from."""
     test_size: int
     dev_reserve: int
+    """The number of held-out rows to reserve for dev sets.
+
+    If it is not 0, the test set is drawn from the other held-out rows and topped up from `train`.
+    If it is 0, the test set has held-out rows only, and the dev set is drawn from `train`.
+    """
     balanced: bool
+    """Whether each set has its labels in equal numbers."""
     sizes: Sizes
     labels: tuple[str, ...] | None
 
@@ -45,7 +51,7 @@ class PaperSplits(Splits):
         strata = self._candidates(self.train, ["pool", seed], stratified, skipped)
         pool = interleave(strata, pool_size, self._reserved, self.balanced, ["pool", seed])
         dev = self._draw_dev(dev_size, seed, pool, skipped)
-        # Test rows that came from train are met again here, and are no copies.
+        # Test rows that came from train were skipped too, but they are not duplicates.
         return DrawnRows(pool, dev, len(skipped - set(map(id, self.test))) or None)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
@@ -53,6 +59,7 @@ class PaperSplits(Splits):
 
     @cached_property
     def _reserved(self) -> list[Row]:
+        """The held-out rows that are reserved for dev sets."""
         strata = self.held_out.strata("dev", by_label=True)
         return interleave(strata, self.dev_reserve, [], self.balanced)
 
@@ -72,9 +79,10 @@ class PaperSplits(Splits):
         skipped: set[int],
         keys: set[str] | None = None,
     ) -> dict[int | None, Stratum]:
-        """The strata of rows that pool or dev may have, out of those with `keys` if it is given.
+        """Return the strata of rows that may be in the pool or dev set.
 
-        As they are read, `copies` gains the `id` of each row that is skipped as a test row's copy.
+        If `keys` is given, only rows with those keys are included. As the strata are consumed, the
+        `id` of each row that duplicates a test row is added to `skipped`.
         """
 
         def usable(rows: Iterator[Row]) -> Iterator[Row]:

@@ -1,7 +1,8 @@
-"""Run a task's `process_docs` so that it gives the same rows in every command and with any cache.
+"""A reproducible way to run a task's `process_docs`, whatever the command or cache.
 
-Some shuffle each row's choices. `datasets` caches what they give under a key that leaves out the
-random state, so whichever process ran first would decide the rows, for the plain task too.
+Some of these functions shuffle each row's choices. `datasets` caches their output under a key that
+ignores the random state, so whichever process ran first would otherwise decide the rows, for the
+plain task too.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ _SEEDED_GENERATORS: dict[type, Callable[[int], object]] = {
 
 
 class EvaluatedSplit(NamedTuple):
+    """The processed rows of the split that a task is evaluated on."""
+
     rows: datasets.Dataset
     is_random: bool
     """Whether the rows depend on the state of a random generator."""
@@ -39,7 +42,7 @@ class EvaluatedSplit(NamedTuple):
 def process_split(
     rows: datasets.Dataset, process: ProcessDocs | None, seed_offset: int = 0
 ) -> datasets.Dataset:
-    """The processed rows, from lm-eval's default seeds, cached apart from the plain task's."""
+    """Process `rows` under lm-eval's default seeds, with a cache separate from the plain task's."""
     if process is None:
         return rows
     with default_seeds(seed_offset), _fresh_generators(process):
@@ -49,9 +52,10 @@ def process_split(
 def process_evaluated_split(
     rows: datasets.Dataset, process: ProcessDocs | None, process_fewshot: Callable[[], object]
 ) -> EvaluatedSplit:
-    """The rows that plain lm-eval tests, at its default seeds and with an empty cache.
+    """Return the rows that plain lm-eval would test, at its default seeds and with an empty cache.
 
-    `process_fewshot` does what lm-eval does first, which may advance the random state.
+    `process_fewshot` repeats the processing that lm-eval does first, since that may advance the
+    random state.
     """
     if process is None:
         return EvaluatedSplit(rows, is_random=False)
@@ -64,7 +68,7 @@ def process_evaluated_split(
         before = _global_state()
         plain_rows = process(rows)
         if _global_state() == before:
-            # It has a source of randomness that no seed reaches. Only the cache can repeat that.
+            # Its randomness is not from a seeded generator, so only the cache can reproduce it.
             return EvaluatedSplit(processed, is_random=True)
     return EvaluatedSplit(_with_fingerprint(plain_rows, [processed._fingerprint]), is_random=True)
 
@@ -84,6 +88,7 @@ def default_seeds(offset: int = 0) -> Iterator[None]:
 
 
 def _global_state() -> bytes:
+    """Return a snapshot of the global random generators."""
     torch = sys.modules.get("torch")
     torch_state = torch.get_rng_state().tolist() if torch else None
     return pickle.dumps([random.getstate(), np.random.get_state(), torch_state])
@@ -102,7 +107,7 @@ def _caching_disabled() -> Iterator[None]:
 
 @contextmanager
 def _fresh_generators(process: ProcessDocs) -> Iterator[None]:
-    """Swap a module's own generators, such as GPQA's `rng`, for ones that nothing has advanced."""
+    """Temporarily reset the module-level generators of `process`, such as GPQA's `rng`."""
     namespace, originals = _namespace(process), _module_generators(process)
     # Only lm-eval's loader sets __mtime__. A script or a package is not safe to run again.
     file = namespace["__file__"] if "__mtime__" in namespace else None
@@ -127,7 +132,7 @@ def _module_generators(process: ProcessDocs) -> dict[str, object]:
 
 @functools.lru_cache(maxsize=64)
 def _initial_generator(file: str | None, name: str, generator: object) -> object:
-    """The generator as its module creates it, or with a fixed seed if the module gives it none."""
+    """Return the generator as its module creates it, or with a fixed seed if that is unseeded."""
     seeded = _SEEDED_GENERATORS[type(generator)](DEFAULT_RANDOM_SEED)
     if file is None:
         return seeded
@@ -137,7 +142,7 @@ def _initial_generator(file: str | None, name: str, generator: object) -> object
 
 
 def _with_fingerprint(rows: datasets.Dataset, source: object) -> datasets.Dataset:
-    """The same rows. `datasets` names each cache file after the fingerprint of its input."""
+    """Return `rows` with a new fingerprint, which `datasets` derives its cache keys from."""
     return rows.select(range(len(rows)), new_fingerprint=digest(source))
 
 

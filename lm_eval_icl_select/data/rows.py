@@ -1,4 +1,4 @@
-"""Rows of a data set, in seeded orders that depend on their content and not on their place."""
+"""The rows of a split, and seeded orders of them that depend on content and not on position."""
 
 from __future__ import annotations
 
@@ -17,10 +17,17 @@ from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.data.documents import Documents
 
 Render = Callable[[dict[str, Any]], Example]
+"""A function that renders a document with the task's template."""
 
 
 class Row(dict[str, Any]):
-    """A document that is rendered at most once."""
+    """A document, with a cache of its rendered forms.
+
+    Attributes:
+        key: A hash of the raw input columns, which finds the row again without rendering it.
+        rendered: A cache for the code that builds prompts.
+        false_label: If set, the label to show in the prompt in place of the true one.
+    """
 
     def __init__(self, doc: dict[str, Any], render: Render, key: str = "") -> None:
         super().__init__(doc)
@@ -34,6 +41,7 @@ class Row(dict[str, Any]):
         return self._render(self)
 
     def relabelled(self, label: int) -> Row:
+        """Return a copy that is shown with `label` in place of its true label."""
         row = Row(self, self._render, self.key)
         row.false_label = label
         return row
@@ -41,12 +49,23 @@ class Row(dict[str, Any]):
 
 @dataclass
 class Stratum:
+    """A group of rows, usually those with one label. `size` counts them before any filtering."""
+
     size: int
     rows: Iterator[Row]
 
 
 class Table:
-    """One split. Only the rows that a draw reaches are rendered."""
+    """One split of a data set. A row is rendered only when a draw reaches it.
+
+    Args:
+        dataset: The documents.
+        input_columns: The columns that are hashed into each row's key.
+        label_columns: The columns that determine the label. Empty if each row has its own choices,
+            so that labels cannot be compared between rows.
+        render: Renders a document.
+        shows_missing_value: Whether the template would print a missing value for a row.
+    """
 
     def __init__(
         self,
@@ -56,7 +75,6 @@ class Table:
         render: Render,
         shows_missing_value: Callable[[Row], bool] = lambda row: False,
     ) -> None:
-        """`label_columns` is empty when choices differ by row, so that labels mean nothing."""
         self.shows_missing_value = shows_missing_value
         self._dataset = dataset if isinstance(dataset, Documents) else Documents([dataset])
         self._input_columns = input_columns
@@ -68,10 +86,11 @@ class Table:
         return len(self._dataset)
 
     def order(self, seed: object) -> NDArray[np.intp]:
+        """Return the row indices, sorted by a hash of the seed and each row's key."""
         return np.argsort(_splitmix64(self._keys ^ np.uint64(int(digest(seed), 16))), kind="stable")
 
     def strata(self, seed: object, by_label: bool) -> dict[int | None, Stratum]:
-        """The labelled rows in the seed's order: a stratum for each label, or one of all."""
+        """Return the labelled rows in the seed's order, by label or as one stratum under None."""
         order = self.order(seed)
         if not (by_label and self._label_columns):
             return {None: Stratum(len(order), self._labelled(order))}
@@ -83,7 +102,7 @@ class Table:
         }
 
     def find(self, keys: Sequence[str]) -> dict[str, list[Row]]:
-        """The usable rows with each key, labelled ones first."""
+        """Return the rows for each key, labelled ones first. Skip any with a missing value."""
         key_values = np.array([int(key, 16) for key in keys], dtype=np.uint64)
         rows_by_key = defaultdict(list)
         rows = map(self.row, np.flatnonzero(np.isin(self._keys, key_values)).tolist())
@@ -97,9 +116,11 @@ class Table:
         return (row for row in rows if row.example.label is not None)
 
     def owns(self, row: Row) -> bool:
+        """Return whether this very `Row` object came from this table."""
         return any(loaded is row for loaded in self._rows.values())
 
     def row(self, index: int) -> Row:
+        """Return the row at `index`. Each call returns the same object."""
         if index not in self._rows:
             key = f"{self._keys[index]:016x}"
             self._rows[index] = Row(self._dataset[index], self._render, key)
@@ -113,7 +134,7 @@ class Table:
 
     @cached_property
     def _labels(self) -> NDArray[np.intp]:
-        """Each row's label, or -1. One row is rendered for each distinct raw label."""
+        """Each row's label, or -1. Only one row is rendered for each distinct raw label."""
         label_by_value: dict[str, int] = {}
         labels = np.empty(len(self._dataset), dtype=np.intp)
         for index, values in enumerate(map(repr, self._dataset.values(self._label_columns))):
@@ -125,7 +146,7 @@ class Table:
 
 
 def _splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 finaliser, so that each seed gives an unrelated order."""
+    """Mix the bits with the SplitMix64 finaliser, so that each seed gives an unrelated order."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""Decide whether two normalised texts differ only by typos, greetings and emoji."""
+"""A comparison of two normalised texts that allows only typos, greetings and emoji."""
 
 from __future__ import annotations
 
@@ -38,10 +38,15 @@ _NUMBER_WORD = re.compile("(four|fif|six|seven|eigh|nin|ten)(e|t|th|ty|teen|teen
 def differ_by_small_edits(
     text: Sequence[str], question: Sequence[str], is_long: bool, word_counts: Mapping[str, int]
 ) -> bool:
-    """Whether the words of `text` are those of `question`, but for a few harmless edits.
+    """Return whether two sequences of words differ only by a few harmless edits.
 
-    A short question allows only a greeting that one side lacks. `word_counts` says how many
-    questions have each word: two spellings that other questions use too are two words.
+    Args:
+        text: The words of the possible duplicate.
+        question: The words of the indexed question.
+        is_long: Whether the question is long. For a short one, the only edit allowed is a greeting
+            that one side lacks.
+        word_counts: The number of indexed questions that contain each word. If other questions use
+            both spellings, they are different words and not a typo.
     """
 
     def is_typo(word: str, original: str) -> bool:
@@ -80,7 +85,7 @@ def differ_by_small_edits(
 
 
 def without_greetings(words: list[str]) -> list[str] | None:
-    """The words but for any listed greetings. None if there are none."""
+    """Return `words` with the listed greetings removed, or None if there are no greetings."""
     if _FIRST_WORDS.isdisjoint(words):
         return None
     kept, index = [], 0
@@ -101,7 +106,7 @@ def _common_prefix_length(left: Sequence[str], right: Sequence[str]) -> int:
 
 
 def _added_lengths(words: Sequence[str], is_long: bool) -> Iterator[int]:
-    """Each number of leading words that could be an addition, from 0 up."""
+    """Yield 0, and each number of leading words that could be an added greeting or emoji."""
     yield 0
     if words and is_long and unicodedata.category(words[0][0]) in ("So", "Sc"):  # Emoji, or $.
         yield 1
@@ -115,7 +120,7 @@ def _added_lengths(words: Sequence[str], is_long: bool) -> Iterator[int]:
 
 
 def _greeting_lengths(words: Sequence[str]) -> Iterator[int]:
-    """The length of each listed greeting that the words start with: "hi", then "hi team"."""
+    """Yield the length of each greeting that `words` starts with: "hi", and then "hi team"."""
     if not words or words[0] not in _FIRST_WORDS:
         return
     length, phrases = 0, _PHRASES
@@ -127,7 +132,7 @@ def _greeting_lengths(words: Sequence[str]) -> Iterator[int]:
 
 
 def _is_misspelling(word: str, other: str) -> bool:
-    """Whether one letter after the first was changed, added, dropped or swapped with the next."""
+    """Return whether one letter, not the first, was changed, added, dropped or transposed."""
     common = _common_prefix_length(word, other)
     if not (common and word.isalpha() and other.isalpha()) or NEGATIONS & {word, other}:
         return False

@@ -1,4 +1,4 @@
-"""Pool, dev and test: three sets that share no question."""
+"""The interface of a task's pool, dev and test sets, and the stratified sampler that draws them."""
 
 from __future__ import annotations
 
@@ -21,42 +21,58 @@ from lm_eval_icl_select.data.rows import Row, Stratum, Table
 
 @dataclass(frozen=True)
 class DrawnRows:
+    """The pool and the dev set of one draw."""
+
     pool: list[Row]
     dev: list[Row]
     repeats_of_test: int | None = None
-    """How many rows were left out as copies or near copies of a test row."""
+    """The number of rows that were skipped as duplicates or near duplicates of a test row."""
 
 
 class Sizes(NamedTuple):
+    """The numbers of rows in the pool and in the dev set."""
+
     pool: int
     dev: int
 
 
 class Splits(ABC):
+    """A task's fixed test set, and seeded draws of pool and dev. No two sets share a question."""
+
     labels: tuple[str, ...] | None
+    """The choices, if every question has the same ones, and otherwise None."""
     sizes: Sizes
+    """The default sizes of the pool and the dev set."""
     takes_unlabelled = False
+    """Whether the pool may hold unlabelled rows, for a selector that reads no labels."""
     pool_can_be_queries = True
+    """Whether pool rows can be rendered as queries. False if only few-shot templates fit them."""
     _pool_table: Table
     _dev_table: Table | None
 
     @property
     @abstractmethod
-    def test(self) -> list[Row]: ...
+    def test(self) -> list[Row]:
+        """The test rows, in the order that they are evaluated."""
 
     @abstractmethod
-    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows: ...
+    def draw(self, pool_size: int, dev_size: int, seed: int, stratified: bool) -> DrawnRows:
+        """Draw a pool and a dev set. With `stratified`, the pool is stratified by label."""
 
     @abstractmethod
-    def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]: ...
+    def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
+        """Draw a stratified dev set that shares no question with `pool`."""
 
     def is_tested(self, row: Row) -> bool:
+        """Return whether `row` is a test row or a near duplicate of one."""
         return self._test_index.has_copy_of(*self._question(row))
 
     def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
+        """Look rows up by key, in the split that the pool is drawn from."""
         return self._pool_table.find(keys)
 
     def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
+        """Look rows up by key, in the split that the dev set is drawn from."""
         return {} if self._dev_table is None else self._dev_table.find(keys)
 
     @cached_property
@@ -64,6 +80,7 @@ class Splits(ABC):
         return NearCopyIndex(map(self._question, self.test))
 
     def _question(self, row: Row) -> tuple[str, tuple[str, ...]]:
+        """Return the input and the choices by which a row is compared with others."""
         return row.example.text, row.example.choices
 
 
@@ -77,17 +94,22 @@ def interleave(
     balanced: bool,
     seed: object = None,
 ) -> list[Row]:
-    """Interleave the strata, so that the first n rows have the right mix for every n.
+    """Take `size` distinct rows from the strata, so that every prefix is a stratified sample.
 
-    With more labels than rows, `seed` draws the labels that get one, each in proportion to its
-    weight. With no seed, the first labels do.
+    Args:
+        strata: The rows of each label, in the order to take them.
+        size: The number of rows to take. Fewer are returned if the strata run out.
+        excluded: Rows whose questions must not be taken.
+        balanced: Whether labels get equal weight, and not weight in proportion to their size.
+        seed: If there are more labels than `size`, this draws the labels that get a row, in
+            proportion to their weight. With no seed, the first labels get one.
     """
     seen = {row.example.id for row in excluded}
 
     def priority(label: int | None, weight: int) -> float:
         if seed is None or len(strata) <= size:
             return label or 0
-        # Sorting by these is weighted sampling without replacement.
+        # Sorting by these exponential keys is weighted sampling without replacement.
         return -math.log(1 - Random(digest(["labels", seed, label])).random()) / max(weight, 1)
 
     def positioned_rows(label: int | None, stratum: Stratum) -> Iterator[tuple[float, float, Row]]:
@@ -96,7 +118,7 @@ def interleave(
         for row in stratum.rows:
             if row.example.id not in seen:
                 seen.add(row.example.id)
-                # Every label's first row comes at once, however rare the label is.
+                # Each label's first row comes at the start, however rare the label is.
                 position = (taken + 0.5) / weight if taken else 0
                 yield position, tie_break, row
                 taken += 1
@@ -106,7 +128,10 @@ def interleave(
 
 
 def shared(splits: Splits, config: Any, settings: object, sources: Sequence[Documents]) -> Splits:
-    """The splits that another selector of this template has already, so data is read once."""
+    """Return the live `Splits` that has the same template and data, or else `splits`.
+
+    Each selector is a task of its own. Sharing lets them read and deduplicate the data only once.
+    """
     ignored = dict.fromkeys(("task", "task_alias", "metadata", "num_fewshot"))
     content = [source.fingerprint for source in sources]
     key = digest([repr({**config.to_dict(), **ignored}), settings, content])

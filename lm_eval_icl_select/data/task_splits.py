@@ -1,4 +1,4 @@
-"""Pool and dev for a task that keeps its own test set."""
+"""The splits of a `TASK+SELECTOR` task, which keeps the plain task's test set."""
 
 from __future__ import annotations
 
@@ -15,20 +15,36 @@ from lm_eval_icl_select.data.splits import DrawnRows, Sizes, Splits, interleave
 from lm_eval_icl_select.errors import RowError, UsageError
 
 DEFAULT_POOL = DEFAULT_DEV = 100
-# So that a split of millions costs little more than one of thousands.
-MIN_ROWS_SCANNED = 10_000
+# Only a sample is scanned, so that a split of millions costs little more than one of thousands.
+ROWS_SCANNED = 10_000
 
 
 @dataclass
 class _Candidates:
+    """The usable rows of one split, and why the others were skipped."""
+
     rows: dict[str, Row] = field(default_factory=dict)
-    """By duplicate key."""
+    """The usable rows, by `duplicate_key`."""
     test_duplicates: int = 0
     first_error: RowError | None = None
     first_with_missing_value: Row | None = None
 
 
 class TaskSplits(Splits):
+    """The splits of a task whose test set is given. Only the pool and the dev set are drawn.
+
+    Args:
+        name: The task's name, for messages.
+        k: The number of examples in a prompt. The default pool is made larger than this if
+            possible.
+        pool: The split to draw the pool from.
+        dev: The split to draw the dev set from, which may be `pool`. None if there is no dev set.
+        test: The test set.
+        pool_can_be_queries: See `Splits`.
+        takes_unlabelled: See `Splits`.
+        has_choices: Whether the task is multiple-choice.
+    """
+
     def __init__(
         self,
         name: str,
@@ -68,7 +84,7 @@ class TaskSplits(Splits):
 
     @cached_property
     def sizes(self) -> Sizes:  # type: ignore[override]
-        """With few rows, half of them each, as long as the pool then fills a prompt."""
+        """100 rows each. If rows are few, half each, but the pool gets more than k if it can."""
         rows = self._candidates(self._pool_table, DEFAULT_SCORE_SEED).rows
         if self.takes_unlabelled or self._dev_table is None:
             return Sizes(min(DEFAULT_POOL, len(rows)), DEFAULT_DEV)
@@ -101,6 +117,7 @@ class TaskSplits(Splits):
         return self._is_tested(row, has_fewshot_template)
 
     def _take(self, rows: Sequence[Row], size: int, stratified: bool, seed: object) -> list[Row]:
+        """Take `size` rows from the start of `rows`, stratified by label if asked and possible."""
         groups = defaultdict(list)
         for row in rows:
             if row.example.label is not None or not stratified:
@@ -109,7 +126,8 @@ class TaskSplits(Splits):
         return interleave(strata, size, excluded=[], balanced=False, seed=seed)
 
     def _candidates(self, table: Table, seed: int, needed: int = 0) -> _Candidates:
-        count = max(MIN_ROWS_SCANNED, 2 * needed)
+        """Scan a seeded sample of `table`, of at least twice `needed` rows, for usable ones."""
+        count = max(ROWS_SCANNED, 2 * needed)
         if (table, seed, count) not in self._candidate_cache:
             candidates = _Candidates()
             for index in table.order(["candidates", seed])[:count].tolist():
@@ -122,7 +140,7 @@ class TaskSplits(Splits):
     def _add_if_usable(self, table: Table, row: Row, candidates: _Candidates) -> None:
         try:
             question = self._question(row)
-        except RowError as error:  # The plain task runs too, unless it draws this row.
+        except RowError as error:  # Not fatal: the plain task fails only if it draws this row.
             candidates.first_error = candidates.first_error or error
             return
         if table.shows_missing_value(row):
@@ -133,6 +151,11 @@ class TaskSplits(Splits):
             candidates.rows.setdefault(duplicate_key(*question), row)
 
     def _is_tested(self, row: Row, has_fewshot_template: bool) -> bool:
+        """Return whether `row` duplicates a test row.
+
+        A row with a few-shot template of its own is worded differently from the test rows, so it
+        also counts as a duplicate if it contains a test question.
+        """
         if super().is_tested(row):
             return True
         return has_fewshot_template and bool(
@@ -140,6 +163,7 @@ class TaskSplits(Splits):
         )
 
     def _check_pool(self, candidates: _Candidates) -> None:
+        """Raise `UsageError` if there are no usable rows, or they have no answers to show."""
         if not candidates.rows:
             raise candidates.first_error or self._empty_pool_error(candidates)
         answers = {row.example.answer for row in (*candidates.rows.values(), *self.test)}
@@ -164,7 +188,7 @@ class TaskSplits(Splits):
             )
         return UsageError(
             f"{self._name} has no labelled row to take examples from: its doc_to_target must give "
-            "an answer, and where there are choices one of them or its place. To choose rows to "
+            "an answer, and where there are choices one of them or its index. To select rows to "
             "label, put `icl_unlabelled: true` in the task's metadata and use cbs_maxig."
         )
 
@@ -174,7 +198,7 @@ class TaskSplits(Splits):
         return ContainedQuestions(_texts(self.test), _texts([*dev.values()]))
 
     def _question(self, row: Row) -> tuple[str, tuple[str, ...]]:
-        """The input and its choices. With no choices, an example holds its answer there."""
+        """Return the input and the choices, unless `choices` only holds the row's target."""
         return row.example.text, row.example.choices if self._has_choices else ()
 
 

@@ -1,4 +1,4 @@
-"""Messages to the help desk of an imaginary online shop, model-written and model-labelled."""
+"""The demo's data set: model-written, model-labelled messages to an imaginary shop's help desk."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import datasets
 
 
 def load() -> datasets.DatasetDict:
+    """Return the train and test splits. The demo task's YAML names this as `custom_dataset`."""
     return datasets.DatasetDict({split: _read(split) for split in ("train", "test")})
 
 

@@ -1,8 +1,8 @@
-"""Load an exported task with plain lm-eval, and describe its test set.
+"""The check of an export: it loads the task with plain lm-eval and hashes its test set.
 
-A task with code of its own is loaded in a new process, where no module that is imported already can
-stand in for a missing file. This file is that process's program, so it imports nothing of ours.
-It uses a private module of lm-eval, which tests/harness/test_lm_eval_contract.py pins.
+A task with its own code is loaded in a new process, where an already imported module cannot hide a
+missing file. That process runs this file as its program, so this file imports nothing from this
+package. It uses a private module of lm-eval, which tests/harness/test_lm_eval_contract.py pins.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
 WHOLE_PROMPTS_CHECKED = 20
-"""All rows show the same examples, so beyond these only a row's own part is compared."""
+"""The number of rows whose whole prompt is compared. All rows have the same examples."""
 _SECRET = re.compile(
     r"(^|/)(\.|id_(rsa|ed25519)|(hf_|access_|auth_)?(token|key)(\.\w+)?$)|\.(env|pem|key|p12|pfx)$"
     r"|(?<![a-z])(secrets?|credentials?|passwords?|api_?keys?|service.account)(?![a-z])",
@@ -42,24 +42,27 @@ _LAUNCHER = (
 
 
 class CheckError(Exception):
-    """The exported task failed in the new process. The message names the error's type."""
+    """The exported task failed in the new process. The message includes the error's type."""
 
 
 class TestSetHashes(NamedTuple):
-    """One hash for each test row."""
+    """Hashes of a task's test rows, for comparing an exported task with the original."""
 
     rows: list[str]
+    """A hash of each raw document."""
     rendered: list[str]
-    """The question, choices and target."""
+    """A hash of each row's rendered question, choices and target."""
     prompts: list[str]
+    """A hash of the whole prompt, for the first `WHOLE_PROMPTS_CHECKED` rows."""
 
 
 def may_hold_secret(relative_path: str) -> bool:
-    """Whether the file is hidden, or is named as files of keys and passwords are."""
+    """Return whether a file is hidden, or has a name typical of files of keys and passwords."""
     return _SECRET.search(relative_path) is not None
 
 
 def describe(task: Any, docs: Iterable[Mapping[str, Any]], prompts: Iterable[Any]) -> TestSetHashes:
+    """Hash the documents, their rendering by lm-eval's stock methods, and the prompts."""
     rows, rendered = [], []
     for doc in docs:
         choices = task.config.doc_to_choice and ConfigurableTask.doc_to_choice(task, doc)
@@ -70,7 +73,10 @@ def describe(task: Any, docs: Iterable[Mapping[str, Any]], prompts: Iterable[Any
 
 
 def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> TestSetHashes:
-    """`secrets` are the `dataset_kwargs` that were left out of the YAML."""
+    """Load an exported task in this process, and hash its test set.
+
+    `secrets` are the `dataset_kwargs` that were left out of the YAML.
+    """
     config = load_yaml(yaml_path)
     if secrets:
         config["dataset_kwargs"] = {**config["dataset_kwargs"], **secrets}
@@ -87,7 +93,14 @@ def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> TestSetHashe
 def describe_in_new_process(
     yaml_path: Path, secrets: Mapping[str, Any], copies: Path, originals: Path
 ) -> tuple[TestSetHashes, list[str]]:
-    """Also gives the files under `originals` that the task opened and `copies` lacked."""
+    """Run `describe_export` in a new process.
+
+    Returns:
+        The hashes, and the files under `originals` that the task opened and `copies` lacked.
+
+    Raises:
+        CheckError: The task failed to load or to render.
+    """
     reply = yaml_path.with_suffix(".reply")
     request = [str(yaml_path), secrets, str(copies.resolve()), str(originals), str(reply)]
     process = subprocess.run(
@@ -106,7 +119,7 @@ def describe_in_new_process(
 
 @contextmanager
 def _as_on_another_machine() -> Iterator[None]:
-    """With no cached `Dataset.map` and no seed, so that rows which depend on either differ."""
+    """Disable the `datasets` cache and the random seeds, to expose rows that depend on them."""
     was_caching, states = datasets.is_caching_enabled(), (random.getstate(), np.random.get_state())
     datasets.disable_caching()
     random.seed()
@@ -126,7 +139,11 @@ def _hash(value: object) -> str:
 
 
 def _copy_when_opened(copies: Path, originals: Path) -> list[str]:
-    """Supply each missing file just before the task reads it. The list grows as that happens."""
+    """Install a hook that copies each missing file from `originals` just before it is opened.
+
+    Returns:
+        A list to which the hook appends the name of each file that it copies.
+    """
     opened: list[str] = []
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:

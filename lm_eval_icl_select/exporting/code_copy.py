@@ -1,7 +1,7 @@
-"""Copy what a task's functions need: their files, the modules these import, and their data files.
+"""The copy of a task's own code that an exported YAML needs: modules, imports and data files.
 
-The copies keep their layout under one folder, so that paths relative to `__file__` still hold.
-This file uses a private module of lm-eval. tests/harness/test_lm_eval_contract.py pins it.
+The copies keep their layout under one folder, so that paths relative to `__file__` still work. This
+file uses a private module of lm-eval, which tests/harness/test_lm_eval_contract.py pins.
 """
 
 from __future__ import annotations
@@ -52,14 +52,21 @@ def load(file):
 
 
 class CodeCopy:
-    """The user's code behind one exported YAML."""
+    """The user's code for one exported YAML, and a generated module that loads it.
+
+    It is falsy if the YAML needs none of the user's code.
+
+    Args:
+        name: The name of the exported task.
+        yaml_folder: The folder of the original YAML, if there is one.
+    """
 
     def __init__(self, name: str, yaml_folder: Path | None) -> None:
         self.folder = f"{name}_files"
         self._loader = f"{name}_functions"
         self._yaml_folder = yaml_folder
         self._modules: list[Path | str] = []
-        """Those that the YAML names: a path if lm-eval loads it by path, or else its name."""
+        """The modules that the YAML names, each as a path or a name, as lm-eval loads it."""
         self._functions: dict[str, tuple[int, str]] = {}
         self._sources: dict[Path, SourceFile] = {}
         self._import_folders: list[Path] = []
@@ -69,7 +76,10 @@ class CodeCopy:
         return bool(self._functions)
 
     def add_function(self, function: Any, yaml_reference: object) -> Function:
-        """Its name in the exported YAML. `written` is its `!function` in the source, unresolved."""
+        """Add the files that `function` needs, and return its `!function` name in the export.
+
+        `yaml_reference` is its unresolved `!function` value in the original YAML.
+        """
         module, name = _locate(function, yaml_reference)
         if isinstance(module, Path) and module.is_relative_to(BUILT_IN_TASKS):
             parts = module.relative_to(BUILT_IN_TASKS).with_suffix("").parts
@@ -85,22 +95,23 @@ class CodeCopy:
         return Function(f"{self._loader}.{name}_{index}")
 
     def add_data(self, relative_path: str) -> None:
+        """Add a data file, by its path relative to `root`."""
         self._data.add(self.root / relative_path)
 
     @property
     def root(self) -> Path:
-        """The folder whose layout the copies keep."""
+        """The common ancestor of all the original files, whose layout the copies keep."""
         parents = [path.parent for path in (*self._sources, *self._data)]
         return Path(os.path.commonpath([*parents, *self._import_folders]))
 
     @property
     def withheld(self) -> list[Path]:
-        """The files that the code names, and that are not copied."""
+        """The files that the code refers to, but that are not copied as they may hold secrets."""
         paths = sorted({*self._sources, *self._data})
         return [path for path in paths if may_hold_secret(self._relative(path))]
 
     def files(self) -> dict[str, bytes]:
-        """By their path in the export."""
+        """Return the content of each file to write, by its path in the export."""
         if not self:
             return {}
         import_folders = [self._relative(folder) for folder in self._import_folders]
@@ -120,6 +131,7 @@ class CodeCopy:
         return path.relative_to(self.root).as_posix()
 
     def _add_source(self, path: Path) -> None:
+        """Add a Python file, its data files, and the local files that it imports."""
         if path in self._sources:
             return
         self._sources[path] = source = SourceFile(path)
@@ -133,7 +145,7 @@ class CodeCopy:
                 self._add_imported(file, import_folder)
 
     def _add_package(self, name: str) -> bool:
-        """Add a module that the YAML imports by name. False if it is an installed one."""
+        """Add a module that the YAML imports by name. Return False if it is an installed one."""
         parts = name.split(".")
         names = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
         files = [getattr(sys.modules.get(package), "__file__", None) for package in names]
@@ -154,7 +166,10 @@ class CodeCopy:
         self._add_source(file)
 
     def _is_local(self, import_folder: Path, importer_folder: Path | None) -> bool:
-        """A folder far from the task, such as an editable install, is a dependency instead."""
+        """Return whether a folder is part of the task, and not, say, an editable install.
+
+        It is if it is the working folder, or lies above or below the YAML's or importer's folder.
+        """
         anchors = filter(None, [self._yaml_folder, importer_folder])
         return import_folder == Path.cwd().resolve() or any(
             import_folder.is_relative_to(anchor) or anchor.is_relative_to(import_folder)
@@ -163,11 +178,12 @@ class CodeCopy:
 
 
 def _locate(function: Any, yaml_reference: object) -> tuple[Path | str, str]:
-    """The module that lm-eval took the function from, and its name there."""
+    """Return the module that lm-eval loaded a function from, and the function's name in it."""
     if isinstance(yaml_reference, str) and Path(yaml_reference).is_absolute():
         folder, dotted = Path(yaml_reference).parent, Path(yaml_reference).name
         referenced = _import_func_in_yml(dotted, folder)
-        # A group may have replaced it. lm-eval copies a partial or an object, but no function.
+        # A group may have overridden the function. lm-eval copies partials and callable objects,
+        # so those are compared by type.
         is_copy = not inspect.isfunction(function) and type(referenced) is type(function)
         if referenced is function or is_copy:
             module, _, name = dotted.rpartition(".")
@@ -181,9 +197,9 @@ def _locate(function: Any, yaml_reference: object) -> tuple[Path | str, str]:
 
 
 def _data_files(source: SourceFile) -> Iterator[Path]:
-    """The files near a module that its string literals name.
+    """Yield the files near a module that its string literals name.
 
-    The check of the export finds those whose names are computed, if it needs them for a prompt.
+    Files with computed names are found later, when the check of the export opens them.
     """
     code = ast.unparse(source.tree)
     if "__file__" not in code:
@@ -210,7 +226,7 @@ def _data_files(source: SourceFile) -> Iterator[Path]:
 
 
 def _globs(source: SourceFile) -> Iterator[str]:
-    """Each f-string, with a star for each of its fields."""
+    """Yield each f-string as a glob, with a star in place of each field."""
     for node in ast.walk(source.tree):
         if isinstance(node, ast.JoinedStr):
             parts = (part.value if isinstance(part, ast.Constant) else "*" for part in node.values)

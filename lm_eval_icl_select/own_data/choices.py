@@ -1,4 +1,4 @@
-"""The words that the model is shown for the labels: a task's `doc_to_choice`."""
+"""Checks and repairs of `doc_to_choice`, the text that the model is shown for each label."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from lm_eval_icl_select.errors import UsageError
 
 
 def prefix_pair(choices: Sequence[str]) -> tuple[str, str] | None:
-    """A choice, and another that begins with it.
+    """Return a choice and a longer one that starts with it, or None if there is no such pair.
 
-    The longer one can never win if its tokens begin with the other's, since each further token
-    lowers its log-likelihood.
+    If the longer choice's tokens start with the shorter one's, it can never be predicted, since
+    each further token lowers its log-likelihood.
     """
     pairs = pairwise(sorted(set(choices)))
     return next(((short, long) for short, long in pairs if long.startswith(short)), None)
 
 
 def prefix_free(choices: Sequence[str]) -> list[str]:
-    """The choices, with a full stop after each if one of them begins with another.
+    """Return the choices, with a full stop after each if one is a prefix of another.
 
-    All get it, so that none pays for a token that the others lack. For 1 and 1.5 a full stop does
-    not help, and a semicolon follows instead.
+    Every choice gets the ending, so that none is penalised for an extra token. Where a full stop
+    does not help, as for 1 and 1.5, a semicolon is used.
     """
     endings = chain(("", ".", ";"), ("." + "!" * length for length in count(1)))
     attempts = ([choice + ending for choice in choices] for ending in endings)
@@ -36,25 +36,25 @@ def prefix_free(choices: Sequence[str]) -> list[str]:
 
 
 def with_prefix_free_choices(config: dict[str, Any]) -> dict[str, Any]:
-    """The config of an `init` task, with choices that can all win. Any other is left as it is."""
+    """Return an `init` task's config with prefix-free choices. Other configs are not changed."""
     loader = config.get("custom_dataset")
     is_init_task = getattr(loader, "__module__", None) == f"{__package__}.dataset"
     choices = _as_list(config.get("doc_to_choice"))
     if not (is_init_task and choices and prefix_pair(choices)):
         return config
     fixed_choices = prefix_free(choices)
-    # `load` would otherwise check the YAML's choices, and warn of a fault that is mended.
+    # `load` would otherwise check the YAML's choices, and warn of the prefix that is fixed here.
     arguments = {**(config.get("dataset_kwargs") or {}), "shown_choices": fixed_choices}
     return {**config, "doc_to_choice": fixed_choices, "dataset_kwargs": arguments}
 
 
 def read_choices(path: Path) -> list[str] | None:
-    """The `doc_to_choice` of a task's YAML. None if it is a template or a function."""
+    """Return the `doc_to_choice` of a task's YAML, or None if it is a template or a function."""
     return _as_list(_read_config(path).get("doc_to_choice")) if path.is_file() else None
 
 
 def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: str) -> None:
-    """Refuse choices that do not stand for the labels one to one, and warn of a prefix."""
+    """Raise `UsageError` unless the choices match the labels one to one. Warn of a prefix pair."""
     if len(choices) != len(labels):
         raise UsageError(
             f"In {config_source}, `labels` has {len(labels)} entries and `doc_to_choice` has "
@@ -70,7 +70,7 @@ def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: 
         if list(choices) != words and sorted(choices) == sorted(words):
             raise UsageError(
                 f"In {config_source}, `doc_to_choice` has the labels in another order than "
-                f"`labels`, so right answers would count as wrong. Set it to {_as_yaml(words)}"
+                f"`labels`, so correct answers would count as wrong. Set it to {_as_yaml(words)}"
             )
     if pair := prefix_pair(choices):
         logger.warning(
@@ -81,7 +81,7 @@ def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: 
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    """A task's YAML with those that it includes. BaseLoader reads `!function` as plain text."""
+    """Read a task's YAML and the files that it includes. `!function` is read as plain text."""
     config_in_file = yaml.load(path.read_bytes(), yaml.BaseLoader)
     included = config_in_file.get("include", [])
     config: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Find the user's columns in a file's header."""
+"""Matching of the user's column names against a file's header."""
 
 from __future__ import annotations
 
@@ -12,35 +12,47 @@ from typing import NamedTuple
 from lm_eval_icl_select.errors import UsageError
 
 MAX_HEADER_ROW = 50
-"""The number of lines or rows that are searched for the header."""
+"""The header must be within this many lines or rows of the start."""
 Records = Iterator[tuple[str, list[str]]]
-"""Each row's place in the file, such as `row 12`, and its values."""
+"""For each row, its location in the file, such as `row 12`, and its values."""
 _INVISIBLE = re.compile(r"[\u200b\u2060\ufeff]")
 
 
 def normalised(name: str) -> str:
-    """Two headers or two labels are the same if this is. Splits depend on it, so it must stay."""
+    """Return the form in which headers, labels and inputs are compared.
+
+    Row hashes, and so users' splits, depend on it. It must not change.
+    """
     return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", name)).split()).casefold()
 
 
 class Columns(NamedTuple):
-    """The columns to read from a file."""
+    """A file, and the columns to read from it."""
 
     path: Path
     names: Sequence[str]
     optional: int = 0
-    """How many of the last names may be missing. Their values are then blank."""
+    """How many names at the end of `names` may be missing. Their values are then blank."""
 
     def missing_from(self, header: Iterable[str]) -> list[str]:
+        """Return the required columns that `header` lacks."""
         present = set(map(normalised, header))
         required = self.names[: max(len(self.names) - self.optional, 0)]
         return [name for name in required if normalised(name) not in present]
 
     def header_rank(self, cells: Sequence[str]) -> tuple[int, bool]:
-        """A sort key for rows, lowest for the likeliest header. A title has one cell."""
+        """Return a sort key that is lowest for the row most likely to be the header.
+
+        Rows that lack fewer columns come first. A row of one cell loses ties, as it may be a title.
+        """
         return len(self.missing_from(cells)), sum(map(bool, cells)) < 2
 
     def indices_in(self, header: Sequence[str]) -> list[int | None]:
+        """Return each column's index in `header`, or None for a missing optional column.
+
+        Raises:
+            UsageError: A required column is missing, or a column appears twice.
+        """
         present = [name.strip() for name in header if name.strip()]
         if missing := self.missing_from(header) or self._misspelt_optional(present):
             listed = ", ".join(repr(name[:40]) for name in present[:20]) or "none"
@@ -53,7 +65,7 @@ class Columns(NamedTuple):
         return [keys.index(key) if key in keys else None for key in map(normalised, self.names)]
 
     def select(self, header: Sequence[str], rows: Iterable[tuple[int, list[str]]]) -> Records:
-        """These columns of the numbered rows below a header."""
+        """Yield these columns from the numbered rows below `header`."""
         indices, names = self.indices_in(header), [normalised(name) for name in header]
         for number, cells in rows:
             cells += [""] * (len(header) - len(cells))
@@ -62,7 +74,7 @@ class Columns(NamedTuple):
                 yield f"row {number}", ["" if index is None else cells[index] for index in indices]
 
     def _misspelt_optional(self, header: Sequence[str]) -> list[str]:
-        """The optional column, if a header is close to it. It would otherwise be read as blank."""
+        """Return the optional column if the header has a near match, so it is not read as blank."""
         present, requested = set(map(normalised, header)), set(map(normalised, self.names))
         last = normalised(self.names[-1])
         if self.optional != 1 or last in present:

@@ -1,4 +1,4 @@
-"""The `table` block of a task's YAML: which file, which columns, and which rows are tested."""
+"""The `table` block of a task's YAML, and the hashed rows of the file that it describes."""
 
 from __future__ import annotations
 
@@ -29,37 +29,43 @@ SPREADSHEET_ERRORS = frozenset(
 
 
 class DataFile(ReadOptions, frozen=True, extra="forbid"):
+    """The `table` block of a task's YAML: the file, its columns, and the rule that splits it."""
+
     path: str
-    """From the YAML's folder."""
+    """The file's path, relative to the YAML's folder."""
     inputs: dict[str, str] = Field(min_length=1)
-    """The file's column for each name in the template."""
+    """The file's column for each variable of the template."""
     label: str
+    """The column that holds the labels."""
     labels: list[str]
-    """As the file spells them, in the order of `doc_to_choice`."""
+    """The labels as the file spells them, in the order of `doc_to_choice`."""
     seed: int
+    """The seed of the row hashes."""
     test_below: list[float] = Field(default_factory=list)
-    """For each label. A row is tested if its hash is lower, whatever other rows there are."""
+    """A threshold in [0, 1] for each label. A row is a test row if its hash is below it."""
     candidates: list[str] | None = None
-    """For unlabelled data, in its place: the hashes of the rows that examples come from."""
+    """For unlabelled data, in place of `test_below`: the hashes of the rows in the train split."""
 
     def is_tested(self, row_hash: str, label: int) -> bool:
+        """Return whether a row is a test row. A label added later uses the mean threshold."""
         if label < len(self.test_below):
             return as_fraction(row_hash) < self.test_below[label]
         return as_fraction(row_hash) < sum(self.test_below) / max(len(self.test_below), 1)
 
 
 class FileRow(NamedTuple):
-    """A row of the file."""
+    """One row of the user's file."""
 
     location: str
+    """Where the row is in the file, such as `row 12`."""
     inputs: list[str]
     label: str
     hash: str
-    """Of the seed and the inputs alone, so repeats of a row share it. It must not change."""
+    """A hash of the seed and the inputs only, so duplicates share it. It must not change."""
 
 
 def read_rows(columns: Columns, options: ReadOptions, seed: int) -> Iterator[FileRow]:
-    """The rows that are not blank. The last of the columns is the label's."""
+    """Yield the file's rows, except blank ones. The last of `columns` holds the label."""
     for location, (*inputs, label) in read_columns(columns, options):
         if label or any(inputs):
             row_hash = digest("\n".join([str(seed), *map(normalised, inputs)]))
@@ -67,4 +73,5 @@ def read_rows(columns: Columns, options: ReadOptions, seed: int) -> Iterator[Fil
 
 
 def as_fraction(row_hash: str) -> float:
+    """Map a hash to a number that is uniform in [0, 1)."""
     return int(row_hash[:12], 16) / 16**12

@@ -1,4 +1,7 @@
-"""Read the file anew for each command, so that added rows and labels need no further step."""
+"""The loader that lm-eval calls for a task that `init` wrote.
+
+Each command reads the file again, so added rows and labels take effect with no further step.
+"""
 
 from __future__ import annotations
 
@@ -25,10 +28,19 @@ def load(
     shown_choices: Sequence[str] | None = None,
     **metadata: Any,
 ) -> dict[str, Any]:
-    """The train and test splits of a task that `init` wrote.
+    """Return the train and test splits of a task that `init` wrote.
 
-    lm-eval passes the YAML's `dataset_kwargs`, its path, and all the other metadata.
-    `shown_choices` is given where the task shows other choices than its YAML has.
+    Args:
+        table: The YAML's `dataset_kwargs.table`, which `DataFile` describes.
+        config_source: The path of the YAML.
+        shown_choices: The choices that the task shows, if they differ from those in its YAML.
+        **metadata: The task's other metadata, which lm-eval also passes. It is ignored.
+
+    Returns:
+        A `datasets.Dataset` under each of the keys `train` and `test`.
+
+    Raises:
+        UsageError: The YAML is invalid, the file cannot be read, or a row has an unknown label.
     """
     try:
         data_file = DataFile.model_validate(table)
@@ -45,7 +57,7 @@ def load(
     return dict(_cached_splits(path, data_file.model_dump_json(), content_hash))
 
 
-@functools.lru_cache(maxsize=1)  # Each selector is a task of its own, and each asks.
+@functools.lru_cache(maxsize=1)  # Each selector is a separate task that loads the same file.
 def _cached_splits(
     path: Path, settings: str, content_hash: str | None
 ) -> dict[str, datasets.Dataset]:

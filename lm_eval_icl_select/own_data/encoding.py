@@ -1,4 +1,4 @@
-"""A text file's encoding, which `init` detects once and records in the YAML."""
+"""Detection and decoding of a text file's encoding, which `init` records in the YAML."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import charset_normalizer
 
 from lm_eval_icl_select.errors import UsageError
 
-# What Excel and most other programs write. With more candidates, a few accents are misread.
+# The encodings that Excel and most other programs write. With more, accents are misdetected.
 _DETECTABLE_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
 _FIX = (
     "Save it as UTF-8, or name its encoding: with --encoding for `init`, and afterwards as "
@@ -23,7 +23,7 @@ _FIX = (
 
 
 def codec_name(encoding: str) -> str:
-    """Python's standard name for an encoding, such as cp1252 for Windows-1252."""
+    """Return Python's standard name for an encoding, such as cp1252 for Windows-1252."""
     try:
         "a".encode(encoding)  # Some codecs, such as base64, are not for text.
     except LookupError:
@@ -32,6 +32,7 @@ def codec_name(encoding: str) -> str:
 
 
 def detect_encoding(path: Path, file: IO[bytes]) -> str:
+    """Return the file's encoding, or raise `UsageError` if it is none of the detectable ones."""
     match = charset_normalizer.from_bytes(
         file.read(), cp_isolation=_DETECTABLE_ENCODINGS, threshold=1, language_threshold=1
     ).best()
@@ -42,7 +43,7 @@ def detect_encoding(path: Path, file: IO[bytes]) -> str:
 
 @contextmanager
 def open_text(path: Path, file: IO[bytes], encoding: str) -> Iterator[TextIO]:
-    """The file as text, from its start. `file` stays open."""
+    """Read `file` as text, from its start. `file` stays open afterwards."""
     if not encoding.startswith("utf") and _is_mostly_unicode(file):
         raise UsageError(
             f"Most of {path} is UTF-8 or UTF-16, which {encoding} would garble. {_FIX}"
@@ -58,7 +59,11 @@ def open_text(path: Path, file: IO[bytes], encoding: str) -> Iterator[TextIO]:
 
 
 def _is_mostly_unicode(file: IO[bytes]) -> bool:
-    """A codec such as cp1252 decodes almost any bytes, also those of a file that was saved anew."""
+    """Return whether most of the first non-ASCII lines are UTF-8 or UTF-16.
+
+    A codec such as cp1252 decodes almost any bytes, so it would not fail on a file that has been
+    saved again as Unicode.
+    """
     file.seek(0)
     lines = list(islice((line for line in file if not line.isascii()), 200))
     unicode_lines = [

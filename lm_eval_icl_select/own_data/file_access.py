@@ -1,4 +1,4 @@
-"""Open a user's file: decompress it, hold it to the size limits, and explain what fails."""
+"""Access to the bytes of a user's file: decompression, size limits and read errors."""
 
 from __future__ import annotations
 
@@ -28,7 +28,12 @@ _BAD_FILE_ERRORS = (
 
 @contextmanager
 def open_file(path: Path, suffixes: Sequence[str]) -> Iterator[tuple[IO[bytes], str]]:
-    """The decompressed content as a seekable file, and which of `suffixes` names its format."""
+    """Yield the decompressed content as a seekable file, and the suffix that names its format.
+
+    Raises:
+        UsageError: The suffix is not in `suffixes`, or the file is too large or unreadable. Errors
+            from parsing the file inside the `with` block are converted too.
+    """
     try:
         check_size(path, size=path.stat().st_size)
         is_compressed = path.suffix.lower() in COMPRESSED
@@ -50,6 +55,7 @@ def open_file(path: Path, suffixes: Sequence[str]) -> Iterator[tuple[IO[bytes], 
 
 
 def check_size(path: Path, size: int = 0, rows: int = 0) -> None:
+    """Raise `UsageError` if `size` in bytes or the number of `rows` is over the limit."""
     if size > MAX_BYTES or rows > MAX_ROWS:
         raise UsageError(
             f"{path} is past the limit of 1 GiB, uncompressed, and {MAX_ROWS:,} rows. Selection "
@@ -58,7 +64,7 @@ def check_size(path: Path, size: int = 0, rows: int = 0) -> None:
 
 
 def _decompressed(path: Path) -> tuple[IO[bytes], str]:
-    """A stream of the content, and the name of the file that was compressed."""
+    """Return a stream of the decompressed content, and the name of the file inside."""
     if path.suffix.lower() == ".xz":
         return lzma.open(path), path.stem
     if codec := _ARROW_CODECS.get(path.suffix.lower()):

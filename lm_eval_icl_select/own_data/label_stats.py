@@ -1,4 +1,4 @@
-"""One pass over a new file, to settle its labels and its splits."""
+"""The statistics from which `init` chooses a new file's labels and split thresholds."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lm_eval_icl_select.own_data.data_file import SPREADSHEET_ERRORS, FileRow, a
 
 MAX_LABELS = 200
 MAX_RARE_ROWS = 2
-"""A label with no more rows than this may be a typo, a footer or a free-text answer."""
+"""A label with at most this many rows may be a typo, a footer or a free-text answer."""
 _NUMBER = re.compile(r"\W{0,2}\d[\d.,/ ]*\W?")
 _FREE_TEXT = (
     "The answers look like free text, and `init` makes multiple-choice tasks. Check that --label "
@@ -29,7 +29,17 @@ _MAX_TEST_ROWS = 1_000
 
 
 class LabelStats:
-    """The labels of a file, and the hashes of the rows that have each."""
+    """The labels of a file and the row hashes for each, collected in one pass.
+
+    Attributes:
+        labels: `choices` if they were given, and otherwise the labels in the file, sorted.
+        labelled: The number of rows with a label.
+        unlabelled: The number of rows with an input but no label.
+
+    Raises:
+        UsageError: A label is not in `choices`, the labels look like free text, or two of them
+            spell one number differently.
+    """
 
     def __init__(self, path: Path, rows: Iterable[FileRow], choices: Sequence[str]) -> None:
         self._path = path
@@ -70,10 +80,11 @@ class LabelStats:
         self.labelled = sum(map(len, self._hashes.values()))
 
     def counts(self) -> dict[str, int]:
+        """Return the number of rows for each label."""
         return {label: len(self._hashes[normalised(label)]) for label in self.labels}
 
     def test_below(self, test_rows: int | None) -> list[float]:
-        """For each label, the hash that puts its share of today's rows in the test set."""
+        """Return each label's hash threshold for a stratified test set of `test_rows` rows."""
         default = min(_TEST_FRACTION, _MAX_TEST_ROWS / self.labelled)
         fraction = test_rows / self.labelled if test_rows else default
         if fraction >= 1:
@@ -89,13 +100,13 @@ class LabelStats:
         return thresholds
 
     def candidates(self, pool: int) -> list[str]:
-        """Unlabelled rows. If the file has no test set yet, half of it is left for one."""
+        """Return the hashes of up to `pool` unlabelled rows. Half the file is kept for testing."""
         hashes = self._unlabelled_hashes - self._labelled_hashes
         max_candidates = min(len(hashes), (len(hashes) + len(self._labelled_hashes) + 1) // 2)
         return heapq.nsmallest(min(pool, max_candidates), hashes)
 
     def _check_not_free_text(self) -> None:
-        """Classes recur. Free-text answers are mostly rare, or are numbers spread thinly."""
+        """Raise `UsageError` if most labels are rare, or are numbers with few rows each."""
         counts = [len(hashes) for hashes in self._hashes.values()]
         total, rare = sum(counts), [count for count in counts if count <= MAX_RARE_ROWS]
         # A few typos are rare labels too, but they make up a small fraction of the rows.
@@ -108,6 +119,7 @@ class LabelStats:
             )
 
     def _most_common_spellings(self) -> list[str]:
+        """Return the most common spelling of each label. Refuse a pair such as 1 and 1.0."""
         labels = [
             min(counts, key=lambda text: (-counts[text], text))
             for _, counts in sorted(self._spellings.items())

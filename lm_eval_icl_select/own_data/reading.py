@@ -1,4 +1,4 @@
-"""Read the named columns of a file, with every value as the text that was typed."""
+"""The reader of named columns from a file in any supported format. Values are read as text."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lm_eval_icl_select.own_data.encoding import codec_name, detect_encoding, op
 from lm_eval_icl_select.own_data.file_access import check_size, open_file
 from lm_eval_icl_select.own_data.formats import delimited, excel, json_text, parquet
 
-# A file of one column has no delimiter to show, so its suffix decides which is tried first.
+# A one-column file contains no delimiter, so the suffix decides which one is preferred.
 _TEXT_READERS: dict[str, Callable[[TextIO, Columns], Records]] = {
     ".csv": partial(delimited.read, delimiters=",;|\t"),
     **dict.fromkeys((".tsv", ".txt"), partial(delimited.read, delimiters="\t|;,")),
@@ -26,12 +26,14 @@ _SUFFIXES = (*_TEXT_READERS, *_WORKBOOKS, ".parquet")
 
 
 class ReadOptions(BaseModel, frozen=True, extra="forbid"):
-    """How to read a file. `init` settles these once, and records them in the YAML."""
+    """The options for reading a file. `init` detects them once and records them in the YAML."""
 
     encoding: str | None = None
+    """The encoding of a text file. Default: UTF-8."""
     sheet: str | None = None
+    """The sheet of a workbook. Default: the first visible one that has the columns."""
     class_names: bool = False
-    """Whether a Parquet `ClassLabel` column is read as its names, and not its numbers."""
+    """Whether a Parquet `ClassLabel` column is read as names and not as numbers."""
 
     @field_validator("encoding")
     @classmethod
@@ -40,7 +42,7 @@ class ReadOptions(BaseModel, frozen=True, extra="forbid"):
 
 
 def detect_options(columns: Columns, encoding: str | None = None) -> ReadOptions:
-    """The options for a new file. `encoding` is the user's, if they gave one."""
+    """Detect the options for reading a new file. An `encoding` that the user gave is kept."""
     with open_file(columns.path, _SUFFIXES) as (file, suffix):
         if suffix == ".parquet":
             return ReadOptions(class_names=parquet.has_class_names(file))
@@ -50,6 +52,7 @@ def detect_options(columns: Columns, encoding: str | None = None) -> ReadOptions
 
 
 def read_columns(columns: Columns, options: ReadOptions) -> Records:
+    """Yield each row's location and its values in `columns`, without surrounding whitespace."""
     with open_file(columns.path, _SUFFIXES) as (file, suffix), ExitStack() as stack:
         if suffix == ".parquet":
             records = parquet.read(file, columns, options.class_names)

@@ -1,4 +1,4 @@
-"""Rows that the user should look at, counted by kind and named by their places in the file."""
+"""Warnings about rows of a user's file that may need correcting."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ _MAX_LISTED = 20
 
 
 class RowIssue(Enum):
+    """A kind of problem with a row. The value is the warning's text."""
+
     NO_INPUT = "Rows with a label but no input are left out"
     NO_LABEL = "Rows with no label are left out"
     ERROR_LABEL = "Rows with a spreadsheet error for a label count as unlabelled"
-    ERROR_KEPT = "Rows with a spreadsheet error are read as they stand, so correct or delete them"
+    ERROR_KEPT = "Rows with a spreadsheet error are read unchanged, so correct or delete them"
     CONFLICT = "Texts with more than one label are not tested"
     RARE_LABEL = (
         "Labels with only one or two rows are choices like the others. If one is a typo or a "
@@ -24,6 +26,8 @@ class RowIssue(Enum):
 
 
 class RowWarnings:
+    """A count of the rows with each issue, and the locations of the first few."""
+
     def __init__(self) -> None:
         self._counts: Counter[RowIssue] = Counter()
         self._locations: dict[RowIssue, list[str]] = defaultdict(list)
@@ -34,6 +38,7 @@ class RowWarnings:
             self._locations[issue].append(location)
 
     def log(self, path: Path) -> None:
+        """Log one warning for each kind of issue."""
         for issue, count in self._counts.items():
             more = f"; and {count - _MAX_LISTED:,} more" if count > _MAX_LISTED else ""
             listed = "; ".join(self._locations[issue])

@@ -1,4 +1,4 @@
-"""Turn a file's rows into a train split in the file's order, and a shuffled test split."""
+"""The division of a user's file into a train split in file order and a shuffled test split."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _ROWS_PER_BATCH = 50_000
 
 
 def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
-    """An Arrow table for each of `train` and `test`. Doubtful rows are named in the log."""
+    """Return the `train` and `test` splits as Arrow tables, and warn of suspect rows."""
     warnings = RowWarnings()
     train, test = _to_arrow(_usable_rows(path, data_file, warnings), data_file)
 
@@ -47,7 +47,8 @@ def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
         _warn_of_rare_labels(table, data_file, warnings)
     warnings.log(path)
 
-    # A text that would be tested leaves both splits, so that it does not become an example instead.
+    # If a text with conflicting labels is in the test split, drop its rows from both splits, so
+    # that it does not become an example either.
     is_kept = ~np.isin(hashes, hashes[is_conflict & is_tested])
     tested = np.flatnonzero(is_tested & is_kept)
     order = _stratified_order(hashes[tested].tolist(), labels[tested].tolist(), data_file.seed)
@@ -58,6 +59,10 @@ def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
 
 
 def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], data_file: DataFile) -> list[Any]:
+    """Return the train table and the test table.
+
+    Rows are converted a batch at a time, since they take a third of the memory in Arrow.
+    """
     texts = [(name, pa.string()) for name in (*data_file.inputs, PLACE_COLUMN)]
     schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64()), (_HASH_COLUMN, pa.uint64())])
     records = (
@@ -76,7 +81,7 @@ def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], data_file: DataFile) ->
 def _usable_rows(
     path: Path, data_file: DataFile, warnings: RowWarnings
 ) -> Iterator[tuple[FileRow, int, bool]]:
-    """Each row that belongs in a split, with the index of its label and whether it is tested."""
+    """Yield each row that belongs in a split, its label's index, and whether it is a test row."""
     indices = {normalised(label): index for index, label in enumerate(data_file.labels)}
     has_labels, candidates = data_file.candidates is None, set(data_file.candidates or ())
     names = [*data_file.inputs.values(), data_file.label]
@@ -104,6 +109,7 @@ def _usable_rows(
 def _hashes_with_two_labels(
     hashes: NDArray[np.uint64], labels: NDArray[np.int64]
 ) -> NDArray[np.uint64]:
+    """Return the hashes of the inputs that appear with more than one label."""
     labelled = np.flatnonzero(labels != _NO_LABEL)
     by_hash = labelled[np.argsort(hashes[labelled])]
     hashes, labels = hashes[by_hash], labels[by_hash]
@@ -111,7 +117,7 @@ def _hashes_with_two_labels(
 
 
 def _stratified_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list[int]:
-    """Row indices in a seeded order, every prefix of which is a stratified sample.
+    """Return the row indices in a seeded order in which every prefix is a stratified sample.
 
     Each label's rows are shuffled, then spread evenly over the order from a random offset. Without
     the offset, a short prefix would never hold a rare label.
@@ -119,7 +125,7 @@ def _stratified_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -
     seen: Counter[int] = Counter()
     by_label = defaultdict(list)
     for index, (row_hash, label) in enumerate(zip(hashes, labels, strict=True)):
-        seen[row_hash] += 1  # So that the repeats of a text do not come together.
+        seen[row_hash] += 1  # So that duplicates are not adjacent.
         by_label[label].append((digest([row_hash, seen[row_hash]]), index))
     positions = {}
     for label, rows in by_label.items():

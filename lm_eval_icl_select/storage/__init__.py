@@ -1,1 +1,1 @@
-"""The files that the commands keep in a run directory, and how each is read and written."""
+"""The files that the commands keep in a run directory, with their readers and writers."""

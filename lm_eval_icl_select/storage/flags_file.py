@@ -1,6 +1,6 @@
-"""How a model and a task were last named, so that the report can print commands that work.
+"""The flags file: the last command's model and task flags, from which commands are rebuilt.
 
-They may hold local paths, so they lie with the logs and not in the score files.
+The flags may hold local paths, so they are stored with the logs and not in the score files.
 """
 
 from __future__ import annotations
@@ -22,18 +22,24 @@ FORMAT: Literal[1] = 1
 
 
 class Flags(BaseModel, frozen=True):
+    """The flags that the last command used for one model and template."""
+
     format: Literal[1] = FORMAT
     model: str
     model_args: dict[str, Any]
-    """An argument that may be a secret has no value."""
+    """The model arguments. The value is None for any that may be a secret."""
     device: str | None = None
     batch_size: int | str | None = None
     encoder: str | None = None
+    """The most recent `--encoder`, other than the default."""
     earlier_encoders: list[str] = []
+    """The encoders used before that one, newest first."""
     others: dict[str, Any] = {}
+    """The flags that the task needs in order to load, such as `include_path`."""
 
     @classmethod
     def of(cls, model: ModelSpec, spec: ScoreSpec, earlier: Flags | None) -> Flags:
+        """Build the record for a command, keeping the encoders of the `earlier` record."""
         previous = [earlier.encoder, *earlier.earlier_encoders] if earlier else []
         names = [spec.encoder, *previous]
         encoders = [name for name in dict.fromkeys(names) if name and name != DEFAULT_ENCODER]
@@ -57,24 +63,26 @@ class Flags(BaseModel, frozen=True):
 
 
 def read_flags(path: Path) -> Flags:
+    """Read a flags file, or raise `StorageError`."""
     return read_model(path, Flags, FORMAT, "record of flags", "Delete it.")
 
 
 def last_flags(path: Path) -> Flags | None:
-    """None if there is no record that can be read."""
+    """Read a flags file, or return None if it is missing or unreadable."""
     with suppress(IclSelectError):
         return read_flags(path)
     return None
 
 
 def last_model(path: Path) -> ModelSpec | None:
+    """Return the model that a flags file names, or None if the file is missing or unreadable."""
     return flags.model_spec if (flags := last_flags(path)) else None
 
 
 def encoder_path(path: Path, name: str | None) -> str | None:
-    """The `--encoder` that a score file calls `name`, or with no name the last one given.
+    """Return the `--encoder` value that a score file calls `name`, or the last one if that is None.
 
-    A score file has only the name of a local folder, and not its path.
+    For a local encoder, a score file holds only the folder's name and not its path.
     """
     flags = last_flags(path)
     names = [flags.encoder, *flags.earlier_encoders] if flags and flags.encoder else []

@@ -1,4 +1,4 @@
-"""The run log: every answer of the model, in SQLite. Scores are recomputed from it."""
+"""The run log: an SQLite file of all the model's answers in a run. Scores are derived from it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from lm_eval_icl_select.errors import (
 )
 
 FORMAT = 1
-# A reader locks the log for one measurement at a time, so only a fault takes this long.
+# A reader locks the log for one measurement at a time, so only a fault takes this many seconds.
 _BUSY_TIMEOUT = 60
 _MAX_MISSING_IN_A_ROW = 10_000
 _SELECT_BODY = "SELECT body FROM measurements WHERE number = ?"
@@ -36,7 +36,7 @@ RunKind = Literal[
 
 
 class RunHeader(BaseModel, frozen=True):
-    """All that decides a run's results. Two runs share a log only if all of it is equal."""
+    """Everything that determines a run's results. Only runs with equal headers share a log."""
 
     kind: RunKind
     settings: dict[str, Any]
@@ -45,28 +45,36 @@ class RunHeader(BaseModel, frozen=True):
 
     @cached_property
     def id(self) -> str:
+        """A hash of the header, which names the run and its log."""
         return digest(self.model_dump(mode="json"))
 
 
 class Measurement(BaseModel, frozen=True):
-    """One prompt prefix, tried on some queries. Examples are indices into the header's lists."""
+    """The model's answers to some queries under one prompt prefix."""
 
     shots: list[int]
+    """The examples in the prompt, in order, as indices into the header's `pool`."""
     queries: list[int]
+    """The queries, as indices into the header's `queries`."""
     shown: list[int]
-    """For each query, how many of the first shots fitted into its prompt."""
+    """For each query, how many of the leading shots fitted in the context window."""
     values: list[list[float]]
-    """For each query, its choices' log-likelihoods. Two kinds of run store something else:
-    `perplexity` a log-likelihood and a number of tokens, and `embeddings` a vector."""
+    """For each query, the log-likelihood of each choice.
+
+    A `perplexity` run stores a log-likelihood and a token count, and an `embeddings` run a vector.
+    """
     tokens: int
     seconds: float
     responses: list[list[list[str | tuple[float, bool]]]] | None = None
-    """For a task with metrics of its own: what the backend gave, by query, request and repeat."""
+    """For a task with its own metrics, the backend's responses, by query, request and repeat."""
     round: int | None = None
-    """Only in a search. A round is measured in one call, and its first measurement has its cost.
-    Round 0 was copied from a log of subsets. A check on the held-aside rows has no round."""
+    """The search round. None outside a search, and for the check on the held-out rows.
+
+    A round is measured in one call, and its first measurement carries the whole cost. Round 0 was
+    copied from a log of subsets.
+    """
     prompt: str | None = None
-    """Only in a log of prompts, which has no pool: a hash of the examples as they were shown."""
+    """In a `prompts` log, which has no pool, a hash of the examples as they were shown."""
 
     @property
     def shown_shots(self) -> list[int]:
@@ -75,22 +83,28 @@ class Measurement(BaseModel, frozen=True):
 
 
 class RunLog:
+    """An open run log: a header, and measurements numbered from 0.
+
+    Open one with `read_log` or `extend_log`.
+    """
+
     def __init__(self, path: Path, connection: sqlite3.Connection, header: RunHeader) -> None:
         self.path = path
         self.header = header
         self._connection = connection
 
     def __len__(self) -> int:
-        """The number of measurements, counting any that are damaged or missing."""
+        """Return the number of measurements, including any that are damaged or missing."""
         query = "SELECT coalesce(max(number) + 1, 0) FROM measurements"
         with _reading(self.path):
             return int(self._connection.execute(query).fetchone()[0])
 
     def first(self, count: int) -> Iterator[Measurement]:
-        """Read one measurement at a time, so that memory does not grow with the run."""
+        """Yield the first `count` measurements one at a time, so that memory use stays constant."""
         return map(self.at, range(min(count, len(self))))
 
     def at(self, number: int) -> Measurement:
+        """Return the measurement with this number, or raise `DamagedMeasurementError`."""
         if (text := self._read_json(number)) is None:
             raise DamagedMeasurementError(
                 f"Measurement {number} in the run log {self.path} is damaged. Run its icl-select "
@@ -100,21 +114,21 @@ class RunLog:
             return Measurement.model_validate_json(text)
 
     def damaged(self) -> list[int]:
-        """The numbers of the measurements that fail their checksum or are missing."""
+        """Return the numbers of the measurements that fail their checksum or are missing."""
         return [number for number in range(len(self)) if self._read_json(number) is None]
 
     def intact(self) -> Iterator[tuple[int, Measurement]]:
-        """The other measurements, with their numbers."""
+        """Yield each undamaged measurement with its number."""
         damaged = set(self.damaged())
         return ((number, self.at(number)) for number in range(len(self)) if number not in damaged)
 
     def write(self, number: int, *measurements: Measurement) -> None:
-        """Store all of them or none, numbered from `number`."""
+        """Store the measurements in one transaction, numbered from `number`."""
         with writing(self.path), self._connection:
             self._insert(number, measurements)
 
     def rewrite(self, measurements: Iterable[Measurement]) -> None:
-        """Replace all that the log holds, in one transaction."""
+        """Replace all the measurements in one transaction."""
         with writing(self.path), self._connection:
             self._connection.execute("DELETE FROM measurements")
             self._insert(0, measurements)
@@ -126,6 +140,7 @@ class RunLog:
         self._connection.executemany("INSERT OR REPLACE INTO measurements VALUES (?, ?)", rows)
 
     def _read_json(self, number: int) -> bytes | None:
+        """Return a measurement's JSON, or None if it is missing or fails its checksum."""
         with _reading(self.path):
             row = self._connection.execute(_SELECT_BODY, (number,)).fetchone()
         try:
@@ -136,9 +151,9 @@ class RunLog:
 
 @contextmanager
 def extend_log(path: Path, header: RunHeader, wait: bool = False) -> Iterator[RunLog]:
-    """Create or reopen the log of `header`'s run, for this process alone.
+    """Create or reopen the log of `header`'s run for writing, under an exclusive lock.
 
-    If another process has it open, `wait` decides between waiting and raising.
+    If another process has it open, block if `wait` is true, and otherwise raise `StorageError`.
     """
     with locked(path, wait):
         _salvage(path, header)
@@ -158,7 +173,7 @@ def extend_log(path: Path, header: RunHeader, wait: bool = False) -> Iterator[Ru
 
 @contextmanager
 def read_log(path: Path) -> Iterator[RunLog | None]:
-    """Open a log with no lock and no model. Gives None if nothing was ever stored there."""
+    """Open a log for reading, without locking it. Yield None if it does not exist or is empty."""
     if not path.is_file():
         yield None
         return
@@ -170,14 +185,17 @@ def read_log(path: Path) -> Iterator[RunLog | None]:
 
 
 def check_free(path: Path) -> None:
-    """Raise if another run is writing to this log."""
+    """Raise `StorageError` if another run is writing to this log."""
     if path.exists():
         with locked(path, wait=False):
             pass
 
 
 def _salvage(path: Path, header: RunHeader) -> None:
-    """If pages of the database are damaged, move the measurements on the others to a new one."""
+    """If the database has damaged pages, replace it with a copy of its readable measurements.
+
+    The original is kept, with the suffix `.damaged`.
+    """
     if not path.is_file():
         return
     with _reading(path), closing(sqlite3.connect(path, timeout=_BUSY_TIMEOUT)) as old:
@@ -206,6 +224,7 @@ def _passes_integrity_check(connection: sqlite3.Connection) -> bool:
 
 
 def _readable_rows(connection: sqlite3.Connection) -> Iterator[tuple[int, bytes]]:
+    """Yield the readable rows of a damaged database, until a long run of numbers is missing."""
     number = last_read = 0
     while number - last_read < _MAX_MISSING_IN_A_ROW:
         with suppress(sqlite3.DatabaseError):
@@ -227,6 +246,7 @@ def _create(path: Path, connection: sqlite3.Connection, header: RunHeader) -> No
 
 
 def _read_header(path: Path, connection: sqlite3.Connection) -> RunHeader | None:
+    """Return the log's header, or None if the database is empty."""
     with _reading(path):
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
@@ -239,6 +259,7 @@ def _read_header(path: Path, connection: sqlite3.Connection) -> RunHeader | None
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Convert a failure to read the log to a `LockError` or a `StorageError`."""
     try:
         yield
     except (sqlite3.DatabaseError, ValueError, TypeError) as error:

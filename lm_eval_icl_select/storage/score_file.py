@@ -25,112 +25,160 @@ from lm_eval_icl_select.errors import ScoresError
 
 FORMAT: Literal[1] = 1
 RowKey = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
-"""Hash of a row's raw input columns, which finds it again without rendering any."""
+"""A hash of a row's raw input columns, which finds the row again without rendering any."""
 
 
 class ScoredExample(BaseModel, frozen=True):
+    """One example of the pool, with the score that a selector gave it."""
+
     id: str
+    """A hash of the rendered input and its sorted choices. See `Example.id`."""
     text: str
+    """The input, rendered by the task's template."""
     answer: str | None
+    """The correct answer, or None if the row is unlabelled."""
     score: FiniteFloat | None
+    """The score, in the unit of `ScoreFile.score_name`. None if the example was not scored.
+
+    For `search`, it is the estimated metric of the best prompt that contained the example.
+    """
     stderr: FiniteFloat | None
+    """The standard error of `score`, or None if the selector estimates none."""
     count: int | None
+    """The number of measured subsets or prompts that contained the example, where that applies."""
     row: RowKey
+    """A hash of the raw input columns, which finds the row again in the data set."""
     place: str | None = None
-    """Where it stood in the user's own file."""
+    """For a task from `init`, the row's location in the file at scoring, such as `row 12`."""
 
 
 class Provenance(BaseModel, frozen=True):
-    """How the scores were made."""
+    """The settings, sizes and cost of the scoring that produced a score file.
+
+    A field is None if it does not apply to the selector, or if an older release did not record it.
+    """
 
     version: str
+    """The version of this package that wrote the file."""
     dtype: str | None
+    """The model's dtype, if the backend reveals it."""
     encoder: str | None
+    """The name of the sentence encoder, if the selector used one."""
     score_seed: int
+    """The seed that drew the pool, the dev set and the subsets."""
     pool: int
+    """The number of examples in the pool."""
     dev: int
+    """The number of rows in the dev set."""
     scored: int
-    """Examples that have a score."""
+    """The number of examples that have a score."""
     subsets: int | None
+    """The number of random subsets that were measured."""
     coverage: float | None
-    """Subsets per example, on average."""
+    """The mean number of subsets that each example was in."""
     complete: bool
-    """False when a budget stopped the run."""
+    """False if a budget or Ctrl-C stopped the scoring early."""
     shortened_prompts: int
-    """Prompts that lost examples to fit the context window."""
+    """The number of prompts that lost examples to fit the context window."""
     reduced_from: int | None
-    """The paper's k, when it did not fit the model."""
+    """The default k, if it did not fit the context window and a smaller one was used."""
     tokens: int
+    """The number of tokens that the runs cost."""
     runs: list[str]
+    """The ids of the runs that the scores were computed from, as in the names of their logs."""
     metric: str | None = None
-    """What dev was measured by, if not by accuracy."""
+    """The metric that was measured on the dev set. None means accuracy."""
     objective: str | None = None
-    """Hash of the metric's definition and the generation settings."""
+    """A hash of the metric's definition and the generation settings."""
     search_seed: int | None = None
+    """The seed of the search. None unless the selector is a search."""
     part_of: str | None = None
-    """The group that it was asked for by, which may have changed its settings."""
+    """The group or tag that the task was requested through, which may override its settings."""
     set_aside: int | None = None
-    """Rows taken out of the test set, for a task that has no other split."""
+    """The number of rows that `--set_aside` moved out of the test set."""
     repeats_of_test: int | None = None
-    """Rows passed over because the test set has them too."""
+    """The number of rows that were skipped as duplicates or near duplicates of a test row."""
     asked_pool: int | None = None
-    """The draw's size, which `pool` may fall short of. So for the next."""
+    """The requested pool size. `pool` is smaller when too few rows were usable."""
     asked_dev: int | None = None
+    """The requested dev set size. `dev` is smaller when too few rows were usable."""
     asked_subsets: int | None = None
-    """`--subsets`, for a search or where the run fell short of it."""
+    """The value of `--subsets`, for a search or for a run that measured fewer."""
     budget: int | None = None
-    """For a search, the `--budget` that stops it at the same place."""
+    """For a search, the `--budget` that would stop it at the same step."""
     warm_start: int | None = None
+    """For a search, the number of logged `influence` subsets that it started from."""
     gen_kwargs: dict[str, Any] | None = None
     """The generation settings that `--gen_kwargs` changed."""
     model_settings: ModelSettings | None = None
+    """The model arguments that may affect its answers."""
     tokenisation: Tokenisation | None = None
+    """A fingerprint of how the backend tokenised the examples."""
     helpers: str | None = None
-    """Hash of the code that the task's judging functions call."""
+    """A hash of the code that the task's metric and filter functions call."""
     task_config: str | None = None
-    """Hash of the task's settings, which a group may have overridden."""
+    """A hash of the task's settings, which a group may have overridden."""
     fits_test: bool | None = None
-    """Whether the longest test rows fit the window with all the picked examples."""
+    """Whether the longest test rows fit the context window with all the selected examples."""
     has_spare_rows: bool = True
-    """Whether the task has rows left for a larger dev set."""
+    """Whether the task has enough rows for a larger dev set."""
 
     @property
     def pool_flag(self) -> int:
+        """The value of `--pool` that reproduces this pool."""
         return self.asked_pool or self.pool
 
     @property
     def dev_flag(self) -> int | None:
+        """The value of `--dev` that reproduces this dev set, or None if there is no dev set."""
         return self.asked_dev or self.dev or None
 
 
 class ScoreFile(BaseModel, frozen=True):
+    """The content of a score file: one selector's ranking of a pool, for one model and task.
+
+    The selected examples are `ordered_set` if there is one, and otherwise come from the start of
+    `examples`. Load a file with `read_scores`.
+    """
+
     format: Literal[1]
+    """The version of the file format."""
     task: str
+    """The task's name, including its selector, such as `piqa+search`."""
     selector: str
+    """The selector's name."""
     model: str
+    """The model's name."""
     weights: Weights
+    """The hashes, revision and adapter that identify the model's weights."""
     num_fewshot: PositiveInt
+    """The number of examples in a prompt during scoring, k."""
     score_name: str | None
+    """What each example's `score` is, such as `influence` or `entropy`. None if there are none."""
     created: AwareDatetime
+    """When the file was written. With `is_chosen`, it decides which file is in use."""
     prompt_format: PromptFormat
+    """The chat template and system instruction that the scores were measured with."""
     template: str
-    """Hash of a prompt rendered by the task's template."""
+    """A hash of a prompt rendered by the task's template, to detect changes to the template."""
     made: Provenance
+    """The settings, sizes and cost of the scoring."""
     diagnostics: dict[str, int | FiniteFloat | None]
+    """Figures specific to the selector, such as `gain` and `prompts_tried` for `search`."""
     ordered_set: list[str] | None
-    """The ids of a selector that picks a whole prompt, in the order that it was measured in."""
+    """For a selector of whole prompts, the ids of the examples, in the order that was measured."""
     examples: list[ScoredExample] = Field(min_length=1)
-    """The whole pool, in the order that the selector picks it."""
+    """The whole pool, in the selector's order of preference, with unscored examples last."""
     dev_rows: dict[RowKey, str | None]
-    """The answer of each dev row that the scores depend on."""
+    """The answer of each dev row that the scores depend on, by row key, to detect changed data."""
     prompt: str | None = None
-    """All that comes before the question, at lm-eval's default seed. Only the report reads it."""
+    """The prompt prefix at lm-eval's default seed. Only the report reads it."""
     subset_metrics: list[FiniteFloat] | None = None
-    """What each subset scored, for a `+` task, whose metric only its own code can compute."""
+    """The metric of each subset, for a `TASK+SELECTOR` task, whose metric needs the task's code."""
     reference: ReferenceAnswers | None = None
-    """For a model with no weight hash, the stored requests by which it is recognised."""
+    """For a model with no weight hash, the stored requests and answers that identify it."""
     is_chosen: bool = True
-    """False for a file that `compare` made, which never takes the place of another."""
+    """True if `score` wrote the file. False if `compare` did, whose files displace no others."""
 
     @model_validator(mode="after")
     def _check_examples(self) -> ScoreFile:
@@ -145,7 +193,7 @@ class ScoreFile(BaseModel, frozen=True):
 
     @property
     def picks_hash(self) -> str:
-        """Equal for files that give the same prompts at the same cost, whenever they were made."""
+        """A hash that is equal for files that give the same prompts at the same cost."""
         examples = [
             (example.id, example.answer, example.score is None) for example in self.examples
         ]
@@ -155,30 +203,30 @@ class ScoreFile(BaseModel, frozen=True):
 
     @property
     def precedence(self) -> tuple[bool, float]:
-        """Of the files that suit an evaluation, the one with the highest is in use.
+        """A sort key. Of the files that match an evaluation, the one with the highest is in use.
 
-        That is the newest that `score` made, or else the oldest that `compare` made. The time is
-        the one in the file, because copying or checking out a file changes its own.
+        That is the newest that `score` wrote, or else the oldest that `compare` wrote. The time
+        comes from `created`, because copying or checking out a file changes its modification time.
         """
         time = self.created.timestamp()
         return self.is_chosen, time if self.is_chosen else -time
 
     @property
     def experiment(self) -> list[object]:
-        """Equal for files that differ at most in how long their runs went on."""
+        """A key that is equal for files that differ only in the length of their runs."""
         made, pool = self.made, sorted(example.id for example in self.examples)
         scoring = [self.task, self.num_fewshot, made.runs, made.score_seed, pool]
         return [*scoring, self.prompt_format.model_dump(), made.metric, made.objective]
 
     @property
     def length(self) -> list[float]:
-        """How long its runs went on. A backend that counts no tokens needs the later figures."""
+        """A sort key for the length of the runs: tokens, then counts of what was measured."""
         made, prompts_tried = self.made, self.diagnostics.get("prompts_tried")
         return [made.tokens, made.subsets or 0, prompts_tried or 0, made.scored]
 
     @property
     def summary(self) -> str:
-        """Its k, sizes and cost."""
+        """One line with k, the sizes and the cost, such as `k=4, pool 100, dev 100`."""
         made = self.made
         parts = [f"k={self.num_fewshot}", f"pool {made.pool}"]
         if self.dev_rows:
@@ -200,11 +248,12 @@ class ScoreFile(BaseModel, frozen=True):
 
     @property
     def is_usable(self) -> bool:
+        """Whether at least k examples have a score, or the selector gives no scores."""
         return self.score_name is None or self.made.scored >= self.num_fewshot
 
     @property
     def flags(self) -> dict[str, object]:
-        """Those of `icl-select score` that give these scores again."""
+        """The flags of `icl-select score` that reproduce these scores. Unneeded ones are empty."""
         made = self.made
         return {
             "num_fewshot": self.num_fewshot,
@@ -222,11 +271,12 @@ class ScoreFile(BaseModel, frozen=True):
 
     @property
     def evidence(self) -> object:
-        """Equal for selectors that read the same measurements by the same metric."""
+        """A key that is equal for selectors that use the same measurements and the same metric."""
         return *self.made.runs, self.made.metric, self.made.subsets
 
     @property
     def setting(self) -> str:
+        """A short label with k, the metric and the prompt format, such as `k=4, f1, chat`."""
         chat = "chat" if self.prompt_format.chat_template else None
         instruction = "instruction" if self.prompt_format.system_instruction else None
         parts = [f"k={self.num_fewshot}", self.made.metric, chat, instruction]
@@ -234,32 +284,54 @@ class ScoreFile(BaseModel, frozen=True):
 
     @property
     def by_id(self) -> dict[str, float]:
-        """The scores of the examples that have one."""
+        """The score of each scored example, by its id."""
         return {example.id: example.score for example in self.examples if example.score is not None}
 
     @property
     def method(self) -> str:
-        """The selector, or the one that it is the negative of."""
+        """The selector's name without any `_neg` suffix."""
         return self.selector.removesuffix("_neg")
 
     @property
     def template_name(self) -> str:
-        """`trec` for `trec_search`, and `piqa+` for `piqa+search`."""
+        """The task without its selector: `trec` for `trec_search`, `piqa+` for `piqa+search`."""
         return self.task.removesuffix(self.selector).removesuffix("_")
 
     @property
     def identity(self) -> ModelIdentity:
+        """The identity of the model that was scored."""
         return ModelIdentity(name=self.model, weights=self.weights)
 
 
 @dataclass(frozen=True)
 class StoredScores:
+    """A score file on disk."""
+
     path: Path
+    """The file's path."""
     sha256: str
+    """The SHA-256 of the file's bytes, in hex."""
     scores: ScoreFile
+    """The file's content."""
 
 
 def read_scores(path: str | Path) -> StoredScores:
+    """Read a score file. This needs neither a model nor torch.
+
+    Args:
+        path: A `.json` file that `score` or `compare` wrote.
+
+    Returns:
+        The file's path, its SHA-256, and its content as `scores`.
+
+    Raises:
+        ScoresError: The file does not exist or cannot be opened.
+        StorageError: The file is damaged, or a newer release wrote it.
+
+    Example:
+        >>> scores = read_scores(path).scores
+        >>> best = [example.text for example in scores.examples[: scores.num_fewshot]]
+    """
     path = Path(path)
     try:
         content = path.read_bytes()
@@ -277,6 +349,7 @@ def read_scores(path: str | Path) -> StoredScores:
 
 
 def write_scores(path: Path, scores: ScoreFile) -> StoredScores:
+    """Write a score file atomically, and return it with its path and hash."""
     content = (scores.model_dump_json(indent=1) + "\n").encode()
     replace_file(path, content)
     return StoredScores(path, hashlib.sha256(content).hexdigest(), scores)

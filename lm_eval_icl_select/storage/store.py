@@ -1,4 +1,4 @@
-"""Where score files, run logs, results and studies go under `--dir`."""
+"""The layout of the run directory, `--dir`: score files, run logs, results and studies."""
 
 from __future__ import annotations
 
@@ -22,20 +22,29 @@ DIR_VARIABLE = "ICL_SELECT_DIR"
 
 
 class Store:
+    """A run directory, which gives the path of each file and finds the existing ones.
+
+    Args:
+        root: The directory. Default: `$ICL_SELECT_DIR`, or `icl_runs`.
+    """
+
     def __init__(self, root: str | Path | None = None) -> None:
         self.root = Path(root or os.environ.get(DIR_VARIABLE) or DEFAULT_DIR).expanduser()
 
     def check_writable(self) -> None:
+        """Raise `StorageError` unless logs and scores can be written."""
         for folder in ("logs", "scores"):
             check_writable(self.root / folder)
 
     def log_path(self, model: ModelIdentity, template: str, header: RunHeader) -> Path:
-        # The id covers the weights, so a log made under another name of the model is this one.
+        """Return the path of a run's existing log, or else the path to create it at."""
+        # The id covers the weights, so a log stored under another name of the model is reused.
         ending = f"-{header.kind}-{header.id}.sqlite"
         existing = self._glob("logs/*/", template, ending)
         return existing[0] if existing else self._in_logs(model, template, ending)
 
     def result_path(self, model: ModelIdentity, task: str, setting: Setting) -> Path:
+        """Return the path of an existing result file, or else the path to create it at."""
         name = f"k{setting.num_fewshot}-{setting.hash}.json"
         if existing := self._glob("results/*/", task, f"/{name}"):
             return existing[0]
@@ -53,11 +62,12 @@ class Store:
         return self._in_logs(model, template, "-answers.json")
 
     def reference(self, model: ModelIdentity, template: str) -> ReferenceAnswers | None:
+        """Return the model's stored reference answers for this template, if there are any."""
         path = self.reference_path(model, template)
         return _read_reference(path) if path.is_file() else None
 
     def references(self, model: ModelIdentity) -> list[ReferenceAnswers]:
-        """Those of every stored model that has this one's name."""
+        """Return the reference answers of every stored model that has the same name as `model`."""
         paths = self.root.glob(f"logs/{_ascii_name(model.name)}-????????/[!.]*-answers.json")
         return [_read_reference(path) for path in sorted(paths)]
 
@@ -65,18 +75,21 @@ class Store:
         return any(self.root.glob(f"*/{_model_folder(model)}"))
 
     def logs_of(self, model: ModelIdentity, template: str) -> list[Path]:
+        """Return the paths of all run logs for this model and template."""
         return self._glob(f"logs/{_model_folder(model)}/", template, "-*.sqlite")
 
     def paths_of(self, kind: Literal["scores", "results", "studies"]) -> list[Path]:
+        """Return the paths of all files of one kind, for every model and task."""
         return sorted(self.root.glob(f"{kind}/*/*/[!.]*.json"))
 
     def find_log(self, run_id: str) -> Path | None:
+        """Return the path of the log with this run id, if it exists."""
         return min(self.root.glob(f"logs/*/*-{file_name(run_id)}.sqlite"), default=None)
 
     def save(self, scores: ScoreFile) -> StoredScores:
-        """Write `scores`. They replace only a file of the same runs at the same length.
+        """Write a score file. It overwrites only a file of the same experiment and length.
 
-        If `scores.is_chosen`, they become the task's file in use.
+        If `scores.is_chosen`, it becomes the file in use for its task.
         """
         files = self.score_files(scores.task, scores.identity, skip_damaged=True)
         files = [file for file in files if file.scores.identity.same_as(scores.identity)]
@@ -98,9 +111,10 @@ class Store:
     def score_files(
         self, task: str, model: ModelIdentity | None, skip_damaged: bool = False
     ) -> list[StoredScores]:
-        """Every model's files for `task`, highest precedence first.
+        """Return the score files of `task` for all models, highest precedence first.
 
-        An unreadable one raises if it may be `model`'s, so that no other silently takes its place.
+        An unreadable file raises an error if it may be `model`'s, so that no other file is silently
+        used in its place. With `skip_damaged`, only a file of a newer format does.
         """
         model_name, _, model_key = (_model_folder(model) if model else "").rpartition("-")
         files = []
@@ -119,6 +133,7 @@ class Store:
         return self.root / "logs" / _model_folder(model) / f"{file_name(template)}{ending}"
 
     def _glob(self, prefix: str, task: str, suffix: str) -> list[Path]:
+        """Return the paths that match `prefix`, the file name of `task`, and then `suffix`."""
         # Format 1 also allows the ASCII form of a name, which several tasks may share.
         names = dict.fromkeys([file_name(task), _ascii_name(task)])
         return [path for name in names for path in sorted(self.root.glob(prefix + name + suffix))]
@@ -134,10 +149,10 @@ def _model_folder(model: ModelIdentity) -> str:
 
 
 def file_name(text: str) -> str:
-    """A name that is safe on any file system. Letters of any script stay."""
+    """Return `text` as a name that is safe on any file system. Letters of any script are kept."""
     if text.isascii():
         return _ascii_name(text)
-    # Such a letter takes up to four of the 255 bytes that a name may have.
+    # A non-ASCII letter takes up to four of the 255 bytes that a name may have.
     readable = re.sub(r"[^\w.+-]+", "__", text)[-40:].strip("._")
     return f"{readable}-{digest(text)[:6]}"
 

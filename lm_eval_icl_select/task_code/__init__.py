@@ -1,1 +1,1 @@
-"""Hashes of the Python code that a task's YAML refers to, so that an edit is noticed."""
+"""Static analysis of the Python code that a task's YAML refers to: its imports and its hash."""

@@ -1,8 +1,8 @@
-"""Hash the helpers and constants that a task's functions use.
+"""A hash of the helpers and constants that a task's functions use, to detect edits to them.
 
-The hash is made from syntax trees, so it holds no path, comment or run-time state. It follows
-names from each function to the top-level statements that define them, in the same file and in the
-task's other files.
+The hash is computed from syntax trees, so it does not depend on paths, comments or run-time state.
+Starting from each function, names are followed to the top-level statements that define them, in the
+same file and in the task's other files.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from lm_eval_icl_select.task_code.imports import (
 )
 
 DottedName = tuple[str, ...]
-"""A name and the attributes that are read from it."""
+"""A name and the attributes that are read from it, such as `("os", "path", "join")`."""
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
@@ -35,9 +35,9 @@ _DYNAMIC_LOOKUPS = ("globals", "eval", "exec")
 
 
 def code_hash(values: object) -> str | None:
-    """A hash of the code that the callables in `values` call in turn, or None if there is none.
+    """Return a hash of the code that the callables in `values` depend on, or None if there is none.
 
-    `values` is any nest of lists and dicts. The source of a function or class in it is left out.
+    `values` may be nested lists and dicts. The source of the callables themselves is not included.
     """
     code = _UsedCode()
     for value in _callables(values):
@@ -53,6 +53,7 @@ def code_hash(values: object) -> str | None:
 
 
 def _callables(value: object) -> Iterator[Any]:
+    """Yield the callables in nested lists, dicts and partials."""
     if isinstance(value, functools.partial):
         yield from _callables([value.func, value.args, value.keywords])
     elif callable(value):
@@ -65,7 +66,7 @@ def _callables(value: object) -> Iterator[Any]:
 
 
 class _Module:
-    """The top-level statements of a file, by the names that they bind."""
+    """The top-level statements of a file, indexed by the names that they bind."""
 
     def __init__(self, path: Path) -> None:
         self.file = SourceFile(path)
@@ -79,6 +80,7 @@ class _Module:
                 self.imports += imports_in(node)
 
     def names_reached_from(self, nodes: Iterable[ast.AST]) -> set[str]:
+        """Return the names that `nodes` read, directly or through this module's definitions."""
         names: set[str] = set()
         pending = list(nodes)
         while pending:
@@ -89,7 +91,14 @@ class _Module:
 
 
 class _UsedCode:
-    """Collects the statements that some callables depend on."""
+    """A collector of the top-level statements that some callables depend on.
+
+    Attributes:
+        statements: Every statement that was reached.
+        entry_statements: The statements that define the callables themselves.
+        definitions: For each name or side effect that was reached, its name and its statements.
+        imported: The name and the target of each import that was used.
+    """
 
     def __init__(self) -> None:
         self.statements: set[ast.stmt] = set()
@@ -100,6 +109,7 @@ class _UsedCode:
         self._seen: set[tuple[Path, DottedName]] = set()
 
     def add_callable(self, value: Any) -> None:
+        """Add the definition of a function, class or callable object, and all that it uses."""
         target = inspect.unwrap(value)
         has_source = inspect.isfunction(target) or inspect.isclass(target)
         owner = getattr(target, "__self__", target)
@@ -117,13 +127,16 @@ class _UsedCode:
                     return
         elif has_source and "<" not in definition.__qualname__:  # A library's own function.
             return
-        # A closure or an object also depends on the statement that made it.
+        # A closure or an object also depends on the statement that created it.
         for namespace, name in module_variables_of(value):
             if (path := _task_file(namespace)) and name in self._module(path).definitions:
                 self._add_name(self._module(path), (name,))
 
     def add_side_effects(self) -> None:
-        """Add what fills a variable in use at import, as `TABLE.update(...)` or `@register` do."""
+        """Add the statements that modify a used variable, such as `TABLE.update(...)`.
+
+        A decorator such as `@register` may do so too.
+        """
         count = -1
         while count != len(self.statements):
             count = len(self.statements)
@@ -145,7 +158,7 @@ class _UsedCode:
         return self._modules[path]
 
     def _add_name(self, module: _Module, dotted: DottedName) -> None:
-        """An empty `dotted` stands for the whole module."""
+        """Add whatever defines or imports a name. An empty `dotted` means the whole module."""
         if (module.file.path, dotted) in self._seen:
             return
         self._seen.add((module.file.path, dotted))
@@ -160,6 +173,7 @@ class _UsedCode:
         self._follow_imports(module, module.imports, dotted)
 
     def _add_statement(self, module: _Module, node: ast.stmt) -> None:
+        """Add a statement, and every name and file that it uses."""
         if node in self.statements:
             return
         self.statements.add(node)
@@ -171,6 +185,7 @@ class _UsedCode:
             self._add_name(self._module(path), ())
 
     def _follow_imports(self, module: _Module, imports: list[Import], dotted: DottedName) -> None:
+        """If one of `imports` binds `dotted`, add its definition from the task's other files."""
         for imported in imports:
             if imported.name == "*":
                 target = imported.target + dotted
@@ -184,7 +199,11 @@ class _UsedCode:
 
 
 def _namespace_of(definition: Any) -> Mapping[str, Any]:
-    """The globals of a function or class. lm-eval may have replaced its module in `sys.modules`."""
+    """Return the globals of a function or class.
+
+    They are read from a function where possible, as lm-eval may have replaced the module in
+    `sys.modules`.
+    """
     members = vars(definition).values() if inspect.isclass(definition) else [definition]
     for member in members:
         namespace: Mapping[str, Any] = getattr(member, "__globals__", {})
@@ -194,6 +213,7 @@ def _namespace_of(definition: Any) -> Mapping[str, Any]:
 
 
 def _task_file(namespace: Mapping[str, Any]) -> Path | None:
+    """Return the file of a module's namespace, or None if the module is a library's."""
     file = namespace.get("__file__")
     # lm-eval marks the modules that it loads from beside a YAML with `__mtime__`.
     if isinstance(file, str) and ("__mtime__" in namespace or is_task_code(Path(file))):
@@ -202,7 +222,7 @@ def _task_file(namespace: Mapping[str, Any]) -> Path | None:
 
 
 def _statements_of(module: _Module, definition: Any) -> list[ast.stmt]:
-    """The top-level statement that is the source of a function, lambda or class."""
+    """Return the top-level statements that are the source of a function, lambda or class."""
     if definition.__name__ == "<lambda>":
         line = definition.__code__.co_firstlineno
         return [node for node in module.body if node.lineno <= line <= (node.end_lineno or 0)]
@@ -212,7 +232,7 @@ def _statements_of(module: _Module, definition: Any) -> list[ast.stmt]:
 
 
 def _side_effects(node: ast.stmt) -> list[ast.AST]:
-    """The parts of a top-level statement that may change a variable without binding its name."""
+    """Return the parts of a top-level statement that may modify a variable without rebinding it."""
     if isinstance(node, _DEFINITIONS):
         return list(node.decorator_list)
     if isinstance(node, ast.Assign | ast.AnnAssign):
@@ -222,7 +242,7 @@ def _side_effects(node: ast.stmt) -> list[ast.AST]:
 
 
 def _bound_names(node: ast.AST) -> set[str]:
-    """The names that a node assigns or defines in the scope where it stands. Imports are apart."""
+    """Return the names that a node assigns or defines in its enclosing scope, except by import."""
     if isinstance(node, _DEFINITIONS):
         return {node.name}
     if isinstance(node, ast.Name):
@@ -233,7 +253,7 @@ def _bound_names(node: ast.AST) -> set[str]:
 
 
 def _free_names(node: ast.AST) -> set[DottedName]:
-    """The names that a node reads from the module or from an import."""
+    """Return the names that a node reads from the module's scope or from an import."""
     attributes: DottedName = ()
     while isinstance(node, ast.Attribute):
         attributes = (node.attr, *attributes)
@@ -260,7 +280,7 @@ def _free_names(node: ast.AST) -> set[DottedName]:
 
 
 def _as_json(node: object) -> object:
-    """A syntax tree with no docstrings. `ast.dump` would differ between Python versions."""
+    """Convert a syntax tree to JSON, without docstrings. `ast.dump` varies by Python version."""
     if isinstance(node, list):
         return [_as_json(item) for item in node if not _is_docstring(item)]
     if isinstance(node, ast.Constant):

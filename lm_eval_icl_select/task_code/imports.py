@@ -1,4 +1,4 @@
-"""Find the files of a user's task that a Python file imports, without running any of them."""
+"""Resolution of a Python file's imports to the other files of a task, without running them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _IMPORT_FUNCTIONS = ("import_module", "__import__")
 
 
 def is_task_code(path: Path) -> bool:
-    """True for a user's file and for a built-in task's. False for a library's."""
+    """Return True for a user's file or a built-in task's file, and False for a library's."""
     path = path.resolve()
     if BUILT_IN_TASKS in path.parent.parents:
         return True
@@ -35,20 +35,23 @@ class Import(NamedTuple):
     """One name that an import statement binds."""
 
     name: str
-    """`*` for a star import."""
+    """The bound name, or `*` for a star import."""
     target: tuple[str, ...]
-    """The dotted path that the name stands for."""
+    """The dotted path that the name refers to."""
     level: int = 0
     """The number of leading dots of a relative import."""
 
 
 class ImportedFile(NamedTuple):
+    """A file of the task that another file imports."""
+
     path: Path
     import_folder: Path | None
-    """The entry of `sys.path` that it is found through. None if it is found by its path."""
+    """The `sys.path` entry that finds it. None if it is imported relatively or by file name."""
 
 
 def module_variables_of(value: object) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield the module namespace and the name of each global variable that is bound to `value`."""
     for module in list(sys.modules.values()):
         if type(module) is ModuleType:  # Reading a lazy module's variables may import it.
             for name, bound in list(vars(module).items()):
@@ -57,11 +60,12 @@ def module_variables_of(value: object) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def import_folder_of(file: Path, depth: int) -> Path:
+    """Return the `sys.path` entry for a module's file, whose dotted name has `depth` parts."""
     return file.parents[depth if file.name == "__init__.py" else depth - 1]
 
 
 def imports_in(node: ast.AST) -> Iterator[Import]:
-    """At any depth, so also those inside functions."""
+    """Yield the imports under a node, including those inside functions."""
     for child in ast.walk(node):
         if isinstance(child, ast.Import):
             for alias in child.names:
@@ -75,18 +79,19 @@ def imports_in(node: ast.AST) -> Iterator[Import]:
 
 
 def strings_in(node: ast.AST) -> list[str]:
-    """The string literals under a node, in source order."""
+    """Return the string literals under a node, in source order."""
     literals = [child for child in ast.walk(node) if isinstance(child, ast.Constant)]
     literals.sort(key=lambda literal: (literal.lineno, literal.col_offset))
     return [literal.value for literal in literals if isinstance(literal.value, str)]
 
 
 def _called_name(call: ast.Call) -> str:
+    """Return `f` for both `f()` and `module.f()`."""
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
 class SourceFile:
-    """A parsed Python file, and where its imports lead."""
+    """A parsed Python file, without its `__main__` block, that can resolve its own imports."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
@@ -97,7 +102,7 @@ class SourceFile:
         self.tree.body = [node for node in self.tree.body if not _is_main_block(node)]
 
     def resolve(self, target: tuple[str, ...], level: int = 0) -> list[tuple[Path, int]]:
-        """The task's files along a dotted path, each with the number of parts that lead to it."""
+        """Return the task's files along a dotted path, each with its depth in that path."""
         if level:
             location, start = self.path.joinpath(*[".."] * level).resolve(), 0
         elif top_level := self._find_top_level(target[0]):
@@ -115,7 +120,7 @@ class SourceFile:
         return files
 
     def loaded_by_name(self, node: ast.AST) -> list[ImportedFile]:
-        """The files that `node` loads through `importlib`, by a literal module or file name."""
+        """Return the files that `node` loads dynamically, by a literal module name or file name."""
         files = []
         for call in ast.walk(node):
             if isinstance(call, ast.Call) and _called_name(call) in _IMPORT_FUNCTIONS:
@@ -127,7 +132,7 @@ class SourceFile:
         return files + [ImportedFile(path.resolve(), None) for path in paths if _is_file(path)]
 
     def imported_files(self) -> list[ImportedFile]:
-        """Every file of the task that this one may import."""
+        """Return every file of the task that this file may import."""
         targets = [(imported.target, imported.level) for imported in imports_in(self.tree)]
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Import):  # `import a.b` binds `a`, and also runs `a.b`.
@@ -137,7 +142,7 @@ class SourceFile:
 
     @cached_property
     def added_folders(self) -> list[Path]:
-        """Where the file's own changes to `sys.path` may point. They may not have run yet."""
+        """The folders that this file may add to `sys.path`, inferred without running it."""
         nodes = list(ast.walk(self.tree))
         assigned = {
             ast.unparse(node.targets[0]): strings_in(node.value)
@@ -160,7 +165,7 @@ class SourceFile:
         ]
 
     def _find_top_level(self, name: str) -> Path | None:
-        """The module's path with no suffix."""
+        """Return the path of a top-level module or package, without a suffix."""
         if not name or name in sys.stdlib_module_names:
             return None
         # The folders above this file are guesses, which must not hide an installed package.
@@ -184,6 +189,7 @@ def _is_main_block(node: ast.stmt) -> bool:
 
 
 def _module_file(location: Path) -> Path | None:
+    """Return `location/__init__.py` or `location.py`, whichever exists first."""
     candidates = (location / "__init__.py", location.parent / f"{location.name}.py")
     return next(filter(_is_file, candidates), None)
 

@@ -1,4 +1,4 @@
-"""Read CSV and its kin: text with commas, semicolons, tabs or bars."""
+"""The reader of CSV and other text that is delimited by commas, semicolons, tabs or bars."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _QUOTED = re.compile('"(?:[^"]|"")*"')
 
 
 def read(text: TextIO, columns: Columns, delimiters: str) -> Records:
-    """The first line that names the columns is the header, and gives the delimiter."""
+    """Read the rows below the header. The first line that names the columns sets the delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     candidates = [
         (columns.header_rank(cells), number, -sum(map(bool, cells)), delimiter, cells)
@@ -33,6 +33,7 @@ def read(text: TextIO, columns: Columns, delimiters: str) -> Records:
 def _rows(
     text: TextIO, header_number: int, width: int, delimiter: str, columns: Columns
 ) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number and the cells of each row below the header, which has `width` cells."""
     quoting: Any = csv.QUOTE_MINIMAL
     if delimiter == "\t" and _has_bare_quotes(_lines_after(text, header_number), width):
         quoting = csv.QUOTE_NONE
@@ -61,7 +62,10 @@ def _lines_after(text: TextIO, line_number: int) -> Iterator[str]:
 
 
 def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:
-    """Tab-separated files are often written with no quoting. Each line is then a whole row."""
+    """Return whether each line is a whole row, and some cell has a quote that is not CSV quoting.
+
+    Tab-separated files are often written with no quoting, so their quotes are plain text.
+    """
     has_bare_quote = False
     for line in filter(str.strip, lines):
         cells = [cell.strip() for cell in line.split("\t")]

@@ -1,4 +1,4 @@
-"""Read one sheet of an Excel workbook."""
+"""The reader of Excel workbooks."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from lm_eval_icl_select.own_data.file_access import check_size
 
 
 def read(file: IO[bytes], columns: Columns, name: str | None) -> Records:
+    """Read the sheet called `name`, or else the one that `find_sheet` returns."""
     name = name or find_sheet(file, columns)
     sheets = _visible_sheets(file, columns)
     if name not in sheets:
@@ -29,7 +30,7 @@ def read(file: IO[bytes], columns: Columns, name: str | None) -> Records:
 
 
 def find_sheet(file: IO[bytes], columns: Columns) -> str:
-    """The first sheet that has the columns, or else the nearest to that."""
+    """Return the name of the first visible sheet that has the columns, or that lacks the fewest."""
     sheets, all_required = _visible_sheets(file, columns), columns._replace(optional=0)
     headers = {name: _sheet_header(sheet, columns)[1] for name, sheet in sheets.items()}
     ranked = sorted(headers, key=lambda name: all_required.header_rank(headers[name]))
@@ -48,6 +49,7 @@ def _visible_sheets(file: IO[bytes], columns: Columns) -> dict[str, Any]:
 
 
 def _sheet_header(sheet: Any, columns: Columns) -> tuple[int, list[str]]:
+    """Return the row number and the cells of the sheet's most likely header."""
     rows = islice(_sheet_rows(sheet), MAX_HEADER_ROW)
     return min(rows, key=lambda row: columns.header_rank(row[1]), default=(0, []))
 
@@ -58,6 +60,7 @@ def _sheet_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
 
 
 def _cell_text(value: object) -> str:
+    """Return a cell's value as text, without its number format."""
     if isinstance(value, str):
         return str(unescape(value)).replace("\r\n", "\n")
     if isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""Read JSON and JSON Lines."""
+"""The readers of JSON and JSON Lines."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read(text: TextIO, columns: Columns) -> Records:
+    """Read a JSON document, or fall back to JSON Lines if it holds several."""
     try:
         items = _items(_parse(text.read()), columns)
     except json.JSONDecodeError as error:
@@ -25,6 +26,8 @@ def read(text: TextIO, columns: Columns) -> Records:
 
 
 def read_lines(text: TextIO, columns: Columns) -> Records:
+    """Read JSON Lines: one object on each line."""
+
     def objects() -> Iterator[tuple[str, Any]]:
         for number, line in enumerate(text, 1):
             try:
@@ -40,7 +43,7 @@ def read_lines(text: TextIO, columns: Columns) -> Records:
 
 
 def _items(data: Any, columns: Columns) -> Iterable[Any]:
-    """The rows of a JSON document. The comments name the `orient` of pandas' `to_json`."""
+    """Return the rows of a JSON document. Comments name the `orient` of pandas' `to_json`."""
     if isinstance(data, list):  # records
         return data
     parts = list(data.values()) if isinstance(data, dict) else []
@@ -57,7 +60,7 @@ def _items(data: Any, columns: Columns) -> Iterable[Any]:
         return (dict(zip(data, row, strict=True)) for row in zip(*lists, strict=True))
     if not parts or not all(isinstance(part, dict) for part in parts):
         raise UsageError(
-            f"{columns.path} must hold a list of objects, one for each row. Save it so."
+            f"{columns.path} must hold a list of objects, one for each row. Save it in that form."
         )
     if len(columns.missing_from(parts[0])) < len(columns.missing_from(data)):  # index
         return parts
@@ -66,6 +69,7 @@ def _items(data: Any, columns: Columns) -> Iterable[Any]:
 
 
 def _from_objects(objects: Iterable[tuple[str, Any]], columns: Columns) -> Records:
+    """Yield the columns of each object. At the end, raise if no object had a required column."""
     lenient = columns._replace(optional=len(columns.names) + 1)  # One object may lack any key.
     indices_by_keys: dict[tuple[str, ...], list[int | None]] = {}
     for location, item in objects:
@@ -93,4 +97,5 @@ def _from_objects(objects: Iterable[tuple[str, Any]], columns: Columns) -> Recor
 
 
 def _parse(text: str) -> Any:
+    """Parse JSON, keeping numbers as they were written. NaN and infinities become None."""
     return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)

@@ -1,4 +1,4 @@
-"""Read a Parquet file."""
+"""The reader of Parquet files."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from lm_eval_icl_select.own_data.file_access import check_size
 
 
 def read(file: IO[bytes], columns: Columns, class_names: bool) -> Records:
+    """Read the columns as text. With `class_names`, a `ClassLabel` column gives its names."""
     table = pq.ParquetFile(file)
     groups = map(table.metadata.row_group, range(table.metadata.num_row_groups))
     check_size(
@@ -30,11 +31,12 @@ def read(file: IO[bytes], columns: Columns, class_names: bool) -> Records:
 
 
 def has_class_names(file: IO[bytes]) -> bool:
+    """Return whether the file has a `ClassLabel` column."""
     return bool(_class_names(pq.read_schema(file)))
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
-    """For each `ClassLabel` column that `datasets` wrote, the name of each number."""
+    """Map each `ClassLabel` column that `datasets` wrote to the name of each of its numbers."""
     if b"huggingface" not in (schema.metadata or {}):
         return {}
     features = datasets.Features.from_arrow_schema(schema)
