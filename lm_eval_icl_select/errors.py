@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,10 +86,8 @@ def is_lock_failure(error: Exception) -> bool:
 
     SQLite reports that as a busy database or as an I/O error.
     """
-    phrases = ("locked", "locking protocol", "I/O error", "unable to open")
-    return isinstance(error, sqlite3.OperationalError) and any(
-        phrase in str(error) for phrase in phrases
-    )
+    symptoms = "locked|locking protocol|I/O error|unable to open"
+    return isinstance(error, sqlite3.OperationalError) and bool(re.search(symptoms, str(error)))
 
 
 @contextmanager

@@ -92,9 +92,7 @@ class NearCopyIndex:
         counts = Counter(ngram for question in distinct for ngram in set(question.ngrams()))
         self._by_ngram: dict[_Ngram, list[tuple[_Question, bool]]] = defaultdict(list)
         for question in distinct:
-            rare = [
-                ngram for ngram in question.ngrams() if counts[ngram] <= MAX_QUESTIONS_PER_NGRAM
-            ]
+            rare = [gram for gram in question.ngrams() if counts[gram] <= MAX_QUESTIONS_PER_NGRAM]
             is_long = len(rare) >= MIN_NGRAMS_OF_LONG_TEXT
             for ngram in {rare[len(rare) * quarter // 4] for quarter in (1, 2, 3) if rare}:
                 self._by_ngram[ngram].append((question, is_long))
@@ -176,16 +174,14 @@ class ContainedQuestions:
                     yield words
 
 
-def _has_in_order(
-    words: Sequence[str], subsequence: Sequence[str], negations: frozenset[str]
-) -> bool:
-    """Return whether `words` contains `subsequence`, with no negation between its words."""
-    for start in (index for index, word in enumerate(words) if word == subsequence[0]):
+def _has_in_order(words: Sequence[str], phrase: Sequence[str], negations: frozenset[str]) -> bool:
+    """Return whether `words` has `phrase` as a subsequence, with no negation in between."""
+    for start in (index for index, word in enumerate(words) if word == phrase[0]):
         matched = 0
         for word in words[start:]:
-            if word == subsequence[matched]:
+            if word == phrase[matched]:
                 matched += 1
-                if matched == len(subsequence):
+                if matched == len(phrase):
                     return True
             elif word in negations:
                 break

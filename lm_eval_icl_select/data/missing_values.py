@@ -58,14 +58,12 @@ def _prints_missing(template: object, doc: dict[str, Any]) -> bool:
         output = template(doc)
         if _is_missing(output):
             return True
-        marked_output = template(_marked(doc))
+        marked = template(_marked(doc))
     except Exception:  # A template that computes with the value does not just print it.
         return False
     # A function may test `is None`, which is false for the stand-in. So the marker counts only
     # if it replaced a "None" or "nan" in the output.
-    return type(marked_output) is type(output) and _count_missing(marked_output) < _count_missing(
-        output
-    )
+    return type(marked) is type(output) and _count_missing(marked) < _count_missing(output)
 
 
 def _count_missing(output: object) -> int:

@@ -127,9 +127,8 @@ def question_words(folded: str, choices: Sequence[str]) -> QuestionWords:
         ordered = sorted(chain.from_iterable(options))
     if listed.names:
         options = [[name, *words] for name, words in zip(listed.names, options, strict=True)]
-    return QuestionWords(
-        [*before, *ordered, *after], [*before, *chain.from_iterable(options), *after]
-    )
+    as_written = chain.from_iterable(options)
+    return QuestionWords([*before, *ordered, *after], [*before, *as_written, *after])
 
 
 def join_words(words: Sequence[str]) -> str:

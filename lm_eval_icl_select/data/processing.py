@@ -63,7 +63,10 @@ def process_evaluated_split(
     # A cached result draws no random number, so only a second seed shows whether they matter.
     if _are_equal(processed, process_split(rows, process, seed_offset=1)):
         return EvaluatedSplit(processed, is_random=bool(_module_generators(process)))
-    with default_seeds(), _fresh_generators(process), _caching_disabled():
+    with default_seeds(), _fresh_generators(process), ExitStack() as restore:
+        if datasets.is_caching_enabled():
+            datasets.disable_caching()
+            restore.callback(datasets.enable_caching)
         process_fewshot()
         before = _global_state()
         plain_rows = process(rows)
@@ -92,17 +95,6 @@ def _global_state() -> bytes:
     torch = sys.modules.get("torch")
     torch_state = torch.get_rng_state().tolist() if torch else None
     return pickle.dumps([random.getstate(), np.random.get_state(), torch_state])
-
-
-@contextmanager
-def _caching_disabled() -> Iterator[None]:
-    was_enabled = datasets.is_caching_enabled()
-    datasets.disable_caching()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            datasets.enable_caching()
 
 
 @contextmanager

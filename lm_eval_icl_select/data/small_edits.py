@@ -63,7 +63,7 @@ def differ_by_small_edits(
         left, right = left[common:], right[common:]
         if not left and not right:
             return True
-        has_typo = typos > 0 and left and right and is_typo(left[0], right[0])
+        has_typo = typos > 0 and bool(left and right) and is_typo(left[0], right[0])
         if has_typo and rest_matches(left[1:], right[1:], typos - 1, additions):
             return True
         if not additions:
@@ -124,10 +124,8 @@ def _greeting_lengths(words: Sequence[str]) -> Iterator[int]:
     if not words or words[0] not in _FIRST_WORDS:
         return
     length, phrases = 0, _PHRASES
-    while matches := [
-        phrase for phrase in phrases if phrase == words[length : length + len(phrase)]
-    ]:
-        length, phrases = length + len(matches[0]), _ENDINGS
+    while hits := [phrase for phrase in phrases if phrase == words[length : length + len(phrase)]]:
+        length, phrases = length + len(hits[0]), _ENDINGS
         yield length
 
 

@@ -38,7 +38,8 @@ class TaskSplits(Splits):
         k: The number of examples in a prompt. The default pool is made larger than this if
             possible.
         pool: The split to draw the pool from.
-        dev: The split to draw the dev set from, which may be `pool`. None if there is no dev set.
+        dev: The split to draw the dev set from, or None if there is no dev set. It may be `pool`
+            itself only if `pool_can_be_queries`.
         test: The test set.
         pool_can_be_queries: See `Splits`.
         takes_unlabelled: See `Splits`.
@@ -106,9 +107,8 @@ class TaskSplits(Splits):
         remaining = [row for key, row in rows.items() if key not in pool_keys]
         if not self.pool_can_be_queries:
             questions = ContainedQuestions(_texts(remaining), _texts(self.test))
-            leaked = {
-                index for row in pool for index in questions.found_in(_text_with_choices(row))
-            }
+            examples = map(_text_with_choices, pool)
+            leaked = {index for example in examples for index in questions.found_in(example)}
             remaining = [row for index, row in enumerate(remaining) if index not in leaked]
         return self._take(remaining, size, True, ["dev", seed])
 
@@ -158,9 +158,9 @@ class TaskSplits(Splits):
         """
         if super().is_tested(row):
             return True
-        return has_fewshot_template and bool(
-            [*self._test_questions.found_in(_text_with_choices(row))]
-        )
+        if not has_fewshot_template:
+            return False
+        return next(self._test_questions.found_in(_text_with_choices(row)), None) is not None
 
     def _check_pool(self, candidates: _Candidates) -> None:
         """Raise `UsageError` if there are no usable rows, or they have no answers to show."""

@@ -136,13 +136,11 @@ class CodeCopy:
             return
         self._sources[path] = source = SourceFile(path)
         self._data.update(_data_files(source))
-        for file, import_folder in source.imported_files():
-            if import_folder is None:
+        for file, folder in source.imported_files():
+            if folder is None:
                 self._add_source(file)
-            elif import_folder in source.added_folders or self._is_local(
-                import_folder, path.parent
-            ):
-                self._add_imported(file, import_folder)
+            elif folder in source.added_folders or self._is_local(folder, path.parent):
+                self._add_imported(file, folder)
 
     def _add_package(self, name: str) -> bool:
         """Add a module that the YAML imports by name. Return False if it is an installed one."""
@@ -213,14 +211,13 @@ def _data_files(source: SourceFile) -> Iterator[Path]:
         folders = folders | {path for path in paths if path.is_dir()}
     for folder in folders:
         for name in names:
+            has_suffix = Path(name).suffix[1:].isalnum()
             if "*" not in name:
                 matches = [folder / name]
-            elif Path(name).suffix[1:].isalnum() and not (
-                folder in base_folders and name[0] == "*"
-            ):
+            elif has_suffix and not (folder in base_folders and name[0] == "*"):
                 matches = list(folder.glob(re.sub(r"\*+", "*", name)))
-            else:  # It would match files that have nothing to do with the task.
-                matches = []
+            else:  # This glob would match files that have nothing to do with the task.
+                continue
             paths = (Path(os.path.normpath(path)) for path in matches)
             yield from (path for path in paths if path.is_file() and path.suffix != ".py")
 

@@ -53,15 +53,13 @@ def load(
         check_choices(choices, data_file.labels, config_source)
     path = Path(config_source).parent / data_file.path
     is_readable = path.is_file() and path.stat().st_size <= MAX_BYTES
-    content_hash = sha256_of_file(path) if is_readable else None
-    return dict(_cached_splits(path, data_file.model_dump_json(), content_hash))
+    sha256 = sha256_of_file(path) if is_readable else None
+    return dict(_cached_splits(path, data_file.model_dump_json(), sha256))
 
 
 @functools.lru_cache(maxsize=1)  # Each selector is a separate task that loads the same file.
-def _cached_splits(
-    path: Path, settings: str, content_hash: str | None
-) -> dict[str, datasets.Dataset]:
+def _cached_splits(path: Path, settings: str, sha256: str | None) -> dict[str, datasets.Dataset]:
     return {
-        name: datasets.Dataset(rows, fingerprint=digest([settings, content_hash, name]))
+        name: datasets.Dataset(rows, fingerprint=digest([settings, sha256, name]))
         for name, rows in read_splits(path, DataFile.model_validate_json(settings)).items()
     }

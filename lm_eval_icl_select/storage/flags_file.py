@@ -86,9 +86,8 @@ def encoder_path(path: Path, name: str | None) -> str | None:
     """
     flags = last_flags(path)
     names = [flags.encoder, *flags.earlier_encoders] if flags and flags.encoder else []
-    return next(
-        (encoder for encoder in names if name in (None, Path(encoder).resolve().name)), name
-    )
+    matches = (encoder for encoder in names if name in (None, Path(encoder).resolve().name))
+    return next(matches, name)
 
 
 def write_flags(path: Path, flags: Flags) -> None:

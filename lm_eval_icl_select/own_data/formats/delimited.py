@@ -71,7 +71,6 @@ def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:
         cells = [cell.strip() for cell in line.split("\t")]
         if len(cells) != width:
             return False
-        has_bare_quote = has_bare_quote or any(
-            '"' in cell and not _QUOTED.fullmatch(cell) for cell in cells
-        )
+        if any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells):
+            has_bare_quote = True
     return has_bare_quote

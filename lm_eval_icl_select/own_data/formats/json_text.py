@@ -72,28 +72,25 @@ def _from_objects(objects: Iterable[tuple[str, Any]], columns: Columns) -> Recor
     """Yield the columns of each object. At the end, raise if no object had a required column."""
     lenient = columns._replace(optional=len(columns.names) + 1)  # One object may lack any key.
     indices_by_keys: dict[tuple[str, ...], list[int | None]] = {}
+
+    def error(location: str, problem: str) -> UsageError:
+        return UsageError(f"In {columns.path}, {location} {problem}")
+
     for location, item in objects:
         if not isinstance(item, dict):
-            raise UsageError(
-                f"In {columns.path}, {location} is not an object with keys. Correct it."
-            )
+            raise error(location, "is not an object with keys. Correct it.")
         keys, values = tuple(item), list(item.values())
         if keys not in indices_by_keys:
             indices_by_keys[keys] = lenient.indices_in(keys)
         cells = ["" if index is None else values[index] for index in indices_by_keys[keys]]
         if any(isinstance(cell, str) and _LONE_SURROGATE.search(cell) for cell in cells):
-            raise UsageError(
-                f"In {columns.path}, {location} has half of an emoji's escape. Delete it."
-            )
+            raise error(location, "has half of an emoji's escape. Delete it.")
         if any(isinstance(cell, list | dict) for cell in cells):
-            raise UsageError(f"In {columns.path}, {location} has a list or an object. Flatten it.")
-        yield (
-            location,
-            [json.dumps(cell) if isinstance(cell, bool) else cell or "" for cell in cells],
-        )
-    columns.indices_in(
-        [*{normalised(key): key for keys in indices_by_keys for key in keys}.values()]
-    )
+            raise error(location, "has a list or an object. Flatten it.")
+        texts = [json.dumps(cell) if isinstance(cell, bool) else cell or "" for cell in cells]
+        yield location, texts
+    all_keys = {normalised(key): key for keys in indices_by_keys for key in keys}
+    columns.indices_in(list(all_keys.values()))
 
 
 def _parse(text: str) -> Any:

@@ -16,9 +16,8 @@ def read(file: IO[bytes], columns: Columns, class_names: bool) -> Records:
     """Read the columns as text. With `class_names`, a `ClassLabel` column gives its names."""
     table = pq.ParquetFile(file)
     groups = map(table.metadata.row_group, range(table.metadata.num_row_groups))
-    check_size(
-        columns.path, sum(group.total_byte_size for group in groups), table.metadata.num_rows
-    )
+    size = sum(group.total_byte_size for group in groups)
+    check_size(columns.path, size, table.metadata.num_rows)
     header, number = table.schema_arrow.names, 0
     classes = _class_names(table.schema_arrow) if class_names else {}
     names = [None if index is None else header[index] for index in columns.indices_in(header)]
