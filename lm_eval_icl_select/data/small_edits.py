@@ -1,14 +1,13 @@
-"""Decide whether two normalised texts differ only by typos, greetings and emoji."""
+"""A comparison of two normalised texts that allows only typos, greetings and emoji."""
 
 from __future__ import annotations
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from lm_eval_icl_select.data.normalisation import NEGATIONS, words_of
+from lm_eval_icl_select.data.normalisation import NEGATIONS, tokenise
 
 MAX_TYPOS = 2
 MAX_ADDITIONS = 3
@@ -26,23 +25,28 @@ _GREETINGS = (
     "здравствуйте, привет, спасибо, 你好, 您好, 请问, 谢谢, 謝謝, こんにちは, "
     "ありがとうございます, よろしくお願いします, 안녕하세요, 감사합니다"
 )
-_PHRASES = [words_of(phrase) for phrase in _GREETINGS.split(",")]
+_PHRASES = [tokenise(phrase) for phrase in _GREETINGS.split(",")]
 _FIRST_WORDS = {phrase[0] for phrase in _PHRASES}
 _GREETING_ENDINGS = (
     "team, there, all, everyone, guys, support, customer service, sir, madam, again, a lot, "
     "so much, very much, in advance, for your help, iphone"
 )
-_ENDINGS = [words_of(phrase) for phrase in _GREETING_ENDINGS.split(",")]
+_ENDINGS = [tokenise(phrase) for phrase in _GREETING_ENDINGS.split(",")]
 _NUMBER_WORD = re.compile("(four|fif|six|seven|eigh|nin|ten)(e|t|th|ty|teen|teenth)?")
 
 
 def differ_by_small_edits(
     text: Sequence[str], question: Sequence[str], is_long: bool, word_counts: Mapping[str, int]
 ) -> bool:
-    """Whether the words of `text` are those of `question`, but for a few harmless edits.
+    """Return whether two sequences of words differ only by a few harmless edits.
 
-    A short question allows only a greeting that one side lacks. `word_counts` says how many
-    questions have each word: two spellings that other questions use too are two words.
+    Args:
+        text: The words of the possible duplicate.
+        question: The words of the indexed question.
+        is_long: Whether the question is long. For a short one, the only edit allowed is a greeting
+            that one side lacks.
+        word_counts: The number of indexed questions that contain each word. If other questions use
+            both spellings, they are different words and not a typo.
     """
 
     def is_typo(word: str, original: str) -> bool:
@@ -51,15 +55,15 @@ def differ_by_small_edits(
         # A passage may name both Maria and Marie, and each question ask about one.
         return _is_misspelling(word, original) and not (word in question and original in text)
 
-    def start_alike(left: Sequence[str], right: Sequence[str]) -> bool:
+    def starts_match(left: Sequence[str], right: Sequence[str]) -> bool:
         return left[:1] == right[:1] or bool(left and right and is_typo(left[0], right[0]))
 
     def rest_matches(left: Sequence[str], right: Sequence[str], typos: int, additions: int) -> bool:
-        same = _shared_length(left, right)
-        left, right = left[same:], right[same:]
+        common = _common_prefix_length(left, right)
+        left, right = left[common:], right[common:]
         if not left and not right:
             return True
-        has_typo = typos > 0 and left and right and is_typo(left[0], right[0])
+        has_typo = typos > 0 and bool(left and right) and is_typo(left[0], right[0])
         if has_typo and rest_matches(left[1:], right[1:], typos - 1, additions):
             return True
         if not additions:
@@ -72,7 +76,7 @@ def differ_by_small_edits(
             if skip and other_skip:
                 is_allowed = is_long and left[0].isalpha() and right[0].isalpha()
             else:
-                is_allowed = skip != other_skip and start_alike(rest, other_rest)
+                is_allowed = skip != other_skip and starts_match(rest, other_rest)
             if is_allowed and rest_matches(rest, other_rest, typos, additions - 1):
                 return True
         return False
@@ -81,21 +85,20 @@ def differ_by_small_edits(
 
 
 def without_greetings(words: list[str]) -> list[str] | None:
-    """The words but for any listed greetings. None if there are none."""
+    """Return `words` with the listed greetings removed, or None if there are no greetings."""
     if _FIRST_WORDS.isdisjoint(words):
         return None
     kept, index = [], 0
     while index < len(words):
-        length = (
-            max(_greeting_lengths(words[index:]), default=0) if words[index] in _FIRST_WORDS else 0
-        )
-        if not length:
+        if words[index] in _FIRST_WORDS and (lengths := list(_greeting_lengths(words[index:]))):
+            index += max(lengths)
+        else:
             kept.append(words[index])
-        index += length or 1
+            index += 1
     return kept if len(kept) < len(words) else None
 
 
-def _shared_length(left: Sequence[str], right: Sequence[str]) -> int:
+def _common_prefix_length(left: Sequence[str], right: Sequence[str]) -> int:
     for index, (word, other) in enumerate(zip(left, right, strict=False)):
         if word != other:
             return index
@@ -103,7 +106,7 @@ def _shared_length(left: Sequence[str], right: Sequence[str]) -> int:
 
 
 def _added_lengths(words: Sequence[str], is_long: bool) -> Iterator[int]:
-    """Each number of leading words that could be an addition, from 0 up."""
+    """Yield 0, and each number of leading words that could be an added greeting or emoji."""
     yield 0
     if words and is_long and unicodedata.category(words[0][0]) in ("So", "Sc"):  # Emoji, or $.
         yield 1
@@ -117,23 +120,23 @@ def _added_lengths(words: Sequence[str], is_long: bool) -> Iterator[int]:
 
 
 def _greeting_lengths(words: Sequence[str]) -> Iterator[int]:
-    """The length of each listed greeting that the words start with: "hi", then "hi team"."""
+    """Yield the length of each greeting that `words` starts with: "hi", and then "hi team"."""
     if not words or words[0] not in _FIRST_WORDS:
         return
     length, phrases = 0, _PHRASES
-    while found := [phrase for phrase in phrases if phrase == words[length : length + len(phrase)]]:
-        length, phrases = length + len(found[0]), _ENDINGS
+    while hits := [phrase for phrase in phrases if phrase == words[length : length + len(phrase)]]:
+        length, phrases = length + len(hits[0]), _ENDINGS
         yield length
 
 
 def _is_misspelling(word: str, other: str) -> bool:
-    """Whether one letter after the first was changed, added, dropped or swapped with the next."""
-    same = len(os.path.commonprefix([word, other]))  # noqa: RUF071
-    if not (same and word.isalpha() and other.isalpha()) or NEGATIONS & {word, other}:
+    """Return whether one letter, not the first, was changed, added, dropped or transposed."""
+    common = _common_prefix_length(word, other)
+    if not (common and word.isalpha() and other.isalpha()) or NEGATIONS & {word, other}:
         return False
     if _NUMBER_WORD.fullmatch(word) and _NUMBER_WORD.fullmatch(other):
         return False
-    end, other_end = word[same:], other[same:]
+    end, other_end = word[common:], other[common:]
     if end[:2] == other_end[1::-1] and end[2:] == other_end[2:]:
         return True
     is_long_enough = max(len(word), len(other)) >= MIN_LETTERS_FOR_TYPO

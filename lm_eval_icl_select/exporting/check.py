@@ -1,8 +1,8 @@
-"""Load an exported task with plain lm-eval, and describe its test set.
+"""The check of an export: it loads the task with plain lm-eval and hashes its test set.
 
-A task with code of its own is loaded in a new process, where no module that is imported already can
-stand in for a missing file. This file is that process's program, so it imports nothing of ours.
-It uses a private module of lm-eval, which tests/harness/test_lm_eval_contract.py pins.
+A task with its own code is loaded in a new process, where an already imported module cannot hide a
+missing file. That process runs this file as its program, so this file imports nothing from this
+package. It uses a private module of lm-eval, which tests/harness/test_lm_eval_contract.py pins.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
 WHOLE_PROMPTS_CHECKED = 20
-"""All rows show the same examples, so beyond these only a row's own part is compared."""
+"""The number of rows whose whole prompt is compared. All rows have the same examples."""
 _SECRET = re.compile(
     r"(^|/)(\.|id_(rsa|ed25519)|(hf_|access_|auth_)?(token|key)(\.\w+)?$)|\.(env|pem|key|p12|pfx)$"
     r"|(?<![a-z])(secrets?|credentials?|passwords?|api_?keys?|service.account)(?![a-z])",
@@ -42,35 +42,41 @@ _LAUNCHER = (
 
 
 class CheckError(Exception):
-    """The exported task failed in the new process. The message names the error's type."""
+    """The exported task failed in the new process. The message includes the error's type."""
 
 
-class Description(NamedTuple):
-    """One hash for each test row."""
+class TestSetHashes(NamedTuple):
+    """Hashes of a task's test rows, for comparing an exported task with the original."""
 
     rows: list[str]
+    """A hash of each raw document."""
     rendered: list[str]
-    """The question, choices and target."""
+    """A hash of each row's rendered question, choices and target."""
     prompts: list[str]
+    """A hash of the whole prompt, for the first `WHOLE_PROMPTS_CHECKED` rows."""
 
 
 def may_hold_secret(relative_path: str) -> bool:
-    """Whether the file is hidden, or is named as files of keys and passwords are."""
+    """Return whether a file is hidden, or has a name typical of files of keys and passwords."""
     return _SECRET.search(relative_path) is not None
 
 
-def describe(task: Any, docs: Iterable[Mapping[str, Any]], prompts: Iterable[Any]) -> Description:
+def describe(task: Any, docs: Iterable[Mapping[str, Any]], prompts: Iterable[Any]) -> TestSetHashes:
+    """Hash the documents, their rendering by lm-eval's stock methods, and the prompts."""
     rows, rendered = [], []
     for doc in docs:
         choices = task.config.doc_to_choice and ConfigurableTask.doc_to_choice(task, doc)
         text = ConfigurableTask.doc_to_text(task, doc)
         rows.append(_hash(doc))
         rendered.append(_hash([text, choices, ConfigurableTask.doc_to_target(task, doc)]))
-    return Description(rows, rendered, list(map(_hash, prompts)))
+    return TestSetHashes(rows, rendered, list(map(_hash, prompts)))
 
 
-def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> Description:
-    """`secrets` are the `dataset_kwargs` that were left out of the YAML."""
+def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> TestSetHashes:
+    """Load an exported task in this process, and hash its test set.
+
+    `secrets` are the `dataset_kwargs` that were left out of the YAML.
+    """
     config = load_yaml(yaml_path)
     if secrets:
         config["dataset_kwargs"] = {**config["dataset_kwargs"], **secrets}
@@ -86,27 +92,34 @@ def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> Description:
 
 def describe_in_new_process(
     yaml_path: Path, secrets: Mapping[str, Any], copies: Path, originals: Path
-) -> tuple[Description, list[str]]:
-    """Also gives the files under `originals` that the task opened and `copies` lacked."""
+) -> tuple[TestSetHashes, list[str]]:
+    """Run `describe_export` in a new process.
+
+    Returns:
+        The hashes, and the files under `originals` that the task opened and `copies` lacked.
+
+    Raises:
+        CheckError: The task failed to load or to render.
+    """
     reply = yaml_path.with_suffix(".reply")
     request = [str(yaml_path), secrets, str(copies.resolve()), str(originals), str(reply)]
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", _LAUNCHER, __file__, str(Path(lm_eval.__file__).parents[1])],
         input=json.dumps(request, default=str).encode(),
         capture_output=True,
         env={**os.environ, "ICL_SELECT_DISABLE": "1"},
     )
     if not reply.exists():
-        raise CheckError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
-    answer = json.loads(reply.read_text(encoding="utf-8"))
-    if "error" in answer:
-        raise CheckError(answer["error"].replace(str(copies.resolve()), str(originals)))
-    return Description(*answer["description"]), answer["opened"]
+        raise CheckError(process.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    result = json.loads(reply.read_text(encoding="utf-8"))
+    if "error" in result:
+        raise CheckError(result["error"].replace(str(copies.resolve()), str(originals)))
+    return TestSetHashes(*result["description"]), result["opened"]
 
 
 @contextmanager
 def _as_on_another_machine() -> Iterator[None]:
-    """With no cached `Dataset.map` and no seed, so that rows which depend on either differ."""
+    """Disable the `datasets` cache and the random seeds, to expose rows that depend on them."""
     was_caching, states = datasets.is_caching_enabled(), (random.getstate(), np.random.get_state())
     datasets.disable_caching()
     random.seed()
@@ -126,7 +139,11 @@ def _hash(value: object) -> str:
 
 
 def _copy_when_opened(copies: Path, originals: Path) -> list[str]:
-    """Supply each missing file just before the task reads it. The list grows as that happens."""
+    """Install a hook that copies each missing file from `originals` just before it is opened.
+
+    Returns:
+        A list to which the hook appends the name of each file that it copies.
+    """
     opened: list[str] = []
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -151,12 +168,12 @@ def _main() -> None:
     opened = _copy_when_opened(Path(copies), Path(originals))
     # lm-eval compiles a template anew for each row, which would take most of the time.
     lm_eval.utils.env.from_string = functools.cache(lm_eval.utils.env.from_string)
-    answer: dict[str, object]
+    result: dict[str, object]
     try:
-        answer = {"description": describe_export(Path(yaml_path), secrets), "opened": opened}
+        result = {"description": describe_export(Path(yaml_path), secrets), "opened": opened}
     except Exception as error:  # From the task's own functions.
-        answer = {"error": f"{type(error).__name__}: {error}"}
-    Path(reply).write_text(json.dumps(answer), encoding="utf-8")
+        result = {"error": f"{type(error).__name__}: {error}"}
+    Path(reply).write_text(json.dumps(result), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Find the user's columns in a file's header."""
+"""Matching of the user's column names against a file's header."""
 
 from __future__ import annotations
 
@@ -11,51 +11,61 @@ from typing import NamedTuple
 
 from lm_eval_icl_select.errors import UsageError
 
-HEADER_WITHIN = 50
-"""The number of lines or rows that are searched for the header."""
+MAX_HEADER_ROW = 50
+"""The header must be within this many lines or rows of the start."""
 Records = Iterator[tuple[str, list[str]]]
-"""Each row's place in the file, such as `row 12`, and its values."""
+"""For each row, its location in the file, such as `row 12`, and its values."""
 _INVISIBLE = re.compile(r"[\u200b\u2060\ufeff]")
 
 
 def normalised(name: str) -> str:
-    """Two headers or two labels are the same if this is. Splits depend on it, so it must stay."""
+    """Return the form in which headers, labels and inputs are compared.
+
+    Row hashes, and so users' splits, depend on it. It must not change.
+    """
     return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", name)).split()).casefold()
 
 
 class Columns(NamedTuple):
-    """The columns to read from a file."""
+    """A file, and the columns to read from it."""
 
     path: Path
     names: Sequence[str]
     optional: int = 0
-    """How many of the last names may be missing. Their values are then blank."""
+    """How many names at the end of `names` may be missing. Their values are then blank."""
 
     def missing_from(self, header: Iterable[str]) -> list[str]:
+        """Return the required columns that `header` lacks."""
         present = set(map(normalised, header))
         required = self.names[: max(len(self.names) - self.optional, 0)]
         return [name for name in required if normalised(name) not in present]
 
     def header_rank(self, cells: Sequence[str]) -> tuple[int, bool]:
-        """A sort key for rows, lowest for the likeliest header. A title has one cell."""
+        """Return a sort key that is lowest for the row most likely to be the header.
+
+        Rows that lack fewer columns come first. A row of one cell loses ties, as it may be a title.
+        """
         return len(self.missing_from(cells)), sum(map(bool, cells)) < 2
 
     def indices_in(self, header: Sequence[str]) -> list[int | None]:
-        found = [name.strip() for name in header if name.strip()]
-        if missing := self.missing_from(header) or self._misspelt_in(found):
-            close = get_close_matches(missing[0], found, n=1)
-            raise UsageError(
-                f"{self.path} has no column {missing[0]!r}. It has "
-                f"{', '.join(f'{name[:40]!r}' for name in found[:20]) or 'none'}."
-                f"{f' Did you mean {close[0]!r}?' if close else ' Name one of those.'}"
-            )
-        known = [normalised(name) for name in header]
-        if twice := [name for name in self.names if known.count(normalised(name)) > 1]:
-            raise UsageError(f"{self.path} has two columns called {twice[0]!r}. Rename one.")
-        return [known.index(key) if key in known else None for key in map(normalised, self.names)]
+        """Return each column's index in `header`, or None for a missing optional column.
+
+        Raises:
+            UsageError: A required column is missing, or a column appears twice.
+        """
+        present = [name.strip() for name in header if name.strip()]
+        if missing := self.missing_from(header) or self._misspelt_optional(present):
+            listed = ", ".join(repr(name[:40]) for name in present[:20]) or "none"
+            similar = get_close_matches(missing[0], present, n=1)
+            hint = f"Did you mean {similar[0]!r}?" if similar else "Name one of those."
+            raise UsageError(f"{self.path} has no column {missing[0]!r}. It has {listed}. {hint}")
+        keys = [normalised(name) for name in header]
+        if duplicates := [name for name in self.names if keys.count(normalised(name)) > 1]:
+            raise UsageError(f"{self.path} has two columns called {duplicates[0]!r}. Rename one.")
+        return [keys.index(key) if key in keys else None for key in map(normalised, self.names)]
 
     def select(self, header: Sequence[str], rows: Iterable[tuple[int, list[str]]]) -> Records:
-        """These columns of the numbered rows below a header."""
+        """Yield these columns from the numbered rows below `header`."""
         indices, names = self.indices_in(header), [normalised(name) for name in header]
         for number, cells in rows:
             cells += [""] * (len(header) - len(cells))
@@ -63,9 +73,10 @@ class Columns(NamedTuple):
             if normalised(cells[0]) != names[0] or [*map(normalised, cells)] != names:
                 yield f"row {number}", ["" if index is None else cells[index] for index in indices]
 
-    def _misspelt_in(self, header: Sequence[str]) -> list[str]:
-        """The optional column, if a header is close to it. It would otherwise be read as blank."""
-        present, wanted = set(map(normalised, header)), set(map(normalised, self.names))
+    def _misspelt_optional(self, header: Sequence[str]) -> list[str]:
+        """Return the optional column if the header has a near match, so it is not read as blank."""
+        present, requested = set(map(normalised, header)), set(map(normalised, self.names))
         last = normalised(self.names[-1])
-        is_near = last not in present and get_close_matches(last, present - wanted, cutoff=0.65)
-        return [self.names[-1]] if self.optional == 1 and is_near else []
+        if self.optional != 1 or last in present:
+            return []
+        return [self.names[-1]] if get_close_matches(last, present - requested, cutoff=0.65) else []

@@ -1,4 +1,4 @@
-"""Read the named columns of a file, with every value as the text that was typed."""
+"""The reader of named columns from a file in any supported format. Values are read as text."""
 
 from __future__ import annotations
 
@@ -10,15 +10,11 @@ from typing import TextIO
 from pydantic import BaseModel, field_validator
 
 from lm_eval_icl_select.own_data.columns import Columns, Records
-from lm_eval_icl_select.own_data.encoding import (
-    codec_name,
-    detect_encoding,
-    open_text,
-)
+from lm_eval_icl_select.own_data.encoding import codec_name, detect_encoding, open_text
+from lm_eval_icl_select.own_data.file_access import check_size, open_file
 from lm_eval_icl_select.own_data.formats import delimited, excel, json_text, parquet
-from lm_eval_icl_select.own_data.opening import check_size, open_file
 
-# A file of one column has no delimiter to show, so its suffix decides which is tried first.
+# A one-column file contains no delimiter, so the suffix decides which one is preferred.
 _TEXT_READERS: dict[str, Callable[[TextIO, Columns], Records]] = {
     ".csv": partial(delimited.read, delimiters=",;|\t"),
     **dict.fromkeys((".tsv", ".txt"), partial(delimited.read, delimiters="\t|;,")),
@@ -30,39 +26,42 @@ _SUFFIXES = (*_TEXT_READERS, *_WORKBOOKS, ".parquet")
 
 
 class ReadOptions(BaseModel, frozen=True, extra="forbid"):
-    """How to read a file. `init` settles these once, and records them in the YAML."""
+    """The options for reading a file. `init` detects them once and records them in the YAML."""
 
     encoding: str | None = None
+    """The encoding of a text file. Default: UTF-8."""
     sheet: str | None = None
+    """The sheet of a workbook. Default: the first visible one that has the columns."""
     class_names: bool = False
-    """Whether a Parquet `ClassLabel` column is read as its names, and not its numbers."""
+    """Whether a Parquet `ClassLabel` column is read as names and not as numbers."""
 
     @field_validator("encoding")
     @classmethod
     def _standard_name(cls, encoding: str | None) -> str | None:
-        return encoding and codec_name(encoding)
+        return codec_name(encoding) if encoding else encoding
 
 
-def detect_options(wanted: Columns, encoding: str | None = None) -> ReadOptions:
-    """The options for a new file. `encoding` is the user's, if they gave one."""
-    with open_file(wanted.path, _SUFFIXES) as (file, suffix):
+def detect_options(columns: Columns, encoding: str | None = None) -> ReadOptions:
+    """Detect the options for reading a new file. An `encoding` that the user gave is kept."""
+    with open_file(columns.path, _SUFFIXES) as (file, suffix):
         if suffix == ".parquet":
             return ReadOptions(class_names=parquet.has_class_names(file))
         if suffix in _WORKBOOKS:
-            return ReadOptions(sheet=excel.find_sheet(file, wanted))
-        return ReadOptions(encoding=encoding or detect_encoding(wanted.path, file))
+            return ReadOptions(sheet=excel.find_sheet(file, columns))
+        return ReadOptions(encoding=encoding or detect_encoding(columns.path, file))
 
 
-def read_columns(wanted: Columns, options: ReadOptions) -> Records:
-    with open_file(wanted.path, _SUFFIXES) as (file, suffix), ExitStack() as stack:
+def read_columns(columns: Columns, options: ReadOptions) -> Records:
+    """Yield each row's location and its values in `columns`, without surrounding whitespace."""
+    with open_file(columns.path, _SUFFIXES) as (file, suffix), ExitStack() as stack:
         if suffix == ".parquet":
-            records = parquet.read(file, wanted, options.class_names)
+            records = parquet.read(file, columns, options.class_names)
         elif suffix in _WORKBOOKS:
-            records = excel.read(file, wanted, options.sheet)
+            records = excel.read(file, columns, options.sheet)
         else:
             encoding = options.encoding or "utf-8"
-            text = stack.enter_context(open_text(wanted.path, file, encoding))
-            records = _TEXT_READERS[suffix](text, wanted)
-        for count, (place, values) in enumerate(records, 1):
-            check_size(wanted.path, rows=count)
-            yield place, [value.strip() for value in values]
+            text = stack.enter_context(open_text(columns.path, file, encoding))
+            records = _TEXT_READERS[suffix](text, columns)
+        for count, (location, values) in enumerate(records, 1):
+            check_size(columns.path, rows=count)
+            yield location, [value.strip() for value in values]

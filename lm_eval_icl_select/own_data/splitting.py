@@ -1,11 +1,11 @@
-"""Turn a file's rows into a train split in the file's order, and a shuffled test split."""
+"""The division of a user's file into a train split in file order and a shuffled test split."""
 
 from __future__ import annotations
 
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,115 +17,107 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.core.example import PLACE_COLUMN
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.columns import Columns, normalised
-from lm_eval_icl_select.own_data.findings import Finding, Findings
-from lm_eval_icl_select.own_data.source import (
+from lm_eval_icl_select.own_data.data_file import (
     SPREADSHEET_ERRORS,
     DataFile,
     FileRow,
     as_fraction,
-    entries,
+    read_rows,
 )
-from lm_eval_icl_select.own_data.survey import MAX_RARE_ROWS
+from lm_eval_icl_select.own_data.label_stats import MAX_RARE_ROWS
+from lm_eval_icl_select.own_data.row_warnings import RowIssue, RowWarnings
 
 LABEL_COLUMN = "label"
+_HASH_COLUMN = "row hash"  # Not an identifier, so no input column has this name.
 _NO_LABEL = -1
 _ROWS_PER_BATCH = 50_000
 
 
-def read_splits(path: Path, source: DataFile) -> dict[str, Any]:
-    """An Arrow table for each of `train` and `test`. Doubtful rows are named in the log."""
-    findings = Findings()
-    train, test = _Split(source), _Split(source)
-    for entry, label, is_test_row in _usable_rows(path, source, findings):
-        (test if is_test_row else train).add(entry, label)
+def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
+    """Return the `train` and `test` splits as Arrow tables, and warn of suspect rows."""
+    warnings = RowWarnings()
+    train, test = _to_arrow(_usable_rows(path, data_file, warnings), data_file)
 
-    # Joining Arrow tables copies nothing.
-    rows = pa.concat_tables([train.table(), test.table()])
-    hashes = np.concatenate([np.asarray(split.hashes) for split in (train, test)])
-    labels = rows[LABEL_COLUMN].to_numpy()
-    is_tested = np.arange(len(rows)) >= len(train.hashes)
+    table = pa.concat_tables([train, test]).drop_columns(list(data_file.inputs))  # Copies nothing.
+    hashes, labels = table[_HASH_COLUMN].to_numpy(), table[LABEL_COLUMN].to_numpy()
+    is_tested = np.arange(len(table)) >= len(train)
     is_conflict = np.isin(hashes, _hashes_with_two_labels(hashes, labels))
-    _note_conflicts(rows, hashes, np.flatnonzero(is_conflict), source, findings)
-    if source.candidates is None:
-        _note_rare_labels(rows, labels, source, findings)
-    findings.log(path)
+    _warn_of_conflicts(table.filter(is_conflict), data_file, warnings)
+    if data_file.candidates is None:
+        _warn_of_rare_labels(table, data_file, warnings)
+    warnings.log(path)
 
-    # A text that would be tested leaves both splits, so that it does not become an example instead.
+    # If a text with conflicting labels is in the test split, drop its rows from both splits, so
+    # that it does not become an example either.
     is_kept = ~np.isin(hashes, hashes[is_conflict & is_tested])
     tested = np.flatnonzero(is_tested & is_kept)
-    order = _fair_order(hashes[tested].tolist(), labels[tested].tolist(), source.seed)
-    is_train_kept = is_kept[~is_tested]
-    return {
-        "train": train.table() if is_train_kept.all() else train.table().filter(is_train_kept),
-        "test": test.table().take(tested[order] - len(train.hashes)),
-    }
+    order = _stratified_order(hashes[tested].tolist(), labels[tested].tolist(), data_file.seed)
+    test = test.take(tested[order] - len(train))
+    if not is_kept[~is_tested].all():  # Filtering copies the rows.
+        train = train.filter(is_kept[~is_tested])
+    return {"train": train.drop_columns(_HASH_COLUMN), "test": test.drop_columns(_HASH_COLUMN)}
 
 
-class _Split:
-    """Rows go into Arrow a batch at a time, where they take a third of the memory."""
+def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], data_file: DataFile) -> list[Any]:
+    """Return the train table and the test table.
 
-    def __init__(self, source: DataFile) -> None:
-        texts = [(name, pa.string()) for name in (*source.inputs, PLACE_COLUMN)]
-        self._schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64())])
-        self._batches: list[Any] = []
-        self._rows: list[tuple[Any, ...]] = []
-        self.hashes = array("Q")
-
-    def add(self, entry: FileRow, label: int) -> None:
-        self._rows.append((*entry.inputs, entry.place, label))
-        self.hashes.append(int(entry.hash, 16))
-        if len(self._rows) == _ROWS_PER_BATCH:
-            self._flush()
-
-    def table(self) -> Any:
-        self._flush()
-        return pa.Table.from_batches(self._batches, self._schema)
-
-    def _flush(self) -> None:
-        if self._rows:
-            columns = [list(column) for column in zip(*self._rows, strict=True)]
-            self._batches.append(pa.record_batch(columns, schema=self._schema))
-            self._rows = []
+    Rows are converted a batch at a time, since they take a third of the memory in Arrow.
+    """
+    texts = [(name, pa.string()) for name in (*data_file.inputs, PLACE_COLUMN)]
+    schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64()), (_HASH_COLUMN, pa.uint64())])
+    records = (
+        (*row.inputs, row.location, label, int(row.hash, 16), is_tested)
+        for row, label, is_tested in rows
+    )
+    train, test = [], []
+    while chunk := list(islice(records, _ROWS_PER_BATCH)):
+        *columns, is_tested = map(list, zip(*chunk, strict=True))
+        batch, mask = pa.record_batch(columns, schema=schema), np.array(is_tested)
+        train.append(batch.filter(~mask))
+        test.append(batch.filter(mask))
+    return [pa.Table.from_batches(batches, schema) for batches in (train, test)]
 
 
 def _usable_rows(
-    path: Path, source: DataFile, findings: Findings
+    path: Path, data_file: DataFile, warnings: RowWarnings
 ) -> Iterator[tuple[FileRow, int, bool]]:
-    """Each row that belongs in a split, with the index of its label and whether it is tested."""
-    indices = {normalised(label): index for index, label in enumerate(source.labels)}
-    has_labels, candidates = source.candidates is None, set(source.candidates or ())
-    wanted = Columns(path, [*source.inputs.values(), source.label], optional=not has_labels)
-    for entry in entries(wanted, source, source.seed):
-        if not any(entry.inputs):
-            findings.add(Finding.NO_INPUT, entry.place)
+    """Yield each row that belongs in a split, its label's index, and whether it is a test row."""
+    indices = {normalised(label): index for index, label in enumerate(data_file.labels)}
+    has_labels, candidates = data_file.candidates is None, set(data_file.candidates or ())
+    names = [*data_file.inputs.values(), data_file.label]
+    columns = Columns(path, names, optional=0 if has_labels else 1)
+    for row in read_rows(columns, data_file, data_file.seed):
+        if not any(row.inputs):
+            warnings.add(RowIssue.NO_INPUT, row.location)
             continue
-        label = indices.get(normalised(entry.label), _NO_LABEL)
+        label = indices.get(normalised(row.label), _NO_LABEL)
         if label != _NO_LABEL:
-            if errors := SPREADSHEET_ERRORS.intersection([*entry.inputs, entry.label]):
-                findings.add(Finding.ERROR_KEPT, f"{entry.place} ({min(errors)})")
-        elif entry.label in SPREADSHEET_ERRORS:
-            findings.add(Finding.ERROR_LABEL, f"{entry.place} ({entry.label})")
-        elif entry.label:
-            raise _unknown_label(path, entry, source)
+            if errors := SPREADSHEET_ERRORS.intersection([*row.inputs, row.label]):
+                warnings.add(RowIssue.ERROR_KEPT, f"{row.location} ({min(errors)})")
+        elif row.label in SPREADSHEET_ERRORS:
+            warnings.add(RowIssue.ERROR_LABEL, f"{row.location} ({row.label})")
+        elif row.label:
+            raise _unknown_label_error(path, row, data_file)
         elif has_labels:
-            findings.add(Finding.NO_LABEL, entry.place)
-        if entry.hash in candidates:
-            yield entry, label, False
+            warnings.add(RowIssue.NO_LABEL, row.location)
+        if row.hash in candidates:
+            yield row, label, False
         elif label != _NO_LABEL:
-            yield entry, label, not has_labels or source.is_tested(entry.hash, label)
+            yield row, label, not has_labels or data_file.is_tested(row.hash, label)
 
 
 def _hashes_with_two_labels(
     hashes: NDArray[np.uint64], labels: NDArray[np.int64]
 ) -> NDArray[np.uint64]:
+    """Return the hashes of the inputs that appear with more than one label."""
     labelled = np.flatnonzero(labels != _NO_LABEL)
     by_hash = labelled[np.argsort(hashes[labelled])]
     hashes, labels = hashes[by_hash], labels[by_hash]
     return np.unique(hashes[1:][(hashes[1:] == hashes[:-1]) & (labels[1:] != labels[:-1])])
 
 
-def _fair_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list[int]:
-    """Row indices in a seeded order, every prefix of which is a stratified sample.
+def _stratified_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list[int]:
+    """Return the row indices in a seeded order in which every prefix is a stratified sample.
 
     Each label's rows are shuffled, then spread evenly over the order from a random offset. Without
     the offset, a short prefix would never hold a rare label.
@@ -133,7 +125,7 @@ def _fair_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list
     seen: Counter[int] = Counter()
     by_label = defaultdict(list)
     for index, (row_hash, label) in enumerate(zip(hashes, labels, strict=True)):
-        seen[row_hash] += 1  # So that the repeats of a text do not come together.
+        seen[row_hash] += 1  # So that duplicates are not adjacent.
         by_label[label].append((digest([row_hash, seen[row_hash]]), index))
     positions = {}
     for label, rows in by_label.items():
@@ -143,39 +135,29 @@ def _fair_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -> list
     return sorted(positions, key=positions.__getitem__)
 
 
-def _note_conflicts(
-    rows: Any,
-    hashes: NDArray[np.uint64],
-    indices: NDArray[np.intp],
-    source: DataFile,
-    findings: Findings,
-) -> None:
-    places: dict[int, dict[int, str]] = defaultdict(dict)
-    for index in indices.tolist():
-        if (label := rows[LABEL_COLUMN][index].as_py()) != _NO_LABEL:
-            places[int(hashes[index])].setdefault(label, rows[PLACE_COLUMN][index].as_py())
-    for by_label in places.values():
-        named = (f"{place} ({source.labels[label]})" for label, place in by_label.items())
-        findings.add(Finding.CONFLICT, " and ".join(named))
+def _warn_of_conflicts(conflicts: Any, data_file: DataFile, warnings: RowWarnings) -> None:
+    locations: dict[int, dict[int, str]] = defaultdict(dict)
+    for row in conflicts.to_pylist():
+        if row[LABEL_COLUMN] != _NO_LABEL:
+            locations[row[_HASH_COLUMN]].setdefault(row[LABEL_COLUMN], row[PLACE_COLUMN])
+    for by_label in locations.values():
+        rows = (f"{location} ({data_file.labels[label]})" for label, location in by_label.items())
+        warnings.add(RowIssue.CONFLICT, " and ".join(rows))
 
 
-def _note_rare_labels(
-    rows: Any, labels: NDArray[np.int64], source: DataFile, findings: Findings
-) -> None:
+def _warn_of_rare_labels(table: Any, data_file: DataFile, warnings: RowWarnings) -> None:
+    labels = table[LABEL_COLUMN].to_numpy()
     for label, count in enumerate(np.bincount(labels)):
         if 0 < count <= MAX_RARE_ROWS:
-            places = (
-                rows[PLACE_COLUMN][index].as_py() for index in np.flatnonzero(labels == label)
-            )
-            findings.add(
-                Finding.RARE_LABEL, f"{source.labels[label][:60]!r} in {' and '.join(places)}"
-            )
+            locations = " and ".join(table[PLACE_COLUMN].filter(labels == label).to_pylist())
+            warnings.add(RowIssue.RARE_LABEL, f"{data_file.labels[label][:60]!r} in {locations}")
 
 
-def _unknown_label(path: Path, entry: FileRow, source: DataFile) -> UsageError:
-    close = get_close_matches(entry.label, source.labels, n=1)
+def _unknown_label_error(path: Path, row: FileRow, data_file: DataFile) -> UsageError:
+    similar = get_close_matches(row.label, data_file.labels, n=1)
+    hint = f" (to {similar[0]}?)" if similar else ""
     return UsageError(
-        f"In {path}, {entry.place} has the label {entry.label[:60]!r}, which is not one of "
-        f"{', '.join(source.labels)}. Correct it{f' (to {close[0]}?)' if close else ''}, or add it "
-        "at the end of both `labels` and `doc_to_choice` in the task's YAML."
+        f"In {path}, {row.location} has the label {row.label[:60]!r}, which is not one of "
+        f"{', '.join(data_file.labels)}. Correct it{hint}, or add it at the end of both `labels` "
+        "and `doc_to_choice` in the task's YAML."
     )
