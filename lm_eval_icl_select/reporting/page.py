@@ -12,17 +12,17 @@ from importlib.resources import files
 import jinja2
 
 from lm_eval_icl_select.analysis.leaderboard_tables import rank_tables
-from lm_eval_icl_select.reporting.answer import answer, leaderboard
 from lm_eval_icl_select.reporting.bias import template_bias
 from lm_eval_icl_select.reporting.charts import Chart, render
-from lm_eval_icl_select.reporting.examples import examples
+from lm_eval_icl_select.reporting.correlations import traits
+from lm_eval_icl_select.reporting.example_table import examples
+from lm_eval_icl_select.reporting.headline import answer, leaderboard
 from lm_eval_icl_select.reporting.overlap import overlap
 from lm_eval_icl_select.reporting.panels import Panel, Section
+from lm_eval_icl_select.reporting.reliability import signal_sections
 from lm_eval_icl_select.reporting.run_directory import RunDirectory
-from lm_eval_icl_select.reporting.signal import signal_sections
 from lm_eval_icl_select.reporting.studies import studies
 from lm_eval_icl_select.reporting.task_results import TaskResults
-from lm_eval_icl_select.reporting.traits import traits
 
 GENERATOR = "icl-select report"
 

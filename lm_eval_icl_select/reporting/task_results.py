@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.analysis.leaderboard import RankedResult
 from lm_eval_icl_select.core.shell import ModelSpec, command, format_flags
-from lm_eval_icl_select.reporting.checks import Check, check
+from lm_eval_icl_select.reporting.noise_check import Check, check
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.flags_file import Flags, encoder_path, read_flags

@@ -14,7 +14,7 @@ from lm_eval_icl_select.analysis.text import counted
 from lm_eval_icl_select.analysis.uncertainty import ALPHA
 from lm_eval_icl_select.core.specs import MAX_SUBSETS
 from lm_eval_icl_select.reporting.charts import histogram, scatter
-from lm_eval_icl_select.reporting.checks import Check
+from lm_eval_icl_select.reporting.noise_check import Check
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
