@@ -22,7 +22,7 @@ from lm_eval_icl_select.analysis.uncertainty import (
 from lm_eval_icl_select.core.identity import model_names
 from lm_eval_icl_select.storage.result_file import Result
 
-ONE_LABEL_SHARE = 0.9
+COLLAPSE_THRESHOLD = 0.9
 
 
 class LeaderboardRow(BaseModel):
@@ -173,7 +173,7 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
     is_share_right = all(one.right for member in group for one in member.evaluations.values())
     mean = Mean.of(table, is_share_right)
     one_label_seeds = sum(
-        max(Counter(one.predictions).values(), default=0) >= ONE_LABEL_SHARE * setting.test_rows
+        max(Counter(one.predictions).values(), default=0) >= COLLAPSE_THRESHOLD * setting.test_rows
         for one in evaluations
     )
     shortened = [evaluation.shortened_prompts for evaluation in evaluations]

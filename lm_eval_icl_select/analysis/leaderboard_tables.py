@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
-from lm_eval_icl_select.analysis.leaderboard import ONE_LABEL_SHARE, Leaderboard, LeaderboardRow
+from lm_eval_icl_select.analysis.leaderboard import COLLAPSE_THRESHOLD, Leaderboard, LeaderboardRow
 from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.text import (
     Scale,
     TextTable,
-    counted,
-    csv_of,
-    markdown_text,
+    escape_markdown,
+    pluralize,
     short_count,
+    to_csv,
     verdict,
 )
 
@@ -21,10 +21,13 @@ _HEADERS = ("Interval", "vs random", "Interval", "Stands", "Rank", "Tokens", "On
 
 
 def text_tables(board: Leaderboard) -> list[TextTable]:
-    return [*(table_of(list(rows)) for _, rows in groupby(board.rows, _title)), *rank_tables(board)]
+    return [
+        *(selector_table(list(rows)) for _, rows in groupby(board.rows, _title)),
+        *rank_tables(board),
+    ]
 
 
-def table_of(rows: Sequence[LeaderboardRow]) -> TextTable:
+def selector_table(rows: Sequence[LeaderboardRow]) -> TextTable:
     headers = ("Selector", _metric(rows[0]), *_HEADERS)
     if not any(row.shortened_prompts for row in rows):
         return TextTable(_title(rows[0]), headers, [*map(_cells, rows)])
@@ -51,7 +54,7 @@ def legend(board: Leaderboard) -> list[str]:
         '(Holm, 5%). "prompt only": these examples differ from random ones, but so might a lucky '
         "or unlucky draw. --vary_score_seed tests the selector more sharply.",
         "Rank: within the table, best first.",
-        f"One label: seeds at which {ONE_LABEL_SHARE:.0%} or more of predictions were one label.",
+        f"One label: seeds at which {COLLAPSE_THRESHOLD:.0%} or more of predictions were one label.",
     ]
     if any(row.shortened_prompts for row in board.rows):
         lines.append(
@@ -72,21 +75,21 @@ def legend(board: Leaderboard) -> list[str]:
 
 def as_markdown(board: Leaderboard) -> str:
     def line(cells: tuple[str, ...]) -> str:
-        return f"| {' | '.join(map(markdown_text, cells))} |\n"
+        return f"| {' | '.join(map(escape_markdown, cells))} |\n"
 
     parts = ["# Leaderboard\n"]
     for title, headers, rows, _ in text_tables(board):
         rule = "|---" + "|--:" * (len(headers) - 1) + "|\n"
         parts += [
-            f"## {markdown_text(title)}\n",
+            f"## {escape_markdown(title)}\n",
             line(headers) + rule + "".join(map(line, rows)),
         ]
-    parts.append("".join(f"- {markdown_text(note)}\n" for note in legend(board)))
+    parts.append("".join(f"- {escape_markdown(note)}\n" for note in legend(board)))
     return "\n".join(parts)
 
 
 def as_csv(board: Leaderboard) -> str:
-    return csv_of(
+    return to_csv(
         dict(("seeds", len(value)) if name == "by_seed" else (name, value) for name, value in row)
         for row in board.rows
     )
@@ -95,7 +98,7 @@ def as_csv(board: Leaderboard) -> str:
 def _title(row: LeaderboardRow) -> str:
     metric = "" if _metric(row) == "Accuracy" else heading(row.metric, row.higher_is_better)
     parts = (row.model, row.template, f"k={row.num_fewshot}", row.variant, metric)
-    counts = f"{row.test_rows} test rows, {counted(len(row.by_seed), 'seed')}"
+    counts = f"{row.test_rows} test rows, {pluralize(len(row.by_seed), 'seed')}"
     return f"{', '.join(filter(None, parts))}: {counts}"
 
 

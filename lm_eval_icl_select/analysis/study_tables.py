@@ -7,9 +7,9 @@ import textwrap
 from lm_eval_icl_select.analysis.text import (
     Scale,
     TextTable,
-    counted,
-    csv_of,
+    pluralize,
     short_count,
+    to_csv,
     verdict,
 )
 from lm_eval_icl_select.storage.study_file import Point, StudyFile
@@ -23,8 +23,8 @@ STUDY_LEGEND = (
 
 def study_setting(study: StudyFile) -> str:
     ks = "/".join(map(str, study.num_fewshot))
-    counts = [counted(study.rows, f"{study.split} row")]
-    counts += [counted(len(study.seeds), "seed")] * bool(study.seeds)
+    counts = [pluralize(study.rows, f"{study.split} row")]
+    counts += [pluralize(len(study.seeds), "seed")] * bool(study.seeds)
     return ", ".join(filter(None, [f"k={ks}", study.variant, *counts]))
 
 
@@ -85,7 +85,7 @@ def examples_table(study: StudyFile, most: int | None = None) -> TextTable:
 
 
 def points_as_csv(study: StudyFile) -> str:
-    return csv_of(
+    return to_csv(
         {
             **_context(study),
             **point.model_dump(exclude={"by_seed", "example_ids"}),
@@ -96,11 +96,11 @@ def points_as_csv(study: StudyFile) -> str:
 
 
 def findings_as_csv(study: StudyFile) -> str:
-    return csv_of({**_context(study), **finding.model_dump()} for finding in study.findings)
+    return to_csv({**_context(study), **finding.model_dump()} for finding in study.findings)
 
 
 def examples_as_csv(study: StudyFile) -> str:
-    return csv_of(
+    return to_csv(
         {
             **example.model_dump(exclude={"influences"}),
             **{f"position_{at}": value for at, value in enumerate(example.influences, 1)},

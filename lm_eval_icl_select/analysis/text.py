@@ -49,21 +49,21 @@ def short_count(count: float) -> str:
     return f"{count / 1e3:.0f}k" if count < 999_500 else f"{count / 1e6:.1f}M"
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def one_line(text: str) -> str:
+def printable(text: str) -> str:
     """With nothing that a terminal would obey, or that XML forbids."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def markdown_text(text: str) -> str:
+def escape_markdown(text: str) -> str:
     # An underscore inside a word is no emphasis, and escaping it would make the source unreadable.
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
 
 
-def csv_of(records: Iterable[Mapping[str, object]]) -> str:
+def to_csv(records: Iterable[Mapping[str, object]]) -> str:
     """A key that ends in `interval` becomes two columns."""
     text = io.StringIO()
     writer = csv.writer(text)

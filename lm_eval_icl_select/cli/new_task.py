@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from lm_eval_icl_select.analysis.text import one_line
+from lm_eval_icl_select.analysis.text import printable
 from lm_eval_icl_select.commands.init import NewTask
 from lm_eval_icl_select.core.shell import SMALL_MODEL, command
 from lm_eval_icl_select.core.specs import InitSpec
@@ -15,7 +15,7 @@ def show_new_task(task: NewTask) -> None:
     _show_how_it_was_read(task)
     kind = "unlabelled rows to pick from" if task.is_unlabelled else "rows to pick and measure with"
     print(f"Wrote {task.path}: {task.train:,} {kind}, and {task.test:,} test rows.")
-    labels = (f"{one_line(label)} ({count:,})" for label, count in task.labels.items())
+    labels = (f"{printable(label)} ({count:,})" for label, count in task.labels.items())
     print(textwrap.fill(f"Labels: {', '.join(labels)}", 100))
     if pair := prefix_pair(list(task.labels)):
         ending = task.choices[0].removeprefix(next(iter(task.labels)))

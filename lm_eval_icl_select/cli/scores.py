@@ -9,7 +9,7 @@ from itertools import count
 from rich.table import Table
 
 from lm_eval_icl_select.analysis.score_notes import coverage, stated_gain, warnings_about
-from lm_eval_icl_select.analysis.text import one_line
+from lm_eval_icl_select.analysis.text import printable
 from lm_eval_icl_select.cli.terminal import new_table, show_table
 from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selectors import SELECTORS
@@ -41,7 +41,7 @@ def show_scores(stored: StoredScores) -> None:
 def _picks(scores: ScoreFile, header: str, places: Iterable[object]) -> Table:
     table = _text_table(header)
     for place, example in zip(places, scores.examples[: scores.num_fewshot], strict=False):
-        table.add_row(str(place), one_line(example.answer or ""), one_line(example.text))
+        table.add_row(str(place), printable(example.answer or ""), printable(example.text))
     return table
 
 
@@ -57,17 +57,17 @@ def _best_and_worst(scores: ScoreFile) -> Table:
     best_first = ranked(scores.examples, SELECTORS[scores.selector].higher_is_better)
     scored = best_first[: scores.made.scored]
     half = min(_EXAMPLES_SHOWN, (len(scored) + 1) // 2)
-    counted = ["Error", "Count"] if scores.made.subsets else []
-    table = _text_table("", str(scores.score_name).capitalize(), *counted)
+    pluralize = ["Error", "Count"] if scores.made.subsets else []
+    table = _text_table("", str(scores.score_name).capitalize(), *pluralize)
 
     def cells(example: ScoredExample) -> list[str]:
         error = "" if example.stderr is None else f"±{example.stderr:.3f}"
-        extra = [error, str(example.count)] if counted else []
+        extra = [error, str(example.count)] if pluralize else []
         return [
             f"{example.score:.4f}",
             *extra,
-            one_line(example.answer or ""),
-            one_line(example.text),
+            printable(example.answer or ""),
+            printable(example.text),
         ]
 
     for title, examples in (("Best", scored[:half]), ("Worst", scored[half:][::-1][:half])):

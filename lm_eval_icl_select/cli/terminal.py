@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lm_eval_icl_select.analysis.text import TextTable, one_line
+from lm_eval_icl_select.analysis.text import TextTable, printable
 
 
 def new_table(*headers: str) -> Table:
@@ -28,17 +28,17 @@ def show_table(table: Table) -> None:
 
 def show_text_table(text: TextTable) -> None:
     if text.title:
-        print(f"\n{one_line(text.title)}")
-    table = new_table(*map(one_line, text.headers))
+        print(f"\n{printable(text.title)}")
+    table = new_table(*map(printable, text.headers))
     for column in table.columns[text.text_columns :]:
         column.justify = "right"
     for column in table.columns[: text.text_columns]:
         column.no_wrap, column.overflow = False, "fold"
     for row in text.rows:
-        table.add_row(*map(one_line, row))
+        table.add_row(*map(printable, row))
     show_table(table)
 
 
 def show_notes(notes: Iterable[str]) -> None:
     for note in notes:
-        print(textwrap.fill(one_line(note), 100, subsequent_indent="  "))
+        print(textwrap.fill(printable(note), 100, subsequent_indent="  "))

@@ -29,9 +29,9 @@ def report(spec: ReportSpec | None = None) -> Report:
     spec = spec or ReportSpec()
     path, store = _page_path(spec), Store(spec.dir)
     directory = RunDirectory(spec.dir, store)
-    if not directory.cases:
+    if not directory.all_results:
         raise UsageError(directory.problems[0] if directory.problems else _nothing_in(store))
-    chapters = [*map(chapter_of, directory.cases)]
+    chapters = [*map(chapter_of, directory.all_results)]
     replace_file(path, as_html(directory, chapters).encode())
     folder = path.with_name(f"{path.stem}_figures")
     figures = list(_save_figures(chapters, folder, spec.figures)) if spec.figures else []

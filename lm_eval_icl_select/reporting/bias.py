@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import softmax
 
-from lm_eval_icl_select.reporting.charts import Mark, intervals
+from lm_eval_icl_select.reporting.charts import ChartPoint, interval_chart
 from lm_eval_icl_select.reporting.panels import Panel
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.selectors.base import Recorded
@@ -13,13 +13,13 @@ from lm_eval_icl_select.selectors.maxig import template_calibrators
 from lm_eval_icl_select.storage.run_log import RunLog
 
 _TITLE = "Template bias"
-_MOST_LABELS = 15
+_MAX_LABELS = 15
 _SERIES = ("content-free input", "pool, before calibration", "pool, after calibration")
 
 
-def template_bias(case: TaskResults) -> Panel:
-    scores = case.newest("cbs_maxig", "cbs_max_entropy")
-    runs = [case.directory.from_log(id, _whole) for id in scores.made.runs] if scores else []
+def template_bias(results: TaskResults) -> Panel:
+    scores = results.newest("cbs_maxig", "cbs_max_entropy")
+    runs = [results.directory.from_log(id, _whole) for id in scores.made.runs] if scores else []
     zero_shot, content_free = runs or (None, None)
     calibrators = template_calibrators(content_free) if content_free else {}
     answers = [
@@ -31,10 +31,10 @@ def template_bias(case: TaskResults) -> Panel:
         text = [
             "Which labels the model favours when it is asked nothing. For multiple choice, run:"
         ]
-        return Panel(_TITLE, text, command=case.command("score", "cbs_maxig", scores))
+        return Panel(_TITLE, text, command=results.command("score", "cbs_maxig", scores))
 
     # Each question's choices go in the order that the template favours them.
-    width = min(_MOST_LABELS, *(len(choices) for choices, _ in answers))
+    width = min(_MAX_LABELS, *(len(choices) for choices, _ in answers))
     shares, wins = [], []
     for choices, logs in answers:
         calibrator = calibrators[choices]
@@ -47,7 +47,7 @@ def template_bias(case: TaskResults) -> Panel:
         names = [choices[index] for index in order[:width]]
     means, ends = np.mean(shares, axis=0), np.percentile(shares, [10, 90], axis=0)
     marks = [
-        Mark(series, name, means[line, column], ends[:, line, column].tolist())
+        ChartPoint(series, name, means[line, column], ends[:, line, column].tolist())
         for line, series in enumerate(_SERIES)
         for column, name in enumerate(names)
     ]
@@ -59,7 +59,10 @@ def template_bias(case: TaskResults) -> Panel:
         f"{after:.0%}. Dots are means, and bars span the middle 80% of the pool."
     ]
     return Panel(
-        _TITLE, text, intervals("template-bias", marks, "Probability (%)", "Label"), is_wide=True
+        _TITLE,
+        text,
+        interval_chart("template-bias", marks, "Probability (%)", "Label"),
+        is_wide=True,
     )
 
 

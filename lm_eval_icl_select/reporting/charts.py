@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lm_eval_icl_select.analysis.text import one_line, short_count
+from lm_eval_icl_select.analysis.text import printable, short_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,8 +24,8 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _MARKERS = "os^DvP<X>*h"
 _GREY = "#666666"
 _WIDTH, _HEIGHT = 4.2, 3.0
-_MOST_VECTOR_POINTS = 1000
-_MOST_LEVELS = 64
+_MAX_VECTOR_POINTS = 1000
+_MAX_LEVELS = 64
 _STYLE = {
     "text.parse_math": False,  # A `$` in a label is a dollar sign.
     "font.size": 9,
@@ -51,7 +51,7 @@ class Chart:
     """In inches, without the legend."""
 
 
-class Mark(NamedTuple):
+class ChartPoint(NamedTuple):
     series: str
     level: str
     """Empty for a baseline, which is drawn as a line across all levels."""
@@ -81,22 +81,26 @@ def render(chart: Chart, format: str) -> bytes:
     return file.getvalue()
 
 
-def intervals(name: str, marks: Sequence[Mark], value_name: str, level_name: str) -> Chart:
+def interval_chart(
+    name: str, points: Sequence[ChartPoint], value_name: str, level_name: str
+) -> Chart:
     """A line for each level, from the top, or for an even sample of very many."""
-    every = list(dict.fromkeys(mark.level for mark in marks if mark.level))
-    levels = every[:: max(math.ceil(len(every) / _MOST_LEVELS), 1)]
-    level_name += f" ({len(levels)} of {len(every):,})" * (levels != every)
+    all_levels = list(dict.fromkeys(point.level for point in points if point.level))
+    levels = all_levels[:: max(math.ceil(len(all_levels) / _MAX_LEVELS), 1)]
+    level_name += f" ({len(levels)} of {len(all_levels):,})" * (levels != all_levels)
     labels = [_wrapped(level, 24) for level in levels]
-    placed = _by_series([mark for mark in marks if mark.level in levels])
+    all_series = _by_series([point for point in points if point.level in levels])
 
     def draw(axes: Axes) -> None:
-        for number, (own, look) in enumerate(zip(placed, _looks(placed), strict=True)):
-            shift = 0.7 * ((number + 0.5) / len(placed) - 0.5)
-            places = [levels.index(mark.level) + shift for mark in own]
-            lows, highs = np.transpose([mark.interval for mark in own])
-            axes.hlines(places, lows, highs, look["color"])
-            axes.plot([mark.value for mark in own], places, linestyle="", **look)
-        for baseline in (mark for mark in marks if not mark.level):
+        for number, (series_points, style) in enumerate(
+            zip(all_series, _styles(all_series), strict=True)
+        ):
+            shift = 0.7 * ((number + 0.5) / len(all_series) - 0.5)
+            positions = [levels.index(point.level) + shift for point in series_points]
+            lows, highs = np.transpose([point.interval for point in series_points])
+            axes.hlines(positions, lows, highs, style["color"])
+            axes.plot([point.value for point in series_points], positions, linestyle="", **style)
+        for baseline in (point for point in points if not point.level):
             axes.axvline(baseline.value, color=_GREY, linestyle="--", label=baseline.series)
             axes.axvspan(*baseline.interval, color=_GREY, alpha=0.1, linewidth=0)
         axes.set_yticks(range(len(levels)), labels)
@@ -106,41 +110,46 @@ def intervals(name: str, marks: Sequence[Mark], value_name: str, level_name: str
         axes.grid(axis="x")
 
     text_height = 0.36 if any("\n" in label for label in labels) else 0.24
-    height = max(0.7 + len(levels) * max(text_height, 0.13 * len(placed)), 1.9)
+    height = max(0.7 + len(levels) * max(text_height, 0.13 * len(all_series)), 1.9)
     return Chart(name, f"{value_name} by {level_name.lower()}", draw, height)
 
 
-def curves(name: str, marks: Sequence[Mark], value_name: str, x_name: str) -> Chart:
+def line_chart(name: str, points: Sequence[ChartPoint], value_name: str, x_name: str) -> Chart:
     """Over a logarithmic axis. A series with no `x` is a level line."""
-    placed = _by_series(marks)
+    all_series = _by_series(points)
 
     def draw(axes: Axes) -> None:
-        for number, (own, look) in enumerate(zip(placed, _looks(placed), strict=True)):
-            if own[0].x is None:
+        for number, (series_points, style) in enumerate(
+            zip(all_series, _styles(all_series), strict=True)
+        ):
+            if series_points[0].x is None:
                 axes.axhline(
-                    own[-1].value, linestyle="--", color=look["color"], label=look["label"]
+                    series_points[-1].value,
+                    linestyle="--",
+                    color=style["color"],
+                    label=style["label"],
                 )
                 continue
-            shift = 1.03 ** (number - (len(placed) - 1) / 2)
-            xs = [shift * (mark.x or 0) for mark in own]
-            lows, highs = np.transpose([mark.interval for mark in own])
-            axes.vlines(xs, lows, highs, look["color"], alpha=0.45)
-            axes.plot(xs, [mark.value for mark in own], **look)
-        _log_axis(axes, [mark.x for mark in marks if mark.x])
+            shift = 1.03 ** (number - (len(all_series) - 1) / 2)
+            xs = [shift * (point.x or 0) for point in series_points]
+            lows, highs = np.transpose([point.interval for point in series_points])
+            axes.vlines(xs, lows, highs, style["color"], alpha=0.45)
+            axes.plot(xs, [point.value for point in series_points], **style)
+        _log_axis(axes, [point.x for point in points if point.x])
         axes.set(xlabel=x_name, ylabel=_wrapped(value_name, 32))
         axes.grid(axis="y")
 
     return Chart(name, f"{value_name} against {x_name.lower()}", draw)
 
 
-def scatter(
+def scatter_chart(
     name: str, xs: ArrayLike, ys: ArrayLike, x_name: str, y_name: str, is_log: bool = False
 ) -> Chart:
     """With the least-squares line."""
     x, y = np.asarray(xs), np.asarray(ys)
 
     def draw(axes: Axes) -> None:
-        is_dense = len(x) > _MOST_VECTOR_POINTS
+        is_dense = len(x) > _MAX_VECTOR_POINTS
         size, alpha = (2, 0.25) if is_dense else (4, 0.6)
         axes.plot(x, y, "o", c=_COLOURS[0], ms=size, mew=0, alpha=alpha, rasterized=is_dense)
         along = np.log(x) if is_log else x
@@ -176,16 +185,16 @@ def histogram(name: str, values: ArrayLike, x_name: str, noise: float | None) ->
     return Chart(name, f"Histogram of {x_name.lower()}", draw, _HEIGHT - 0.2 * bool(noise))
 
 
-def _by_series(marks: Sequence[Mark]) -> list[list[Mark]]:
-    names = dict.fromkeys(mark.series for mark in marks)
-    return [[mark for mark in marks if mark.series == name] for name in names]
+def _by_series(points: Sequence[ChartPoint]) -> list[list[ChartPoint]]:
+    names = dict.fromkeys(point.series for point in points)
+    return [[point for point in points if point.series == name] for name in names]
 
 
-def _looks(series: Sequence[Sequence[Mark]]) -> Iterator[dict[str, Any]]:
+def _styles(series: Sequence[Sequence[ChartPoint]]) -> Iterator[dict[str, Any]]:
     colours = cycle(_COLOURS)
-    for own, marker in zip(series, cycle(_MARKERS), strict=False):
-        colour = _GREY if own[0].series == "random" else next(colours)
-        yield {"color": colour, "marker": marker, "markersize": 5, "label": own[0].series}
+    for series_points, marker in zip(series, cycle(_MARKERS), strict=False):
+        colour = _GREY if series_points[0].series == "random" else next(colours)
+        yield {"color": colour, "marker": marker, "markersize": 5, "label": series_points[0].series}
 
 
 def _log_axis(axes: Axes, values: Sequence[float], ticks_at_values: bool = True) -> None:
@@ -198,12 +207,12 @@ def _log_axis(axes: Axes, values: Sequence[float], ticks_at_values: bool = True)
     ticks = sorted(set(values))
     if not ticks_at_values or len(ticks) > 8 or high > 200:
         steps = (1,) if high > 300 * low else (1, 3) if high > 30 * low else (1, 2, 5)
-        round_ones = LogLocator(subs=steps).tick_values(low, high)
-        inside = [float(tick) for tick in round_ones if low <= tick <= high]
+        round_ticks = LogLocator(subs=steps).tick_values(low, high)
+        inside = [float(tick) for tick in round_ticks if low <= tick <= high]
         ticks = inside if len(inside) > 1 else [ticks[0], ticks[-1]]
     axes.set_xticks(ticks, [short_count(tick) if tick >= 10 else f"{tick:.3g}" for tick in ticks])
 
 
 def _wrapped(text: str, width: int) -> str:
-    lines = textwrap.wrap(one_line(text), width)
+    lines = textwrap.wrap(printable(text), width)
     return "\n".join(lines[:2]) + "…" * (len(lines) > 2)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lm_eval_icl_select.analysis.subsets import correlation
-from lm_eval_icl_select.reporting.charts import scatter
+from lm_eval_icl_select.reporting.charts import scatter_chart
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
@@ -20,18 +20,20 @@ _AXES = {
 }
 
 
-def traits(case: TaskResults) -> Section | None:
-    if (influence := case.newest("influence", "datamodel")) is None:
+def traits(results: TaskResults) -> Section | None:
+    if (influence := results.newest("influence", "datamodel")) is None:
         return None
     lengths = {one.id: len(one.text) + len(one.answer or "") for one in influence.examples}
     panels = [_against(influence, "length", lengths)]
     for name in ("perplexity", "similarity"):
         # The newest may be of another pool.
-        files = [one.by_id for one in case.scores if one.method == name and _suits(one, influence)]
+        files = [
+            one.by_id for one in results.scores if one.method == name and _suits(one, influence)
+        ]
         if files:
             panels.append(_against(influence, name, files[0]))
         else:
-            command = case.command("score", name, influence)
+            command = results.command("score", name, influence)
             panels.append(Panel(name.capitalize(), ["To measure it, run:"], command=command))
     text = "R² is the share of the scores' variance that a straight line explains."
     return Section(_TITLE, [text], panels)
@@ -48,4 +50,4 @@ def _against(influence: ScoreFile, name: str, values: Mapping[str, float]) -> Pa
     title = f"{name.capitalize()}: " + ("nothing varies" if r is None else f"R² = {r**2:.2f}")
     chance = f"With {len(xs):,} examples, chance gives {1 / max(len(xs) - 1, 1):.2g} on average."
     y_name = f"{str(influence.score_name).capitalize()} at k={influence.num_fewshot}"
-    return Panel(title, [chance], scatter(name, xs, ys, _AXES[name], y_name, is_log))
+    return Panel(title, [chance], scatter_chart(name, xs, ys, _AXES[name], y_name, is_log))

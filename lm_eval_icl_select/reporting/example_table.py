@@ -7,7 +7,7 @@ from typing import Any
 
 from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import coverage, warnings_about
-from lm_eval_icl_select.analysis.text import counted
+from lm_eval_icl_select.analysis.text import pluralize
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoredExample, ScoreFile
@@ -15,16 +15,16 @@ from lm_eval_icl_select.storage.score_file import ScoredExample, ScoreFile
 _MEASURES_OF_HARM = ("influence", "datamodel", "one_shot")
 
 
-def examples(case: TaskResults) -> Section | None:
-    if not case.current:
+def examples(results: TaskResults) -> Section | None:
+    if not results.current:
         return None
-    judge = case.newest(*_MEASURES_OF_HARM)
+    judge = results.newest(*_MEASURES_OF_HARM)
     marked = {(one.id, one.answer) for one in _most_harmful(judge)} if judge else set()
     numbers: dict[tuple[str, str | None], int] = {}
     shown: list[list[object]] = []
     views = []
     for scores in sorted(
-        _without_twins(case), key=lambda one: not (judge and _run(one) == _run(judge))
+        _without_twins(results), key=lambda one: not (judge and _run(one) == _run(judge))
     ):
         for one in scores.examples:
             if (key := (one.id, one.answer)) not in numbers:
@@ -34,14 +34,14 @@ def examples(case: TaskResults) -> Section | None:
     data = {"examples": shown, "views": views}
     if judge is None:
         text = ["These scores do not measure harm, so none is marked for review. Influences do:"]
-        offer = Panel("Harmful examples", text, command=case.command("score", "influence"))
+        offer = Panel("Harmful examples", text, command=results.command("score", "influence"))
         return Section("Examples", panels=[offer], examples=data)
     marks = (
-        f"Marked for review: the {counted(len(marked), 'example')} in the bottom fifth by "
+        f"Marked for review: the {pluralize(len(marked), 'example')} in the bottom fifth by "
         f"{judge.method} at k={judge.num_fewshot}. The model did worse with them. A wrong label "
         "may be the cause, but often is not."
     )
-    if (signal := case.check_of(judge).signal) is None:
+    if (signal := results.check_of(judge).signal) is None:
         marks += " These scores have not been checked against noise."
     elif not signal.is_signal:
         marks += " These scores cannot be told from noise, so the marks mean little yet."
@@ -54,12 +54,12 @@ def _most_harmful(scores: ScoreFile) -> list[ScoredExample]:
     return [one for one in scored[: max(len(scored) // 5, 1)] if _score(one) < harmless]
 
 
-def _without_twins(case: TaskResults) -> list[ScoreFile]:
+def _without_twins(results: TaskResults) -> list[ScoreFile]:
     """A negative selector lists the scores of its positive one, backwards."""
-    positives = {_run(one) for one in case.current if not is_negative(one.selector)}
+    positives = {_run(one) for one in results.current if not is_negative(one.selector)}
     return [
         one
-        for one in case.current
+        for one in results.current
         if not is_negative(one.selector) or one.ordered_set or _run(one) not in positives
     ]
 

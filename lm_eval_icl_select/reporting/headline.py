@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, RankedResult
-from lm_eval_icl_select.analysis.leaderboard_tables import legend, table_of
+from lm_eval_icl_select.analysis.leaderboard_tables import legend, selector_table
 from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import stated_gain, warnings_about
-from lm_eval_icl_select.analysis.text import Scale, counted, verdict
-from lm_eval_icl_select.reporting.charts import Mark, intervals
+from lm_eval_icl_select.analysis.text import Scale, pluralize, verdict
+from lm_eval_icl_select.reporting.charts import ChartPoint, interval_chart
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
@@ -28,25 +28,27 @@ _NO_PROMPT = "No prompt is stored for it. icl-select export writes it as a task.
 _PREFERRED = ("search", "best_set", "datamodel", "influence", "cbs_maxig", "maxig", "one_shot")
 
 
-def answer(case: TaskResults) -> Panel:
-    for table in case.tables:
-        if panel := _best_of(case, table):
+def answer(results: TaskResults) -> Panel:
+    for table in results.tables:
+        if panel := _best_of(results, table):
             return panel
-    files = [one for one in case.current if one.is_usable and not is_negative(one.selector)]
+    files = [one for one in results.current if one.is_usable and not is_negative(one.selector)]
     if scores := min(files, key=_place_in_preference, default=None):
-        return _unevaluated(case, scores)
+        return _unevaluated(results, scores)
     text = ["This finds a prompt, and tests it against random examples:"]
-    return Panel("No prompt has been picked yet", text, command=case.command("compare", "search"))
+    return Panel(
+        "No prompt has been picked yet", text, command=results.command("compare", "search")
+    )
 
 
-def leaderboard(case: TaskResults) -> Section | None:
-    if not case.tables:
+def leaderboard(results: TaskResults) -> Section | None:
+    if not results.tables:
         return None
     panels: list[Panel] = []
     is_first = True
-    for table in case.tables:
-        panels.append(_board(table, [] if panels else legend(case.directory.board)))
-        if best := _best_of(case, table):
+    for table in results.tables:
+        panels.append(_board(table, [] if panels else legend(results.directory.board)))
+        if best := _best_of(results, table):
             panels += [] if is_first else [replace(best, is_wide=True)]
             is_first = False
     return Section("Leaderboard", panels=panels)
@@ -54,20 +56,22 @@ def leaderboard(case: TaskResults) -> Section | None:
 
 def _board(table: Sequence[RankedResult], notes: Sequence[str]) -> Panel:
     rows = [one.row for one in table]
-    first, text = rows[0], table_of(rows)
+    first, text = rows[0], selector_table(rows)
     factor, name = Scale(first.is_share_right).factor, heading(first.metric, first.higher_is_better)
     marks = [
-        Mark("selector", row.selector, factor * row.mean, [factor * end for end in row.interval])
+        ChartPoint(
+            "selector", row.selector, factor * row.mean, [factor * end for end in row.interval]
+        )
         for row in rows
     ]
     marks += [mark._replace(series="random", level="") for mark in marks if mark.level == "random"]
     value_name = f"Test {name.lower()} (%)" if first.is_share_right else name
-    chart = intervals(f"leaderboard-k{first.num_fewshot}", marks, value_name, "Selector")
+    chart = interval_chart(f"leaderboard-k{first.num_fewshot}", marks, value_name, "Selector")
     title = text.title.removeprefix(f"{first.model}, {first.template}, ")
     return Panel(title, notes, chart, below=text, is_wide=True)
 
 
-def _best_of(case: TaskResults, table: Sequence[RankedResult]) -> Panel | None:
+def _best_of(results: TaskResults, table: Sequence[RankedResult]) -> Panel | None:
     rivals = [one for one in table if one.row.difference is not None]
     rivals = [one for one in rivals if not is_negative(one.row.selector)]
     if not rivals:
@@ -88,7 +92,7 @@ def _best_of(case: TaskResults, table: Sequence[RankedResult]) -> Panel | None:
             f"{row.shortened_prompts} of {row.test_rows} test prompts lost examples to fit the "
             f"model's window, and hold fewer than {row.num_fewshot}."
         )
-    if case.scores and not all(case.is_current(one.scores) for one in evaluations):
+    if results.scores and not all(results.is_current(one.scores) for one in evaluations):
         text.append(f"{row.task} now uses another prompt. Run compare with no sizes to test that.")
     first = evaluations[0]
     if first.prompt is None:
@@ -127,7 +131,7 @@ def _figures(row: LeaderboardRow) -> str:
     setting = ", ".join(filter(None, [f"k={row.num_fewshot}", row.variant]))
     return (
         f"{heading(row.metric, row.higher_is_better)} {own} against {random}, at {setting}, on "
-        f"{counted(row.test_rows, 'test row')} and {counted(len(row.by_seed), 'seed')}."
+        f"{pluralize(row.test_rows, 'test row')} and {pluralize(len(row.by_seed), 'seed')}."
     )
 
 
@@ -136,7 +140,7 @@ def _place_in_preference(scores: ScoreFile) -> int:
     return _PREFERRED.index(scores.selector) if scores.selector in _PREFERRED else len(_PREFERRED)
 
 
-def _unevaluated(case: TaskResults, scores: ScoreFile) -> Panel:
+def _unevaluated(results: TaskResults, scores: ScoreFile) -> Panel:
     is_search, picks = scores.is_search, scores.examples[: scores.num_fewshot]
     text = [*([stated_gain(scores)] if is_search else []), *warnings_about(scores)]
     if bare := [one.place or repr(one.text[:60]) for one in picks if one.answer is None]:
@@ -144,6 +148,6 @@ def _unevaluated(case: TaskResults, scores: ScoreFile) -> Panel:
     elif scores.prompt is None:
         text.append(_NO_PROMPT)
     text.append("To test it against random examples on the test rows, run:")
-    title = f"{scores.selector} has picked {counted(len(picks), 'example')}"
-    command = case.command("compare", scores.selector, scores)
+    title = f"{scores.selector} has picked {pluralize(len(picks), 'example')}"
+    command = results.command("compare", scores.selector, scores)
     return Panel(title, text, prompt=scores.prompt, command=command)

@@ -14,7 +14,7 @@ from lm_eval_icl_select.storage.score_file import ScoreFile
 
 
 @dataclass(frozen=True)
-class Check:
+class NoiseCheck:
     scores: ScoreFile
     header: RunHeader | None = field(default=None, repr=False)
     table: SubsetTable | None = None
@@ -28,7 +28,7 @@ class Check:
         return {example.id: value for example, value in pairs if np.isfinite(value)}
 
 
-def check(scores: ScoreFile, log: RunLog) -> Check | None:
+def check(scores: ScoreFile, log: RunLog) -> NoiseCheck | None:
     """None if the log does not give what the scores were made from."""
     count, header, stored = scores.made.subsets or 0, log.header, iter(scores.subset_metrics or ())
     if len(log) < count or len(scores.subset_metrics or range(count)) != count:
@@ -40,4 +40,4 @@ def check(scores: ScoreFile, log: RunLog) -> Check | None:
     else:
         metric = (Probability if scores.made.metric == Probability.name else Metric)(header.queries)
         table = SubsetTable.of(log.first(count), metric.overall, len(header.pool))
-    return Check(scores, header, table, signal_in(table))
+    return NoiseCheck(scores, header, table, signal_in(table))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lm_eval_icl_select.analysis.overlap import Overlap, top_overlap
 from lm_eval_icl_select.analysis.text import TextTable
-from lm_eval_icl_select.reporting.charts import Mark, intervals
+from lm_eval_icl_select.reporting.charts import ChartPoint, interval_chart
 from lm_eval_icl_select.reporting.panels import Panel
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.selectors import SELECTORS
@@ -25,12 +25,16 @@ class _Found(NamedTuple):
     overlap: Overlap
 
 
-def overlap(case: TaskResults) -> Panel:
-    rivals = (x for x in case.directory.cases if x is not case and x.template == case.template)
-    found = [one for other in rivals for one in _between(case, other)]
+def overlap(results: TaskResults) -> Panel:
+    rivals = (
+        x
+        for x in results.directory.all_results
+        if x is not results and x.template == results.template
+    )
+    found = [one for other in rivals for one in _between(results, other)]
     if not found:
-        like = case.newest(*_METHODS)
-        command = case.command("score", like.method if like else "influence", like)
+        like = results.newest(*_METHODS)
+        command = results.command("score", like.method if like else "influence", like)
         text = ["This needs two models' scores for one pool, and their run logs. Run it for each:"]
         return Panel(_TITLE, text, command=command)
     text = [
@@ -43,17 +47,17 @@ def overlap(case: TaskResults) -> Panel:
             "another half of them, which understates how far they agree."
         )
     marks = [mark for one in found for mark in _marks(one)]
-    chart = intervals("overlap", marks, "Examples in common (%)", "Fifth and model")
+    chart = interval_chart("overlap", marks, "Examples in common (%)", "Fifth and model")
     headers = "Model", "Fifth", "By", "Shared", "Chance", "p"
     return Panel(
         _TITLE, text, chart, [TextTable("", headers, [*map(_cells, found)], 3)], is_wide=True
     )
 
 
-def _between(case: TaskResults, other: TaskResults) -> Iterator[_Found]:
+def _between(results: TaskResults, other: TaskResults) -> Iterator[_Found]:
     """By the first method that both have for one pool."""
     for method in _METHODS:
-        own, direction = case.newest(method), 1 if SELECTORS[method].higher_is_better else -1
+        own, direction = results.newest(method), 1 if SELECTORS[method].higher_is_better else -1
         files = [one for one in other.current if one.method == method]
         if not (own and files):
             continue
@@ -62,7 +66,7 @@ def _between(case: TaskResults, other: TaskResults) -> Iterator[_Found]:
         measure = method if own.setting == theirs.setting else f"{method} at {theirs.setting}"
         draws = [(one.num_fewshot, one.made.score_seed) for one in (own, theirs)]
         if own.made.subsets and own.num_fewshot > 1 and draws[0] == draws[1]:
-            first, second = case.check_of(own).half(0), other.check_of(theirs).half(1)
+            first, second = results.check_of(own).half(0), other.check_of(theirs).half(1)
             measure = _HALVES
         for end, sign in (("best", direction), ("worst", -direction)):
             signed = ({id: sign * score for id, score in one.items()} for one in (first, second))
@@ -73,13 +77,16 @@ def _between(case: TaskResults, other: TaskResults) -> Iterator[_Found]:
             return
 
 
-def _marks(found: _Found) -> list[Mark]:
+def _marks(found: _Found) -> list[ChartPoint]:
     result, level = found.overlap, f"{found.end}, {found.model}"
     shared, chance, *span = (
         100 * count / result.size
         for count in (result.shared, result.chance, *result.chance_interval)
     )
-    return [Mark("shared", level, shared, [shared] * 2), Mark("by chance", level, chance, span)]
+    return [
+        ChartPoint("shared", level, shared, [shared] * 2),
+        ChartPoint("by chance", level, chance, span),
+    ]
 
 
 def _cells(found: _Found) -> tuple[str, ...]:

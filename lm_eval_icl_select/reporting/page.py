@@ -38,16 +38,18 @@ class Chapter:
         return (panel.chart for one in self.sections for panel in one.panels if panel.chart)
 
 
-def chapter_of(case: TaskResults) -> Chapter:
+def chapter_of(results: TaskResults) -> Chapter:
     sections = [
-        leaderboard(case),
-        examples(case),
-        *signal_sections(case),
-        traits(case),
-        Section("The template, and other models", panels=[template_bias(case), overlap(case)]),
-        studies(case),
+        leaderboard(results),
+        examples(results),
+        *signal_sections(results),
+        traits(results),
+        Section(
+            "The template, and other models", panels=[template_bias(results), overlap(results)]
+        ),
+        studies(results),
     ]
-    return Chapter(case.title, answer(case), [*filter(None, sections)])
+    return Chapter(results.title, answer(results), [*filter(None, sections)])
 
 
 def as_html(directory: RunDirectory, chapters: list[Chapter]) -> str:

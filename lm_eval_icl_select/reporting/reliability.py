@@ -10,11 +10,11 @@ from scipy import stats
 from lm_eval_icl_select.analysis.score_notes import how_to_enlarge_dev
 from lm_eval_icl_select.analysis.signal import WANTED_RELIABILITY, Signal
 from lm_eval_icl_select.analysis.subsets import Values, correlation
-from lm_eval_icl_select.analysis.text import counted
+from lm_eval_icl_select.analysis.text import pluralize
 from lm_eval_icl_select.analysis.uncertainty import ALPHA
 from lm_eval_icl_select.core.specs import MAX_SUBSETS
-from lm_eval_icl_select.reporting.charts import histogram, scatter
-from lm_eval_icl_select.reporting.noise_check import Check
+from lm_eval_icl_select.reporting.charts import histogram, scatter_chart
+from lm_eval_icl_select.reporting.noise_check import NoiseCheck
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
@@ -23,31 +23,31 @@ _TITLE = "Are the scores signal?"
 _NOISE = "The scores cannot be told from noise"
 
 
-def signal_sections(case: TaskResults) -> Iterator[Section]:
-    for check in case.checks:
-        run = f"{check.scores.setting}, {counted(check.scores.made.subsets or 0, 'subset')}"
-        title = _TITLE if len(case.checks) == 1 else f"{_TITLE} ({run})"
-        yield Section(title, panels=[_verdict(case, check), *_figures(check)])
-    if case.checks or not case.current:
+def signal_sections(results: TaskResults) -> Iterator[Section]:
+    for check in results.checks:
+        run = f"{check.scores.setting}, {pluralize(check.scores.made.subsets or 0, 'subset')}"
+        title = _TITLE if len(results.checks) == 1 else f"{_TITLE} ({run})"
+        yield Section(title, panels=[_verdict(results, check), *_figures(check)])
+    if results.checks or not results.current:
         return
     text = ["The checks of noise need a run of random subsets:"]
-    offer = Panel("Not measured", text, command=case.command("score", "influence"))
-    ranking = next((one for one in case.current if not one.ordered_set), None)
+    offer = Panel("Not measured", text, command=results.command("score", "influence"))
+    ranking = next((one for one in results.current if not one.ordered_set), None)
     yield Section(_TITLE, panels=[*([_distribution(ranking, None)] if ranking else []), offer])
 
 
-def _verdict(case: TaskResults, check: Check) -> Panel:
+def _verdict(results: TaskResults, check: NoiseCheck) -> Panel:
     title, text, subsets = _finding(check)
     made, command = check.scores.made, None
     if check.table and made.complete and (made.asked_subsets or 0) > len(check.table):
         text += " The run has tried every different prompt, so more needs a larger pool or k."
     elif subsets and subsets <= MAX_SUBSETS:
         text += f" To measure {subsets:,} subsets in all:" * bool(check.table)
-        command = case.command("score", check.scores.method, check.scores, subsets=subsets)
+        command = results.command("score", check.scores.method, check.scores, subsets=subsets)
     return Panel(title, [text], command=command, is_wide=bool(check.signal))
 
 
-def _finding(check: Check) -> tuple[str, str, float | None]:
+def _finding(check: NoiseCheck) -> tuple[str, str, float | None]:
     """With the number of subsets to measure next."""
     scores, signal = check.scores, check.signal
     if check.table is None or check.header is None:
@@ -95,7 +95,7 @@ def _how_reliable(signal: Signal) -> tuple[str, str, float | None]:
     return "The scores are part signal, part noise", text, needed
 
 
-def _figures(check: Check) -> Iterator[Panel]:
+def _figures(check: NoiseCheck) -> Iterator[Panel]:
     scores, signal, k = check.scores, check.signal, check.scores.num_fewshot
     if not scores.ordered_set:
         yield _distribution(
@@ -106,7 +106,7 @@ def _figures(check: Check) -> Iterator[Panel]:
         yield Panel(
             f"Two halves of the run: {_r(*signal.halves)}",
             ["Each dot is an example.", _chance(signal.halves[0])],
-            scatter(f"halves-k{k}", *signal.halves, *names),
+            scatter_chart(f"halves-k{k}", *signal.halves, *names),
         )
     if check.table and k > 1 and len((pairs := check.table.held_out_predictions())[0]):
         name = "Measured score on dev" if scores.made.metric else "Measured dev accuracy"
@@ -116,7 +116,7 @@ def _figures(check: Check) -> Iterator[Panel]:
                 f"A linear model predicts {len(pairs[0]):,} subsets that it was not fitted to.",
                 _chance(pairs[0]),
             ],
-            scatter(f"datamodel-k{k}", *pairs, "Predicted", name),
+            scatter_chart(f"datamodel-k{k}", *pairs, "Predicted", name),
         )
 
 

@@ -35,22 +35,24 @@ class RunDirectory:
 
         files = self._read_all("scores", lambda path: read_scores(path).scores)
         for one in sorted(files, key=lambda one: one.precedence, reverse=True):
-            case = self._case(one.identity.key, str(one.identity), one.template_name, one.created)
-            case.scores.append(one)
+            results = self._case(
+                one.identity.key, str(one.identity), one.template_name, one.created
+            )
+            results.scores.append(one)
         self.board: Leaderboard
         self.board, tables = leaderboard_and_tables(self._read_all("results", read_result))
         for table in sorted(tables, key=_last_update, reverse=True):
             result, setting = table[0].result, table[0].result.setting
-            case = self._case(
+            results = self._case(
                 setting.model_key, result.model, setting.template, _last_update(table)
             )
-            case.tables.append(table)
+            results.tables.append(table)
         studies = self._read_all("studies", read_study)
         for study in sorted(studies, key=lambda one: one.created, reverse=True):
-            case = self._case(study.model.key, str(study.model), study.template, study.created)
-            case.studies.append(study)
+            results = self._case(study.model.key, str(study.model), study.template, study.created)
+            results.studies.append(study)
         self.names = model_names(self._names)
-        self.cases = sorted(self._updated, key=self._updated.__getitem__, reverse=True)
+        self.all_results = sorted(self._updated, key=self._updated.__getitem__, reverse=True)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -78,9 +80,11 @@ class RunDirectory:
 
     def _case(self, model_key: str, model: str, template: str, time: datetime) -> TaskResults:
         self._names.setdefault(model_key, model)
-        case = self._cases.setdefault((model_key, template), TaskResults(self, model_key, template))
-        self._updated[case] = max(time, self._updated.get(case, time))
-        return case
+        results = self._cases.setdefault(
+            (model_key, template), TaskResults(self, model_key, template)
+        )
+        self._updated[results] = max(time, self._updated.get(results, time))
+        return results
 
 
 def _last_update(table: list[RankedResult]) -> datetime:

@@ -14,7 +14,7 @@ from lm_eval_icl_select.analysis.study_tables import (
 )
 from lm_eval_icl_select.analysis.text import Scale
 from lm_eval_icl_select.core.specs import STUDIES
-from lm_eval_icl_select.reporting.charts import Chart, Mark, curves, intervals
+from lm_eval_icl_select.reporting.charts import Chart, ChartPoint, interval_chart, line_chart
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.study_file import StudyFile
@@ -29,10 +29,14 @@ _CONDITIONS = {
 }
 
 
-def studies(case: TaskResults) -> Section:
-    shown = [one for at, one in enumerate(case.studies) if not _is_outdone(one, case.studies[:at])]
-    done = [_found(case, one) for name in STUDIES for one in shown if one.name == name]
-    offers = [_offer(case, name) for name in STUDIES if all(x.name != name for x in case.studies)]
+def studies(results: TaskResults) -> Section:
+    shown = [
+        one for at, one in enumerate(results.studies) if not _is_outdone(one, results.studies[:at])
+    ]
+    done = [_found(results, one) for name in STUDIES for one in shown if one.name == name]
+    offers = [
+        _offer(results, name) for name in STUDIES if all(x.name != name for x in results.studies)
+    ]
     text = ["A study runs the model again. Add --dry_run to a command to see its cost first."]
     return Section("Studies", text * bool(offers), [*done, *offers], [STUDY_LEGEND] * bool(done))
 
@@ -40,7 +44,7 @@ def studies(case: TaskResults) -> Section:
 def study_chart(study: StudyFile) -> Chart:
     factor = Scale(study.is_share_right).factor
     marks = [
-        Mark(
+        ChartPoint(
             one.series,
             one.level.replace("/", " ") if study.name == "patterns" else one.level,
             factor * one.mean,
@@ -52,8 +56,8 @@ def study_chart(study: StudyFile) -> Chart:
     unit = " (%)" if study.selectors else " (points)"
     value_name = study.value_name + unit * study.is_share_right
     if study.x_name and any(mark.x for mark in marks):
-        return curves(study.name, marks, value_name, study.x_name)
-    return intervals(study.name, marks, value_name, study.level_name)
+        return line_chart(study.name, marks, value_name, study.x_name)
+    return interval_chart(study.name, marks, value_name, study.level_name)
 
 
 def _is_outdone(study: StudyFile, newer: Sequence[StudyFile]) -> bool:
@@ -63,9 +67,9 @@ def _is_outdone(study: StudyFile, newer: Sequence[StudyFile]) -> bool:
     )
 
 
-def _found(case: TaskResults, study: StudyFile) -> Panel:
+def _found(results: TaskResults, study: StudyFile) -> Panel:
     text = [f"{study_setting(study)}.", *study.notes]
-    rivals = [one for one in case.directory.cases if one.template == case.template]
+    rivals = [one for one in results.directory.all_results if one.template == results.template]
     if not all(any(used in one.stored_hashes for one in rivals) for used in study.scores):
         text.append("Its scores have been replaced since. Run it again to study the new ones.")
     return Panel(
@@ -81,14 +85,14 @@ def _found(case: TaskResults, study: StudyFile) -> Panel:
     )
 
 
-def _offer(case: TaskResults, name: str) -> Panel:
+def _offer(results: TaskResults, name: str) -> Panel:
     methods = ["cbs_maxig"] * (name in _OF_THE_MAXIG_PAPER) + ["influence"]
-    usable = (one for one in case.current if not (one.ordered_set and name in _NEED_A_RANKING))
-    scores = case.newest(*methods) or next(usable, None)
-    like, changes = scores or next(iter(case.current), None), {}
+    usable = (one for one in results.current if not (one.ordered_set and name in _NEED_A_RANKING))
+    scores = results.newest(*methods) or next(usable, None)
+    like, changes = scores or next(iter(results.current), None), {}
     if name == "quintiles" and like and 5 <= like.made.pool < 5 * like.num_fewshot:
         changes["num_fewshot"] = like.made.pool // 5
-    command = case.command(
+    command = results.command(
         f"study {name}", scores.method if scores else "influence", like, **changes
     )
     text = [f"{STUDIES[name]} {_CONDITIONS.get(name, '')}"]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.analysis.leaderboard import RankedResult
 from lm_eval_icl_select.core.shell import ModelSpec, command, format_flags
-from lm_eval_icl_select.reporting.noise_check import Check, check
+from lm_eval_icl_select.reporting.noise_check import NoiseCheck, check
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.flags_file import Flags, encoder_path, read_flags
@@ -62,7 +62,7 @@ class TaskResults:
         return {one.picks_hash for one in self.scores}
 
     @cached_property
-    def checks(self) -> list[Check]:
+    def checks(self) -> list[NoiseCheck]:
         """One for each run of subsets in use. Those of one example come last."""
         runs: dict[object, ScoreFile] = {}
         for one in sorted(
@@ -71,13 +71,13 @@ class TaskResults:
             if one.made.subsets and len(one.made.runs) == 1:
                 runs.setdefault(one.evidence, one)
         return [
-            self.directory.from_log(one.made.runs[0], partial(check, one)) or Check(one)
+            self.directory.from_log(one.made.runs[0], partial(check, one)) or NoiseCheck(one)
             for one in runs.values()
         ]
 
-    def check_of(self, scores: ScoreFile) -> Check:
+    def check_of(self, scores: ScoreFile) -> NoiseCheck:
         found = (one for one in self.checks if one.scores.evidence == scores.evidence)
-        return next(found, Check(scores))
+        return next(found, NoiseCheck(scores))
 
     def command(
         self, action: str, selector: str, like: ScoreFile | None = None, **changes: object

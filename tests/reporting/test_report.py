@@ -13,7 +13,7 @@ from lm_eval_icl_select import ExportSpec, ModelSpec, ReportSpec, export, report
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.core.specs import STUDIES
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.reporting.charts import Mark, histogram, intervals, render
+from lm_eval_icl_select.reporting.charts import ChartPoint, histogram, interval_chart, render
 from lm_eval_icl_select.storage.flags_file import Flags, read_flags, write_flags
 from tests.support.models import BiasedLM, ScriptedLM, in_memory, tiny_model
 from tests.support.page import Page
@@ -166,8 +166,8 @@ def test_scores_that_differ_by_rounding_alone_are_drawn():
 
 
 def test_a_plot_of_every_pattern_of_six_labels_shows_a_sample_and_says_so():
-    marks = [Mark("maxig", f"pattern {at}", at, [at - 1, at + 1]) for at in range(6**4)]
-    svg = render(intervals("patterns", marks, "Accuracy", "Pattern"), "svg").decode()
+    marks = [ChartPoint("maxig", f"pattern {at}", at, [at - 1, at + 1]) for at in range(6**4)]
+    svg = render(interval_chart("patterns", marks, "Accuracy", "Pattern"), "svg").decode()
     assert "Pattern (62 of 1,296)" in svg
     assert re.findall(r">pattern (\d+)<", svg) == [str(at) for at in range(0, 6**4, 21)]
 
