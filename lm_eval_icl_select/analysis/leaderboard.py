@@ -1,9 +1,14 @@
-"""The leaderboard of everything that has been compared in a folder."""
+"""The leaderboard: every selector's test result in a run directory, compared with `random`.
+
+It has one table for each model, template, number of examples and variant. Ranks and corrected
+p-values are computed within a table, so they do not depend on what else the directory holds.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -23,9 +28,12 @@ from lm_eval_icl_select.core.identity import model_names
 from lm_eval_icl_select.storage.result_file import Result
 
 COLLAPSE_THRESHOLD = 0.9
+"""A seed has collapsed if at least this fraction of its predictions are the same label."""
 
 
 class LeaderboardRow(BaseModel):
+    """One selector's result in one table. The field names are the JSON keys and CSV columns."""
+
     model: str
     task: str
     template: str
@@ -35,148 +43,144 @@ class LeaderboardRow(BaseModel):
     metric: str
     higher_is_better: bool
     is_share_right: bool
-    """Whether each row is right or wrong, so that the metric is a fraction of them."""
+    """Whether each test row is correct or incorrect, so that the metric is a fraction of rows."""
     test_rows: int
     by_seed: dict[int, float]
     mean: float
     interval: tuple[float, float]
     difference: float | None = None
-    """From `random`, on the same rows and seeds."""
+    """The mean minus that of `random`, on the same test rows and seeds."""
     difference_interval: tuple[float, float] | None = None
     p_value: float | None = None
-    """That the selector is no different from `random`. Corrected in its table, as is the next."""
+    """Holm-corrected p-value for the null hypothesis that the selector equals `random`."""
     prompt_p_value: float | None = None
-    """That the examples it picked this time are no different."""
+    """The same for the particular examples that were selected, ignoring selection variance."""
     significant: bool = False
     prompt_significant: bool = False
     mean_rank: float | None = None
     scoring_tokens: int
     scoring_complete: bool
     one_label_seeds: int
-    """Seeds at which nearly all predictions were one label."""
+    """The number of seeds at which the predictions collapsed to a single label."""
     one_label: bool
-    """True if those are half of the seeds or more."""
+    """Whether the predictions collapsed at half of the seeds or more."""
     rank: float | None = None
-    """In its own table, best first. Ties share the mean of their ranks."""
+    """The rank within the table, best first. Ties share the mean of their ranks."""
     comparisons: int = 0
-    """How many comparisons its table's p-values are corrected for."""
+    """The number of comparisons that the table's p-values are corrected for."""
     shortened_prompts: int | None = None
-    """Test prompts that lost examples to fit the window, at the seed with the most."""
+    """Test prompts that lost examples to fit the context window, at the seed with the most."""
 
     @property
     def merit(self) -> float:
+        """The mean, negated if lower is better, so that higher is always better."""
         return self.mean if self.higher_is_better else -self.mean
 
     @property
     def beats_random(self) -> bool:
-        """Whether it is significantly better. Its interval then excludes zero too."""
+        """Whether the selector is significantly better. Its interval then excludes zero too."""
         difference = self.difference or 0
         return self.significant and (difference > 0 if self.higher_is_better else difference < 0)
 
 
 class Leaderboard(BaseModel):
+    """The rows of all tables and the selectors' mean ranks, as saved in `leaderboard.json`."""
+
     format: Literal[1] = 1
     rows: list[LeaderboardRow]
     comparisons: int
-    """In all tables together."""
+    """The number of comparisons with `random` in all tables together."""
     positive: Ranking
+    """Mean ranks of the selectors that pick the best examples."""
     negative: Ranking
+    """Mean ranks of the `_neg` selectors, which pick the worst."""
     left_out: int
-    """Stored results that are unfinished, or were made at settings since changed."""
+    """The number of stored results that are unfinished or were made with earlier settings."""
 
 
 class RankedResult(NamedTuple):
+    """A leaderboard row and the stored result that it was computed from."""
+
     row: LeaderboardRow
     result: Result
 
 
 def build_leaderboard(results: Sequence[Result]) -> Leaderboard:
+    """Return the leaderboard of `results`."""
     return leaderboard_and_tables(results)[0]
 
 
 def leaderboard_and_tables(
     results: Sequence[Result],
 ) -> tuple[Leaderboard, list[list[RankedResult]]]:
-    """With each table's rows, best first, beside the results that they come from."""
+    """Return the leaderboard, and each of its tables with the best row first."""
     groups = _comparable_groups(results)
-    names = model_names({one.setting.model_key: one.model for group in groups for one in group})
-    tables = [
-        [_row(result, group, names[result.setting.model_key]) for result in group]
-        for group in groups
-    ]
+    names = model_names({result.setting.model_key: result.model for result in chain(*groups)})
+    tables = [_ranked_table(group, names) for group in groups]
+    merits = [{row.selector: row.merit for row, _ in table} for table in tables]
+    positive = rank_selectors(merits, negative=False)
+    negative = rank_selectors(merits, negative=True)
     for table in tables:
-        _rank_and_correct(table)
-    means = [{row.selector: row.merit for row in table} for table in tables]
-    positive, negative = rank_selectors(means, negative=False), rank_selectors(means, negative=True)
-    rows = sorted(
-        (row for table in tables for row in table),
-        key=lambda row: (
-            row.model,
-            row.template,
-            row.num_fewshot,
-            row.variant,
-            -row.merit,
-            row.task,
-        ),
-    )
+        table.sort(key=lambda ranked: (-ranked.row.merit, ranked.row.task))
+    # The sort is stable, so the rows of each table stay best first.
+    rows = [row for row, _ in chain(*tables)]
+    rows.sort(key=lambda row: (row.model, row.template, row.num_fewshot, row.variant))
     for row in rows:
-        side = negative if is_negative(row.selector) else positive
-        row.mean_rank = side.mean_rank.get(row.selector)
+        ranking = negative if is_negative(row.selector) else positive
+        row.mean_rank = ranking.mean_rank.get(row.selector)
     board = Leaderboard(
         rows=rows,
-        comparisons=sum(table[0].comparisons for table in tables),
+        comparisons=sum(table[0].row.comparisons for table in tables),
         positive=positive,
         negative=negative,
         left_out=len(results) - len(rows),
     )
-    return board, [
-        sorted(map(RankedResult, table, group), key=lambda one: (-one.row.merit, one.row.task))
-        for table, group in zip(tables, groups, strict=True)
-    ]
+    return board, tables
 
 
-def _rank_and_correct(table: Sequence[LeaderboardRow]) -> None:
-    """Within one table, so that no rank or verdict depends on what else the folder holds."""
-    tested = [row for row in table if row.p_value is not None]
-    table_ranks = ranks([row.merit for row in table], highest_first=True)
-    for row, rank in zip(table, table_ranks, strict=True):
+def _ranked_table(group: Sequence[Result], model_names: Mapping[str, str]) -> list[RankedResult]:
+    """Return a row for each result, with its rank and its Holm-corrected p-values."""
+    rows = [_row(result, group, model_names[result.setting.model_key]) for result in group]
+    tested = [row for row in rows if row.p_value is not None]
+    for row, rank in zip(rows, ranks([row.merit for row in rows], highest_first=True), strict=True):
         row.rank, row.comparisons = rank, len(tested)
     for field, verdict in (("p_value", "significant"), ("prompt_p_value", "prompt_significant")):
         for row, p in zip(tested, holm([getattr(row, field) for row in tested]), strict=True):
             setattr(row, field, p)
             setattr(row, verdict, p < ALPHA)
+    return list(map(RankedResult, rows, group))
 
 
 def _comparable_groups(results: Sequence[Result]) -> list[list[Result]]:
-    """For each model, template, k and variant, the results at the setting and seeds last used."""
+    """Group the finished results into tables, keeping those that match each table's latest."""
     groups = defaultdict(list)
     for result in sorted(results, key=lambda result: result.updated):
         if result.is_finished:
-            setting = result.setting
-            key = (setting.model_key, setting.template, setting.num_fewshot, setting.variant)
-            groups[key].append(result)
-    return [list(_like_the_latest(group).values()) for group in groups.values()]
+            groups[result.setting.table].append(result)
+    return [_matching_latest(group) for group in groups.values()]
 
 
-def _like_the_latest(group: Sequence[Result]) -> dict[str, Result]:
+def _matching_latest(group: Sequence[Result]) -> list[Result]:
+    """Return each selector's newest result that has the setting and the seeds of the last one."""
     latest = group[-1]
-    return {
+    by_selector = {
         result.selector: result.model_copy(update={"seeds": latest.seeds})
         for result in group
         if result.setting == latest.setting and set(result.seeds) >= set(latest.seeds)
     }
+    return list(by_selector.values())
 
 
 def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
-    setting, table = result.setting, _table(result)
+    setting, outcomes = result.setting, _outcomes(result)
     evaluations = [result.evaluations[seed] for seed in result.seeds]
-    is_share_right = all(one.right for member in group for one in member.evaluations.values())
-    mean = Mean.of(table, is_share_right)
-    one_label_seeds = sum(
-        max(Counter(one.predictions).values(), default=0) >= COLLAPSE_THRESHOLD * setting.test_rows
-        for one in evaluations
+    is_binary = all(run.right for member in group for run in member.evaluations.values())
+    mean = Mean.of(outcomes, is_binary)
+    collapsed_seeds = sum(
+        max(Counter(run.predictions).values(), default=0) >= COLLAPSE_THRESHOLD * setting.test_rows
+        for run in evaluations
     )
-    shortened = [evaluation.shortened_prompts for evaluation in evaluations]
+    shortened = [run.shortened_prompts for run in evaluations]
     row = LeaderboardRow(
         model=model,
         task=result.task,
@@ -186,25 +190,26 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
         variant=setting.variant,
         metric=setting.metric,
         higher_is_better=result.higher_is_better,
-        is_share_right=is_share_right,
+        is_share_right=is_binary,
         test_rows=setting.test_rows,
-        by_seed=dict(zip(result.seeds, table.mean(axis=1).tolist(), strict=True)),
+        by_seed=dict(zip(result.seeds, outcomes.mean(axis=1).tolist(), strict=True)),
         mean=mean.value,
         interval=mean.interval(lowest=0),
-        scoring_tokens=round(fmean(one.scoring_tokens for one in evaluations)),
-        scoring_complete=all(one.scoring_complete for one in evaluations),
-        one_label_seeds=one_label_seeds,
-        one_label=2 * one_label_seeds >= len(evaluations),
+        scoring_tokens=round(fmean(run.scoring_tokens for run in evaluations)),
+        scoring_complete=all(run.scoring_complete for run in evaluations),
+        one_label_seeds=collapsed_seeds,
+        one_label=2 * collapsed_seeds >= len(evaluations),
         shortened_prompts=max((count for count in shortened if count is not None), default=None),
     )
-    random = next((one for one in group if one.selector == "random"), result)
+    random = next((other for other in group if other.selector == "random"), result)
     if random is not result:
         difference, row.p_value, row.prompt_p_value = against_random(
-            table, _table(random), setting.varies_score_seed, is_share_right
+            outcomes, _outcomes(random), setting.varies_score_seed, is_binary
         )
         row.difference, row.difference_interval = difference.value, difference.interval(lowest=-1)
     return row
 
 
-def _table(result: Result) -> Table:
+def _outcomes(result: Result) -> Table:
+    """Return the per-row values of the metric, with shape (seeds, test rows)."""
     return np.array([result.evaluations[seed].outcomes for seed in result.seeds])

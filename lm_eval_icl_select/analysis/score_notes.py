@@ -1,78 +1,83 @@
-"""What a score file says of itself, in words."""
+"""Sentences that describe a score file, for the terminal and the report."""
 
 from __future__ import annotations
 
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
 
-def coverage(scores: ScoreFile) -> str:
-    made = scores.made
+def describe_run(scores: ScoreFile) -> list[str]:
+    """Return sentences that say what was measured and how many tokens it took."""
+    run = scores.made
     if scores.score_name is None:
-        return f"a pool of {made.pool}, with nothing to measure."
+        return [f"Drew a pool of {run.pool} examples. This selector measures nothing."]
     if scores.is_search:
-        tried, borrowed = (scores.diagnostics[f"prompts_{name}"] for name in ("tried", "from_log"))
-        reused = f" {borrowed} of them, and their tokens, are its warm start." if borrowed else ""
-        return f"the best of {tried} prompts, for {made.tokens:,} tokens.{reused}"
-    text = f"{made.scored} of {made.pool} examples scored for {made.tokens:,} tokens."
-    if made.subsets:
-        text += (
-            f"\n  {made.subsets} subsets on {made.dev} dev rows, a coverage of "
-            f"{made.coverage:.1f} subsets per example."
+        tried = scores.diagnostics["prompts_tried"]
+        sentences = [f"Selected the best of {tried} prompts, using {run.tokens:,} tokens."]
+        if reused := scores.diagnostics["prompts_from_log"]:
+            sentences.append(f"That includes {reused} warm-start prompts and their tokens.")
+        return sentences
+    sentences = [f"Scored {run.scored} of {run.pool} examples, using {run.tokens:,} tokens."]
+    if run.subsets:
+        sentences.append(
+            f"Measured {run.subsets} random subsets on {run.dev} dev rows. The average example "
+            f"was in {run.coverage:.1f} subsets."
         )
-    return text
+    return sentences
 
 
 def warnings_about(scores: ScoreFile) -> list[str]:
-    made, warnings = scores.made, []
-    if not made.complete and scores.is_search:
-        warnings.append("The search could go on: it resumes with a larger --budget, or none.")
-    elif not made.complete:
-        warnings.append("The budget ended this run early. More, or no --budget, extends it.")
-    if made.shortened_prompts:
-        warnings.append(f"{made.shortened_prompts:,} prompts lost examples to fit the window.")
+    """Return a warning for each reason to doubt the scores, with its remedy if there is one."""
+    run, warnings = scores.made, []
+    if not run.complete:
+        what = "The search has not finished" if scores.is_search else "The budget ended this run"
+        warnings.append(f"{what}. To continue it, rerun with a larger --budget or none.")
+    if run.shortened_prompts:
+        count = run.shortened_prompts
+        warnings.append(f"{count:,} prompts lost examples to fit the context window.")
     if not scores.is_usable:
-        flag = "--subsets" if made.complete else "--budget"
-        warnings.append(f"Too few to pick {scores.num_fewshot}: raise {flag}.")
-    values = {example.score for example in scores.examples} - {None}
-    if len(values) == 1 < made.scored:
-        warnings.append(
-            f"All scores are equal, so the picks are arbitrary. {_more_evidence(scores)}"
-        )
+        flag = "--subsets" if run.complete else "--budget"
+        warnings.append(f"Too few examples have scores to pick {scores.num_fewshot}. Raise {flag}.")
+    distinct_scores = {example.score for example in scores.examples} - {None}
+    if len(distinct_scores) == 1 and run.scored > 1:
+        advice = _how_to_get_more_evidence(scores)
+        warnings.append(f"All scores are equal, so the selection is arbitrary. {advice}")
     return warnings
 
 
+def stated_gain(scores: ScoreFile) -> str:
+    """Describe a search's gain over random examples, as measured on its held-out dev rows."""
+    diagnostics, metric = scores.diagnostics, scores.made.metric
+    rows = diagnostics["held_aside_rows"] or 0
+    if "gain" not in diagnostics:
+        remedy = "Rerun the same command to measure it."
+        if rows < 2:
+            remedy = f"That takes a dev set of 4 rows or more. {how_to_enlarge_dev(scores)}"
+        return f"The gain over random examples has not been measured. {remedy}"
+    is_percent = diagnostics.get("is_share_right", metric is None)
+    scale, style, unit = (100, ".1f", "points") if is_percent else (1, ".3g", f"in {metric}")
+    percent = "%" if is_percent else ""
+    selected, random, gain, low, high = (
+        scale * (diagnostics[name] or 0)
+        for name in ("held_aside_found", "held_aside_random", "gain", "gain_low", "gain_high")
+    )
+    text = (
+        f"Expected gain over random examples: {gain:+{style}} {unit} (95% CI {low:+{style}} to "
+        f"{high:+{style}}). Selected {selected:{style}}{percent}, random "
+        f"{random:{style}}{percent}, on {rows} held-out rows."
+    )
+    if low > 0:
+        return text
+    return f"{text} That is no evidence of a gain. {_how_to_get_more_evidence(scores)}"
+
+
 def how_to_enlarge_dev(scores: ScoreFile) -> str:
+    """Return advice on getting a larger dev set, which depends on whether rows are left."""
     if scores.made.has_spare_rows:
         return "Try a larger --dev."
     return "The task has no rows left for a larger dev set, so add labelled rows to its data."
 
 
-def _more_evidence(scores: ScoreFile) -> str:
+def _how_to_get_more_evidence(scores: ScoreFile) -> str:
     if not scores.made.complete:
         return "Let the run finish, with a larger --budget or none."
-    if not scores.dev_rows:
-        return "Try another selector."
-    return how_to_enlarge_dev(scores)
-
-
-def stated_gain(scores: ScoreFile) -> str:
-    """Of a search."""
-    figures, metric = scores.diagnostics, scores.made.metric
-    rows = figures["held_aside_rows"] or 0
-    if "gain" not in figures:
-        remedy = "The same command goes on to do so."
-        if rows < 2:
-            remedy = f"That takes a dev set of 4 rows or more. {how_to_enlarge_dev(scores)}"
-        return f"Its gain over random examples has not been measured. {remedy}"
-    is_share = figures.get("is_share_right", metric is None)
-    scale, style, unit = (100, ".1f", "points") if is_share else (1, ".3g", f"in {metric}")
-    found, random, gain, low, high = (
-        scale * (figures[name] or 0)
-        for name in ("held_aside_found", "held_aside_random", "gain", "gain_low", "gain_high")
-    )
-    verdict = "" if low > 0 else f" That is no evidence of a gain. {_more_evidence(scores)}"
-    return (
-        f"Expected gain over random examples: {gain:+{style}} {unit} (95% interval "
-        f"{low:+{style}} to {high:+{style}}), from {found:{style}} against {random:{style}} on "
-        f"{rows} dev rows that did not guide the search.{verdict}"
-    )
+    return how_to_enlarge_dev(scores) if scores.dev_rows else "Try another selector."

@@ -1,242 +1,246 @@
-"""The flags. Those that lm-eval has keep its grammar, such as `--tasks a b` and `--tasks a,b`."""
+"""The flags and help text of `icl-select`.
+
+A flag that lm-eval also has keeps lm-eval's syntax, such as `--tasks a b` and `--tasks a,b`.
+"""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from lm_eval_icl_select.core import specs
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
-from lm_eval_icl_select.core.specs import (
-    DEFAULT_ENCODER,
-    DEFAULT_FEWSHOT_SEED,
-    EXPORT_FORMATS,
-    FIGURE_FORMATS,
-    PAPER_SEEDS,
-    REPORT_NAME,
-    STUDIES,
-    InitSpec,
-)
+from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.harness.arguments import KeyValueAction
+
+_COMMANDS = {
+    "score": "Score candidate examples with a model, and save the selection for lm_eval.",
+    "compare": "Compare selectors with random examples on the test set, scoring if needed.",
+    "report": "Write an HTML report of the stored results. Needs no model or network.",
+    "study": "Run one of the papers' experiments on the stored scores.",
+    "export": "Write the selected examples in a form that works without this package.",
+    "init": "Create an lm-eval task from your own CSV, Excel, JSON or Parquet file.",
+    "demo": "Compare a few selectors on a small built-in data set, with SmolLM2-135M by default.",
+}
+_KEY_VALUES: dict[str, Any] = {"nargs": "+", "action": KeyValueAction}
+_LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
+_SWITCH: dict[str, Any] = {"action": "store_true"}
+_OPTIONAL_VALUE: dict[str, Any] = {"nargs": "?", "const": True}
+_DIR_HELP = "Folder for score files and run logs (default: $ICL_SELECT_DIR, or icl_runs)"
+_LIMIT_HELP = "Number or fraction of test rows to evaluate (default: all)"
+_FIGURES_HELP = "Also save each figure in this format (default: no figure files)"
+
+
+class _Parser(argparse.ArgumentParser):
+    """A parser whose help ends with the selectors for `score`, and with the studies for `study`."""
+
+    def format_help(self) -> str:
+        text = super().format_help()
+        # Describing the selectors imports them, so it is done only when help is printed.
+        if self.prog.endswith(" score"):
+            text += _listing("selectors (as in --tasks piqa+search)", _selector_descriptions())
+        elif self.prog.endswith(" study"):
+            text += _listing("studies", specs.STUDIES)
+        return text
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="icl-select",
-        description="Measure which few-shot examples help a model, for use in lm_eval.",
-    )
+    """Return the parsed flags. Exits after `--help`, and with code 2 after a malformed flag."""
+    description = "Select the few-shot examples that help a model most, for use in lm_eval."
+    epilog = "New here? Run `icl-select demo`. To resume an interrupted command, run it again."
+    parser = _Parser(prog="icl-select", description=description, epilog=epilog)
     parser.add_argument("--version", action="version", version=version("lm_eval_icl_select"))
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    summary = "Measure what the tasks' selectors need and write score files. Resumes."
-    score = commands.add_parser("score", help=summary, description=summary)
-    _add_model(score)
-    _add_tasks(score, k={"type": int, "metavar": "K"})
-    _add_scoring(score)
-    _add_passed_on(score)
-
-    summary = "Test prompts against random examples over several seeds. Scores what is missing."
-    compare = commands.add_parser("compare", help=summary, description=summary)
-    _add_model(compare)
-    _add_tasks(compare, k={"type": _numbers, "metavar": "K,K", "default": []})
-    _add_scoring(compare, "scoring (with none of these, the stored prompt is tested)")
-    _add_comparison(compare)
-
-    summary = "Write one HTML page from what is stored. It needs no model and no network."
-    _add_report(commands.add_parser("report", help=summary, description=summary))
-
-    summary = "Run one of the papers' experiments on the stored scores. Resumes."
-    study = commands.add_parser(
-        "study",
-        help=summary,
-        description="\n".join([summary, "", *(f"  {x:<10} {why}" for x, why in STUDIES.items())]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser.set_defaults(dry_run=False, model_args=None, apply_chat_template=False)
+    subparsers = parser.add_subparsers(dest="command", required=True, title="commands")
+    score, compare, report, study, export, init, demo = (
+        subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()
     )
-    study.add_argument("name", choices=STUDIES, metavar="NAME", help="one of those above")
-    _add_model(study)
-    _add_tasks(study, k={"type": _numbers, "metavar": "K", "default": []})
-    _add_scoring(study, "scoring (what is not given is as in the score file in use)")
+
+    study.add_argument("name", choices=specs.STUDIES, metavar="NAME", help="A study listed below")
+    for command in (score, compare, study, demo):
+        _add_model(command)
+    _add_model(export, "Needed only if several models were scored, or to check that prompts fit.")
+    for command in (score, compare, study, export):
+        _add_tasks(command)
+    _add_scoring(score, "A prompt's examples come from the pool, and are measured on dev rows.")
+    _add_scoring(compare, "With none of these flags, the stored selection is tested.")
+    _add_scoring(study, "A flag that is left out takes its value from the score file in use.")
+    _add_forwarded(score)
+    _add_comparison(compare)
     _add_study(study)
-
-    summary = "Write the picked examples in a form that needs nothing of this package."
-    export = commands.add_parser("export", help=summary, description=summary)
+    _add_report(report)
     _add_export(export)
-    _add_tasks(export, k={"type": int, "metavar": "K"}, crosses=False)
-    _add_model(export, "model (needed only if several were scored, or to check the window)")
-
-    summary = "Write an lm-eval task for your own CSV, Excel, JSON or Parquet file."
-    _add_init(commands.add_parser("init", help=summary, description=summary))
-
-    summary = "Compare a few selectors on a small built-in data set."
-    _add_model(commands.add_parser("demo", help=summary, description=summary))
+    _add_init(init)
 
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
-        # Only the flags' names: the value of a misspelt --model_args may hold an API key.
+        # Print only the flags' names: the value of a misspelt --model_args may hold an API key.
         names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
         what = f"flag {', '.join(names)}" if names else "argument"
         parser.exit(2, f"Error: unknown {what}. See icl-select {flags.command} --help.\n")
-    # As in lm-eval 0.4, a template's name only turns the chat template on.
-    flags.apply_chat_template = bool(getattr(flags, "apply_chat_template", False))
+    # As in lm-eval 0.4, naming a chat template only turns the chat template on.
+    flags.apply_chat_template = bool(flags.apply_chat_template)
     return flags
 
 
-def _add_dir(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dir", help="of scores and logs (default: $ICL_SELECT_DIR or icl_runs)")
+def _adder(group: argparse._ActionsContainer) -> Callable[..., None]:
+    """Return a function that adds a flag to `group`, given its usage, such as `--limit -L N`."""
+
+    def add(usage: str, help: str, **options: Any) -> None:
+        names = usage.split()
+        if not names[-1].startswith("-"):
+            options["metavar"] = names.pop()
+        group.add_argument(*names, help=help, **options)
+
+    return add
 
 
-def _add_model(parser: argparse.ArgumentParser, title: str = "model") -> None:
-    _add_dir(parser)
-    add = parser.add_argument_group(title).add_argument
-    add("--model", "-M", default="hf", help="an lm-eval backend (default: hf)")
-    add(
-        "--model_args",
-        "-a",
-        nargs="+",
-        action=KeyValueAction,
-        metavar="KEY=VALUE",
-        help="such as pretrained=gpt2",
+def _add_model(parser: argparse.ArgumentParser, note: str | None = None) -> None:
+    _adder(parser)("--dir DIR", _DIR_HELP)
+    add = _adder(parser.add_argument_group("model", note))
+    add("--model -M NAME", "The lm-eval backend, such as hf or vllm (default: hf)")
+    add("--model_args -a KEY=VALUE", "Backend arguments, such as pretrained=gpt2", **_KEY_VALUES)
+    add("--device NAME", "Device to run on, such as cuda:0 (default: the best available)")
+    add("--batch_size -b N", "Batch size if prefixes cannot be shared (default: the backend's)")
+
+
+def _add_tasks(parser: argparse.ArgumentParser) -> None:
+    command, add = parser.prog.split()[-1], _adder(parser.add_argument_group("tasks"))
+    add("--tasks -t NAME", "Tasks, as in piqa+search, or groups or globs", required=True, **_LIST)
+    if command != "export":
+        add("--selectors NAME", "Selectors for each task (default: the one in its name)", **_LIST)
+    default_k = (
+        "the task's, if it fits" if command == "score" else "the score file's, or the task's"
     )
-    add("--device", help="default: the best one present")
-    add("--batch_size", "-b", help="for a model that cannot share prefixes")
-
-
-def _add_tasks(parser: argparse.ArgumentParser, k: dict[str, Any], crosses: bool = True) -> None:
-    add = parser.add_argument_group("tasks").add_argument
-    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    usage, parse_k = ("K[,K...]", _integers) if command in ("compare", "study") else ("K", int)
+    add(f"--num_fewshot -f {usage}", f"Examples per prompt (default: {default_k})", type=parse_k)
+    add("--include_path DIR", "Folder with your own task YAML files (default: none)")
+    add("--apply_chat_template NAME", "Format prompts as chat (default: off)", **_OPTIONAL_VALUE)
     add(
-        "--tasks",
-        "-t",
-        required=True,
-        help="such as piqa+search; also groups, tags and globs",
-        **names,
-    )
-    if crosses:
-        add("--selectors", default=[], help="use these on the tasks' templates", **names)
-    add("--num_fewshot", "-f", help="default: the task's, if it fits", **k)
-    add("--include_path", metavar="DIR", help="a folder of further task YAMLs")
-    add("--apply_chat_template", nargs="?", const=True, metavar="NAME", help="as in lm_eval")
-    add(
-        "--fewshot_as_multiturn",
+        "--fewshot_as_multiturn BOOL",
+        "With a chat template, give each example its own turn (default: true)",
         type=lambda text: text.lower() in ("true", "1", "yes"),
-        nargs="?",
-        const=True,
-        default=True,
-        metavar="BOOL",
-        help="default: true, with a chat template",
+        **_OPTIONAL_VALUE,
     )
+    add("--system_instruction TEXT", "System prompt to put before the examples (default: none)")
+    add("--gen_kwargs KEY=VALUE", "Generation settings (default: the task's)", **_KEY_VALUES)
+    add("--set_aside N", "Take N test rows to select from (default: none)", type=int)
+    add("--confirm_run_unsafe_code", "Allow tasks that run untrusted code", **_SWITCH)
+
+
+def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
+    add = _adder(parser.add_argument_group("scoring", note))
+    add("--pool N", "Number of candidate examples (default: the paper's, or 100)", type=int)
+    add("--dev N", "Number of rows to measure prompts on (default: the paper's, or 100)", type=int)
     add(
-        "--set_aside",
+        "--subsets N",
+        "Number of random prompts to measure. A search spends as many tokens as these would. "
+        "Raise it to extend a run (default: 30 * pool / num_fewshot, and 20%% of that for search)",
         type=int,
-        metavar="N",
-        help="take rows from a test set, if there are no others",
     )
-    add("--confirm_run_unsafe_code", action="store_true", help="as in lm_eval")
-    add("--system_instruction", metavar="TEXT", help="as in lm_eval")
-    add("--gen_kwargs", nargs="+", action=KeyValueAction, metavar="KEY=VALUE", help="as in lm_eval")
-
-
-def _add_scoring(parser: argparse.ArgumentParser, title: str = "scoring") -> None:
-    add = parser.add_argument_group(title).add_argument
-    add("--pool", type=int, metavar="N", help="candidate examples (default: the paper's, or 100)")
-    add("--dev", type=int, metavar="N", help="rows to measure each subset on")
+    add("--budget LIMIT", "Stop scoring at a token count (2M) or time (10min) (default: none)")
     add(
-        "--subsets",
+        "--score_seed N",
+        f"Seed that draws the pool, dev rows and subsets (default: {DEFAULT_SCORE_SEED})",
         type=int,
-        metavar="M",
-        help="default: 30 x pool / k, and a fifth of that cost for search; more extends a run",
     )
-    add("--budget", help="stop early, after so many tokens (2M) or so much time (10min)")
-    add(
-        "--score_seed",
-        type=int,
-        help=f"draws pool, dev and subsets (default: {DEFAULT_SCORE_SEED})",
-    )
-    add("--search_seed", type=int, help="varies search on the same rows (default: --score_seed)")
-    add("--warm_start", type=int, metavar="M", help="start search from M subsets of influence")
-    add("--metric", help="one of the task's, or probability (default: the task's first)")
-    add("--encoder", default=DEFAULT_ENCODER, help="for similarity (default: %(default)s)")
-    add("--dry_run", action="store_true", help="print the cost and write nothing")
+    add("--search_seed N", "Seed of the search alone (default: --score_seed)", type=int)
+    add("--warm_start N", "Start the search from N influence subsets (default: none)", type=int)
+    add("--metric NAME", "A metric of the task, or `probability` (default: the task's first)")
+    add("--encoder NAME", f"Embedding model for similarity (default: {specs.DEFAULT_ENCODER})")
+    add("--dry_run", "Print the estimated cost, and write nothing", **_SWITCH)
 
 
-def _add_passed_on(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group(
-        "evaluation", "These change no score. They go into the lm_eval command printed at the end."
-    ).add_argument
-    add("--limit", "-L", type=float, metavar="N", help="test rows")
-    add("--seed", help="orders the examples, and makes the picks of random")
-    add("--output_path", "-o", metavar="PATH", help="where lm_eval saves its results")
+def _add_forwarded(parser: argparse.ArgumentParser) -> None:
+    note = "These flags change no score. They are copied into the lm_eval command printed last."
+    add = _adder(parser.add_argument_group("evaluation", note))
+    add("--limit -L N", _LIMIT_HELP, type=float)
+    add("--seed N", "Seed of the example order and of random examples (default: lm_eval's)")
+    add("--output_path -o PATH", "Where lm_eval saves its results (default: not saved)")
 
 
-def _add_evaluation(parser: argparse.ArgumentParser) -> Callable[..., object]:
+def _add_evaluation(parser: argparse.ArgumentParser) -> Callable[..., None]:
+    """Add the flags that `compare` and `study` share, and return the adder for their group."""
     group = parser.add_argument_group("evaluation")
-    seeds = group.add_mutually_exclusive_group().add_argument
-    seeds("--seeds", type=int, metavar="N", help=f"how many seeds (default: {len(PAPER_SEEDS)})")
-    seeds("--seed", type=_fewshot_seed, help="this seed alone")
-    group.add_argument("--limit", "-L", type=float, metavar="N", help="test rows")
-    return group.add_argument
+    add, add_exclusive = _adder(group), _adder(group.add_mutually_exclusive_group())
+    add_exclusive("--seeds N", f"Number of seeds (default: {len(specs.PAPER_SEEDS)})", type=int)
+    add_exclusive("--seed N", "Evaluate with this one seed instead", type=_fewshot_seed)
+    add("--limit -L N", _LIMIT_HELP, type=float)
+    return add
 
 
 def _add_comparison(parser: argparse.ArgumentParser) -> None:
     add = _add_evaluation(parser)
-    add("--vary_score_seed", action="store_true", help="draw a new pool and score for each seed")
-    _add_metadata(add, "icl_calibrate, icl_order, icl_balance or icl_labels, for every selector")
-    add("--output_path", "-o", metavar="PATH", help="for leaderboard and report (default: --dir)")
-    add("--no_report", action="store_true", help="do not end by writing the report")
+    add("--vary_score_seed", "Draw and score a new pool for each seed (default: one)", **_SWITCH)
+    options = "Options for every selector: icl_calibrate, icl_order, icl_balance or icl_labels"
+    add("--metadata KEY=VALUE", options, **_KEY_VALUES)
+    add("--output_path -o PATH", "Folder or file for the leaderboard and report (default: --dir)")
+    add("--no_report", "Do not write the HTML report", action="store_false", dest="report")
 
 
 def _add_study(parser: argparse.ArgumentParser) -> None:
     add = _add_evaluation(parser)
-    add("--count", type=int, metavar="N", help="examples for top and position, or patterns")
-    add("--figures", choices=FIGURE_FORMATS, help="save the figure too")
-    add("--output_path", "-o", metavar="PATH", help="a folder or file for data and figure")
+    count = "Examples or patterns to try (default: 10 for top, 100 for position, 16 for patterns)"
+    add("--count N", count, type=int)
+    add("--figures", _FIGURES_HELP, choices=specs.FIGURE_FORMATS)
+    add("--output_path -o PATH", "Folder or file for data and figures (default: studies in --dir)")
 
 
 def _add_report(parser: argparse.ArgumentParser) -> None:
-    _add_dir(parser)
-    add = parser.add_argument
-    add("--output_path", "-o", metavar="PATH", help=f"default: {REPORT_NAME}")
-    add(
-        "--figures",
-        choices=FIGURE_FORMATS,
-        help="save each figure too, in a folder beside the page",
-    )
+    add = _adder(parser)
+    add("--dir DIR", _DIR_HELP)
+    add("--output_path -o PATH", f"HTML file or folder to write (default: {specs.REPORT_NAME})")
+    add("--figures", _FIGURES_HELP, choices=specs.FIGURE_FORMATS)
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--format", choices=EXPORT_FORMATS, default="yaml", help="default: a standalone task")
-    add("--output_path", "-o", metavar="PATH", help="default: icl_export for yaml, or else print")
-    add("--seed", type=_fewshot_seed, default=DEFAULT_FEWSHOT_SEED, help="as in lm_eval")
-    _add_metadata(add, "icl_ options, as in lm_eval")
+    add = _adder(parser)
+    formats = "A standalone task, prompt text, example rows or chat messages (default: yaml)"
+    add("--format", formats, choices=specs.EXPORT_FORMATS)
+    add("--output_path -o PATH", "Where to write (default: icl_export for yaml, otherwise stdout)")
+    seed = f"Seed of the example order, as in lm_eval (default: {specs.DEFAULT_FEWSHOT_SEED})"
+    add("--seed N", seed, type=_fewshot_seed)
+    add("--metadata KEY=VALUE", "Selection options, such as icl_balance=true", **_KEY_VALUES)
 
 
 def _add_init(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    add("file")
-    add("--input", required=True, metavar="COLUMN", help="what the model reads", **several)
-    add("--label", metavar="COLUMN", help="the right answers (default with --choices: label)")
-    add("--name", help="the task's (default: the file's)")
-    add("--choices", default=[], metavar="LABEL", help="needed for unlabelled rows", **several)
-    add("--test", type=int, metavar="N", help="test rows (default: a quarter, up to 1,000)")
-    add(
-        "--pool",
-        type=int,
-        default=InitSpec.pool,
-        metavar="N",
-        help="unlabelled rows to pick from (default: %(default)s)",
+    parser.add_argument("file", help="The data file, with one row for each example")
+    add = _adder(parser)
+    add("--input COLUMN", "Columns with the text that the model reads", required=True, **_LIST)
+    add("--label COLUMN", "Column with the correct answers (default with --choices: label)")
+    add("--name NAME", "Name of the new task (default: the file's name)")
+    add("--choices LABEL", "All labels, needed for unlabelled data (default: the file's)", **_LIST)
+    add("--test N", "Number of test rows (default: a quarter of the rows, up to 1,000)", type=int)
+    add("--pool N", f"Unlabelled rows to select from (default: {specs.InitSpec.pool})", type=int)
+    add("--encoding NAME", "Encoding of a text file, such as cp1252 (default: detected)")
+    add("--output_path -o PATH", "Folder or .yaml file to write (default: the current folder)")
+
+
+def _selector_descriptions() -> dict[str, str]:
+    from lm_eval_icl_select.selectors import SELECTORS
+
+    descriptions = {}
+    for name in SELECTORS:
+        try:
+            descriptions[name] = SELECTORS[name].description
+        except IclSelectError:
+            descriptions[name] = "(Failed to load. Use it in --tasks to see the error.)"
+    return descriptions
+
+
+def _listing(title: str, descriptions: Mapping[str, str]) -> str:
+    """Format names and their descriptions as one more section of the help."""
+    lines = (
+        textwrap.fill(f"  {name:<21} {text}", 100, subsequent_indent=" " * 24)
+        for name, text in descriptions.items()
     )
-    add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: detected)")
-    add("--output_path", "-o", metavar="PATH", help="a folder or a .yaml file (default: here)")
+    return "\n".join([f"\n{title}:", *lines, ""])
 
 
-def _add_metadata(add: Callable[..., object], help: str) -> None:
-    add("--metadata", nargs="+", action=KeyValueAction, metavar="KEY=VALUE", help=help)
-
-
-def _numbers(text: str) -> list[int]:
+def _integers(text: str) -> list[int]:
     try:
         return [int(part) for part in text.split(",")]
     except ValueError:
@@ -244,8 +248,8 @@ def _numbers(text: str) -> list[int]:
 
 
 def _fewshot_seed(text: str) -> int:
-    """lm-eval takes one seed, or four of which the last picks the examples."""
+    """Parse lm-eval's `--seed`: one seed, or four of which the last is the few-shot seed."""
     parts = text.split(",")
     if len(parts) not in (1, 4):
         raise argparse.ArgumentTypeError("give one seed, or use --seeds for several")
-    return _numbers(parts[-1])[0]
+    return _integers(parts[-1])[0]

@@ -1,4 +1,4 @@
-"""What the command shows of the log, and how its output is encoded."""
+"""Logging and output encoding for the command line."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from lm_eval_icl_select._util.workers import is_main_process
 
 @contextmanager
 def _escaping_unencodable_output() -> Iterator[None]:
-    """Print what the output's encoding lacks as an escape. On Windows, a file is not UTF-8."""
+    """Print a backslash escape for each character that stdout or stderr cannot encode.
+
+    On Windows, output that is redirected to a file is not UTF-8.
+    """
     streams = [
         (stream, stream.errors)
         for stream in (sys.stdout, sys.stderr)
@@ -33,7 +36,7 @@ def _escaping_unencodable_output() -> Iterator[None]:
 
 @contextmanager
 def showing_logs(model_args: Mapping[str, Any]) -> Iterator[None]:
-    """Show our lines and lm-eval's warnings, each once, and with no secret in them."""
+    """Print this package's log and lm-eval's warnings, each line once, with secrets masked."""
     shown: set[str] = set()
     stream = sys.stderr
 
@@ -42,20 +45,20 @@ def showing_logs(model_args: Mapping[str, Any]) -> Iterator[None]:
             from tqdm import tqdm
 
             line = redact(record.getMessage(), model_args)
-            # A comparison would say "using FILE" for each of its hundreds of evaluations.
+            # Skip lines meant for lm_eval: `compare` would say "using FILE" hundreds of times.
             if line not in shown and not getattr(record, "for_lm_eval", False):
                 shown.add(line)
                 tqdm.write(line, file=stream)
 
-    handler, harness = Handler(), logging.getLogger("lm_eval")
-    level, propagate = logger.level, harness.propagate
+    handler, lm_eval_logger = Handler(), logging.getLogger("lm_eval")
+    level, propagate = logger.level, lm_eval_logger.propagate
     logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
-    harness.addHandler(handler)
-    harness.propagate = False
+    lm_eval_logger.addHandler(handler)
+    lm_eval_logger.propagate = False
     try:
         with _escaping_unencodable_output():
             yield
     finally:
         logger.setLevel(level)
-        harness.removeHandler(handler)
-        harness.propagate = propagate
+        lm_eval_logger.removeHandler(handler)
+        lm_eval_logger.propagate = propagate

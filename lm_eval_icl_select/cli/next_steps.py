@@ -1,17 +1,11 @@
-"""Print the command to run next."""
+"""The `lm_eval` commands that `score`, `demo` and `export` print as the user's next step."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.core.shell import (
-    ModelSpec,
-    as_argument,
-    chat_flags,
-    command,
-    format_flags,
-)
+from lm_eval_icl_select.core.shell import ModelSpec, task_command
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.storage.score_file import StoredScores
 
@@ -19,47 +13,49 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.commands.export import Exported
 
 
-def show_evaluation(
+def show_evaluation_command(
     model: ModelSpec,
     spec: ScoreSpec,
-    written: Sequence[StoredScores],
-    passed_on: Mapping[str, object],
+    score_files: Sequence[StoredScores],
+    extra_flags: Mapping[str, object],
 ) -> None:
-    usable = [stored.scores for stored in written if stored.scores.is_usable]
-    tasks = list(dict.fromkeys(scores.made.part_of or scores.task for scores in usable))
+    """Print the command that evaluates the tasks of `score_files`, if any of them is usable."""
+    usable = [stored.scores for stored in score_files if stored.scores.is_usable]
+    tasks = dict.fromkeys(scores.made.part_of or scores.task for scores in usable)
     if not tasks:
         return
-    flags = {
-        "tasks": ",".join(tasks),
-        "include_path": spec.include_path,
-        "num_fewshot": spec.num_fewshot,
-        **chat_flags(spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction),
-        "metadata": as_argument(
-            {**({"icl_dir": spec.dir} if spec.dir else {}), **spec.task_metadata}
-        ),
-        "gen_kwargs": as_argument(spec.gen_kwargs or {}),
-        "confirm_run_unsafe_code": spec.confirm_run_unsafe_code,
-        **passed_on,
-    }
-    if model.model == "hf":
-        print("\nTo evaluate (--model hf-shared gives the same numbers sooner), run:")
-    else:
-        print("\nTo evaluate, run:")
-    print(command("lm_eval", model, flags))
+    line = task_command(
+        "lm_eval",
+        model,
+        ",".join(tasks),
+        {"num_fewshot": spec.num_fewshot, **extra_flags},
+        include_path=spec.include_path,
+        dir=spec.dir,
+        set_aside=spec.set_aside,
+        gen_kwargs=spec.gen_kwargs,
+        chat=spec,
+        unsafe_code=spec.confirm_run_unsafe_code,
+    )
+    hint = " (--model hf-shared gives the same numbers faster)" if model.model == "hf" else ""
+    print(f"\nTo evaluate the selected examples{hint}, run:\n{line}")
 
 
 def show_exported(exported: Exported, model: ModelSpec | None) -> None:
+    """Print the files that `export` wrote and, for a task, the command that evaluates it."""
     print(f"Wrote {', '.join(map(str, exported.files))}")
     if not exported.tasks:
         return
-    flags = {
-        "include_path": exported.files[0].parent,
-        "tasks": ",".join(exported.tasks),
-        **format_flags(exported.prompt_format),
-        "confirm_run_unsafe_code": exported.runs_unsafe_code,
-    }
     model = exported.model_spec or model
-    print("\nTo evaluate, with or without this package, run:")
+    print("\nTo evaluate the exported task, with or without this package installed, run:")
     if model is None:
-        print("  (No model was scored, so put yours in the place of MODEL.)")
-    print(command("lm_eval", model or ModelSpec.named("MODEL"), flags))
+        print("  (No model was scored, so replace MODEL with the name of yours.)")
+    line = task_command(
+        "lm_eval",
+        model or ModelSpec.named("MODEL"),
+        ",".join(exported.tasks),
+        {},
+        include_path=exported.files[0].parent,
+        chat=exported.prompt_format,
+        unsafe_code=exported.runs_unsafe_code,
+    )
+    print(line)

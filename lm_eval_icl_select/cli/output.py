@@ -1,84 +1,86 @@
-"""Print costs, leaderboards, studies and failures."""
+"""Terminal output for cost estimates, leaderboards, studies and failures."""
 
 from __future__ import annotations
 
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.analysis.leaderboard_tables import legend, text_tables
-from lm_eval_icl_select.analysis.study_tables import (
-    STUDY_LEGEND,
-    examples_table,
-    findings_table,
-    points_table,
-)
+from lm_eval_icl_select.analysis import leaderboard_tables, study_tables
+from lm_eval_icl_select.analysis.text import pluralize
 from lm_eval_icl_select.cli.terminal import new_table, show_notes, show_table, show_text_table
-from lm_eval_icl_select.commands.compare import Comparison
-from lm_eval_icl_select.commands.study import Study
-from lm_eval_icl_select.evaluation.comparison import Failure
-from lm_eval_icl_select.scoring.cost import Cost
+
+if TYPE_CHECKING:
+    from lm_eval_icl_select.commands.compare import Comparison
+    from lm_eval_icl_select.commands.study import Study
+    from lm_eval_icl_select.evaluation.comparison import Failure
+    from lm_eval_icl_select.scoring.cost import Cost
 
 _EXAMPLES_SHOWN = 10
-_MOST_POSITIONS_SHOWN = 8
+_MAX_POSITIONS_SHOWN = 8
 
 
 def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
-    table = new_table("Run", "To measure", "Done before", "Requests", "Tokens", "Estimated time")
+    """Print the table of `--dry_run`: the remaining cost of each run."""
+    table = new_table("Run", "Remaining", "Already done", "Requests", "Tokens", "Estimated time")
     for cost in costs:
-        left = cost.steps - cost.logged
-        plural = "" if left == 1 else "es" if cost.unit.endswith(("ch", "ss")) else "s"
-        table.add_row(
-            cost.run, f"{left:,} {cost.unit}{plural}", f"{cost.logged:,}", *_usage([cost])
-        )
+        remaining = pluralize(cost.steps - cost.logged, cost.unit)
+        table.add_row(cost.run, remaining, f"{cost.logged:,}", *_usage_cells([cost]))
     if len(costs) != 1:
-        table.add_row("Total", "", "", *_usage(costs))
+        table.add_row("Total", "", "", *_usage_cells(costs))
     show_table(table)
     if budget:
-        print(f"That is the cost with no budget. Scoring stops when it reaches --budget {budget}.")
+        print(f"This is the cost without a budget. Scoring will stop at --budget {budget}.")
     if any(cost.seconds is None for cost in costs):
-        print("The server was sent no request, so its time is unknown.")
+        print("The time is unknown because a dry run sends no requests to a server.")
     print("Estimated from a sample of the prompts. Nothing was written.")
 
 
-def _usage(costs: Sequence[Cost]) -> list[str]:
-    requests, tokens = sum(cost.requests for cost in costs), sum(cost.tokens for cost in costs)
-    times = [cost.seconds for cost in costs if cost.seconds is not None]
-    time = _time(sum(times)) if len(times) == len(costs) else "unknown"
-    return [f"{requests:,}", f"{tokens:,}", time]
-
-
 def show_comparison(comparison: Comparison) -> None:
+    """Print the leaderboard, its footnotes and the files that were written."""
     board = comparison.leaderboard
-    for table in text_tables(board):
+    for table in leaderboard_tables.text_tables(board):
         show_text_table(table)
     if board.rows:
-        show_notes(legend(board))
+        show_notes(leaderboard_tables.footnotes(board.rows, board.left_out))
         print(f"\nSaved as {', '.join(map(str, comparison.files))}")
     if comparison.report:
         print(f"Report: {comparison.report}")
 
 
 def show_study(study: Study) -> None:
-    show_text_table(points_table(study.data))
-    if study.data.findings:
-        show_text_table(findings_table(study.data))
-    if study.data.examples and study.data.num_fewshot[0] <= _MOST_POSITIONS_SHOWN:
-        show_text_table(examples_table(study.data, _EXAMPLES_SHOWN))
-    show_notes([*study.data.notes, STUDY_LEGEND])
+    """Print a study's tables, its footnotes and the files that were written."""
+    data = study.data
+    show_text_table(study_tables.points_table(data))
+    if data.findings:
+        show_text_table(study_tables.findings_table(data))
+    if data.examples and data.num_fewshot[0] <= _MAX_POSITIONS_SHOWN:
+        show_text_table(study_tables.examples_table(data, _EXAMPLES_SHOWN))
+    show_notes([*data.notes, *study_tables.footnotes([data])])
     print("\nSaved as", *study.files, sep="\n  ")
 
 
-def show_failures(failures: Sequence[Failure]) -> None:
+def show_failures(failures: Sequence[Failure]) -> int:
+    """Print each distinct error once, with the tasks that it stopped. Returns the exit code."""
     sys.stdout.flush()
     tasks_by_cause = defaultdict(list)
     for failure in failures:
         tasks_by_cause[failure.message].append(failure.where)
     for message, tasks in tasks_by_cause.items():
         print(f"\nError in {', '.join(tasks)}: {message}", file=sys.stderr)
+    return 1 if failures else 0
 
 
-def _time(seconds: float) -> str:
+def _usage_cells(costs: Sequence[Cost]) -> list[str]:
+    """Return the total requests, tokens and time of `costs`."""
+    requests, tokens = sum(cost.requests for cost in costs), sum(cost.tokens for cost in costs)
+    times = [cost.seconds for cost in costs if cost.seconds is not None]
+    time = _duration(sum(times)) if len(times) == len(costs) else "unknown"
+    return [f"{requests:,}", f"{tokens:,}", time]
+
+
+def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -1,16 +1,12 @@
-"""Print what a score file says."""
+"""The summary of a score file that `icl-select score` prints."""
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Iterable
-from itertools import count
-
 from rich.table import Table
 
-from lm_eval_icl_select.analysis.score_notes import coverage, stated_gain, warnings_about
+from lm_eval_icl_select.analysis.score_notes import describe_run, stated_gain, warnings_about
 from lm_eval_icl_select.analysis.text import printable
-from lm_eval_icl_select.cli.terminal import new_table, show_table
+from lm_eval_icl_select.cli.terminal import new_table, show_notes, show_table
 from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.score_file import ScoredExample, ScoreFile, StoredScores
@@ -19,58 +15,50 @@ _EXAMPLES_SHOWN = 5
 
 
 def show_scores(stored: StoredScores) -> None:
-    scores = stored.scores
-    print(f"\n{scores.task}, {scores.model}, k={scores.num_fewshot}: {coverage(scores)}")
-    for warning in warnings_about(scores):
-        print(f"  {warning}")
+    """Print what was measured, any warnings, and the selected or the best and worst examples."""
+    scores, k = stored.scores, stored.scores.num_fewshot
+    print(f"\n{scores.task}, {k}-shot, {scores.model}")
+    show_notes([*describe_run(scores), *warnings_about(scores)])
+    selected = scores.examples[:k]
     if scores.is_search:
-        show_table(_picks(scores, "Place", count(1)))
-        print(textwrap.fill(stated_gain(scores), 100))
+        rows = [([str(position)], example) for position, example in enumerate(selected, 1)]
+        show_table(_example_table(["Position"], rows))
+        show_notes([stated_gain(scores)])
     else:
         for name, value in scores.diagnostics.items():
             shown = "none" if value is None else f"{value:.3g}"
-            print(f"  {name.replace('_', ' ').capitalize()}: {shown}")
-        if any(one.answer is None for one in scores.examples[: scores.num_fewshot]):
-            print(f"\nLabel these {scores.num_fewshot} rows, and any others as a test set:")
-            show_table(_picks(scores, "Where", (one.place or "" for one in scores.examples)))
+            print(f"{name.replace('_', ' ').capitalize()}: {shown}")
+        if any(example.answer is None for example in selected):
+            print(f"\nLabel these {k} rows. To get a test set, label some other rows too:")
+            rows = [([example.place or ""], example) for example in selected]
+            show_table(_example_table(["Location"], rows))
         elif scores.made.scored:
             show_table(_best_and_worst(scores))
     print(f"Scores: {stored.path}")
 
 
-def _picks(scores: ScoreFile, header: str, places: Iterable[object]) -> Table:
-    table = _text_table(header)
-    for place, example in zip(places, scores.examples[: scores.num_fewshot], strict=False):
-        table.add_row(str(place), printable(example.answer or ""), printable(example.text))
-    return table
-
-
-def _text_table(*headers: str) -> Table:
+def _example_table(headers: list[str], rows: list[tuple[list[str], ScoredExample]]) -> Table:
+    """Return a table with the given cells first, and then each example's answer and text."""
     table = new_table(*headers, "Answer", "Text")
     table.expand = True
     table.columns[-1].ratio = 1
     table.columns[-2].max_width = 16
+    for cells, example in rows:
+        table.add_row(*cells, printable(example.answer or ""), printable(example.text))
     return table
 
 
 def _best_and_worst(scores: ScoreFile) -> Table:
     best_first = ranked(scores.examples, SELECTORS[scores.selector].higher_is_better)
     scored = best_first[: scores.made.scored]
-    half = min(_EXAMPLES_SHOWN, (len(scored) + 1) // 2)
-    pluralize = ["Error", "Count"] if scores.made.subsets else []
-    table = _text_table("", str(scores.score_name).capitalize(), *pluralize)
-
-    def cells(example: ScoredExample) -> list[str]:
-        error = "" if example.stderr is None else f"±{example.stderr:.3f}"
-        extra = [error, str(example.count)] if pluralize else []
-        return [
-            f"{example.score:.4f}",
-            *extra,
-            printable(example.answer or ""),
-            printable(example.text),
-        ]
-
-    for title, examples in (("Best", scored[:half]), ("Worst", scored[half:][::-1][:half])):
-        for place, example in enumerate(examples):
-            table.add_row("" if place else title, *cells(example))
-    return table
+    count = min(_EXAMPLES_SHOWN, (len(scored) + 1) // 2)
+    rows = []
+    for title, examples in (("Best", scored[:count]), ("Worst", scored[count:][::-1][:count])):
+        for index, example in enumerate(examples):
+            cells = [title if index == 0 else "", f"{example.score:.4f}"]
+            if scores.made.subsets:
+                stderr = "" if example.stderr is None else f"±{example.stderr:.3f}"
+                cells += [stderr, str(example.count)]
+            rows.append((cells, example))
+    subset_headers = ["Stderr", "Prompts"] if scores.made.subsets else []
+    return _example_table(["", str(scores.score_name).capitalize(), *subset_headers], rows)

@@ -1,4 +1,4 @@
-"""Tables in which users' data is only ever text."""
+"""Terminal tables and notes. They never interpret users' data as markup or control codes."""
 
 from __future__ import annotations
 
@@ -13,20 +13,23 @@ from lm_eval_icl_select.analysis.text import TextTable, printable
 
 
 def new_table(*headers: str) -> Table:
+    """Return an empty table whose cells do not wrap."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for header in headers:
         table.add_column(header, no_wrap=True)
     return table
 
 
-def show_table(table: Table) -> None:
+def show_table(table: Table, min_width: int = 0) -> None:
+    """Print a table at the width of the terminal, or at 100 columns if there is none."""
     # The cells hold users' data, where `[red]` and `:smile:` are only text.
     console = Console(markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else 100
+    console.width = max(console.width if console.is_terminal else 100, min_width)
     console.print(table)
 
 
 def show_text_table(text: TextTable) -> None:
+    """Print a titled table. Text columns wrap, and numbers are right-aligned."""
     if text.title:
         print(f"\n{printable(text.title)}")
     table = new_table(*map(printable, text.headers))
@@ -36,9 +39,12 @@ def show_text_table(text: TextTable) -> None:
         column.no_wrap, column.overflow = False, "fold"
     for row in text.rows:
         table.add_row(*map(printable, row))
-    show_table(table)
+    # A table that is too wide for the terminal is better than one with its numbers cut off.
+    columns = zip(text.headers, *text.rows, strict=True)
+    show_table(table, min_width=sum(min(max(map(len, cells)), 20) + 2 for cells in columns))
 
 
 def show_notes(notes: Iterable[str]) -> None:
+    """Print each note as a paragraph with a hanging indent."""
     for note in notes:
         print(textwrap.fill(printable(note), 100, subsequent_indent="  "))

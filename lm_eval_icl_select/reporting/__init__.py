@@ -1,1 +1,1 @@
-"""The HTML report, and figures for a paper. It reads stored files, and needs no model."""
+"""The HTML report and its figures. They are built from stored files, and need no model."""

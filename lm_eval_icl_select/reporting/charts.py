@@ -1,4 +1,4 @@
-"""The four kinds of figure, drawn for the page and for a paper alike."""
+"""The four kinds of chart, drawn with Matplotlib for the report and as SVG or PDF files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +19,7 @@ from lm_eval_icl_select.analysis.text import printable, short_count
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Okabe and Ito's colours. Each has a marker too, for those who cannot tell them apart.
+# The Okabe-Ito palette. Each series also gets its own marker, for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^DvP<X>*h"
 _GREY = "#666666"
@@ -43,30 +43,36 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure that has not been drawn yet. `render` draws it."""
+
     name: str
-    """For its file."""
+    """The stem of the figure's file name."""
     description: str
+    """The image's alternative text."""
     draw: Callable[[Axes], None]
     height: float = _HEIGHT
-    """In inches, without the legend."""
+    """The height in inches, without the legend."""
 
 
 class ChartPoint(NamedTuple):
+    """One plotted value with its interval."""
+
     series: str
     level: str
-    """Empty for a baseline, which is drawn as a line across all levels."""
+    """The category on the axis. Empty for a baseline, which is a line across all levels."""
     value: float
     interval: Sequence[float]
     x: float | None = None
 
 
 def render(chart: Chart, format: str) -> bytes:
-    # Here, so that only what draws pays for loading it.
+    """Draw the chart, and return the content of an `svg` or `pdf` file."""
+    # Imported here, so that commands which draw nothing do not wait for Matplotlib.
     from matplotlib import style
     from matplotlib.figure import Figure
 
     with style.context(["default", _STYLE]), warnings.catch_warnings():
-        # In an SVG, the viewer's own fonts supply them.
+        # In an SVG, the viewer's fonts supply the missing glyphs.
         warnings.filterwarnings("ignore" if format == "svg" else "once", "Glyph .* missing")
         figure = Figure(figsize=(_WIDTH, chart.height), layout="constrained")
         chart.draw(axes := figure.add_subplot())
@@ -84,22 +90,21 @@ def render(chart: Chart, format: str) -> bytes:
 def interval_chart(
     name: str, points: Sequence[ChartPoint], value_name: str, level_name: str
 ) -> Chart:
-    """A line for each level, from the top, or for an even sample of very many."""
+    """Return a dot plot with intervals, one row for each level. Very many levels are subsampled."""
     all_levels = list(dict.fromkeys(point.level for point in points if point.level))
     levels = all_levels[:: max(math.ceil(len(all_levels) / _MAX_LEVELS), 1)]
-    level_name += f" ({len(levels)} of {len(all_levels):,})" * (levels != all_levels)
+    if levels != all_levels:
+        level_name += f" ({len(levels)} of {len(all_levels):,})"
     labels = [_wrapped(level, 24) for level in levels]
-    all_series = _by_series([point for point in points if point.level in levels])
+    all_series = _styled_series([point for point in points if point.level in levels])
 
     def draw(axes: Axes) -> None:
-        for number, (series_points, style) in enumerate(
-            zip(all_series, _styles(all_series), strict=True)
-        ):
-            shift = 0.7 * ((number + 0.5) / len(all_series) - 0.5)
-            positions = [levels.index(point.level) + shift for point in series_points]
-            lows, highs = np.transpose([point.interval for point in series_points])
+        for index, (series, style) in enumerate(all_series):
+            shift = 0.7 * ((index + 0.5) / len(all_series) - 0.5)
+            positions = [levels.index(point.level) + shift for point in series]
+            lows, highs = np.transpose([point.interval for point in series])
             axes.hlines(positions, lows, highs, style["color"])
-            axes.plot([point.value for point in series_points], positions, linestyle="", **style)
+            axes.plot([point.value for point in series], positions, linestyle="", **style)
         for baseline in (point for point in points if not point.level):
             axes.axvline(baseline.value, color=_GREY, linestyle="--", label=baseline.series)
             axes.axvspan(*baseline.interval, color=_GREY, alpha=0.1, linewidth=0)
@@ -115,26 +120,24 @@ def interval_chart(
 
 
 def line_chart(name: str, points: Sequence[ChartPoint], value_name: str, x_name: str) -> Chart:
-    """Over a logarithmic axis. A series with no `x` is a level line."""
-    all_series = _by_series(points)
+    """Return a line chart with a logarithmic x axis. A series with no `x` is a horizontal line."""
+    all_series = _styled_series(points)
 
     def draw(axes: Axes) -> None:
-        for number, (series_points, style) in enumerate(
-            zip(all_series, _styles(all_series), strict=True)
-        ):
-            if series_points[0].x is None:
+        for index, (series, style) in enumerate(all_series):
+            if series[0].x is None:
                 axes.axhline(
-                    series_points[-1].value,
+                    series[-1].value,
                     linestyle="--",
                     color=style["color"],
                     label=style["label"],
                 )
                 continue
-            shift = 1.03 ** (number - (len(all_series) - 1) / 2)
-            xs = [shift * (point.x or 0) for point in series_points]
-            lows, highs = np.transpose([point.interval for point in series_points])
+            shift = 1.03 ** (index - (len(all_series) - 1) / 2)
+            xs = [shift * (point.x or 0) for point in series]
+            lows, highs = np.transpose([point.interval for point in series])
             axes.vlines(xs, lows, highs, style["color"], alpha=0.45)
-            axes.plot(xs, [point.value for point in series_points], **style)
+            axes.plot(xs, [point.value for point in series], **style)
         _log_axis(axes, [point.x for point in points if point.x])
         axes.set(xlabel=x_name, ylabel=_wrapped(value_name, 32))
         axes.grid(axis="y")
@@ -145,17 +148,17 @@ def line_chart(name: str, points: Sequence[ChartPoint], value_name: str, x_name:
 def scatter_chart(
     name: str, xs: ArrayLike, ys: ArrayLike, x_name: str, y_name: str, is_log: bool = False
 ) -> Chart:
-    """With the least-squares line."""
+    """Return a scatter plot with its least-squares line."""
     x, y = np.asarray(xs), np.asarray(ys)
 
     def draw(axes: Axes) -> None:
         is_dense = len(x) > _MAX_VECTOR_POINTS
         size, alpha = (2, 0.25) if is_dense else (4, 0.6)
         axes.plot(x, y, "o", c=_COLOURS[0], ms=size, mew=0, alpha=alpha, rasterized=is_dense)
-        along = np.log(x) if is_log else x
-        if np.ptp(along) > 1e-9:
-            line = np.polynomial.Polynomial.fit(along, y, 1)
-            axes.plot([x.min(), x.max()], line(np.array([along.min(), along.max()])), c=_COLOURS[1])
+        fit_x = np.log(x) if is_log else x
+        if np.ptp(fit_x) > 1e-9:
+            line = np.polynomial.Polynomial.fit(fit_x, y, 1)
+            axes.plot([x.min(), x.max()], line(np.array([fit_x.min(), fit_x.max()])), c=_COLOURS[1])
         if is_log:
             _log_axis(axes, [x.min(), x.max()], ticks_at_values=False)
         else:
@@ -166,7 +169,7 @@ def scatter_chart(
 
 
 def histogram(name: str, values: ArrayLike, x_name: str, noise: float | None) -> Chart:
-    """With the bell that a standard deviation of `noise` around zero would give."""
+    """Return a histogram, overlaid with the normal curve N(0, noise²) if `noise` is given."""
     scores = np.asarray(values)
 
     def draw(axes: Axes) -> None:
@@ -182,23 +185,21 @@ def histogram(name: str, values: ArrayLike, x_name: str, noise: float | None) ->
         axes.locator_params("x", nbins=5)
         axes.locator_params("y", integer=True)
 
-    return Chart(name, f"Histogram of {x_name.lower()}", draw, _HEIGHT - 0.2 * bool(noise))
+    return Chart(name, f"Histogram of {x_name.lower()}", draw, _HEIGHT - 0.2 if noise else _HEIGHT)
 
 
-def _by_series(points: Sequence[ChartPoint]) -> list[list[ChartPoint]]:
-    names = dict.fromkeys(point.series for point in points)
-    return [[point for point in points if point.series == name] for name in names]
-
-
-def _styles(series: Sequence[Sequence[ChartPoint]]) -> Iterator[dict[str, Any]]:
-    colours = cycle(_COLOURS)
-    for series_points, marker in zip(series, cycle(_MARKERS), strict=False):
-        colour = _GREY if series_points[0].series == "random" else next(colours)
-        yield {"color": colour, "marker": marker, "markersize": 5, "label": series_points[0].series}
+def _styled_series(points: Sequence[ChartPoint]) -> list[tuple[list[ChartPoint], dict[str, Any]]]:
+    """Group the points by series, and give each series its Matplotlib style."""
+    colours, markers, styled = cycle(_COLOURS), cycle(_MARKERS), []
+    for name in dict.fromkeys(point.series for point in points):
+        colour = _GREY if name == "random" else next(colours)
+        style = {"color": colour, "marker": next(markers), "markersize": 5, "label": name}
+        styled.append(([point for point in points if point.series == name], style))
+    return styled
 
 
 def _log_axis(axes: Axes, values: Sequence[float], ticks_at_values: bool = True) -> None:
-    """With plain numbers, since powers of ten would need the math text that is turned off."""
+    """Make the x axis logarithmic, with plain tick labels because math text is turned off."""
     from matplotlib.ticker import LogLocator
 
     axes.set_xscale("log")
@@ -214,5 +215,6 @@ def _log_axis(axes: Axes, values: Sequence[float], ticks_at_values: bool = True)
 
 
 def _wrapped(text: str, width: int) -> str:
+    """Wrap a label to at most two lines."""
     lines = textwrap.wrap(printable(text), width)
-    return "\n".join(lines[:2]) + "…" * (len(lines) > 2)
+    return "\n".join(lines[:2]) + ("…" if len(lines) > 2 else "")

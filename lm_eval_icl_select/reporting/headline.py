@@ -1,4 +1,4 @@
-"""The answer that the page opens with, and the leaderboard behind it."""
+"""The headline result that opens each chapter, and the leaderboard section that supports it."""
 
 from __future__ import annotations
 
@@ -6,148 +6,141 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, RankedResult
-from lm_eval_icl_select.analysis.leaderboard_tables import legend, selector_table
+from lm_eval_icl_select.analysis.leaderboard_tables import footnotes, selector_table
 from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import stated_gain, warnings_about
-from lm_eval_icl_select.analysis.text import Scale, pluralize, verdict
+from lm_eval_icl_select.analysis.text import Scale, join_nonempty, pluralize, significance
 from lm_eval_icl_select.reporting.charts import ChartPoint, interval_chart
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
 _VERDICTS = {
-    "yes": "The difference stands after correcting for its table's comparisons.",
+    "yes": "The difference is significant after correcting for multiple comparisons.",
     "prompt only": "This prompt differs from the average random one, but so might a lucky draw.",
-    "no": "After correcting for its table's comparisons, that could be chance.",
+    "no": "After correcting for multiple comparisons, the difference could be chance.",
     "untested": "With one seed, the difference cannot be tested.",
 }
-
-
-_NO_PROMPT = "No prompt is stored for it. icl-select export writes it as a task."
+_NO_PROMPT = "No prompt is stored for this selection. icl-select export can write it as a task."
+# The order is fixed, so that scoring one more selector for the report keeps the headline.
 _PREFERRED = ("search", "best_set", "datamodel", "influence", "cbs_maxig", "maxig", "one_shot")
 
 
-def answer(results: TaskResults) -> Panel:
+def headline_panel(results: TaskResults) -> Panel:
+    """Return the best tested selector, or else an untested selection, or else how to get one."""
     for table in results.tables:
-        if panel := _best_of(results, table):
+        if panel := _best_selector_panel(results, table):
             return panel
-    files = [one for one in results.current if one.is_usable and not is_negative(one.selector)]
-    if scores := min(files, key=_place_in_preference, default=None):
-        return _unevaluated(results, scores)
-    text = ["This finds a prompt, and tests it against random examples:"]
-    return Panel(
-        "No prompt has been picked yet", text, command=results.command("compare", "search")
-    )
+    files = [file for file in results.current if file.is_usable and not is_negative(file.selector)]
+    if files:
+        return _untested_panel(results, min(files, key=_preference_index))
+    text = ["To search for a prompt and test it against random examples, run:"]
+    return Panel("No examples are selected yet", text, command=results.command("compare", "search"))
 
 
-def leaderboard(results: TaskResults) -> Section | None:
+def leaderboard_section(results: TaskResults, left_out: int) -> Section | None:
+    """Return each table with its chart and best selector. `left_out` counts hidden results."""
     if not results.tables:
         return None
-    panels: list[Panel] = []
-    is_first = True
+    panels, is_headline = [], True
     for table in results.tables:
-        panels.append(_board(table, [] if panels else legend(results.directory.board)))
-        if best := _best_of(results, table):
-            panels += [] if is_first else [replace(best, is_wide=True)]
-            is_first = False
-    return Section("Leaderboard", panels=panels)
+        panels.append(_table_panel([row for row, _ in table]))
+        if best := _best_selector_panel(results, table):
+            if not is_headline:  # The first one already opens the chapter.
+                panels.append(replace(best, is_wide=True))
+            is_headline = False
+    return Section("Leaderboard", panels=panels, notes=footnotes([], left_out))
 
 
-def _board(table: Sequence[RankedResult], notes: Sequence[str]) -> Panel:
-    rows = [one.row for one in table]
-    first, text = rows[0], selector_table(rows)
+def _table_panel(rows: Sequence[LeaderboardRow]) -> Panel:
+    first, table, points = rows[0], selector_table(rows), []
     factor, name = Scale(first.is_share_right).factor, heading(first.metric, first.higher_is_better)
-    marks = [
-        ChartPoint(
-            "selector", row.selector, factor * row.mean, [factor * end for end in row.interval]
-        )
-        for row in rows
-    ]
-    marks += [mark._replace(series="random", level="") for mark in marks if mark.level == "random"]
+    for row in rows:
+        value, interval = factor * row.mean, [factor * bound for bound in row.interval]
+        points.append(ChartPoint("selector", row.selector, value, interval))
+        if row.selector == "random":
+            points.append(ChartPoint("random", "", value, interval))
     value_name = f"Test {name.lower()} (%)" if first.is_share_right else name
-    chart = interval_chart(f"leaderboard-k{first.num_fewshot}", marks, value_name, "Selector")
-    title = text.title.removeprefix(f"{first.model}, {first.template}, ")
-    return Panel(title, notes, chart, below=text, is_wide=True)
+    chart = interval_chart(f"leaderboard-k{first.num_fewshot}", points, value_name, "Selector")
+    title = table.title.removeprefix(f"{first.model}, {first.template}, ")
+    return Panel(title, footnotes(rows), chart, below=table, is_wide=True)
 
 
-def _best_of(results: TaskResults, table: Sequence[RankedResult]) -> Panel | None:
-    rivals = [one for one in table if one.row.difference is not None]
-    rivals = [one for one in rivals if not is_negative(one.row.selector)]
-    if not rivals:
+def _best_selector_panel(results: TaskResults, table: Sequence[RankedResult]) -> Panel | None:
+    """Describe the best selector that significantly beats random, or else the top scorer."""
+    compared = [ranked for ranked in table if ranked.row.difference is not None]
+    candidates = [ranked for ranked in compared if not is_negative(ranked.row.selector)]
+    if not candidates:
         return None
-    row, result = next((rival for rival in rivals if rival.row.beats_random), rivals[0])
+    row, result = next((ranked for ranked in candidates if ranked.row.beats_random), candidates[0])
     evaluations = [result.evaluations[seed] for seed in result.seeds]
-    text = [f"{_figures(row)} {_VERDICTS[verdict(row.p_value, row.prompt_p_value)]}"]
-    if row is not rivals[0].row:
-        text.append(f"{rivals[0].row.selector} scored higher, but its gain could be chance.")
-    elif len(rivals) > 1:
-        text[0] += f" As the best of {len(rivals)} on these rows, its figure may be a little high."
-    if is_negative((highest := table[0].row).selector) and highest.merit > row.merit:
-        text.append(f"{highest.selector}, which is meant to pick badly, scored higher still.")
+    text = [f"{_describe_means(row)} {_VERDICTS[significance(row)]}"]
+    if row is not candidates[0].row:
+        text.append(f"{candidates[0].row.selector} scored higher, but its gain could be chance.")
+    elif len(candidates) > 1:
+        text[0] += f" As the best of {len(candidates)} selectors, its result may be optimistic."
+    if is_negative((top := table[0].row).selector) and top.merit > row.merit:
+        text.append(f"{top.selector}, which is meant to pick badly, scored even higher.")
     if row.one_label:
-        text.append("It answers nearly every row with one label, so it may not do the task at all.")
+        text.append("Predictions collapsed to one label, so the model may not be doing the task.")
     if row.shortened_prompts:
         text.append(
             f"{row.shortened_prompts} of {row.test_rows} test prompts lost examples to fit the "
-            f"model's window, and hold fewer than {row.num_fewshot}."
+            f"model's context window, and have fewer than {row.num_fewshot}."
         )
-    if results.scores and not all(results.is_current(one.scores) for one in evaluations):
-        text.append(f"{row.task} now uses another prompt. Run compare with no sizes to test that.")
-    first = evaluations[0]
-    if first.prompt is None:
+    if results.scores and any(run.scores not in results.current_hashes for run in evaluations):
+        text.append(f"{row.task} now uses another prompt. Run compare with no scoring flags.")
+    prompt, seed = evaluations[0].prompt, result.seeds[0]
+    if prompt is None:
         text.append(_NO_PROMPT)
-    elif len({one.prompt for one in evaluations}) > 1:
-        text.append(
-            f"The prompt differs by seed. This is that of seed {result.seeds[0]}, which scored "
-            f"{Scale(row.is_share_right).number(row.by_seed[result.seeds[0]])}."
-        )
+    elif any(run.prompt != prompt for run in evaluations):
+        score = Scale(row.is_share_right).number(row.by_seed[seed])
+        text.append(f"The prompt differs by seed. This one is from seed {seed} and scored {score}.")
     if row.metric == "acc_calibrated":
-        text.append("The figures are calibrated, which the prompt alone does not reproduce.")
-    return Panel(_headline(row, table), text, prompt=first.prompt)
+        text.append("These results use calibration, so the prompt alone will not reproduce them.")
+    return Panel(_title(row, table), text, prompt=prompt)
 
 
-def _headline(row: LeaderboardRow, table: Sequence[RankedResult]) -> str:
+def _title(row: LeaderboardRow, table: Sequence[RankedResult]) -> str:
+    """Return the headline. It calls a selector best only if its gain is significant."""
     assert row.difference is not None and row.difference_interval
-    scale = Scale(row.is_share_right)
-    unit = " points" if row.is_share_right else ""
-    figures = (
-        f"{scale.number(row.difference, '+')}{unit} against random "
-        f"(95% interval {scale.interval(row.difference_interval, '+')})"
-    )
+    scale, unit = Scale(row.is_share_right), " points" if row.is_share_right else ""
+    gain, interval = scale.number(row.difference, "+"), scale.interval(row.difference_interval, "+")
+    summary = f"{row.selector}, {gain}{unit} vs random (95% CI {interval})"
     if row.beats_random:
-        return f"Best: {row.selector}, {figures}"
-    closest = f"Closest: {row.selector}, {figures}"
-    if any(standing.row.beats_random for standing in table):
-        return f"Only a selector that is meant to pick badly beat random. {closest}"
+        return f"Best: {summary}"
+    if any(ranked.row.beats_random for ranked in table):
+        return f"Only a selector that is meant to pick badly beat random. Closest: {summary}"
     if (row.difference if row.higher_is_better else -row.difference) > 0:
-        return f"Nothing beat random by more than chance. {closest}"
-    return f"Nothing beat random. {closest}"
+        return f"Nothing beat random by more than chance. Closest: {summary}"
+    return f"Nothing beat random. Closest: {summary}"
 
 
-def _figures(row: LeaderboardRow) -> str:
+def _describe_means(row: LeaderboardRow) -> str:
     scale, unit = Scale(row.is_share_right), "%" if row.is_share_right else ""
-    own, random = (scale.number(row.mean - one) + unit for one in (0, row.difference or 0))
-    setting = ", ".join(filter(None, [f"k={row.num_fewshot}", row.variant]))
-    return (
-        f"{heading(row.metric, row.higher_is_better)} {own} against {random}, at {setting}, on "
-        f"{pluralize(row.test_rows, 'test row')} and {pluralize(len(row.by_seed), 'seed')}."
-    )
+    selected, random = scale.number(row.mean), scale.number(row.mean - (row.difference or 0))
+    sizes = pluralize(row.test_rows, "test row"), pluralize(len(row.by_seed), "seed")
+    setting = join_nonempty(f"{row.num_fewshot}-shot", row.variant, *sizes)
+    metric = heading(row.metric, row.higher_is_better)
+    return f"{metric}: selected {selected}{unit}, random {random}{unit} ({setting})."
 
 
-def _place_in_preference(scores: ScoreFile) -> int:
-    """Fixed, so that scoring one more selector for the report does not change its answer."""
+def _preference_index(scores: ScoreFile) -> int:
     return _PREFERRED.index(scores.selector) if scores.selector in _PREFERRED else len(_PREFERRED)
 
 
-def _unevaluated(results: TaskResults, scores: ScoreFile) -> Panel:
-    is_search, picks = scores.is_search, scores.examples[: scores.num_fewshot]
-    text = [*([stated_gain(scores)] if is_search else []), *warnings_about(scores)]
-    if bare := [one.place or repr(one.text[:60]) for one in picks if one.answer is None]:
-        text.append(f"These need a label, as do some others for a test set: {'; '.join(bare)}.")
+def _untested_panel(results: TaskResults, scores: ScoreFile) -> Panel:
+    """Describe a selection that has not been evaluated on the test rows."""
+    selected, text = scores.examples[: scores.num_fewshot], warnings_about(scores)
+    if scores.is_search:
+        text.insert(0, stated_gain(scores))
+    if unlabelled := [example for example in selected if example.answer is None]:
+        rows = "; ".join(example.place or repr(example.text[:60]) for example in unlabelled)
+        text.append(f"Label these rows, and some others to use as a test set: {rows}.")
     elif scores.prompt is None:
         text.append(_NO_PROMPT)
-    text.append("To test it against random examples on the test rows, run:")
-    title = f"{scores.selector} has picked {pluralize(len(picks), 'example')}"
+    text.append("To test this selection against random examples on the test rows, run:")
+    title = f"{scores.selector} has selected {pluralize(len(selected), 'example')}"
     command = results.command("compare", scores.selector, scores)
     return Panel(title, text, prompt=scores.prompt, command=command)

@@ -1,9 +1,8 @@
-"""Whether models agree on the best and the worst examples."""
+"""The report's panel on whether different models agree on the best and the worst examples."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from lm_eval_icl_select.analysis.overlap import Overlap, top_overlap
 from lm_eval_icl_select.analysis.text import TextTable
@@ -13,83 +12,71 @@ from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.selectors import SELECTORS
 
 _TITLE = "Overlap with other models"
-# Similarity is left out, since no model changes it.
+# Similarity is left out, because it does not depend on the model.
 _METHODS = ("influence", "datamodel", "one_shot", "cbs_maxig", "maxig", "perplexity")
-_HALVES = "influence, by halves"
+_SPLIT_HALF = "split-half influence"
+_HEADERS = ("Model", "Quintile", "Score", "Shared", "By chance", "p")
+_EXPLANATION = (
+    "How many examples in this model's best or worst quintile are also in the other model's. p is "
+    "the probability of at least that many if the two models' scores were unrelated."
+)
+_SPLIT_HALF_NOTE = (
+    "Split-half: both models were measured on the same subsets, and so share sampling noise. Each "
+    "model's influences therefore come from a different half, which understates their agreement."
+)
 
 
-class _Found(NamedTuple):
-    model: str
-    end: str
-    measure: str
-    overlap: Overlap
-
-
-def overlap(results: TaskResults) -> Panel:
-    rivals = (
-        x
-        for x in results.directory.all_results
-        if x is not results and x.template == results.template
-    )
-    found = [one for other in rivals for one in _between(results, other)]
-    if not found:
-        like = results.newest(*_METHODS)
-        command = results.command("score", like.method if like else "influence", like)
-        text = ["This needs two models' scores for one pool, and their run logs. Run it for each:"]
-        return Panel(_TITLE, text, command=command)
-    text = [
-        "How many of this model's best and worst fifth are in the other's too. p is the chance of "
-        "so many or more if the two were unrelated."
-    ]
-    if any(one.measure == _HALVES for one in found):
-        text.append(
-            "By halves: the models met the same subsets, and so the same luck. Each is judged on "
-            "another half of them, which understates how far they agree."
-        )
-    marks = [mark for one in found for mark in _marks(one)]
-    chart = interval_chart("overlap", marks, "Examples in common (%)", "Fifth and model")
-    headers = "Model", "Fifth", "By", "Shared", "Chance", "p"
-    return Panel(
-        _TITLE, text, chart, [TextTable("", headers, [*map(_cells, found)], 3)], is_wide=True
-    )
-
-
-def _between(results: TaskResults, other: TaskResults) -> Iterator[_Found]:
-    """By the first method that both have for one pool."""
-    for method in _METHODS:
-        own, direction = results.newest(method), 1 if SELECTORS[method].higher_is_better else -1
-        files = [one for one in other.current if one.method == method]
-        if not (own and files):
+def overlap_panel(results: TaskResults, all_models: Sequence[TaskResults]) -> Panel:
+    """Compare `results` with each other model in `all_models`, which share its template."""
+    rows = []
+    points: list[ChartPoint] = []
+    for other in all_models:
+        if other is results:
             continue
-        theirs = max(files, key=lambda one: one.setting == own.setting)
-        first, second = own.by_id, theirs.by_id
-        measure = method if own.setting == theirs.setting else f"{method} at {theirs.setting}"
-        draws = [(one.num_fewshot, one.made.score_seed) for one in (own, theirs)]
-        if own.made.subsets and own.num_fewshot > 1 and draws[0] == draws[1]:
-            first, second = results.check_of(own).half(0), other.check_of(theirs).half(1)
-            measure = _HALVES
-        for end, sign in (("best", direction), ("worst", -direction)):
-            signed = ({id: sign * score for id, score in one.items()} for one in (first, second))
-            if (result := top_overlap(*signed)) is None:
-                break
-            yield _Found(other.model, end, measure, result)
+        for quintile, score_name, overlap in _overlaps(results, other):
+            counts = f"{overlap.shared} of {overlap.size}", f"{overlap.chance:.1f}"
+            rows.append((other.model, quintile, score_name, *counts, f"{overlap.p_value:.2g}"))
+            points += _chart_points(overlap, f"{quintile}, {other.model}")
+    if not rows:
+        scores = results.newest(*_METHODS)
+        command = results.command("score", scores.method if scores else "influence", scores)
+        text = ["This needs scores and run logs from two models on one pool. For each model, run:"]
+        return Panel(_TITLE, text, command=command)
+    text = [_EXPLANATION]
+    if any(_SPLIT_HALF in row for row in rows):
+        text.append(_SPLIT_HALF_NOTE)
+    chart = interval_chart("overlap", points, "Examples in common (%)", "Quintile and model")
+    return Panel(_TITLE, text, chart, [TextTable("", _HEADERS, rows, 3)], is_wide=True)
+
+
+def _overlaps(results: TaskResults, other: TaskResults) -> Iterator[tuple[str, str, Overlap]]:
+    """Yield the quintile, the score's name and the overlap, for the best and the worst quintile.
+
+    The score is that of the first method which both models have for the same pool.
+    """
+    for method in _METHODS:
+        ours, direction = results.newest(method), 1 if SELECTORS[method].higher_is_better else -1
+        files = [file for file in other.current if file.method == method]
+        if not (ours and files):
+            continue
+        theirs = max(files, key=lambda file: file.setting == ours.setting)
+        both = [ours.by_id, theirs.by_id]
+        score_name = method if ours.setting == theirs.setting else f"{method} at {theirs.setting}"
+        draws = {(file.num_fewshot, file.made.score_seed) for file in (ours, theirs)}
+        if ours.made.subsets and ours.num_fewshot > 1 and len(draws) == 1:
+            even = results.noise_check(ours).half_influences(0)
+            both, score_name = [even, other.noise_check(theirs).half_influences(1)], _SPLIT_HALF
+        for quintile, sign in (("best", direction), ("worst", -direction)):
+            signed = ({id: sign * score for id, score in by_id.items()} for by_id in both)
+            if (overlap := top_overlap(*signed)) is None:
+                break  # The pools differ, so try the next method.
+            yield quintile, score_name, overlap
         else:
             return
 
 
-def _marks(found: _Found) -> list[ChartPoint]:
-    result, level = found.overlap, f"{found.end}, {found.model}"
-    shared, chance, *span = (
-        100 * count / result.size
-        for count in (result.shared, result.chance, *result.chance_interval)
-    )
-    return [
-        ChartPoint("shared", level, shared, [shared] * 2),
-        ChartPoint("by chance", level, chance, span),
-    ]
-
-
-def _cells(found: _Found) -> tuple[str, ...]:
-    result = found.overlap
-    figures = f"{result.shared} of {result.size}", f"{result.chance:.1f}", f"{result.p_value:.2g}"
-    return found.model, found.end, found.measure, *figures
+def _chart_points(overlap: Overlap, level: str) -> Iterator[ChartPoint]:
+    counts = overlap.shared, overlap.chance, *overlap.chance_interval
+    shared, chance, *interval = (100 * count / overlap.size for count in counts)
+    yield ChartPoint("shared", level, shared, [shared, shared])
+    yield ChartPoint("by chance", level, chance, interval)

@@ -1,70 +1,80 @@
-"""Put the sections in order, and fill in the page."""
+"""The report's HTML page: the order of its sections, and the rendering of its template."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.resources import files
+from typing import NamedTuple
 
 import jinja2
+from tqdm import tqdm
 
 from lm_eval_icl_select.analysis.leaderboard_tables import rank_tables
-from lm_eval_icl_select.reporting.bias import template_bias
+from lm_eval_icl_select.reporting.bias import template_bias_panel
 from lm_eval_icl_select.reporting.charts import Chart, render
-from lm_eval_icl_select.reporting.correlations import traits
-from lm_eval_icl_select.reporting.example_table import examples
-from lm_eval_icl_select.reporting.headline import answer, leaderboard
-from lm_eval_icl_select.reporting.overlap import overlap
+from lm_eval_icl_select.reporting.correlations import correlations_section
+from lm_eval_icl_select.reporting.example_table import examples_section
+from lm_eval_icl_select.reporting.headline import headline_panel, leaderboard_section
+from lm_eval_icl_select.reporting.overlap import overlap_panel
 from lm_eval_icl_select.reporting.panels import Panel, Section
-from lm_eval_icl_select.reporting.reliability import signal_sections
+from lm_eval_icl_select.reporting.reliability import reliability_sections
 from lm_eval_icl_select.reporting.run_directory import RunDirectory
-from lm_eval_icl_select.reporting.studies import studies
+from lm_eval_icl_select.reporting.studies import studies_section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 
 GENERATOR = "icl-select report"
+"""The page's `generator` meta tag, by which a report is recognised before it is overwritten."""
+PROGRESS_DELAY = 2
+"""Seconds that a step of the report may take before its progress bar appears."""
 
 
-@dataclass(frozen=True)
-class Chapter:
+class Chapter(NamedTuple):
+    """The part of the report about one model on one task template."""
+
     title: str
-    answer: Panel
+    headline: Panel
     sections: list[Section]
 
     @property
-    def charts(self) -> Iterator[Chart]:
-        return (panel.chart for one in self.sections for panel in one.panels if panel.chart)
+    def charts(self) -> list[Chart]:
+        return [panel.chart for section in self.sections for panel in section.panels if panel.chart]
 
 
-def chapter_of(results: TaskResults) -> Chapter:
+def build_chapter(results: TaskResults, directory: RunDirectory) -> Chapter:
+    """Return the chapter for `results`, which is one of `directory.tasks`."""
+    all_models = [other for other in directory.tasks if other.template == results.template]
+    bias_and_overlap = [template_bias_panel(results), overlap_panel(results, all_models)]
     sections = [
-        leaderboard(results),
-        examples(results),
-        *signal_sections(results),
-        traits(results),
-        Section(
-            "The template, and other models", panels=[template_bias(results), overlap(results)]
-        ),
-        studies(results),
+        leaderboard_section(results, directory.board.left_out),
+        examples_section(results),
+        *reliability_sections(results),
+        correlations_section(results),
+        Section("Template bias and other models", panels=bias_and_overlap),
+        studies_section(results, all_models),
     ]
-    return Chapter(results.title, answer(results), [*filter(None, sections)])
+    title = f"{results.model} on {results.template.removesuffix('+')}"
+    return Chapter(title, headline_panel(results), [section for section in sections if section])
 
 
-def as_html(directory: RunDirectory, chapters: list[Chapter]) -> str:
+def as_html(directory: RunDirectory, chapters: list[Chapter], problems: list[str]) -> str:
+    """Return the self-contained page. `problems` describes the files that could not be read."""
+    charts = [chart for chapter in chapters for chart in chapter.charts]
+    progress = tqdm(charts, desc="Drawing the report", unit="figure", delay=PROGRESS_DELAY)
+    # Embedded as an image, an SVG cannot run scripts, and its ids cannot clash with another's.
+    images = {chart: _base64(render(chart, "svg")) for chart in progress}
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    # As an image, an SVG can run no script and clash with no other's ids.
-    environment.filters["svg"] = lambda chart: _base64(render(chart, "svg"))
     script = _asset("page.js")
     return environment.from_string(_asset("page.html")).render(
         generator=GENERATOR,
         chapters=chapters,
         ranks=rank_tables(directory.board),
-        problems=directory.problems,
+        problems=problems,
+        images=images,
         version=version("lm_eval_icl_select"),
         style=_asset("page.css"),
         script=script,

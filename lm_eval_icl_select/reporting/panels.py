@@ -1,4 +1,4 @@
-"""What the page is made of. Every text in these is plain, and is escaped where it is shown."""
+"""The building blocks of the report. Their text is plain, and the template escapes it."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ from lm_eval_icl_select.reporting.charts import Chart
 
 @dataclass(frozen=True)
 class Panel:
+    """A titled box with paragraphs and, optionally, a chart, tables, a command and a prompt."""
+
     title: str
     text: Sequence[str] = ()
     chart: Chart | None = None
     tables: Sequence[TextTable] = ()
     details: Sequence[TextTable] = ()
-    """Each folded away under its title."""
+    """Tables that stay folded until the reader clicks their title."""
     below: TextTable | None = None
-    """Too wide to stand beside the chart."""
+    """A table that is too wide to fit beside the chart."""
     prompt: str | None = None
     command: str | None = None
     is_wide: bool = False
@@ -27,9 +29,11 @@ class Panel:
 
 @dataclass(frozen=True)
 class Section:
+    """A heading with paragraphs, a grid of panels and footnotes."""
+
     title: str
     text: Sequence[str] = ()
     panels: Sequence[Panel] = ()
     notes: Sequence[str] = ()
     examples: dict[str, Any] | None = None
-    """What the page's script builds the table of examples from."""
+    """The data from which page.js builds the table of examples."""

@@ -1,4 +1,4 @@
-"""Whether the scores can be believed."""
+"""The report's section on whether the scores are signal or noise, and how to improve them."""
 
 from __future__ import annotations
 
@@ -19,120 +19,123 @@ from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
-_TITLE = "Are the scores signal?"
-_NOISE = "The scores cannot be told from noise"
+_TITLE = "Are the scores reliable?"
+_NOISE = "The scores are indistinguishable from noise"
 
 
-def signal_sections(results: TaskResults) -> Iterator[Section]:
-    for check in results.checks:
+def reliability_sections(results: TaskResults) -> Iterator[Section]:
+    """Yield a section for each run of subsets, or one with the command that makes such a run."""
+    checks = results.noise_checks.values()
+    for check in checks:
         run = f"{check.scores.setting}, {pluralize(check.scores.made.subsets or 0, 'subset')}"
-        title = _TITLE if len(results.checks) == 1 else f"{_TITLE} ({run})"
-        yield Section(title, panels=[_verdict(results, check), *_figures(check)])
-    if results.checks or not results.current:
-        return
-    text = ["The checks of noise need a run of random subsets:"]
-    offer = Panel("Not measured", text, command=results.command("score", "influence"))
-    ranking = next((one for one in results.current if not one.ordered_set), None)
-    yield Section(_TITLE, panels=[*([_distribution(ranking, None)] if ranking else []), offer])
+        title = _TITLE if len(checks) == 1 else f"{_TITLE} ({run})"
+        yield Section(title, panels=[_verdict_panel(results, check), *_chart_panels(check)])
+    if results.current and not checks:
+        text = ["The check for noise needs a run of random subsets. To make one, run:"]
+        panels = [Panel("Not measured", text, command=results.command("score", "influence"))]
+        if ranking := next((file for file in results.current if not file.ordered_set), None):
+            panels.insert(0, _distribution_panel(ranking, None))
+        yield Section(_TITLE, panels=panels)
 
 
-def _verdict(results: TaskResults, check: NoiseCheck) -> Panel:
-    title, text, subsets = _finding(check)
-    made, command = check.scores.made, None
-    if check.table and made.complete and (made.asked_subsets or 0) > len(check.table):
-        text += " The run has tried every different prompt, so more needs a larger pool or k."
+def _verdict_panel(results: TaskResults, check: NoiseCheck) -> Panel:
+    title, text, subsets = _verdict(check)
+    run, command = check.scores.made, None
+    if check.table and run.complete and (run.asked_subsets or 0) > len(check.table):
+        text += " Every distinct prompt has been tried. For more, raise --pool or --num_fewshot."
     elif subsets and subsets <= MAX_SUBSETS:
-        text += f" To measure {subsets:,} subsets in all:" * bool(check.table)
+        if check.table:
+            text += f" To measure {subsets:,} subsets in total, run:"
         command = results.command("score", check.scores.method, check.scores, subsets=subsets)
     return Panel(title, [text], command=command, is_wide=bool(check.signal))
 
 
-def _finding(check: NoiseCheck) -> tuple[str, str, float | None]:
-    """With the number of subsets to measure next."""
+def _verdict(check: NoiseCheck) -> tuple[str, str, float | None]:
+    """Return a title, an explanation and, if more would help, the total subsets to measure."""
     scores, signal = check.scores, check.signal
     if check.table is None or check.header is None:
-        text = "This needs the run log, and a score file made from it. This command renews both:"
+        text = "This needs the run log, and a score file made from it. To recreate both, run:"
         return "Not checked", text, scores.made.subsets
     if scores.num_fewshot == 1:
-        text = "A prompt of one example is measured once, so this run cannot check itself."
+        text = "A one-shot run measures each example only once, so its noise cannot be estimated."
         return "Not checked", text, None
     if signal is None:
-        text = "Too few examples were shown twice for the run to check itself."
+        text = "Too few examples were in two or more subsets to estimate the noise."
         return "Too few subsets to tell", text, 4 * len(check.table)
     if signal.is_signal:
-        return _how_reliable(signal)
-    can_refine = len(check.header.queries[0].choices) > 1 and scores.made.metric is None
-    advice = (
-        " --metric probability is often less noisy, and is read from the same log." * can_refine
-    )
+        return _signal_verdict(signal)
+    advice = ""
+    if len(check.header.queries[0].choices) > 1 and scores.made.metric is None:
+        advice = " --metric probability is often less noisy, and needs no new measurements."
     if not signal.ratio:
         return _NOISE, f"Every subset scored the same. {how_to_enlarge_dev(scores)}{advice}", None
     text = (
-        f"The influences of these {signal.subsets:,} subsets spread no more than shuffled ones "
-        f"would (p = {signal.p_value:.2f})."
+        f"The influences from these {signal.subsets:,} subsets vary no more than chance would "
+        f"explain (permutation test, p = {signal.p_value:.2f})."
     )
-    if (fewest := signal.subsets_needed(signal.ratio_interval[1])) > signal.subsets:
-        least = f"at least {fewest:,}" if math.isfinite(fewest) else "far more"
-        text += f" Reliable scores would take {least} subsets, if the examples differ at all."
+    if (minimum := signal.subsets_needed(signal.ratio_interval[1])) > signal.subsets:
+        amount = f"at least {minimum:,}" if math.isfinite(minimum) else "far more"
+        text += f" Reliable scores would take {amount} subsets, if the examples differ at all."
     doubled = 2 * signal.subsets
-    return _NOISE, text + advice, fewest if doubled < fewest <= MAX_SUBSETS else doubled
+    return _NOISE, text + advice, minimum if doubled < minimum <= MAX_SUBSETS else doubled
 
 
-def _how_reliable(signal: Signal) -> tuple[str, str, float | None]:
+def _signal_verdict(signal: Signal) -> tuple[str, str, float | None]:
     text = (
-        f"The influences spread more than shuffled ones would (p = {signal.p_value:.2g}). A second "
-        f"run of {signal.subsets:,} subsets on these dev rows would correlate with them by about "
-        f"{signal.reliability:.2f}."
+        f"The influences vary more than chance would explain (p = {signal.p_value:.2g}). Their "
+        f"correlation with those of a second run of {signal.subsets:,} subsets on the same dev "
+        f"rows would be about {signal.reliability:.2f}."
     )
     if (needed := signal.subsets_needed(signal.ratio)) <= signal.subsets:
-        return "The scores are signal", f"{text} No more subsets are needed.", None
-    most, fewest = map(signal.subsets_needed, signal.ratio_interval)
-    span = f"{fewest:,} to {most:,}" if math.isfinite(most) else f"{fewest:,} or more"
+        return "The scores are reliable", f"{text} No more subsets are needed.", None
+    maximum, minimum = map(signal.subsets_needed, signal.ratio_interval)
+    span = f"{minimum:,} to {maximum:,}" if math.isfinite(maximum) else f"{minimum:,} or more"
     text += (
         f" Reaching {WANTED_RELIABILITY} would take about {needed - signal.subsets:,} more subsets "
-        f"(95% interval for the total: {span})."
+        f"(95% CI for the total: {span})."
     )
     return "The scores are part signal, part noise", text, needed
 
 
-def _figures(check: NoiseCheck) -> Iterator[Panel]:
+def _chart_panels(check: NoiseCheck) -> Iterator[Panel]:
     scores, signal, k = check.scores, check.signal, check.scores.num_fewshot
     if not scores.ordered_set:
-        yield _distribution(
-            scores, signal.noise if signal and scores.method == "influence" else None
-        )
+        noise = signal.noise if signal and scores.method == "influence" else None
+        yield _distribution_panel(scores, noise)
     if signal:
-        names = "Influence, from the even subsets", "From the odd subsets"
+        names = "Influence from the even subsets", "Influence from the odd subsets"
         yield Panel(
-            f"Two halves of the run: {_r(*signal.halves)}",
-            ["Each dot is an example.", _chance(signal.halves[0])],
+            f"Split-half correlation: {_format_r(*signal.halves)}",
+            ["Each dot is an example.", _chance_note(signal.halves[0])],
             scatter_chart(f"halves-k{k}", *signal.halves, *names),
         )
-    if check.table and k > 1 and len((pairs := check.table.held_out_predictions())[0]):
-        name = "Measured score on dev" if scores.made.metric else "Measured dev accuracy"
-        yield Panel(
-            f"Held-out datamodel: {_r(*pairs)}",
-            [
-                f"A linear model predicts {len(pairs[0]):,} subsets that it was not fitted to.",
-                _chance(pairs[0]),
-            ],
-            scatter_chart(f"datamodel-k{k}", *pairs, "Predicted", name),
-        )
+    if check.table and k > 1:
+        predicted, measured = check.table.held_out_predictions()
+        if count := len(predicted):
+            name = "Measured score on dev" if scores.made.metric else "Measured dev accuracy"
+            text = f"A linear model predicts {count:,} subsets that it was not fitted to."
+            chart = scatter_chart(f"datamodel-k{k}", predicted, measured, "Predicted", name)
+            title = f"Held-out datamodel: {_format_r(predicted, measured)}"
+            yield Panel(title, [text, _chance_note(predicted)], chart)
 
 
-def _distribution(scores: ScoreFile, noise: float | None) -> Panel:
-    values = [one.score for one in scores.examples if one.score is not None]
+def _distribution_panel(scores: ScoreFile, noise: float | None) -> Panel:
+    values = list(scores.by_id.values())
     name = str(scores.score_name).capitalize()
     chart = histogram(f"distribution-k{scores.num_fewshot}", values, name, noise)
     text = f"The {len(values):,} scores of {scores.method}."
-    return Panel("Distribution", [text + " Signal shows as wider tails." * bool(noise)], chart)
+    if noise:
+        text += " Real differences between examples make the histogram wider than the noise curve."
+    return Panel("Distribution", [text], chart)
 
 
-def _chance(points: Values) -> str:
-    t = stats.t.isf(ALPHA / 2, freedom := len(points) - 2)
-    return f"By chance, r is within ±{t / math.sqrt(freedom + t**2):.2f}, 19 times in 20."
+def _chance_note(points: Values) -> str:
+    """State the critical value of Pearson's r for this number of points."""
+    degrees = len(points) - 2
+    t = stats.t.isf(ALPHA / 2, degrees)
+    return f"By chance alone, r is within ±{t / math.sqrt(degrees + t**2):.2f} in 95% of runs."
 
 
-def _r(first: Values, second: Values) -> str:
+def _format_r(first: Values, second: Values) -> str:
     r = correlation(first, second)
-    return "nothing varies" if r is None else f"r = {r:.2f}"
+    return "no variation" if r is None else f"r = {r:.2f}"

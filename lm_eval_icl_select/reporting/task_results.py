@@ -1,127 +1,128 @@
-"""All that is stored for one model on one template."""
+"""The stored results of one model on one task template, which make one chapter of the report."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.analysis.leaderboard import RankedResult
-from lm_eval_icl_select.core.shell import ModelSpec, command, format_flags
-from lm_eval_icl_select.reporting.noise_check import NoiseCheck, check
+from lm_eval_icl_select.core.shell import ModelSpec, task_command
+from lm_eval_icl_select.reporting.noise_check import NoiseCheck, check_noise
+from lm_eval_icl_select.reporting.store_reader import StoreReader
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.flags_file import Flags, encoder_path, read_flags
 from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.study_file import StudyFile
 
-if TYPE_CHECKING:
-    from lm_eval_icl_select.reporting.run_directory import RunDirectory
-
-_OF_ONE_RUN = ("subsets", "budget", "warm_start", "search_seed", "encoder")
+# These flags of a score file do not apply to a different selector.
+_SELECTOR_SPECIFIC_FLAGS = ("subsets", "budget", "warm_start", "search_seed", "encoder")
 
 
 @dataclass(eq=False)
 class TaskResults:
-    """The scores are in order of precedence, and the other lists are newest first."""
+    """The score files, leaderboard tables and studies of one model on one template.
 
-    directory: RunDirectory
-    model_key: str
+    `scores` is in order of precedence. `tables` and `studies` are newest first.
+    """
+
+    reader: StoreReader
+    model: str
+    """The model's display name, which is unique within the report."""
     template: str
+    updated: datetime
     scores: list[ScoreFile] = field(default_factory=list)
     tables: list[list[RankedResult]] = field(default_factory=list)
     studies: list[StudyFile] = field(default_factory=list)
 
-    @property
-    def model(self) -> str:
-        return self.directory.names[self.model_key]
-
-    @property
-    def title(self) -> str:
-        return f"{self.model} on {self.template.removesuffix('+')}"
-
     @cached_property
     def current(self) -> list[ScoreFile]:
-        """The scores in use for each selector, k, prompt format and metric."""
-        return [one for one in self._newest_by(lambda _: None) if one.made.scored]
+        """The score file in use for each selector, k, prompt format and metric."""
+        return [file for file in self._files_in_use(per_seed=False) if file.made.scored]
+
+    @cached_property
+    def current_hashes(self) -> set[str]:
+        """The `picks_hash` of each score file that `compare` would test now."""
+        # With --vary_score_seed, a comparison uses one file for each score seed.
+        return {file.picks_hash for file in self._files_in_use(per_seed=True)}
 
     def newest(self, *methods: str) -> ScoreFile | None:
-        """Of the first method that has any. A k of 1 says least of a prompt."""
-        for name in methods:
-            if files := [one for one in self.current if one.method == name]:
-                return max(files, key=lambda one: (one.num_fewshot > 1, one.precedence))
+        """Return the file in use for the first of `methods` that has one.
+
+        A file with k > 1 is preferred, because one-shot scores say the least about a prompt.
+        """
+        for method in methods:
+            if files := [file for file in self.current if file.method == method]:
+                return max(files, key=lambda file: (file.num_fewshot > 1, file.precedence))
         return None
 
-    def is_current(self, picks_hash: str) -> bool:
-        return picks_hash in self._hashes
-
     @cached_property
-    def stored_hashes(self) -> set[str]:
-        """Of every score file, current or not."""
-        return {one.picks_hash for one in self.scores}
+    def noise_checks(self) -> dict[object, NoiseCheck]:
+        """The check of each run of subsets in use, by `ScoreFile.evidence`, with k = 1 last."""
+        checks = {}
+        influence_first = sorted(self.current, key=lambda file: file.method != "influence")
+        for file in sorted(influence_first, key=lambda file: file.num_fewshot == 1):
+            if file.made.subsets and len(file.made.runs) == 1 and file.evidence not in checks:
+                check = self.reader.from_log(file.made.runs[0], partial(check_noise, file))
+                checks[file.evidence] = check or NoiseCheck(file)
+        return checks
 
-    @cached_property
-    def checks(self) -> list[NoiseCheck]:
-        """One for each run of subsets in use. Those of one example come last."""
-        runs: dict[object, ScoreFile] = {}
-        for one in sorted(
-            self.current, key=lambda x: (x.num_fewshot == 1, x.method != "influence")
-        ):
-            if one.made.subsets and len(one.made.runs) == 1:
-                runs.setdefault(one.evidence, one)
-        return [
-            self.directory.from_log(one.made.runs[0], partial(check, one)) or NoiseCheck(one)
-            for one in runs.values()
-        ]
-
-    def check_of(self, scores: ScoreFile) -> NoiseCheck:
-        found = (one for one in self.checks if one.scores.evidence == scores.evidence)
-        return next(found, NoiseCheck(scores))
+    def noise_check(self, scores: ScoreFile) -> NoiseCheck:
+        """Return the check of the run behind `scores`. It is empty if there is no such run."""
+        return self.noise_checks.get(scores.evidence, NoiseCheck(scores))
 
     def command(
-        self, action: str, selector: str, like: ScoreFile | None = None, **changes: object
+        self, action: str, selector: str, based_on: ScoreFile | None = None, **changes: object
     ) -> str:
-        """With the flags of `like`, or of the scores in use. A study finds its own sizes."""
-        like, flags = like or next(iter(self.current or self.scores), None), self._flags
-        words: dict[str, object] = {"tasks": task_name(self.template, selector)}
-        if flags:
-            words |= flags.others
-        if like:
-            words |= {
-                "set_aside": like.made.set_aside,
-                "gen_kwargs": like.flags["gen_kwargs"],
-                **format_flags(like.prompt_format),
-            }
-        if like and action in ("score", "compare"):
-            of_its_run = () if like.method == selector.removesuffix("_neg") else _OF_ONE_RUN
-            own = {name: value for name, value in like.flags.items() if name not in of_its_run}
-            if action == "compare":  # With a length, it would score and not test the stored file.
-                own |= {"subsets": None, "budget": None}
-            words = own | words
-        if like and "embeddings" in SELECTORS[selector].needs:
-            flags_path = self.directory.store.flags_path(like.identity, self.template)
-            words["encoder"] = encoder_path(flags_path, like.made.encoder)
-        model = flags.model_spec if flags else ModelSpec.named(like.model if like else self.model)
-        words = {"tasks": None, **words, "dir": self.directory.dir, **changes}
-        return command(f"icl-select {action}", model, words)
+        """Return the `icl-select` command that runs `action` with `selector` on this task.
+
+        Args:
+            action: `score`, `compare` or `study NAME`.
+            selector: The selector to name in `--tasks`.
+            based_on: The score file whose flags to repeat. The default is the first one in use.
+                A study gets no size flags, because it reads them from the score file itself.
+            **changes: Flags that override those of `based_on`.
+        """
+        file = based_on or next(iter(self.current or self.scores), None)
+        flags: dict[str, object] = {}
+        if file and action in ("score", "compare"):
+            flags = file.flags
+            if file.method != selector.removesuffix("_neg"):
+                flags |= dict.fromkeys(_SELECTOR_SPECIFIC_FLAGS)
+            if action == "compare":  # Given a length, it would score again and not test the file.
+                flags |= {"subsets": None, "budget": None}
+        if file and "embeddings" in SELECTORS[selector].needs:
+            flags_path = self.reader.store.flags_path(file.identity, self.template)
+            flags["encoder"] = encoder_path(flags_path, file.made.encoder)
+        last = self._last_flags
+        others = last.others if last else {}
+        return task_command(
+            f"icl-select {action}",
+            last.model_spec if last else ModelSpec.named(file.model if file else self.model),
+            task_name(self.template, selector),
+            flags | changes,
+            include_path=others.get("include_path"),
+            dir=self.reader.dir,
+            set_aside=file.made.set_aside if file else None,
+            gen_kwargs=file.made.gen_kwargs if file else None,
+            chat=file.prompt_format if file else None,
+            unsafe_code=others.get("confirm_run_unsafe_code", False),
+        )
+
+    def _files_in_use(self, per_seed: bool) -> list[ScoreFile]:
+        files: dict[object, ScoreFile] = {}
+        for file in self.scores:
+            seed = file.made.score_seed if per_seed else None
+            key = file.task, file.num_fewshot, file.prompt_format, file.made.metric, seed
+            files.setdefault(key, file)
+        return list(files.values())
 
     @cached_property
-    def _hashes(self) -> set[str]:
-        # With --vary_score_seed, one comparison has the newest file of each seed.
-        return {one.picks_hash for one in self._newest_by(lambda one: one.made.score_seed)}
-
-    def _newest_by(self, further_key: Callable[[ScoreFile], object]) -> list[ScoreFile]:
-        newest: dict[object, ScoreFile] = {}
-        for one in self.scores:
-            key = one.task, one.num_fewshot, one.prompt_format, one.made.metric, further_key(one)
-            newest.setdefault(key, one)
-        return list(newest.values())
-
-    @cached_property
-    def _flags(self) -> Flags | None:
-        models = [*(one.identity for one in self.scores), *(one.model for one in self.studies)]
-        if models and (path := self.directory.store.flags_path(models[0], self.template)).exists():
-            with self.directory.reading():
+    def _last_flags(self) -> Flags | None:
+        """The flags that this model and template were last run with, if they were recorded."""
+        models = [file.identity for file in self.scores] + [study.model for study in self.studies]
+        if models and (path := self.reader.store.flags_path(models[0], self.template)).exists():
+            with self.reader.recording_errors():
                 return read_flags(path)
         return None

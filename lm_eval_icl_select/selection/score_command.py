@@ -1,4 +1,4 @@
-"""The `icl-select score` command that an evaluation lacks."""
+"""Builds the `icl-select score` command to suggest when an evaluation has no usable scores."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lm_eval.api.registry import model_registry
 from lm_eval_icl_select._util.folders import is_installed
 from lm_eval_icl_select.backends.loading import is_hugging_face
 from lm_eval_icl_select.core.identity import ModelIdentity
-from lm_eval_icl_select.core.shell import ModelSpec, as_argument, command, format_flags
+from lm_eval_icl_select.core.shell import ModelSpec, task_command
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import TemplateTask
 from lm_eval_icl_select.selection.mismatch import has_metric
@@ -26,35 +26,45 @@ def score_command(
     model: ModelIdentity,
     options: Options,
     k: int | None,
-    like: ScoreFile | None,
+    based_on: ScoreFile | None,
     changes: Mapping[str, object],
     spec: ModelSpec | None = None,
 ) -> str:
-    """With the sizes of `like`, and then `changes`. `spec` names the model, if that is known."""
+    """Return the `icl-select score` command that makes scores for the evaluation of `builder`.
+
+    Args:
+        builder: The evaluation's prompt builder, which has its task, model and prompt format.
+        model: The model's identity.
+        options: The evaluation's `icl_` options.
+        k: The number of examples, if the user gave one.
+        based_on: A score file whose sizes and seeds the command repeats.
+        changes: Flags that override those of `based_on`.
+        spec: The flags that load the model, if they are known.
+    """
     task, lm, store = builder.task, builder.lm, Store(options.icl_dir)
     source = Path((task.config.metadata or {}).get("config_source", "inline"))
-    flags: dict[str, object] = {
-        "tasks": task.requested_as,
-        "include_path": source.parent if source.is_file() and not is_installed(source) else None,
-        "num_fewshot": k,
-        **(_flags_of(like, task, k, store) if like else {}),
-        "gen_kwargs": as_argument(task.gen_kwargs),
-        "set_aside": options.icl_set_aside or None,
-        "confirm_run_unsafe_code": bool(getattr(task, "UNSAFE_CODE", False)),
-        "dir": options.icl_dir,
-        **format_flags(builder.format),
-        **changes,
-    }
+    copied_flags = _flags_to_repeat(based_on, task, k, store) if based_on else {}
     if lm is None:
         spec = last_model(store.flags_path(model, task.template.name))
-    line = command("icl-select score", spec or model_spec_of(lm, model, builder.model_args), flags)
+    line = task_command(
+        "icl-select score",
+        spec or model_spec_of(lm, model, builder.model_args),
+        task.requested_as,
+        {"num_fewshot": k, **copied_flags, **changes},
+        include_path=source.parent if source.is_file() and not is_installed(source) else None,
+        dir=options.icl_dir,
+        set_aside=options.icl_set_aside,
+        gen_kwargs=task.gen_kwargs,
+        chat=builder.format,
+        unsafe_code=bool(getattr(task, "UNSAFE_CODE", False)),
+    )
     if is_hugging_face(lm) and not isinstance(lm.pretrained, str):
         line += "\n  For a model held in memory, pass the LM to lm_eval_icl_select.score."
     return line
 
 
 def model_spec_of(lm: Any, model: ModelIdentity, arguments: Mapping[str, Any] | None) -> ModelSpec:
-    """The flags that load `lm` again. Without its `arguments`, they are read from `lm` itself."""
+    """Return the spec that loads `lm` again. If `arguments` is None, they are read from `lm`."""
     if arguments is None:
         arguments = _arguments_of(lm, model)
     names = [name for name, backend in model_registry.items() if backend is type(lm)]
@@ -73,21 +83,21 @@ def _arguments_of(lm: Any, model: ModelIdentity) -> dict[str, Any]:
     return arguments
 
 
-def _flags_of(
+def _flags_to_repeat(
     scores: ScoreFile, task: TemplateTask, k: int | None, store: Store
 ) -> dict[str, object]:
-    """Without those that are the task's defaults."""
-    made = scores.made
-    default_k = scores.num_fewshot == task.template.num_fewshot or made.reduced_from
+    """Return the flags that made `scores`, leaving out those that equal the task's defaults."""
+    provenance = scores.made
+    is_default_k = scores.num_fewshot == task.template.num_fewshot or provenance.reduced_from
     flags_path = store.flags_path(scores.identity, task.template.name)
     return scores.flags | {
-        "num_fewshot": k or (None if default_k else scores.num_fewshot),
-        "pool": made.pool_flag if made.pool_flag != task.splits.sizes.pool else None,
-        "dev": made.dev_flag if made.dev_flag != task.splits.sizes.dev else None,
-        "encoder": made.encoder and encoder_path(flags_path, made.encoder),
-        "metric": made.metric if has_metric(task, made.metric) else None,
-        # The subsets that it copied were measured for another evaluation.
+        "num_fewshot": k or (None if is_default_k else scores.num_fewshot),
+        "pool": provenance.pool_flag if provenance.pool_flag != task.splits.sizes.pool else None,
+        "dev": provenance.dev_flag if provenance.dev_flag != task.splits.sizes.dev else None,
+        "encoder": encoder_path(flags_path, provenance.encoder) if provenance.encoder else None,
+        "metric": provenance.metric if has_metric(task, provenance.metric) else None,
+        # The subsets that the warm start copied were measured for another evaluation.
         "warm_start": None,
         "budget": None,
-        **({} if made.complete else {"subsets": made.asked_subsets}),
+        **({} if provenance.complete else {"subsets": provenance.asked_subsets}),
     }

@@ -118,7 +118,7 @@ def test_results_on_other_test_rows_are_not_mixed_in():
     older = result_of("a", [[1, 1]] * 2)
     board = build_leaderboard([older, result_of("random", with_accuracy(5), minute=1)])
     assert ([row.selector for row in board.rows], board.left_out) == (["random"], 1)
-    assert "1 stored results are left out" in as_markdown(board)
+    assert "Not shown: 1 stored result," in as_markdown(board)
 
 
 def test_a_models_name_stays_text():
@@ -127,3 +127,13 @@ def test_a_models_name_stays_text():
     _, row = csv.DictReader(io.StringIO(as_csv(board)))
     assert (row["model"], float(row["difference"])) == (f"'{name}", pytest.approx(-0.2))
     assert r'=SUM(A1),"x" \| \<b\>\*\[y\](z), t' in as_markdown(board)
+
+
+def test_a_column_or_footnote_appears_only_if_a_row_needs_it():
+    random = result_of("random", with_accuracy(5))
+    assert "Significant:" not in as_markdown(build_leaderboard([random]))
+    plain = as_markdown(build_leaderboard([random, result_of("a", with_accuracy(5))]))
+    assert "Significant:" in plain
+    assert not any(word in plain for word in ("Collapsed", "Shortened", "prompt only", "untested"))
+    collapsed = result_of("a", with_accuracy(5), predictions=[[1] * 10] * 2)
+    assert as_markdown(build_leaderboard([random, collapsed])).count("Collapsed") == 2

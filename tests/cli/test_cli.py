@@ -5,11 +5,15 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from importlib.metadata import EntryPoint
+from types import SimpleNamespace
 
 import pytest
 
 from lm_eval_icl_select import read_scores
 from lm_eval_icl_select.cli import main
+from lm_eval_icl_select.selectors import ENTRY_POINT_GROUP, SELECTORS
 from lm_eval_icl_select.storage.run_log import read_log
 
 
@@ -36,7 +40,7 @@ def test_it_ends_with_the_best_and_worst_examples_and_a_command_that_works(
     lines = printed.splitlines()
     assert scored[0].text.split()[1] in next(line for line in lines if "Best" in line)
     assert scored[-1].text.split()[1] in next(line for line in lines if "Worst" in line)
-    assert "coverage of 2.2" in printed
+    assert "was in 2.2 subsets" in printed
     assert "9/9 [" in progress
 
     program, *arguments = shlex.split(lines[-1])
@@ -119,7 +123,7 @@ def test_the_demo_compares_best_random_and_worst_examples(tiny_path, capsys, tmp
     for row in rows:
         assert re.search(rf"^ {row['selector']} +{100 * row['mean']:.1f} ", printed, re.M)
     assert "model-written and model-labelled" in printed
-    assert "against random (95% interval" in (tmp_path / "icl_runs/demo/report.html").read_text()
+    assert "vs random (95% CI" in (tmp_path / "icl_runs/demo/report.html").read_text()
 
 
 def test_compare_prints_a_table_of_100_columns_and_fails_only_for_what_failed(toy, command, capsys):
@@ -151,3 +155,27 @@ def test_a_key_that_is_given_twice_is_not_printed(capsys, caplog):
     arguments = ["-a", "api_key=first-secret", "-a", "api_key=second-secret"]
     assert main(["score", *arguments, "-M", "nothing", "-t", "demo_random"]) == 1
     assert "secret" not in caplog.text + "".join(capsys.readouterr())
+
+
+def test_the_help_of_score_describes_each_selector_and_survives_a_broken_one(monkeypatch, capsys):
+    for name, target in (("mine", "my_selectors:MINE"), ("broken", "no_such_module:SELECTOR")):
+        monkeypatch.setitem(SELECTORS._entries, name, EntryPoint(name, target, ENTRY_POINT_GROUP))
+    mine = replace(SELECTORS["random"], description="Picks 100% of my favourites.")
+    monkeypatch.setitem(sys.modules, "my_selectors", SimpleNamespace(MINE=mine))
+    with pytest.raises(SystemExit) as stopped:
+        main(["score", "--help"])
+    assert stopped.value.code == 0
+    listing = capsys.readouterr().out.partition("\nselectors")[2]
+    assert re.findall(r"^  (\w+)", listing, re.M) == list(SELECTORS)
+    assert re.search("mine +Picks 100% of my favourites", listing)
+    assert re.search(r"broken +\(Failed to load", listing)
+
+
+def test_no_help_loads_a_model_library():
+    program = (
+        "import contextlib, sys; from lm_eval_icl_select.cli import main\n"
+        "for name in 'score compare report study export init demo'.split():\n"
+        "    with contextlib.suppress(SystemExit): main([name, '--help'])\n"
+        "assert not {'torch', 'transformers', 'datasets'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

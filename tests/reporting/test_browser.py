@@ -83,7 +83,7 @@ def test_text_stays_text_and_nothing_sticks_out_wide_or_narrow(browser, toy, tmp
     assert all(row[5].startswith(HOSTILE) and row[4] in LABELS for row in cells(browser))
     assert browser.get_log("browser") == []
 
-    find(browser, ".answer .prompt button").click()
+    find(browser, ".headline .prompt button").click()
     browser.execute_script(
         "document.onpaste = (event) => (window.pasted = event.clipboardData.getData('text'))"
     )

@@ -44,4 +44,4 @@ def test_prompts_that_lost_examples_are_stated_beside_the_gain():
     stored.evaluations[1] = stored.evaluations[1].model_copy(update={"shortened_prompts": 70})
     text = page_of(stored, result("random", [100, 101]))
     assert "70 of 200 test prompts lost examples" in text
-    assert "Short: test prompts" in text
+    assert "Shortened: test prompts" in text

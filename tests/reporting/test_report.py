@@ -42,14 +42,14 @@ def test_it_opens_with_the_best_selector_its_gain_and_the_prompt_that_was_evalua
     shown, best = Page(done.report), done.leaderboard.rows[0]
     low, high = (f"{100 * end:+.0f}" for end in best.difference_interval)
     opening = " ".join(shown.text.split())[:260]
-    assert f"influence, {100 * best.difference:+.1f} points against random" in opening
+    assert f"influence, {100 * best.difference:+.1f} points vs random" in opening
     assert ("Best: influence" in opening) == best.significant
-    assert f"(95% interval {low} to {high})" in opening
+    assert f"(95% CI {low} to {high})" in opening
     context = toy.evaluate(lm, fewshot_random_seed=42).contexts[0]
     assert context == shown.prompts[0] + context[context.rindex("Note: ") :]
     assert {"influence", "influence_neg", "random", "Test accuracy (%)"} <= {*shown.figures[0]}
     assert {text.split("\n")[0].removeprefix("Note: ") for text in shown.marked} == {*harmful}
-    assert "The scores are signal" in shown.text
+    assert "The scores are reliable" in shown.text
     assert [view["name"] for view in shown.tables[0]["views"]] == ["influence, k=4"]
     assert "now uses another prompt" not in shown.text
 
@@ -60,7 +60,7 @@ def test_it_opens_with_the_best_selector_its_gain_and_the_prompt_that_was_evalua
 def test_pure_noise_is_called_noise_and_no_gain_is_claimed(toy):
     toy.compare(ScriptedLM(), "toy_influence", {"pool": 20, "dev": 20, "subsets": 150})
     text = page().text
-    assert "The scores cannot be told from noise" in text
+    assert "The scores are indistinguishable from noise" in text
     assert "the marks mean little yet" in text
     assert "could be chance" in text
     least, offered = re.search(r"at least (\S+) subsets.*?To measure (\S+)", text, re.S).groups()
@@ -124,7 +124,7 @@ def test_r_squared_bias_and_overlap_are_those_of_the_stored_figures(toy):
     text = page().text
     pairs = [(np.log(perplexity[id]), score) for id, score in influence.by_id.items()]
     assert f"Perplexity: R² = {np.corrcoef(np.transpose(pairs))[0, 1] ** 2:.2f}" in text
-    assert re.search("worstinfluence, by halves[34] of 40.8", text)
+    assert re.search("worstsplit-half influence[34] of 40.8", text)
     assert "gives “rough” 90% of the probability" in text
     assert f"for 100% of the pool, and after calibration for {rough:.0%}" in text
 
@@ -137,7 +137,7 @@ def test_models_that_share_only_a_bias_of_order_are_not_said_to_agree(toy):
 
     for name in ("one", "other"):
         toy.score(LastLabel(pretrained=name), pool=50, dev=2, subsets=400)
-    shared = re.findall(r"by halves(\d+) of 10", page().text)
+    shared = re.findall(r"split-half influence(\d+) of 10", page().text)
     assert len(shared) == 4
     assert max(map(int, shared)) < 6
 
@@ -148,7 +148,7 @@ def test_the_marks_carry_the_verdict_on_their_own_scores_and_the_answer_stays(to
     toy.score(planted(toy)[0], pool=20, dev=20, subsets=150, metric="probability")
     toy.score(ScriptedLM(), "toy_perplexity", pool=20)
     text = page().text
-    assert "influence has picked 4 examples" in text
+    assert "influence has selected 4 examples" in text
     assert "checked against noise" not in text
 
 
@@ -176,7 +176,7 @@ def test_compare_leaves_a_page_that_is_not_ours_and_a_trial_leaves_a_full_study(
     Path("paper.html").write_text("Mine")
     done = toy.compare(ScriptedLM(), output_path="paper.csv", report=True)
     assert (done.report, done.failures, Path("paper.html").read_text()) == (None, [], "Mine")
-    assert "paper.html is not a report of icl-select" in caplog.text
+    assert "paper.html is not an icl-select report" in caplog.text
     assert toy.compare(ScriptedLM(), output_path="leaderboard.html", report=True).report == Path(
         "leaderboard.html"
     )
@@ -199,12 +199,14 @@ def test_every_command_on_the_page_works_and_adds_what_it_offers(plain, tiny_pat
     assert all(
         f"{name}: {why}" in shown.text for name, why in STUDIES.items() if name != "transfer"
     )
-    assert all(part in shown.text for part in ("Similarity: R²", "Perplexity: R²", "Asked nothing"))
-    assert "replaced since" not in shown.text
+    assert all(
+        part in shown.text for part in ("Similarity: R²", "Perplexity: R²", "On a content-free")
+    )
+    assert "since been replaced" not in shown.text
     assert main(["score", *flags, *sizes, "-t", "mine+influence", "--subsets", "9"]) == 0
-    assert "replaced since" not in page(dir="it's here").text  # The longer run is kept.
+    assert "since been replaced" not in page(dir="it's here").text  # The longer run is kept.
     shutil.rmtree(next(Path("it's here").glob("scores/*/mine+influence")))
-    assert "Its scores have been replaced since" in page(dir="it's here").text
+    assert "scores have since been replaced" in page(dir="it's here").text
 
 
 def test_a_tasks_own_metric_is_checked_with_no_task_at_hand(plain):
@@ -279,7 +281,7 @@ def test_no_secret_reaches_the_stored_flags_or_the_page(toy):
         ({"dir": "."}, "Did you mean --dir icl_runs"),
         ({"output_path": "data/train.jsonl"}, "must end in .html"),
         ({"output_path": "paper.pdf"}, "add --figures"),
-        ({}, "report.html is not a report of icl-select"),
+        ({}, "report.html is not an icl-select report"),
         ({"figures": "png"}, "--figures must be"),
     ],
 )

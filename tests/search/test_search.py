@@ -259,7 +259,7 @@ def test_the_command_ends_with_the_prompt_and_what_is_known_of_its_gain(toy, tin
     flags = ["-a", f"pretrained={tiny_path}", "--include_path", str(toy.tasks), "-t", "toy_search"]
     assert main(["score", *flags]) == 0
     printed = " ".join(capsys.readouterr().out.split())
-    assert re.search(r"gain over random examples: \S+ points \(95% interval .* 4 dev rows", printed)
+    assert re.search(r"gain over random examples: \S+ points \(95% CI .* 4 held-out rows", printed)
     assert "no evidence of a gain" in printed
 
     assert main(["score", *flags, "--dev", "2"]) == 0

@@ -1,33 +1,34 @@
+// The report's script: the table of examples, with its filters and sorting, and the copy buttons.
 "use strict";
 
 // Only one page of rows is ever in the document, so that the size of the pool does not matter.
-const ROWS_A_PAGE = 15;
-const MOST_LABELS_LISTED = 200;
+const ROWS_PER_PAGE = 15;
+const MAX_LABELS_LISTED = 200;
 const COLUMNS = ["rank", "score", "error", "count", "label", "text", "place", "marked"];
 
-// Users' text reaches the page only through `append`, which never parses it.
+// Users' text reaches the page only through `append`, which never parses it as HTML.
 function element(tag, className, ...content) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...content);
-  return made;
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...content);
+  return node;
 }
 
-function figure(value) {
+function formatNumber(value) {
   if (value === null) return "";
   return Math.abs(value) < 10 ? value.toFixed(4) : value.toFixed(1);
 }
 
 function tableRow(row) {
-  const figures = [row.rank, figure(row.score), figure(row.error), row.count ?? ""];
+  const numbers = [row.rank, formatNumber(row.score), formatNumber(row.error), row.count ?? ""];
   const badge = row.marked ? [element("span", "badge", "review")] : [];
-  const place = row.place ? [element("span", "note", row.place)] : [];
+  const location = row.place ? [element("span", "note", row.place)] : [];
   return element(
     "tr",
     row.marked ? "marked" : "",
-    ...figures.map((value) => element("td", "figure", value)),
+    ...numbers.map((value) => element("td", "figure", value)),
     element("td", "", row.label),
-    element("td", "", ...badge, ...place, element("div", "", row.text)),
+    element("td", "", ...badge, ...location, element("div", "", row.text)),
   );
 }
 
@@ -39,7 +40,7 @@ function csvCell(value) {
 
 function saveAsCsv(rows) {
   const lines = [COLUMNS, ...rows.map((row) => COLUMNS.map((name) => csvCell(row[name])))];
-  // Without the mark, Excel takes UTF-8 for a local encoding.
+  // Without a byte order mark, Excel reads UTF-8 as the local encoding.
   const file = new Blob(["\ufeff", lines.join("\r\n"), "\r\n"], { type: "text/csv" });
   Object.assign(element("a", ""), { href: URL.createObjectURL(file), download: "examples.csv" }).click();
 }
@@ -65,9 +66,9 @@ function setUpExamples(root) {
     const words = control("search").value.toLowerCase();
     const onlyMarked = control("marked").checked;
     rows = view.rows
-      .map(([number, score, error, count], at) => {
-        const [text, label, place, marked] = examples[number];
-        return { rank: at + 1, score, error, count, label, text, place, marked };
+      .map(([exampleIndex, score, error, count], position) => {
+        const [text, label, place, marked] = examples[exampleIndex];
+        return { rank: position + 1, score, error, count, label, text, place, marked };
       })
       .filter((row) => (label === undefined || row.label === label) && (row.marked || !onlyMarked))
       .filter((row) => `${row.text} ${row.label}`.toLowerCase().includes(words))
@@ -82,9 +83,9 @@ function setUpExamples(root) {
 
   function show(number) {
     page = number;
-    const start = page * ROWS_A_PAGE;
-    const end = Math.min(start + ROWS_A_PAGE, rows.length);
-    const [from, to, all] = [start + 1, end, rows.length].map((one) => one.toLocaleString("en"));
+    const start = page * ROWS_PER_PAGE;
+    const end = Math.min(start + ROWS_PER_PAGE, rows.length);
+    const [from, to, all] = [start + 1, end, rows.length].map((count) => count.toLocaleString("en"));
     root.querySelector("tbody").replaceChildren(...rows.slice(start, end).map(tableRow));
     root.querySelector("output").value = end ? `${from} to ${to} of ${all}` : "No example matches";
     control("previous").disabled = page === 0;
@@ -92,8 +93,8 @@ function setUpExamples(root) {
   }
 
   control("view").append(...views.map((view) => new Option(view.name)));
-  const listed = labels.length > MOST_LABELS_LISTED ? [] : labels;
-  control("label").append(new Option("all"), ...listed.map((one) => new Option(one || "none")));
+  const listed = labels.length > MAX_LABELS_LISTED ? [] : labels;
+  control("label").append(new Option("all"), ...listed.map((label) => new Option(label || "none")));
   control("marked").disabled = !examples.some(([, , , marked]) => marked);
   control("marked").addEventListener("change", ({ target }) => {
     sort = { column: target.checked ? "score" : "rank", sign: 1 };

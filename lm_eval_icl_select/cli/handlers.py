@@ -1,0 +1,147 @@
+"""One handler for each subcommand: it builds the spec, calls the Python API and prints the result.
+
+Each handler returns the exit code. Modules that load a model library are imported where they are
+used, or through the package's lazy attributes, because `report` must run without them.
+"""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import lm_eval_icl_select as api
+from lm_eval_icl_select.cli import next_steps, output
+from lm_eval_icl_select.cli.scores import show_scores
+from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec, command
+from lm_eval_icl_select.storage.score_file import StoredScores
+
+_DEMO_NOTE = """
+The demo's messages are model-written and model-labelled. Guessing gives 25% accuracy.
+`search` optimises the prompt as a whole. `influence` takes the examples with the highest scores,
+and `influence_neg` takes those with the lowest."""
+
+
+def _score(flags: Namespace) -> int:
+    from lm_eval_icl_select.backends.loading import with_defaults
+    from lm_eval_icl_select.scoring.execution import Interrupted
+
+    spec = api.ScoreSpec(**_spec_fields(api.ScoreSpec, flags))
+    model = with_defaults(_model_spec(flags))
+    if flags.dry_run:
+        output.show_costs(api.estimate(model, spec).costs, spec.budget)
+        return 0
+    limit = f"{flags.limit:.15g}" if flags.limit else None
+    evaluation_flags = {"seed": flags.seed, "output_path": flags.output_path, "limit": limit}
+
+    def show(score_files: Sequence[StoredScores]) -> None:
+        for stored in score_files:
+            show_scores(stored)
+        next_steps.show_evaluation_command(model, spec, score_files, evaluation_flags)
+
+    try:
+        show(api.score(model, spec))
+    except Interrupted as interruption:
+        show(interruption.written)
+        raise
+    return 0
+
+
+def _compare(flags: Namespace) -> int:
+    model, spec = _model_spec(flags), api.CompareSpec(**_evaluation_fields(api.CompareSpec, flags))
+    if flags.dry_run:
+        forecast = api.estimate(model, spec)
+        output.show_costs(forecast.costs, flags.budget)
+        return output.show_failures(forecast.failures)
+    comparison = api.compare(model, spec)
+    output.show_comparison(comparison)
+    return output.show_failures(comparison.failures)
+
+
+def _study(flags: Namespace) -> int:
+    model, spec = _model_spec(flags), api.StudySpec(**_evaluation_fields(api.StudySpec, flags))
+    if flags.dry_run:
+        output.show_costs(api.estimate(model, spec).costs, flags.budget)
+        return 0
+    for study in api.study(model, spec):
+        output.show_study(study)
+    print("\nTo add the study to the report, run:")
+    print(command("icl-select report", None, {"dir": flags.dir}))
+    return 0
+
+
+def _report(flags: Namespace) -> int:
+    report = api.report(api.ReportSpec(**_spec_fields(api.ReportSpec, flags)))
+    print(f"Wrote {report.path}")
+    if report.figures:
+        print(f"Wrote {len(report.figures)} figures to {report.figures[0].parent}")
+    for problem in report.problems:
+        print(f"Error: {problem}", file=sys.stderr)
+    return 1 if report.problems else 0
+
+
+def _demo(flags: Namespace) -> int:
+    from lm_eval_icl_select.backends.loading import with_defaults
+    from lm_eval_icl_select.commands.demo import demo, demo_spec
+
+    model = _model_spec(flags)
+    if model.model == SMALL_MODEL.model:
+        model = replace(model, model_args={**SMALL_MODEL.model_args, **model.model_args})
+    model = with_defaults(model)
+    comparison = demo(model, flags.dir)
+    searches = [stored for stored in comparison.scores if stored.scores.is_search]
+    for stored in searches:
+        show_scores(stored)
+    output.show_comparison(comparison)
+    print(_DEMO_NOTE)
+    next_steps.show_evaluation_command(model, demo_spec(flags.dir).scoring, searches, {})
+    return output.show_failures(comparison.failures)
+
+
+def _export(flags: Namespace) -> int:
+    scoring = api.ScoreSpec(**_spec_fields(api.ScoreSpec, flags))
+    model = _model_spec(flags) if flags.model_args else None
+    exported = api.export(api.ExportSpec(scoring, **_spec_fields(api.ExportSpec, flags)), model)
+    if exported.files:
+        next_steps.show_exported(exported, model)
+    else:
+        sys.stdout.buffer.write((exported.text or "").encode())  # UTF-8, whatever the locale.
+    return 0
+
+
+def _init(flags: Namespace) -> int:
+    from lm_eval_icl_select.cli.new_task import show_new_task
+
+    show_new_task(api.init(api.InitSpec(**_spec_fields(api.InitSpec, flags))))
+    return 0
+
+
+HANDLERS = {
+    "score": _score,
+    "compare": _compare,
+    "study": _study,
+    "report": _report,
+    "demo": _demo,
+    "export": _export,
+    "init": _init,
+}
+
+
+def _model_spec(flags: Namespace) -> ModelSpec:
+    return ModelSpec(**_spec_fields(ModelSpec, flags))
+
+
+def _spec_fields(spec_class: type[Any], flags: Namespace) -> dict[str, Any]:
+    """Return the flags that are fields of `spec_class`. Unset flags keep the spec's defaults."""
+    values = {field.name: getattr(flags, field.name, None) for field in fields(spec_class)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _evaluation_fields(spec_class: type[Any], flags: Namespace) -> dict[str, Any]:
+    """Return the fields of a `CompareSpec` or a `StudySpec`."""
+    # Here `--num_fewshot` is a list, which belongs to the outer spec.
+    scoring: dict[str, Any] = {**_spec_fields(api.ScoreSpec, flags), "num_fewshot": None}
+    seeds = {} if flags.seed is None else {"seeds": [flags.seed]}
+    return {**_spec_fields(spec_class, flags), **seeds, "scoring": api.ScoreSpec(**scoring)}
