@@ -73,6 +73,8 @@ def footnotes(rows: Sequence[LeaderboardRow], left_out: int = 0) -> list[str]:
     notes += significance_notes(verdicts, "the paired difference from random examples")
     if "prompt only" in verdicts:
         notes.append("To test the selector itself with more power, use --vary_score_seed.")
+    if any(row.scoring_tokens for row in rows):
+        notes.append("Tokens: the cost of scoring the examples.")
     if any(row.one_label_seeds for row in rows):
         notes.append(
             f"Collapsed: seeds at which {COLLAPSE_THRESHOLD:.0%} or more of the predictions were "

@@ -65,7 +65,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_model(export, "Needed only if several models were scored, or to check that prompts fit.")
     for command in (score, compare, study, export):
         _add_tasks(command)
-    _add_scoring(score, "A prompt's examples come from the pool, and are measured on dev rows.")
+    _add_scoring(score, "Examples are drawn from a pool, and prompts are measured on dev rows.")
     _add_scoring(compare, "With none of these flags, the stored selection is tested.")
     _add_scoring(study, "A flag that is left out takes its value from the score file in use.")
     _add_forwarded(score)
@@ -127,8 +127,8 @@ def _add_tasks(parser: argparse.ArgumentParser) -> None:
     )
     add("--system_instruction TEXT", "System prompt to put before the examples (default: none)")
     add("--gen_kwargs KEY=VALUE", "Generation settings (default: the task's)", **_KEY_VALUES)
-    add("--set_aside N", "Take N test rows to select from (default: none)", type=int)
-    add("--confirm_run_unsafe_code", "Allow tasks that run untrusted code", **_SWITCH)
+    add("--set_aside N", "Test rows to use as training rows (default: none)", type=int)
+    add("--confirm_run_unsafe_code", "Allow tasks that run code (default: off)", **_SWITCH)
 
 
 def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
@@ -174,7 +174,7 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> Callable[..., None]:
 
 def _add_comparison(parser: argparse.ArgumentParser) -> None:
     add = _add_evaluation(parser)
-    add("--vary_score_seed", "Draw and score a new pool for each seed (default: one)", **_SWITCH)
+    add("--vary_score_seed", "Draw and score a new pool per seed (default: off)", **_SWITCH)
     options = "Options for every selector: icl_calibrate, icl_order, icl_balance or icl_labels"
     add("--metadata KEY=VALUE", options, **_KEY_VALUES)
     add("--output_path -o PATH", "Folder or file for the leaderboard and report (default: --dir)")

@@ -21,30 +21,30 @@ def show_scores(stored: StoredScores) -> None:
     show_notes([*describe_run(scores), *warnings_about(scores)])
     selected = scores.examples[:k]
     if scores.is_search:
-        rows = [([str(position)], example) for position, example in enumerate(selected, 1)]
-        show_table(_example_table(["Position"], rows))
+        rows = [({"Position": str(index)}, example) for index, example in enumerate(selected, 1)]
+        show_table(_example_table(rows))
         show_notes([stated_gain(scores)])
     else:
         for name, value in scores.diagnostics.items():
             shown = "none" if value is None else f"{value:.3g}"
-            print(f"{name.replace('_', ' ').capitalize()}: {shown}")
+            print(f"{name.replace('held_out', 'held-out').replace('_', ' ').capitalize()}: {shown}")
         if any(example.answer is None for example in selected):
             print(f"\nLabel these {k} rows. To get a test set, label some other rows too:")
-            rows = [([example.place or ""], example) for example in selected]
-            show_table(_example_table(["Location"], rows))
+            rows = [({"Location": example.place or ""}, example) for example in selected]
+            show_table(_example_table(rows))
         elif scores.made.scored:
             show_table(_best_and_worst(scores))
     print(f"Scores: {stored.path}")
 
 
-def _example_table(headers: list[str], rows: list[tuple[list[str], ScoredExample]]) -> Table:
-    """Return a table with the given cells first, and then each example's answer and text."""
-    table = new_table(*headers, "Answer", "Text")
+def _example_table(rows: list[tuple[dict[str, str], ScoredExample]]) -> Table:
+    """Return a table of examples. Each row has its cells by header, then the answer and text."""
+    table = new_table(*rows[0][0], "Answer", "Text")
     table.expand = True
     table.columns[-1].ratio = 1
     table.columns[-2].max_width = 16
     for cells, example in rows:
-        table.add_row(*cells, printable(example.answer or ""), printable(example.text))
+        table.add_row(*cells.values(), printable(example.answer or ""), printable(example.text))
     return table
 
 
@@ -52,13 +52,15 @@ def _best_and_worst(scores: ScoreFile) -> Table:
     best_first = ranked(scores.examples, SELECTORS[scores.selector].higher_is_better)
     scored = best_first[: scores.made.scored]
     count = min(_EXAMPLES_SHOWN, (len(scored) + 1) // 2)
+    score_header = str(scores.score_name).capitalize()
+    has_stderr = any(example.stderr is not None for example in scored)
     rows = []
     for title, examples in (("Best", scored[:count]), ("Worst", scored[count:][::-1][:count])):
         for index, example in enumerate(examples):
-            cells = [title if index == 0 else "", f"{example.score:.4f}"]
+            cells = {"": title if index == 0 else "", score_header: f"{example.score:.4f}"}
+            if scores.made.subsets and has_stderr:
+                cells["Stderr"] = "" if example.stderr is None else f"±{example.stderr:.3f}"
             if scores.made.subsets:
-                stderr = "" if example.stderr is None else f"±{example.stderr:.3f}"
-                cells += [stderr, str(example.count)]
+                cells["Prompts"] = str(example.count)
             rows.append((cells, example))
-    subset_headers = ["Stderr", "Prompts"] if scores.made.subsets else []
-    return _example_table(["", str(scores.score_name).capitalize(), *subset_headers], rows)
+    return _example_table(rows)

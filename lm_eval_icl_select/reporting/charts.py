@@ -126,12 +126,8 @@ def line_chart(name: str, points: Sequence[ChartPoint], value_name: str, x_name:
     def draw(axes: Axes) -> None:
         for index, (series, style) in enumerate(all_series):
             if series[0].x is None:
-                axes.axhline(
-                    series[-1].value,
-                    linestyle="--",
-                    color=style["color"],
-                    label=style["label"],
-                )
+                color, label = style["color"], style["label"]
+                axes.axhline(series[-1].value, linestyle="--", color=color, label=label)
                 continue
             shift = 1.03 ** (index - (len(all_series) - 1) / 2)
             xs = [shift * (point.x or 0) for point in series]
