@@ -1,4 +1,4 @@
-"""The four kinds of figure, drawn for the page and for a paper alike."""
+"""The four kinds of chart, drawn with Matplotlib for the report and as SVG or PDF files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lm_eval_icl_select.analysis.text import one_line, short_count
+from lm_eval_icl_select.analysis.text import printable, short_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Okabe and Ito's colours. Each has a marker too, for those who cannot tell them apart.
+# The Okabe-Ito palette. Each series also gets its own marker, for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^DvP<X>*h"
 _GREY = "#666666"
 _WIDTH, _HEIGHT = 4.2, 3.0
-_MOST_VECTOR_POINTS = 1000
-_MOST_LEVELS = 64
+_MAX_VECTOR_POINTS = 1000
+_MAX_LEVELS = 64
 _STYLE = {
     "text.parse_math": False,  # A `$` in a label is a dollar sign.
     "font.size": 9,
@@ -43,30 +43,36 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure that has not been drawn yet. `render` draws it."""
+
     name: str
-    """For its file."""
+    """The stem of the figure's file name."""
     description: str
+    """The image's alternative text."""
     draw: Callable[[Axes], None]
     height: float = _HEIGHT
-    """In inches, without the legend."""
+    """The height in inches, without the legend."""
 
 
-class Mark(NamedTuple):
+class ChartPoint(NamedTuple):
+    """One plotted value with its interval."""
+
     series: str
     level: str
-    """Empty for a baseline, which is drawn as a line across all levels."""
+    """The category on the axis. Empty for a baseline, which is a line across all levels."""
     value: float
     interval: Sequence[float]
     x: float | None = None
 
 
 def render(chart: Chart, format: str) -> bytes:
-    # Here, so that only what draws pays for loading it.
+    """Draw the chart, and return the content of an `svg` or `pdf` file."""
+    # Imported here, so that commands which draw nothing do not wait for Matplotlib.
     from matplotlib import style
     from matplotlib.figure import Figure
 
     with style.context(["default", _STYLE]), warnings.catch_warnings():
-        # In an SVG, the viewer's own fonts supply them.
+        # In an SVG, the viewer's fonts supply the missing glyphs.
         warnings.filterwarnings("ignore" if format == "svg" else "once", "Glyph .* missing")
         figure = Figure(figsize=(_WIDTH, chart.height), layout="constrained")
         chart.draw(axes := figure.add_subplot())
@@ -81,22 +87,25 @@ def render(chart: Chart, format: str) -> bytes:
     return file.getvalue()
 
 
-def intervals(name: str, marks: Sequence[Mark], value_name: str, level_name: str) -> Chart:
-    """A line for each level, from the top, or for an even sample of very many."""
-    every = list(dict.fromkeys(mark.level for mark in marks if mark.level))
-    levels = every[:: max(math.ceil(len(every) / _MOST_LEVELS), 1)]
-    level_name += f" ({len(levels)} of {len(every):,})" * (levels != every)
+def interval_chart(
+    name: str, points: Sequence[ChartPoint], value_name: str, level_name: str
+) -> Chart:
+    """Return a dot plot with intervals, one row for each level. Very many levels are subsampled."""
+    all_levels = list(dict.fromkeys(point.level for point in points if point.level))
+    levels = all_levels[:: max(math.ceil(len(all_levels) / _MAX_LEVELS), 1)]
+    if levels != all_levels:
+        level_name += f" ({len(levels)} of {len(all_levels):,})"
     labels = [_wrapped(level, 24) for level in levels]
-    placed = _by_series([mark for mark in marks if mark.level in levels])
+    all_series = _styled_series([point for point in points if point.level in levels])
 
     def draw(axes: Axes) -> None:
-        for number, (own, look) in enumerate(zip(placed, _looks(placed), strict=True)):
-            shift = 0.7 * ((number + 0.5) / len(placed) - 0.5)
-            places = [levels.index(mark.level) + shift for mark in own]
-            lows, highs = np.transpose([mark.interval for mark in own])
-            axes.hlines(places, lows, highs, look["color"])
-            axes.plot([mark.value for mark in own], places, linestyle="", **look)
-        for baseline in (mark for mark in marks if not mark.level):
+        for index, (series, style) in enumerate(all_series):
+            shift = 0.7 * ((index + 0.5) / len(all_series) - 0.5)
+            positions = [levels.index(point.level) + shift for point in series]
+            lows, highs = np.transpose([point.interval for point in series])
+            axes.hlines(positions, lows, highs, style["color"])
+            axes.plot([point.value for point in series], positions, linestyle="", **style)
+        for baseline in (point for point in points if not point.level):
             axes.axvline(baseline.value, color=_GREY, linestyle="--", label=baseline.series)
             axes.axvspan(*baseline.interval, color=_GREY, alpha=0.1, linewidth=0)
         axes.set_yticks(range(len(levels)), labels)
@@ -106,47 +115,46 @@ def intervals(name: str, marks: Sequence[Mark], value_name: str, level_name: str
         axes.grid(axis="x")
 
     text_height = 0.36 if any("\n" in label for label in labels) else 0.24
-    height = max(0.7 + len(levels) * max(text_height, 0.13 * len(placed)), 1.9)
+    height = max(0.7 + len(levels) * max(text_height, 0.13 * len(all_series)), 1.9)
     return Chart(name, f"{value_name} by {level_name.lower()}", draw, height)
 
 
-def curves(name: str, marks: Sequence[Mark], value_name: str, x_name: str) -> Chart:
-    """Over a logarithmic axis. A series with no `x` is a level line."""
-    placed = _by_series(marks)
+def line_chart(name: str, points: Sequence[ChartPoint], value_name: str, x_name: str) -> Chart:
+    """Return a line chart with a logarithmic x axis. A series with no `x` is a horizontal line."""
+    all_series = _styled_series(points)
 
     def draw(axes: Axes) -> None:
-        for number, (own, look) in enumerate(zip(placed, _looks(placed), strict=True)):
-            if own[0].x is None:
-                axes.axhline(
-                    own[-1].value, linestyle="--", color=look["color"], label=look["label"]
-                )
+        for index, (series, style) in enumerate(all_series):
+            if series[0].x is None:
+                color, label = style["color"], style["label"]
+                axes.axhline(series[-1].value, linestyle="--", color=color, label=label)
                 continue
-            shift = 1.03 ** (number - (len(placed) - 1) / 2)
-            xs = [shift * (mark.x or 0) for mark in own]
-            lows, highs = np.transpose([mark.interval for mark in own])
-            axes.vlines(xs, lows, highs, look["color"], alpha=0.45)
-            axes.plot(xs, [mark.value for mark in own], **look)
-        _log_axis(axes, [mark.x for mark in marks if mark.x])
+            shift = 1.03 ** (index - (len(all_series) - 1) / 2)
+            xs = [shift * (point.x or 0) for point in series]
+            lows, highs = np.transpose([point.interval for point in series])
+            axes.vlines(xs, lows, highs, style["color"], alpha=0.45)
+            axes.plot(xs, [point.value for point in series], **style)
+        _log_axis(axes, [point.x for point in points if point.x])
         axes.set(xlabel=x_name, ylabel=_wrapped(value_name, 32))
         axes.grid(axis="y")
 
     return Chart(name, f"{value_name} against {x_name.lower()}", draw)
 
 
-def scatter(
+def scatter_chart(
     name: str, xs: ArrayLike, ys: ArrayLike, x_name: str, y_name: str, is_log: bool = False
 ) -> Chart:
-    """With the least-squares line."""
+    """Return a scatter plot with its least-squares line."""
     x, y = np.asarray(xs), np.asarray(ys)
 
     def draw(axes: Axes) -> None:
-        is_dense = len(x) > _MOST_VECTOR_POINTS
+        is_dense = len(x) > _MAX_VECTOR_POINTS
         size, alpha = (2, 0.25) if is_dense else (4, 0.6)
         axes.plot(x, y, "o", c=_COLOURS[0], ms=size, mew=0, alpha=alpha, rasterized=is_dense)
-        along = np.log(x) if is_log else x
-        if np.ptp(along) > 1e-9:
-            line = np.polynomial.Polynomial.fit(along, y, 1)
-            axes.plot([x.min(), x.max()], line(np.array([along.min(), along.max()])), c=_COLOURS[1])
+        fit_x = np.log(x) if is_log else x
+        if np.ptp(fit_x) > 1e-9:
+            line = np.polynomial.Polynomial.fit(fit_x, y, 1)
+            axes.plot([x.min(), x.max()], line(np.array([fit_x.min(), fit_x.max()])), c=_COLOURS[1])
         if is_log:
             _log_axis(axes, [x.min(), x.max()], ticks_at_values=False)
         else:
@@ -157,7 +165,7 @@ def scatter(
 
 
 def histogram(name: str, values: ArrayLike, x_name: str, noise: float | None) -> Chart:
-    """With the bell that a standard deviation of `noise` around zero would give."""
+    """Return a histogram, overlaid with the normal curve N(0, noise²) if `noise` is given."""
     scores = np.asarray(values)
 
     def draw(axes: Axes) -> None:
@@ -173,23 +181,21 @@ def histogram(name: str, values: ArrayLike, x_name: str, noise: float | None) ->
         axes.locator_params("x", nbins=5)
         axes.locator_params("y", integer=True)
 
-    return Chart(name, f"Histogram of {x_name.lower()}", draw, _HEIGHT - 0.2 * bool(noise))
+    return Chart(name, f"Histogram of {x_name.lower()}", draw, _HEIGHT - 0.2 if noise else _HEIGHT)
 
 
-def _by_series(marks: Sequence[Mark]) -> list[list[Mark]]:
-    names = dict.fromkeys(mark.series for mark in marks)
-    return [[mark for mark in marks if mark.series == name] for name in names]
-
-
-def _looks(series: Sequence[Sequence[Mark]]) -> Iterator[dict[str, Any]]:
-    colours = cycle(_COLOURS)
-    for own, marker in zip(series, cycle(_MARKERS), strict=False):
-        colour = _GREY if own[0].series == "random" else next(colours)
-        yield {"color": colour, "marker": marker, "markersize": 5, "label": own[0].series}
+def _styled_series(points: Sequence[ChartPoint]) -> list[tuple[list[ChartPoint], dict[str, Any]]]:
+    """Group the points by series, and give each series its Matplotlib style."""
+    colours, markers, styled = cycle(_COLOURS), cycle(_MARKERS), []
+    for name in dict.fromkeys(point.series for point in points):
+        colour = _GREY if name == "random" else next(colours)
+        style = {"color": colour, "marker": next(markers), "markersize": 5, "label": name}
+        styled.append(([point for point in points if point.series == name], style))
+    return styled
 
 
 def _log_axis(axes: Axes, values: Sequence[float], ticks_at_values: bool = True) -> None:
-    """With plain numbers, since powers of ten would need the math text that is turned off."""
+    """Make the x axis logarithmic, with plain tick labels because math text is turned off."""
     from matplotlib.ticker import LogLocator
 
     axes.set_xscale("log")
@@ -198,12 +204,13 @@ def _log_axis(axes: Axes, values: Sequence[float], ticks_at_values: bool = True)
     ticks = sorted(set(values))
     if not ticks_at_values or len(ticks) > 8 or high > 200:
         steps = (1,) if high > 300 * low else (1, 3) if high > 30 * low else (1, 2, 5)
-        round_ones = LogLocator(subs=steps).tick_values(low, high)
-        inside = [float(tick) for tick in round_ones if low <= tick <= high]
+        round_ticks = LogLocator(subs=steps).tick_values(low, high)
+        inside = [float(tick) for tick in round_ticks if low <= tick <= high]
         ticks = inside if len(inside) > 1 else [ticks[0], ticks[-1]]
     axes.set_xticks(ticks, [short_count(tick) if tick >= 10 else f"{tick:.3g}" for tick in ticks])
 
 
 def _wrapped(text: str, width: int) -> str:
-    lines = textwrap.wrap(one_line(text), width)
-    return "\n".join(lines[:2]) + "…" * (len(lines) > 2)
+    """Wrap a label to at most two lines."""
+    lines = textwrap.wrap(printable(text), width)
+    return "\n".join(lines[:2]) + ("…" if len(lines) > 2 else "")

@@ -100,7 +100,9 @@ class SearchRun(Run):
                 yield held_out_run
 
         is_complete = not self._next_round(state)[0]
-        budget = state.spent + self._held_out_cost if self.scorer.builder.backend.has_tokenizer else None
+        budget = (
+            state.spent + self._held_out_cost if self.scorer.builder.backend.has_tokenizer else None
+        )
         return RunSnapshot(measurements, Progress.of(measurements()), is_complete, budget)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
