@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from random import Random
 
-from lm_eval_icl_select.data.deduplication import NearCopyIndex
+from lm_eval_icl_select.data.deduplication import NearDuplicateIndex
 
 PLANTED = 1_000
 _random = Random(0)
@@ -63,10 +63,10 @@ def measure(make_text: Callable[[], str], candidates: int, test_rows: int) -> st
     copies = [_random.choice(_EDITS)(text) for text in _random.choices(test, k=PLANTED)]
     others = [make_text() for _ in range(candidates - PLANTED)]
     started = time.process_time()
-    index = NearCopyIndex((f"Text: {text}\nAnswer:", ()) for text in test)
+    index = NearDuplicateIndex((f"Text: {text}\nAnswer:", ()) for text in test)
     indexed = time.process_time()
     found, flagged = (
-        sum(index.has_copy_of(f"Text: {text}\nAnswer:") for text in texts)
+        sum(index.has_duplicate_of(f"Text: {text}\nAnswer:") for text in texts)
         for texts in (copies, others)
     )
     checked = time.process_time()

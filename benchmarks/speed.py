@@ -30,7 +30,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_icl_select import ScoreSpec
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.engine import forward
-from lm_eval_icl_select.engine.plan import Request, plan_rows, shared_length
+from lm_eval_icl_select.engine.plan import TokenRequest, common_prefix_length, plan_batches
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.plan import plan_jobs
 from lm_eval_icl_select.scoring.step_runner import Step
@@ -91,9 +91,9 @@ class CachedEvaluator:
         prompts = (self.builder.render(shots, self.rows.dev[index]) for index in step.queries)
         return [request for prompt in prompts for request in prompt]
 
-    def planned(self, step: Step) -> list[Request]:
+    def planned(self, step: Step) -> list[TokenRequest]:
         pairs = (self.builder.lm._encode_pair(*one.args) for one in self.requests(step))
-        return [Request((context + targets)[:-1], targets) for context, targets in pairs]
+        return [TokenRequest((context + targets)[:-1], targets) for context, targets in pairs]
 
 
 def shared(case: TaskResults) -> Outcome:
@@ -106,7 +106,7 @@ def shared(case: TaskResults) -> Outcome:
     peak, rate = peak_mib(), max(rate, _matrix_rate(bench.stock.model))
     assert bench.builder.lm.shares_prefixes()
     limit = _flops(bench.stock.model, bench.planned(bench.step)) / rate
-    with patch.object(forward._RowRunner, "run", lambda _, row: -torch.ones(2, len(row.reads))):
+    with patch.object(forward._ModelRunner, "run", lambda _, row: -torch.ones(2, len(row.reads))):
         bench.builder.lm._longest_checked = 2**30
         outside = [1000 * _timed(bench.runner.measure, one)[0] for one in bench.later]
     remark = (
@@ -142,13 +142,13 @@ def copied_cache(case: TaskResults) -> Outcome:
     bench = CachedEvaluator(case)
     model, preparing, requests = bench.stock.model, *_timed(bench.planned, bench.step)
     everything = bench.planned(bench.whole)
-    start = shared_length(*(end(one.inputs for one in everything) for end in (min, max)))
+    start = common_prefix_length(*(end(one.inputs for one in everything) for end in (min, max)))
     prefix = torch.tensor([requests[0].inputs[:start]], device=model.device)
     model(prefix[:, :8])
     cache = transformers.DynamicCache()
     once, _ = _timed(lambda: model(prefix, past_key_values=cache, logits_to_keep=1).logits.tolist())
 
-    def ends(requests: Sequence[Request]) -> list[tuple[int, ...]]:
+    def ends(requests: Sequence[TokenRequest]) -> list[tuple[int, ...]]:
         return sorted({tuple(one.inputs[start:]) for one in requests}, key=len)
 
     def run() -> list[float]:
@@ -201,13 +201,15 @@ def _load(case: TaskResults) -> Any:
     return HFLM(model, tokenizer=tokenizer, **settings)
 
 
-def _flops(model: Any, requests: Sequence[Request]) -> float:
+def _flops(model: Any, requests: Sequence[TokenRequest]) -> float:
     """Each distinct token once through every layer, and the output layer where it is read."""
     config, head = model.config, model.get_output_embeddings().weight.numel()
     tables = {id(one.weight) for one in model.modules() if isinstance(one, torch.nn.Embedding)}
     tables.add(id(model.get_output_embeddings().weight))
     weights = sum(one.numel() for one in model.parameters() if id(one) not in tables)
-    (row,) = plan_rows([Request(array("i", one.inputs), one.targets) for one in requests], 2**30)
+    (row,) = plan_batches(
+        [TokenRequest(array("i", one.inputs), one.targets) for one in requests], 2**30
+    )
     attention = (
         4 * config.hidden_size * config.num_hidden_layers * sum(one + 1 for one in row.key_depths)
     )

@@ -91,7 +91,7 @@ def is_lock_failure(error: Exception) -> bool:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def write_errors(path: Path) -> Iterator[None]:
     """Convert a failure to write `path`, such as a full or read-only disk, to a `StorageError`."""
     try:
         yield

@@ -46,8 +46,8 @@ def test_template_bias_matches_the_reference(hub, tmp_path, lm, template):
 
 @given(texts_that_start_alike())
 def test_remembered_tokens_are_those_of_the_harness(lm, texts):
-    shared = SharedPrefixLM.around(lm)
-    with shared.remembering_tokens():
+    shared = SharedPrefixLM.from_hflm(lm)
+    with shared.caching_tokens():
         remembered = [list(shared.token_ids(text)) for text in texts]
     assert remembered == [lm.tok_encode(text) for text in texts]
 
@@ -63,7 +63,7 @@ def test_scores_are_used_and_both_backends_agree(hub, lm):
         assert output["configs"][task]["icl_select"]["score_file_sha256"] == stored.sha256
         return [value for one in output["samples"][task] for value, _ in one["filtered_resps"]]
 
-    shared, stock = SharedPrefixLM.around(lm), answers(lm)
+    shared, stock = SharedPrefixLM.from_hflm(lm), answers(lm)
     assert len(stock) == 3 * 4
     assert answers(shared) == pytest.approx(stock, abs=1e-3)
     assert shared.shares_prefixes(), "otherwise the stock path was compared with itself"

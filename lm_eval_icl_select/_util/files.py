@@ -14,7 +14,7 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from lm_eval_icl_select.errors import LockError, NewerFormatError, StorageError, writing
+from lm_eval_icl_select.errors import LockError, NewerFormatError, StorageError, write_errors
 
 Model = TypeVar("Model", bound=BaseModel)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -40,7 +40,9 @@ def parse(content: bytes, model: type[Model], newest_format: int, file: str, fix
             raise NewerFormatError(file, version, newest_format)
         return model.model_validate(fields)
     except ValueError as error:
-        raise StorageError(f"The {file} is damaged ({first_problem(error)}). {fix}") from error
+        raise StorageError(
+            f"The {file} is damaged ({describe_validation_error(error)}). {fix}"
+        ) from error
 
 
 def read_model(path: Path, model: type[Model], newest_format: int, kind: str, fix: str) -> Model:
@@ -55,7 +57,7 @@ def read_model(path: Path, model: type[Model], newest_format: int, kind: str, fi
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file atomically, so that a failed write leaves the old file intact."""
     temporary = path.with_suffix(f".{os.getpid()}.tmp")
-    with writing(path):
+    with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("wb") as file:
@@ -74,7 +76,7 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
     If another process holds it, block if `wait` is true, and otherwise raise `StorageError`.
     """
     lock = FileLock(path.with_suffix(".lock"))
-    with writing(path):
+    with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=-1 if wait else 0)
@@ -107,13 +109,13 @@ def output_target(output_path: str | Path, *endings: str) -> tuple[Path, Path | 
 
 def check_writable(folder: Path) -> None:
     """Raise `StorageError` unless `folder` is writable. Call this before any costly work."""
-    with writing(folder):
+    with write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
             os.write(probe.fileno(), b"\0")
 
 
-def first_problem(error: ValueError) -> str:
+def describe_validation_error(error: ValueError) -> str:
     """Describe the first problem of a validation error in one line."""
     if not isinstance(error, ValidationError):
         return str(error)

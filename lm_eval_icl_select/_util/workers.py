@@ -34,7 +34,7 @@ def is_main_process() -> bool:
     return process_count() == 1 or os.environ["RANK"] == "0"
 
 
-def go_alone() -> None:
+def leave_process_group() -> None:
     """Unset the launcher's variables, so that loading a model does not wait for other processes."""
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)
@@ -62,7 +62,7 @@ def from_main_process(compute: Callable[[], T]) -> T:
 class WorkerPool:
     """A pool of all the launcher's processes, including the main one.
 
-    The main process calls `map` inside `leading()`, and the others call `serve`.
+    The main process calls `map` inside `as_main_process()`, and the others call `serve`.
 
     Args:
         functions: The functions that work items name by key. Every process must have the same keys.
@@ -98,7 +98,7 @@ class WorkerPool:
             self._send(self._run(item), 0)
 
     @contextmanager
-    def leading(self) -> Iterator[None]:
+    def as_main_process(self) -> Iterator[None]:
         """Wrap the main process's work, and stop the workers when it ends.
 
         After an exception other than `IclSelectError`, a worker may not be ready to receive, so

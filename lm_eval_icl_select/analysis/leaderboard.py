@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from lm_eval_icl_select.analysis.ranking import Ranking, is_negative, rank_selectors
 from lm_eval_icl_select.analysis.uncertainty import (
     ALPHA,
-    Mean,
+    MeanEstimate,
     Table,
     against_random,
     holm,
@@ -72,7 +72,7 @@ class LeaderboardRow(BaseModel):
     """Test prompts that lost examples to fit the context window, at the seed with the most."""
 
     @property
-    def merit(self) -> float:
+    def signed_mean(self) -> float:
         """The mean, negated if lower is better, so that higher is always better."""
         return self.mean if self.higher_is_better else -self.mean
 
@@ -117,11 +117,11 @@ def leaderboard_and_tables(
     groups = _comparable_groups(results)
     names = model_names({result.setting.model_key: result.model for result in chain(*groups)})
     tables = [_ranked_table(group, names) for group in groups]
-    merits = [{row.selector: row.merit for row, _ in table} for table in tables]
+    merits = [{row.selector: row.signed_mean for row, _ in table} for table in tables]
     positive = rank_selectors(merits, negative=False)
     negative = rank_selectors(merits, negative=True)
     for table in tables:
-        table.sort(key=lambda ranked: (-ranked.row.merit, ranked.row.task))
+        table.sort(key=lambda ranked: (-ranked.row.signed_mean, ranked.row.task))
     # The sort is stable, so the rows of each table stay best first.
     rows = [row for row, _ in chain(*tables)]
     rows.sort(key=lambda row: (row.model, row.template, row.num_fewshot, row.variant))
@@ -142,7 +142,9 @@ def _ranked_table(group: Sequence[Result], model_names: Mapping[str, str]) -> li
     """Return a row for each result, with its rank and its Holm-corrected p-values."""
     rows = [_row(result, group, model_names[result.setting.model_key]) for result in group]
     tested = [row for row in rows if row.p_value is not None]
-    for row, rank in zip(rows, ranks([row.merit for row in rows], highest_first=True), strict=True):
+    for row, rank in zip(
+        rows, ranks([row.signed_mean for row in rows], highest_first=True), strict=True
+    ):
         row.rank, row.comparisons = rank, len(tested)
     for field, verdict in (("p_value", "significant"), ("prompt_p_value", "prompt_significant")):
         for row, p in zip(tested, holm([getattr(row, field) for row in tested]), strict=True):
@@ -175,7 +177,7 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
     setting, outcomes = result.setting, _outcomes(result)
     evaluations = [result.evaluations[seed] for seed in result.seeds]
     is_binary = all(run.right for member in group for run in member.evaluations.values())
-    mean = Mean.of(outcomes, is_binary)
+    mean = MeanEstimate.of(outcomes, is_binary)
     collapsed_seeds = sum(
         max(Counter(run.predictions).values(), default=0) >= COLLAPSE_THRESHOLD * setting.test_rows
         for run in evaluations

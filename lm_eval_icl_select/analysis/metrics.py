@@ -64,7 +64,7 @@ class Metric:
 
     @property
     def is_smoothable(self) -> bool:
-        """Whether `search_signal` determines the metric, so that a search needs nothing else."""
+        """Whether `search_values` determines the metric, so that a search needs nothing else."""
         return True
 
     @property
@@ -77,7 +77,7 @@ class Metric:
         answers = zip(measurement.queries, measurement.values, strict=True)
         return [self._item(values, self.queries[query].label) for query, values in answers]
 
-    def item_in(self, results: Mapping[str, Any]) -> Any:
+    def item_from_results(self, results: Mapping[str, Any]) -> Any:
         """Pick this metric's item from the results that lm-eval reports for a row."""
         return results[self.name]
 
@@ -85,14 +85,14 @@ class Metric:
         """Return the metric's value for these items."""
         return fmean(items)
 
-    def search_signal(self, measurement: Measurement) -> list[list[float]]:
+    def search_values(self, measurement: Measurement) -> list[list[float]]:
         """Return what a search models for each query.
 
         That is a score for each choice or, on a task without choices, one value to maximise.
         """
         return measurement.values
 
-    def item_if(self, query: int, choice: int) -> Any:
+    def item_for_choice(self, query: int, choice: int) -> Any:
         """Return the item that `query` would get if the model were certain of `choice`."""
         return float(choice == self.queries[query].label)
 

@@ -16,21 +16,21 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from lm_eval_icl_select.analysis.subsets import Values
-from lm_eval_icl_select.analysis.uncertainty import ALPHA, SHUFFLES, permutation_p_value
+from lm_eval_icl_select.analysis.subsets import FloatArray
+from lm_eval_icl_select.analysis.uncertainty import ALPHA, NUM_PERMUTATIONS, permutation_p_value
 
 _MIN_BLOCKS = 24
 
 
 @dataclass(frozen=True)
-class Trend:
+class PositionTrend:
     """An effect by position in the prompt, with a test of the last position against the first."""
 
-    by_example: Values
+    by_example: FloatArray
     """The effect of each example at each position, [examples, k]."""
-    means: Values
+    means: FloatArray
     """The mean effect at each position, [k]."""
-    half_widths: Values
+    half_widths: FloatArray
     """The half-width of each mean's 95% confidence interval, [k]."""
     difference: float
     """The last position's mean minus the first's."""
@@ -40,16 +40,16 @@ class Trend:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PositionDesign:
     """The design of the experiment: which example is at which position of which prompt."""
 
-    places: NDArray[np.intp]
+    positions: NDArray[np.intp]
     """The position of each group in each block, [blocks, k]."""
     prompt_of: NDArray[np.intp]
     """Which of its block's prompts shows each example, [blocks, k, group size]."""
 
     @classmethod
-    def draw(cls, examples: int, k: int, seed: int) -> Layout:
+    def draw(cls, examples: int, k: int, seed: int) -> PositionDesign:
         """Draw a design: every order up to k=4, or else the rotations of a few random orders."""
         random, size = np.random.default_rng(seed % 2**32), examples // k
         if k <= 4:
@@ -65,11 +65,11 @@ class Layout:
         """Return the prompts block by block, each as a list of example indices."""
         _, k, size = self.prompt_of.shape
         indices = self.prompt_of.argsort(axis=2) + size * np.arange(k)[:, None]
-        ordered = np.take_along_axis(indices, self.places.argsort(axis=1)[..., None], axis=1)
+        ordered = np.take_along_axis(indices, self.positions.argsort(axis=1)[..., None], axis=1)
         prompts: list[list[int]] = ordered.transpose(0, 2, 1).reshape(-1, k).tolist()
         return prompts
 
-    def influence(self, metric: Values) -> Trend:
+    def influence(self, metric: FloatArray) -> PositionTrend:
         """Return the influences by position, given each prompt's metric.
 
         The trend's means are of the absolute influences.
@@ -80,7 +80,7 @@ class Layout:
         excess = (metric - metric.mean()) / scale
         return self._trend(excess[self._prompt_indices], np.abs)
 
-    def pull(self, predicted: Values, labels: NDArray[np.intp]) -> Trend:
+    def label_bias(self, predicted: FloatArray, labels: NDArray[np.intp]) -> PositionTrend:
         """Return, by position, how much more often than average an example's label is predicted.
 
         `predicted` is the fraction of rows that get each label, [prompts, labels].
@@ -95,24 +95,28 @@ class Layout:
         blocks, _, size = self.prompt_of.shape
         return self.prompt_of + np.arange(0, blocks * size, size).reshape(-1, 1, 1)
 
-    def _trend(self, effects: Values, transform: Callable[[Values], Values]) -> Trend:
+    def _trend(
+        self, effects: FloatArray, transform: Callable[[FloatArray], FloatArray]
+    ) -> PositionTrend:
         """Summarise `effects`, [blocks, k, group size]. `transform` applies before each mean."""
         blocks, k, _ = effects.shape
 
-        def effects_at(position: int, places: NDArray[np.intp]) -> Values:
-            weights = (places == position)[..., None] * k / blocks
+        def effects_at(position: int, positions: NDArray[np.intp]) -> FloatArray:
+            weights = (positions == position)[..., None] * k / blocks
             return np.ravel((effects * weights).sum(axis=0))
 
-        def last_minus_first(places: NDArray[np.intp]) -> float:
-            first, last = effects_at(0, places), effects_at(k - 1, places)
+        def last_minus_first(positions: NDArray[np.intp]) -> float:
+            first, last = effects_at(0, positions), effects_at(k - 1, positions)
             return float(np.mean(transform(last) - transform(first)))
 
         random = np.random.default_rng(0)
-        shuffled = [last_minus_first(random.permutation(self.places)) for _ in range(SHUFFLES)]
-        by_example = np.array([effects_at(position, self.places) for position in range(k)]).T
-        transformed, difference = transform(by_example), last_minus_first(self.places)
+        shuffled = [
+            last_minus_first(random.permutation(self.positions)) for _ in range(NUM_PERMUTATIONS)
+        ]
+        by_example = np.array([effects_at(position, self.positions) for position in range(k)]).T
+        transformed, difference = transform(by_example), last_minus_first(self.positions)
         quantile = stats.t.isf(ALPHA / 2, len(transformed) - 1)
-        return Trend(
+        return PositionTrend(
             by_example=by_example,
             means=transformed.mean(axis=0),
             half_widths=quantile * transformed.std(axis=0, ddof=1) / math.sqrt(len(transformed)),

@@ -25,7 +25,7 @@ def describe_run(scores: ScoreFile) -> list[str]:
     return sentences
 
 
-def warnings_about(scores: ScoreFile) -> list[str]:
+def score_warnings(scores: ScoreFile) -> list[str]:
     """Return a warning for each reason to doubt the scores, with its remedy if there is one."""
     run, warnings = scores.made, []
     if not run.complete:
@@ -44,7 +44,7 @@ def warnings_about(scores: ScoreFile) -> list[str]:
     return warnings
 
 
-def stated_gain(scores: ScoreFile) -> str:
+def describe_gain(scores: ScoreFile) -> str:
     """Describe a search's gain over random examples, as measured on its held-out dev rows."""
     diagnostics, metric = scores.diagnostics, scores.made.metric
     rows = diagnostics["held_aside_rows"] or 0

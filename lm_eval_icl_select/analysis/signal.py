@@ -18,10 +18,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from lm_eval_icl_select.analysis.subsets import SubsetTable, Values
-from lm_eval_icl_select.analysis.uncertainty import ALPHA, SHUFFLES, permutation_p_value
+from lm_eval_icl_select.analysis.subsets import FloatArray, SubsetTable
+from lm_eval_icl_select.analysis.uncertainty import ALPHA, NUM_PERMUTATIONS, permutation_p_value
 
-WANTED_RELIABILITY = 0.8
+TARGET_RELIABILITY = 0.8
 _MIN_EXAMPLES = 3
 
 
@@ -32,7 +32,7 @@ class Signal:
     subsets: int
     coverage: float
     """c: the mean number of subsets per example, among the examples that were shown."""
-    halves: tuple[Values, Values]
+    halves: tuple[FloatArray, FloatArray]
     """The influences from the even and from the odd subsets, for the examples that are in both."""
     noise: float
     """The standard deviation that influences would have by chance."""
@@ -52,10 +52,10 @@ class Signal:
         return self.coverage * fraction / (1 + (self.coverage - 1) * fraction)
 
     def subsets_needed(self, ratio: float) -> float:
-        """Return the total subsets that give `WANTED_RELIABILITY`, if `ratio` is the true ratio."""
+        """Return the total subsets that give `TARGET_RELIABILITY`, if `ratio` is the true ratio."""
         if not (fraction := self._variance_fraction(ratio)):
             return math.inf
-        coverage = WANTED_RELIABILITY / (1 - WANTED_RELIABILITY) * (1 - fraction) / fraction
+        coverage = TARGET_RELIABILITY / (1 - TARGET_RELIABILITY) * (1 - fraction) / fraction
         return math.ceil(self.subsets * coverage / self.coverage)
 
     def _variance_fraction(self, ratio: float) -> float:
@@ -63,7 +63,7 @@ class Signal:
         return min(max(ratio - 1, 0) / (self.coverage - 1), 1) if self.coverage > 1 else 0
 
 
-def signal_in(table: SubsetTable) -> Signal | None:
+def detect_signal(table: SubsetTable) -> Signal | None:
     """Test the table's influences. Returns None if too few examples are in both halves of it."""
     if len(table) < 4:
         return None
@@ -79,11 +79,11 @@ def signal_in(table: SubsetTable) -> Signal | None:
     usable = null_variance > 1e-9
     by_example, variance = table.membership.T.tocsr()[usable], centred.var(ddof=1)
 
-    def ratio_of(scores: Values) -> float:
+    def ratio_of(scores: FloatArray) -> float:
         return float(np.mean((by_example @ scores) ** 2 / null_variance[usable]) / (variance or 1))
 
     random, ratio, dof = np.random.default_rng(0), ratio_of(centred), usable.sum() - 1
-    shuffled = [ratio_of(random.permutation(centred)) for _ in range(SHUFFLES)]
+    shuffled = [ratio_of(random.permutation(centred)) for _ in range(NUM_PERMUTATIONS)]
     high, low = ratio * dof / stats.chi2.ppf([ALPHA / 2, 1 - ALPHA / 2], dof)
     return Signal(
         subsets=len(table),

@@ -13,12 +13,14 @@ from scipy.sparse import csr_matrix
 
 from lm_eval_icl_select.storage.run_log import Measurement
 
-Values = NDArray[np.float64]
+FloatArray = NDArray[np.float64]
 _PAPER_ALPHA, _PAPER_POOL_SIZE = 1e-4, 400
 _MIN_POINTS = 3
 
 
-def influence(count_with: Values, sum_with: Values, count: int, total: Values | float) -> Values:
+def influence(
+    count_with: FloatArray, sum_with: FloatArray, count: int, total: FloatArray | float
+) -> FloatArray:
     """Return the mean metric with an example minus the mean without it, elementwise.
 
     This is Eq. 1 of Nguyen and Wong 2023. The example is in `count_with` of `count` prompts, and
@@ -37,7 +39,7 @@ class SubsetTable:
 
     It is 0 or 1, unless the example was dropped from some prompts to fit the context window.
     """
-    metric: Values
+    metric: FloatArray
     """Each subset's metric, [subsets]."""
 
     @classmethod
@@ -69,11 +71,11 @@ class SubsetTable:
         return np.bincount(self.membership.indices, minlength=self.membership.shape[1])
 
     @cached_property
-    def weighted_counts(self) -> Values:
+    def weighted_counts(self) -> FloatArray:
         """Like `counts`, but a subset counts by the fraction of its prompts with the example."""
         return np.asarray(self.membership.sum(axis=0)).ravel()
 
-    def influences(self) -> Values:
+    def influences(self) -> FloatArray:
         """Return each example's influence, or NaN if it was in no subset or in all."""
         counts = self.weighted_counts
         counts = np.where((counts > 0) & (counts < len(self)), counts, np.nan)
@@ -92,7 +94,7 @@ class SubsetTable:
         alpha = _PAPER_ALPHA * min(_PAPER_POOL_SIZE / self.membership.shape[1], 1)
         return Lasso(alpha=alpha, tol=1e-10, max_iter=100_000).fit(self.membership, self.metric)
 
-    def held_out_predictions(self) -> tuple[Values, Values]:
+    def held_out_predictions(self) -> tuple[FloatArray, FloatArray]:
         """Hold out every fifth subset, and return its predicted and its measured metrics.
 
         The predictions come from a datamodel of the other subsets. With too few, both are empty.

@@ -19,13 +19,13 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, special, stats
 
 ALPHA = 0.05
-SHUFFLES = 999
+NUM_PERMUTATIONS = 999
 _MIN_P_VALUE = 1e-12
 Table = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Mean:
+class MeanEstimate:
     """The mean of a table of outcomes, with the two components of its variance."""
 
     value: float
@@ -37,7 +37,7 @@ class Mean:
     """Whether the outcomes are 0 or 1, or differences of such outcomes."""
 
     @classmethod
-    def of(cls, table: Table, binary: bool = True) -> Mean:
+    def of(cls, table: Table, binary: bool = True) -> MeanEstimate:
         """Estimate the mean and its variance components from a [seeds, rows] table."""
         seeds, rows = table.shape
         # The seed variance already includes the residual, so the row variance subtracts it.
@@ -86,7 +86,7 @@ class Mean:
 class Difference(NamedTuple):
     """A mean difference from a baseline, with two significance tests."""
 
-    mean: Mean
+    mean: MeanEstimate
     p_value: float | None
     """The p-value for the hypothesis that the selector is no different from the baseline."""
     prompt_p_value: float | None
@@ -102,17 +102,17 @@ def against_random(
     orders of it are evaluated. So unless the selector's picks vary with the seed, the whole
     variance between the seeds of `random` is added as selection variance.
     """
-    luck = 0 if picks_vary else between_seeds(random)
-    return paired(table, random, luck, binary)
+    selection_variance = 0 if picks_vary else between_seeds(random)
+    return paired(table, random, selection_variance, binary)
 
 
-def paired(table: Table, baseline: Table, luck: float, binary: bool) -> Difference:
+def paired(table: Table, baseline: Table, selection_variance: float, binary: bool) -> Difference:
     """Compare two tables of outcomes, paired by seed and row.
 
-    `luck` is the selection variance: the variance due to a draw that all the seeds share.
+    `selection_variance` is the selection variance: the variance due to a draw that all the seeds share.
     """
-    mean = Mean.of(table - baseline, binary)
-    widened = replace(mean, seed_variance=mean.seed_variance + luck)
+    mean = MeanEstimate.of(table - baseline, binary)
+    widened = replace(mean, seed_variance=mean.seed_variance + selection_variance)
     return Difference(mean, widened.p_value(), mean.p_value())
 
 

@@ -90,9 +90,9 @@ class BackendInfo:
             _TOKENIZER_LOGGER.disabled = was_disabled
         return ids
 
-    def remembering_tokens(self) -> AbstractContextManager[None]:
+    def caching_tokens(self) -> AbstractContextManager[None]:
         """A context in which `hf-shared` tokenises each text only once."""
-        return getattr(self.lm, "remembering_tokens", nullcontext)()
+        return getattr(self.lm, "caching_tokens", nullcontext)()
 
     def answer_length(self, text: str) -> int:
         """How many tokens of `text` are scored after an empty context. Words, with no tokenizer."""

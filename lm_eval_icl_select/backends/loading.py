@@ -131,5 +131,5 @@ def _with_shared_prefixes(lm: LM) -> LM:
     if backend_info(lm).is_hugging_face and type(lm).__module__ == "lm_eval.models.huggingface":
         from lm_eval_icl_select.engine.backend import SharedPrefixLM
 
-        return SharedPrefixLM.around(lm)
+        return SharedPrefixLM.from_hflm(lm)
     return lm

@@ -12,7 +12,7 @@ from typing import Any
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.errors import ModelError
 
-NO_ECHO = (
+MISSING_LOGPROBS_MESSAGE = (
     "The model gave no log-probability for some tokens, so its answers are not used. A completions "
     "server does this when it ignores `echo`, or leaves a token out of its reply: use one that "
     "returns all the prompt's log-probabilities, such as vLLM, or use --model hf."
@@ -70,7 +70,7 @@ def check_logprobs(reply: Any, prompts: Sequence[Sequence[int]], sent_as_ids: bo
             raise BadReplyError("has no log-probabilities")
         # These are faults of the server's set-up, which no retry cures.
         if len(values) < len(prompt) + 1:
-            raise ModelError(NO_ECHO)
+            raise ModelError(MISSING_LOGPROBS_MESSAGE)
         # Given text, a server tokenises it, and may rightly put a BOS token first.
         if len(values) > len(prompt) + 1 and sent_as_ids:
             raise ModelError(_EXTRA_TOKENS)

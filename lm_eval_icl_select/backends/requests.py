@@ -16,7 +16,7 @@ from tqdm import tqdm
 from lm_eval_icl_select.backends import api_client
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.info import backend_info
-from lm_eval_icl_select.backends.replies import NO_ECHO
+from lm_eval_icl_select.backends.replies import MISSING_LOGPROBS_MESSAGE
 from lm_eval_icl_select.errors import ModelError, UsageError
 
 _CHECK_THE_SERVER = "Check the server, then run the same command again. What was stored is kept."
@@ -92,7 +92,7 @@ def check_answered(answers: Sequence[Any]) -> None:
     # lm-eval sums no log-probabilities at all to the integer 0, and any others to a float.
     values = (answer[0] for answer in answers if isinstance(answer, tuple))
     if any(type(value) is int and not value for value in values):
-        raise ModelError(NO_ECHO)
+        raise ModelError(MISSING_LOGPROBS_MESSAGE)
 
 
 def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
@@ -118,4 +118,4 @@ def check_answers(prompts: Sequence[Sequence[float]]) -> None:
     # A model can be certain of one answer, but not of several choices, nor of every answer.
     zeros = [len(values) for values in prompts if not any(values)]
     if max(zeros, default=0) > 1 or len(zeros) == len(prompts) > 1:
-        raise ModelError(NO_ECHO)
+        raise ModelError(MISSING_LOGPROBS_MESSAGE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from lm_eval_icl_select._util.workers import go_alone, is_main_process, process_count
+from lm_eval_icl_select._util.workers import is_main_process, leave_process_group, process_count
 from lm_eval_icl_select.cli.flags import parse
 from lm_eval_icl_select.cli.logs import showing_logs
 from lm_eval_icl_select.errors import IclSelectError
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if process_count() > 1 and (flags.command in _SINGLE_PROCESS_COMMANDS or flags.dry_run):
         if not is_main_process():
             return 0
-        go_alone()
+        leave_process_group()
     try:
         if flags.command != "report":
             if is_main_process():

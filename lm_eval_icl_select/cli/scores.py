@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rich.table import Table
 
-from lm_eval_icl_select.analysis.score_notes import describe_run, stated_gain, warnings_about
+from lm_eval_icl_select.analysis.score_notes import describe_gain, describe_run, score_warnings
 from lm_eval_icl_select.analysis.text import printable
 from lm_eval_icl_select.cli.terminal import new_table, show_notes, show_table
 from lm_eval_icl_select.selection.picking import ranked
@@ -18,12 +18,12 @@ def show_scores(stored: StoredScores) -> None:
     """Print what was measured, any warnings, and the selected or the best and worst examples."""
     scores, k = stored.scores, stored.scores.num_fewshot
     print(f"\n{scores.task}, {k}-shot, {scores.model}")
-    show_notes([*describe_run(scores), *warnings_about(scores)])
+    show_notes([*describe_run(scores), *score_warnings(scores)])
     selected = scores.examples[:k]
     if scores.is_search:
         rows = [({"Position": str(index)}, example) for index, example in enumerate(selected, 1)]
         show_table(_example_table(rows))
-        show_notes([stated_gain(scores)])
+        show_notes([describe_gain(scores)])
     else:
         for name, value in scores.diagnostics.items():
             shown = "none" if value is None else f"{value:.3g}"

@@ -72,7 +72,7 @@ def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
         logger.info("%s: testing %s (%s)", stored.scores.task, stored.path, stored.scores.summary)
     save = partial(save_beside, is_one_of_several=spec.vary_score_seed)
     own: dict[Path, Result] = {}
-    with workers.leading():
+    with workers.as_main_process():
         record_model(list(scored))
         for job, outcome in score_jobs(plan.jobs, save, budget, workers, is_comparison=True):
             if isinstance(outcome, IclSelectError):

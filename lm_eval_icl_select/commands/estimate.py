@@ -14,7 +14,7 @@ from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, Failure, plan_comparison
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.scoring.budget import Budget
-from lm_eval_icl_select.scoring.cost import Cost, cost_of
+from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs, plan_jobs
 from lm_eval_icl_select.scoring.results import scores_from_logs
@@ -111,7 +111,7 @@ def _evaluation_costs(plan: ComparisonPlan, store: Store) -> list[Cost]:
             shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(_PROMPTS_SAMPLED))
             sample = [Step(one, range(len(asked))) for one in shots]
             with job.loaded.errors():
-                usage = cost_of(PromptScorer(builder, rows.pool, asked), sample, left * each)
+                usage = estimate_usage(PromptScorer(builder, rows.pool, asked), sample, left * each)
             costs.append(
                 Cost(f"{template} at k={k}", unit, total * each, (total - left) * each, *usage)
             )

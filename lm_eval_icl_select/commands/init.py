@@ -13,7 +13,7 @@ from typing import Any
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.yaml_text import Function, as_yaml
-from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN
 from lm_eval_icl_select.core.specs import InitSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.choices import prefix_free
@@ -24,7 +24,17 @@ from lm_eval_icl_select.own_data.label_stats import LabelStats
 from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options, read_columns
 from lm_eval_icl_select.own_data.splitting import LABEL_COLUMN, read_splits
 
-_RESERVED = {LABEL_COLUMN, PLACE_COLUMN, "self", "true", "false", "none", "range", "dict", "loop"}
+_RESERVED = {
+    LABEL_COLUMN,
+    LOCATION_COLUMN,
+    "self",
+    "true",
+    "false",
+    "none",
+    "range",
+    "dict",
+    "loop",
+}
 # With more labelled rows than this for each blank one, the file counts as labelled.
 _LABELLED_PER_BLANK = 4
 _COMMENT = """An lm-eval task. Edit it freely: `description` is an instruction above the examples,

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.specs import REPORT_NAME, ReportSpec
-from lm_eval_icl_select.errors import UsageError, writing
+from lm_eval_icl_select.errors import UsageError, write_errors
 from lm_eval_icl_select.reporting.charts import render
 from lm_eval_icl_select.reporting.page import (
     GENERATOR,
@@ -74,7 +74,7 @@ def report(spec: ReportSpec | None = None) -> Report:
 
 def check_replaceable(path: Path) -> None:
     """Refuse to overwrite a file that is not a report. For paths that the user did not choose."""
-    with writing(path):
+    with write_errors(path):
         if path.is_file() and f'content="{GENERATOR}"'.encode() not in path.read_bytes():
             raise UsageError(
                 f"{path} is not an icl-select report, so it was not overwritten. Move it, or run "

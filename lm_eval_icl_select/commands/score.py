@@ -12,7 +12,7 @@ from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import score_jobs
 from lm_eval_icl_select.scoring.plan import distinct_runs, measuring_functions, plan_jobs
 from lm_eval_icl_select.scoring.saving import save_and_use
-from lm_eval_icl_select.storage.run_log import check_free
+from lm_eval_icl_select.storage.run_log import check_not_locked
 from lm_eval_icl_select.storage.score_file import StoredScores
 from lm_eval_icl_select.storage.store import Store
 
@@ -34,9 +34,9 @@ def score(model: LM | ModelSpec, spec: ScoreSpec) -> list[StoredScores]:
         workers.serve()
         return []
     written = {}
-    with workers.leading():
+    with workers.as_main_process():
         for path in distinct_runs(jobs):
-            check_free(path)  # A clash should not appear hours into the command.
+            check_not_locked(path)  # A clash should not appear hours into the command.
         for job, outcome in score_jobs(jobs, save_and_use, budget, workers):
             if isinstance(outcome, IclSelectError):
                 raise outcome

@@ -11,7 +11,7 @@ from random import Random
 from lm_eval_icl_select.core.example import Example
 
 
-class BalancedDraw:
+class BalancedSampler:
     """A sampler of k examples whose labels are as evenly represented as the pool allows.
 
     Each label gets a quota of slots in the prompt, which may be fractional. If the examples do not

@@ -9,7 +9,7 @@ from lm_eval_icl_select._util.hashing import digest
 
 DEFAULT_SCORE_SEED = 42
 """The default seed for drawing the pool, the dev set and the subsets."""
-PLACE_COLUMN = "place_in_file"
+LOCATION_COLUMN = "place_in_file"
 """The column that holds each row's location in the user's own file, such as `row 12`."""
 
 

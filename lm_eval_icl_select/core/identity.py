@@ -52,13 +52,13 @@ class ModelIdentity(BaseModel, frozen=True):
         return self.model_copy(update={"weights": weights})
 
     def same_as(self, other: ModelIdentity) -> bool:
-        """Return whether `may_be` holds and the models were not told apart by their answers."""
+        """Return whether `may_be_same_as` holds and the models were not told apart by their answers."""
         ours, theirs = self.weights.answers, other.weights.answers
         if None in (ours, theirs) and (self.has_weight_hash or other.has_weight_hash):
-            return self.may_be(other)
-        return self.may_be(other) and (ours or "") == (theirs or "")
+            return self.may_be_same_as(other)
+        return self.may_be_same_as(other) and (ours or "") == (theirs or "")
 
-    def may_be(self, other: ModelIdentity) -> bool:
+    def may_be_same_as(self, other: ModelIdentity) -> bool:
         """Return whether the weight hashes that both have agree, or without any, the names."""
         ours, theirs = self.weights, other.weights
         pairs = ((ours.files, theirs.files), (ours.signs, theirs.signs))

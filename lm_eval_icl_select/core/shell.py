@@ -83,7 +83,7 @@ def task_command(
     options = {"dir": dir or None, "set_aside": set_aside or None}
     if program == "lm_eval":  # It has no such flags, and passes them to the task as metadata.
         metadata = {f"icl_{name}": value for name, value in options.items() if value}
-        flags["metadata"] = as_argument(metadata)
+        flags["metadata"] = format_key_values(metadata)
     else:
         flags |= options
     if chat:
@@ -92,7 +92,10 @@ def task_command(
         if is_chat and not chat.fewshot_as_multiturn:
             flags["fewshot_as_multiturn"] = "false"
         flags["system_instruction"] = chat.system_instruction
-    flags |= {"gen_kwargs": as_argument(gen_kwargs or {}), "confirm_run_unsafe_code": unsafe_code}
+    flags |= {
+        "gen_kwargs": format_key_values(gen_kwargs or {}),
+        "confirm_run_unsafe_code": unsafe_code,
+    }
     return command(program, model, flags)
 
 
@@ -108,7 +111,7 @@ def command(program: str, model: ModelSpec | None, flags: Mapping[str, object]) 
         for name, value in public_arguments(arguments).items()
         if value is not None or name not in SOMETIMES_UNRECORDED
     }
-    model_flags = {**vars(model), "model_args": as_argument(shown)} if model else {}
+    model_flags = {**vars(model), "model_args": format_key_values(shown)} if model else {}
     words = program.split()
     for name, value in {**model_flags, **flags}.items():
         if value is True:
@@ -128,7 +131,7 @@ def command(program: str, model: ModelSpec | None, flags: Mapping[str, object]) 
     return line
 
 
-def as_argument(values: Mapping[str, Any]) -> str | None:
+def format_key_values(values: Mapping[str, Any]) -> str | None:
     """Format `values` as the value of `--model_args` or `--metadata`. None if it is empty."""
     if all(map(_survives_unquoted, values.values())):
         return ",".join(f"{name}={value}" for name, value in values.items()) or None

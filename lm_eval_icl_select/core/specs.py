@@ -149,7 +149,7 @@ class ScoreSpec:
         return {"icl_set_aside": self.set_aside} if self.set_aside else {}
 
     @property
-    def sets_length(self) -> bool:
+    def has_explicit_length(self) -> bool:
         """Whether the length of scoring was set explicitly, by `subsets` or `budget`."""
         return bool(self.subsets or self.budget)
 
@@ -286,7 +286,7 @@ class StudySpec:
             raise UsageError(
                 "The budget study sets its own budgets. Give the largest as --subsets."
             )
-        if self.name == "transfer" and self.scoring.sets_length:
+        if self.name == "transfer" and self.scoring.has_explicit_length:
             raise UsageError("transfer uses stored scores alone. Leave out --subsets and --budget.")
         _check_evaluation(self.seeds, self.limit)
         _check_figures(self.figures)
@@ -425,7 +425,7 @@ class InitSpec:
         return _split_unless_several(self.choices)
 
 
-def rows_within(limit: float | None, available: int) -> int:
+def rows_after_limit(limit: float | None, available: int) -> int:
     """Return how many of the available rows `--limit` keeps. A limit below 1 is a fraction."""
     if limit is None:
         return available

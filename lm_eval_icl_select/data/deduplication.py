@@ -65,7 +65,7 @@ class _Question:
         return zip(*(self.words[start:] for start in range(NGRAM_LENGTH)), strict=False)
 
 
-class NearCopyIndex:
+class NearDuplicateIndex:
     """An index of questions, usually the test set, for finding near duplicates of them.
 
     A hash of the normalised words finds most duplicates. To allow for typos and greetings, each
@@ -97,7 +97,7 @@ class NearCopyIndex:
             for ngram in {rare[len(rare) * quarter // 4] for quarter in (1, 2, 3) if rare}:
                 self._by_ngram[ngram].append((question, is_long))
 
-    def has_copy_of(self, text: str, choices: tuple[str, ...] = ()) -> bool:
+    def has_duplicate_of(self, text: str, choices: tuple[str, ...] = ()) -> bool:
         """Return whether the index holds a duplicate or near duplicate of this question."""
         folded = fold(text)
         question = _parse(folded, choices)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
-from lm_eval_icl_select.data.rows import Row, Stratum, Table
+from lm_eval_icl_select.data.rows import Row, SplitTable, Stratum
 from lm_eval_icl_select.data.splits import DrawnRows, Sizes, Splits, interleave
 
 
@@ -18,8 +18,8 @@ class PaperSplits(Splits):
     The test set is fixed first. It depends on no seed, nor on the size of the pool or the dev set.
     """
 
-    train: Table
-    held_out: Table
+    train: SplitTable
+    held_out: SplitTable
     """The split that the test set is drawn from."""
     test_size: int
     dev_reserve: int
@@ -73,7 +73,7 @@ class PaperSplits(Splits):
 
     def _candidates(
         self,
-        table: Table,
+        table: SplitTable,
         seed: object,
         by_label: bool,
         skipped: set[int],
@@ -89,7 +89,7 @@ class PaperSplits(Splits):
             for row in rows:
                 if (keys is not None and row.key not in keys) or table.shows_missing_value(row):
                     continue
-                if self.is_tested(row):
+                if self.is_in_test_set(row):
                     skipped.add(id(row))
                 else:
                     yield row

@@ -33,7 +33,7 @@ class Row(dict[str, Any]):
         super().__init__(doc)
         self.key = key
         self.rendered: dict[tuple[str, object], Any] = {}
-        self.false_label: int | None = None
+        self.shown_label: int | None = None
         self._render = render
 
     @cached_property
@@ -43,7 +43,7 @@ class Row(dict[str, Any]):
     def relabelled(self, label: int) -> Row:
         """Return a copy that is shown with `label` in place of its true label."""
         row = Row(self, self._render, self.key)
-        row.false_label = label
+        row.shown_label = label
         return row
 
 
@@ -55,7 +55,7 @@ class Stratum:
     rows: Iterator[Row]
 
 
-class Table:
+class SplitTable:
     """One split of a data set. A row is rendered only when a draw reaches it.
 
     Args:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select.data.deduplication import NearCopyIndex
+from lm_eval_icl_select.data.deduplication import NearDuplicateIndex
 from lm_eval_icl_select.data.documents import Documents
-from lm_eval_icl_select.data.rows import Row, Stratum, Table
+from lm_eval_icl_select.data.rows import Row, SplitTable, Stratum
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Splits(ABC):
     """The choices, if every question has the same ones, and otherwise None."""
     sizes: Sizes
     """The default sizes of the pool and the dev set."""
-    takes_unlabelled = False
+    allows_unlabelled = False
     """Whether the pool may hold unlabelled rows, for a selector that reads no labels."""
     pool_can_be_queries = True
     """Whether pool rows can be rendered as queries. False if only few-shot templates fit them."""
-    _pool_table: Table
-    _dev_table: Table | None
+    _pool_table: SplitTable
+    _dev_table: SplitTable | None
 
     @property
     @abstractmethod
@@ -63,9 +63,9 @@ class Splits(ABC):
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         """Draw a stratified dev set that shares no question with `pool`."""
 
-    def is_tested(self, row: Row) -> bool:
+    def is_in_test_set(self, row: Row) -> bool:
         """Return whether `row` is a test row or a near duplicate of one."""
-        return self._test_index.has_copy_of(*self._question(row))
+        return self._test_index.has_duplicate_of(*self._question(row))
 
     def find_in_pool_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
         """Look rows up by key, in the split that the pool is drawn from."""
@@ -76,8 +76,8 @@ class Splits(ABC):
         return {} if self._dev_table is None else self._dev_table.find(keys)
 
     @cached_property
-    def _test_index(self) -> NearCopyIndex:
-        return NearCopyIndex(map(self._question, self.test))
+    def _test_index(self) -> NearDuplicateIndex:
+        return NearDuplicateIndex(map(self._question, self.test))
 
     def _question(self, row: Row) -> tuple[str, tuple[str, ...]]:
         """Return the input and the choices by which a row is compared with others."""
@@ -127,7 +127,9 @@ def interleave(
     return [row for _, _, row in islice(merged, size)]
 
 
-def shared(splits: Splits, config: Any, settings: object, sources: Sequence[Documents]) -> Splits:
+def share_splits(
+    splits: Splits, config: Any, settings: object, sources: Sequence[Documents]
+) -> Splits:
     """Return the live `Splits` that has the same template and data, or else `splits`.
 
     Each selector is a task of its own. Sharing lets them read and deduplicate the data only once.

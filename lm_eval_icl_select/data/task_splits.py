@@ -10,7 +10,7 @@ from functools import cached_property
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.data.deduplication import ContainedQuestions, duplicate_key
-from lm_eval_icl_select.data.rows import Row, Stratum, Table
+from lm_eval_icl_select.data.rows import Row, SplitTable, Stratum
 from lm_eval_icl_select.data.splits import DrawnRows, Sizes, Splits, interleave
 from lm_eval_icl_select.errors import RowError, UsageError
 
@@ -50,20 +50,20 @@ class TaskSplits(Splits):
         self,
         name: str,
         k: int,
-        pool: Table,
-        dev: Table | None,
-        test: Table,
+        pool: SplitTable,
+        dev: SplitTable | None,
+        test: SplitTable,
         *,
         pool_can_be_queries: bool,
-        takes_unlabelled: bool,
+        allows_unlabelled: bool,
         has_choices: bool,
     ) -> None:
         self._name, self._k = name, k
         self._pool_table, self._dev_table, self._test_table = pool, dev, test
         self.pool_can_be_queries = pool_can_be_queries
-        self.takes_unlabelled = takes_unlabelled
+        self.allows_unlabelled = allows_unlabelled
         self._has_choices = has_choices
-        self._candidate_cache: dict[tuple[Table, int, int], _Candidates] = {}
+        self._candidate_cache: dict[tuple[SplitTable, int, int], _Candidates] = {}
 
     @cached_property
     def test(self) -> list[Row]:
@@ -87,7 +87,7 @@ class TaskSplits(Splits):
     def sizes(self) -> Sizes:  # type: ignore[override]
         """100 rows each. If rows are few, half each, but the pool gets more than k if it can."""
         rows = self._candidates(self._pool_table, DEFAULT_SCORE_SEED).rows
-        if self.takes_unlabelled or self._dev_table is None:
+        if self.allows_unlabelled or self._dev_table is None:
             return Sizes(min(DEFAULT_POOL, len(rows)), DEFAULT_DEV)
         dev_rows = self._candidates(self._dev_table, DEFAULT_SCORE_SEED).rows
         total = len(rows.keys() | dev_rows.keys())
@@ -112,7 +112,7 @@ class TaskSplits(Splits):
             remaining = [row for index, row in enumerate(remaining) if index not in leaked]
         return self._take(remaining, size, True, ["dev", seed])
 
-    def is_tested(self, row: Row) -> bool:
+    def is_in_test_set(self, row: Row) -> bool:
         has_fewshot_template = not self.pool_can_be_queries and self._pool_table.owns(row)
         return self._is_tested(row, has_fewshot_template)
 
@@ -125,7 +125,7 @@ class TaskSplits(Splits):
         strata = {label: Stratum(len(group), iter(group)) for label, group in groups.items()}
         return interleave(strata, size, excluded=[], balanced=False, seed=seed)
 
-    def _candidates(self, table: Table, seed: int, needed: int = 0) -> _Candidates:
+    def _candidates(self, table: SplitTable, seed: int, needed: int = 0) -> _Candidates:
         """Scan a seeded sample of `table`, of at least twice `needed` rows, for usable ones."""
         count = max(ROWS_SCANNED, 2 * needed)
         if (table, seed, count) not in self._candidate_cache:
@@ -137,7 +137,7 @@ class TaskSplits(Splits):
             self._candidate_cache[table, seed, count] = candidates
         return self._candidate_cache[table, seed, count]
 
-    def _add_if_usable(self, table: Table, row: Row, candidates: _Candidates) -> None:
+    def _add_if_usable(self, table: SplitTable, row: Row, candidates: _Candidates) -> None:
         try:
             question = self._question(row)
         except RowError as error:  # Not fatal: the plain task fails only if it draws this row.
@@ -147,7 +147,7 @@ class TaskSplits(Splits):
             candidates.first_with_missing_value = candidates.first_with_missing_value or row
         elif self._is_tested(row, table is self._pool_table and not self.pool_can_be_queries):
             candidates.test_duplicates += 1
-        elif row.example.label is not None or self.takes_unlabelled:
+        elif row.example.label is not None or self.allows_unlabelled:
             candidates.rows.setdefault(duplicate_key(*question), row)
 
     def _is_tested(self, row: Row, has_fewshot_template: bool) -> bool:
@@ -156,7 +156,7 @@ class TaskSplits(Splits):
         A row with a few-shot template of its own is worded differently from the test rows, so it
         also counts as a duplicate if it contains a test question.
         """
-        if super().is_tested(row):
+        if super().is_in_test_set(row):
             return True
         if not has_fewshot_template:
             return False

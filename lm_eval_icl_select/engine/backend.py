@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.engine import forward, sizing, support
-from lm_eval_icl_select.engine.plan import Request, TokenIds, count_distinct_tokens
+from lm_eval_icl_select.engine.plan import TokenIds, TokenRequest, count_distinct_tokens
 from lm_eval_icl_select.engine.tokens import SuffixCache, TokenCache
 
 Result = tuple[float, bool]
@@ -46,14 +46,14 @@ class SharedPrefixLM(HFLM):
     _longest_checked = 0
 
     @classmethod
-    def around(cls, lm: HFLM) -> SharedPrefixLM:
+    def from_hflm(cls, lm: HFLM) -> SharedPrefixLM:
         """Return a backend with the model and settings of a loaded `HFLM`, which is not changed."""
         shared = cls.__new__(cls)
         shared.__dict__.update(lm.__dict__)
         return shared
 
     @contextmanager
-    def remembering_tokens(self) -> Iterator[None]:
+    def caching_tokens(self) -> Iterator[None]:
         """Cache tokenisation in the block. lm-eval tokenises a context again for each choice."""
         outer = self._token_cache
         self._token_cache = outer or TokenCache(self.tok_encode, self._suffix_cache)
@@ -67,7 +67,7 @@ class SharedPrefixLM(HFLM):
         return self._token_cache(text) if self._token_cache else array("i", self.tok_encode(text))
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Result]:
-        with self.remembering_tokens():
+        with self.caching_tokens():
             return list(super().loglikelihood(requests, disable_tqdm=disable_tqdm))
 
     def shares_prefixes(self) -> bool:
@@ -105,18 +105,18 @@ class SharedPrefixLM(HFLM):
         as_lists = [(text, list(context), list(targets)) for text, context, targets in requests]
         return list(super()._loglikelihood_tokens(as_lists, **kwargs))
 
-    def _to_engine_requests(self, requests: Sequence[EncodedRequest]) -> list[Request]:
+    def _to_engine_requests(self, requests: Sequence[EncodedRequest]) -> list[TokenRequest]:
         """Join each context to its continuation, and left-truncate to the context window."""
         limit = self.max_length + 1
         if count := sum(len(context) + len(targets) > limit for _, context, targets in requests):
             message = "%d prompts exceed the model's %d tokens and are left-truncated, as in hf."
             logger.warning(message, count, self.max_length)
         return [
-            Request((array("i", context) + array("i", targets))[-limit:-1], targets)
+            TokenRequest((array("i", context) + array("i", targets))[-limit:-1], targets)
             for _, context, targets in requests
         ]
 
-    def _run_with_progress(self, requests: list[Request], disable_tqdm: bool) -> list[Result]:
+    def _run_with_progress(self, requests: list[TokenRequest], disable_tqdm: bool) -> list[Result]:
         is_quiet = disable_tqdm or self.rank != 0
         total = None if is_quiet else count_distinct_tokens([inputs for inputs, _ in requests])
         title = "Running loglikelihood requests"
@@ -130,7 +130,7 @@ class SharedPrefixLM(HFLM):
 
     def _run(
         self,
-        requests: list[Request],
+        requests: list[TokenRequest],
         max_batch_tokens: int,
         on_batch: Callable[[int], object] = lambda tokens: None,
     ) -> list[Result]:

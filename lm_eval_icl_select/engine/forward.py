@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lm_eval_icl_select.engine import attention, support
 from lm_eval_icl_select.engine.cache import KVCache
-from lm_eval_icl_select.engine.plan import PackedBatch, Request, plan_rows
+from lm_eval_icl_select.engine.plan import PackedBatch, TokenRequest, plan_batches
 
 # Positions per log_softmax call, few enough that their logits stay in the CPU's cache.
 _CPU_LOGITS_CHUNK = 16
@@ -27,7 +27,7 @@ _CPU_LOGITS_CHUNK = 16
 @torch.no_grad()
 def loglikelihoods(
     model: Any,
-    requests: Sequence[Request],
+    requests: Sequence[TokenRequest],
     max_batch_tokens: int,
     on_batch: Callable[[int], object] = lambda tokens: None,
 ) -> list[tuple[float, bool]]:
@@ -38,10 +38,10 @@ def loglikelihoods(
     window = support.sliding_window(model)
     if window and max(len(request.inputs) for request in requests) <= window:
         window = None
-    runner = _RowRunner(model, window)
+    runner = _ModelRunner(model, window)
     request_indices: list[int] = []
     results = []
-    for batch in plan_rows(requests, max_batch_tokens):
+    for batch in plan_batches(requests, max_batch_tokens):
         results.append(runner.run(batch))
         request_indices += (read.request for read in batch.reads)
         on_batch(len(batch.tokens))
@@ -54,7 +54,7 @@ def loglikelihoods(
     return list(zip(totals, greedy, strict=True))
 
 
-class _RowRunner:
+class _ModelRunner:
     """The runner for the batches of one plan, which must come in order as they share a KV cache.
 
     `window` is the size of the model's sliding attention window, or None if it has no effect.

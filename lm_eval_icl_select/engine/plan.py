@@ -22,7 +22,7 @@ from typing import NamedTuple, TypeAlias
 TokenIds: TypeAlias = "array[int]"
 
 
-class Request(NamedTuple):
+class TokenRequest(NamedTuple):
     """The token ids of one log-likelihood request.
 
     The model reads `inputs`, and its last `len(targets)` positions predict `targets`.
@@ -72,7 +72,7 @@ class _PrefixTree:
     reads: list[LogitRead] = field(default_factory=list)
 
 
-def plan_rows(requests: Sequence[Request], max_batch_tokens: int) -> Iterator[PackedBatch]:
+def plan_batches(requests: Sequence[TokenRequest], max_batch_tokens: int) -> Iterator[PackedBatch]:
     """Yield the batches that compute `requests`, each of at most `max_batch_tokens` tokens."""
     tree = _build_tree(requests)
     cached: list[int] = []
@@ -91,11 +91,11 @@ def plan_rows(requests: Sequence[Request], max_batch_tokens: int) -> Iterator[Pa
 
 
 def count_distinct_tokens(sequences: Sequence[TokenIds]) -> int:
-    """Return the number of tokens that `plan_rows` would send through the model."""
+    """Return the number of tokens that `plan_batches` would send through the model."""
     return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences))
 
 
-def _build_tree(requests: Sequence[Request]) -> _PrefixTree:
+def _build_tree(requests: Sequence[TokenRequest]) -> _PrefixTree:
     tree = _PrefixTree()
     path: list[int] = []
 
@@ -125,11 +125,11 @@ def _depth_first(sequences: Sequence[TokenIds]) -> Iterator[tuple[int, int]]:
     """Yield, in sorted order, each sequence's index and its common prefix length with the last."""
     previous: Sequence[int] = array("i")
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        yield index, shared_length(previous, sequences[index])
+        yield index, common_prefix_length(previous, sequences[index])
         previous = sequences[index]
 
 
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Return the length of the longest common prefix of two sequences."""
     # Halving on slices leaves the comparing to C, which matters for prompts of 1,000s of tokens.
     low, high = 0, min(len(first), len(second))

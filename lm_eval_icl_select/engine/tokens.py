@@ -18,7 +18,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable
 
-from lm_eval_icl_select.engine.plan import TokenIds, shared_length
+from lm_eval_icl_select.engine.plan import TokenIds, common_prefix_length
 
 _OVERLAP_CHARACTERS = 192
 _AGREEING_TOKENS = 16
@@ -63,7 +63,7 @@ class TokenCache:
         """Encode an uncached text, cutting it where it departs from the previous text."""
         if self._suffix_cache is None:
             return self._encode_whole(text)
-        shared = shared_length(self._previous, text)
+        shared = common_prefix_length(self._previous, text)
         cut = _last_word_start(text, min(shared + 1, len(text) - 1))
         del self._cuts[bisect_left(self._cuts, cut) :]
         if 2 * cut <= len(text):
@@ -96,7 +96,7 @@ class TokenCache:
             return None
         whole, old_tail = self._ids[self._previous], self._encode_whole(self._previous[start:])
         new_tail = self._encode_whole(text[start:])
-        join = shared_length(old_tail, new_tail) - _AGREEING_TOKENS
+        join = common_prefix_length(old_tail, new_tail) - _AGREEING_TOKENS
         if join < 0 or whole[join - len(old_tail) :] != old_tail[join:]:
             return None
         return whole[: join - len(old_tail)] + new_tail[join:]

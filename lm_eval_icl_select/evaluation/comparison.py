@@ -14,7 +14,7 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.workers import from_main_process
 from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.analysis.metrics import Metric
-from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import CompareSpec
@@ -75,7 +75,7 @@ class ComparisonEntry:
         """By seed, the stored evaluations of these scores that need nothing from the model."""
         if result is None or self.task.selector.policy:  # No hash covers a policy's code.
             return {}
-        current = {job: file.picks_hash for job, file in scores.items()}
+        current = {job: file.selection_hash for job, file in scores.items()}
         same_code = result.setting.helpers == self.setting.helpers
         return {
             seed: evaluation
@@ -256,4 +256,4 @@ def _content(rows: Iterable[Row]) -> str:
 
 def _whole_content(rows: Iterable[Row]) -> str:
     """A task's own metrics may read any column."""
-    return digest([{**row, PLACE_COLUMN: None} for row in rows])
+    return digest([{**row, LOCATION_COLUMN: None} for row in rows])

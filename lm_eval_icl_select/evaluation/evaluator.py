@@ -25,7 +25,7 @@ from lm_eval_icl_select.errors import StorageError
 from lm_eval_icl_select.prompting.calibration import contextual_calibrators
 from lm_eval_icl_select.prompting.objective import samples_answers
 from lm_eval_icl_select.prompting.rendering import columns_in
-from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, cost_of
+from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, estimate_usage
 from lm_eval_icl_select.scoring.planner import RunPlanner
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.storage.run_log import Measurement, RunHeader, RunLog, extend_log, read_log
@@ -105,7 +105,7 @@ class CachedEvaluator:
             scorer = self._scorer(PromptSpec([row for shots in sample for row in shots]))
             queries = range(len(self.rows))
             steps = [Step(range(k * i, k * i + k), queries) for i in range(len(sample))]
-            usage = cost_of(scorer, steps, len(missing))
+            usage = estimate_usage(scorer, steps, len(missing))
             logged = len(distinct) - len(missing)
             yield Cost(f"{self.name} at k={k}", "prompt", len(distinct), logged, *usage)
 
@@ -145,7 +145,7 @@ class CachedEvaluator:
         self._update_index(log)
 
         def at(key: str) -> Measurement | None:
-            return log.at(self._numbers[key]) if key in self._numbers else None
+            return log.measurement(self._numbers[key]) if key in self._numbers else None
 
         key = self._key(prompt)
         return at(key), at(f"{key} bias") if prompt.calibrated else None
@@ -154,7 +154,7 @@ class CachedEvaluator:
         """Read what has been added since the last call, perhaps by another command."""
         while log and self._indexed < len(log):
             with suppress(StorageError):  # A damaged measurement is made again.
-                self._numbers[log.at(self._indexed).prompt] = self._indexed
+                self._numbers[log.measurement(self._indexed).prompt] = self._indexed
             self._indexed += 1
 
     def _append(self, log: RunLog, answers: Answers) -> None:

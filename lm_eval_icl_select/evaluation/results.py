@@ -18,7 +18,7 @@ from lm_eval_icl_select._util.workers import WorkerPool, WorkItem
 from lm_eval_icl_select.errors import IclSelectError, WorkerError
 from lm_eval_icl_select.evaluation.comparison import ComparisonEntry
 from lm_eval_icl_select.evaluation.evaluator import Answers, PromptSpec
-from lm_eval_icl_select.prompting.objective import has_judging_code
+from lm_eval_icl_select.prompting.objective import has_metric_code
 from lm_eval_icl_select.scoring.plan import ScoringJob
 from lm_eval_icl_select.selection.policy import select_from
 from lm_eval_icl_select.storage.result_file import FORMAT, Evaluation, Result, write_result
@@ -93,9 +93,9 @@ class _ResultWriter:
                 job.planner.builder.build(prompt.shots, row).shots < job.k for row in rows
             )
         # A task's own metric code may read files that no hash covers, so it is run again.
-        if has_judging_code(entry.task) and (answers := entry.evaluator.logged(prompt)):
+        if has_metric_code(entry.task) and (answers := entry.evaluator.logged(prompt)):
             return self._evaluation(seed, _Outcome(stored.example_ids, answers, shortened))
-        prefix = stored.prompt or job.opening(prompt.shots)
+        prefix = stored.prompt or job.prompt_prefix(prompt.shots)
         return stored.model_copy(update={"prompt": prefix, "shortened_prompts": shortened})
 
     def _evaluation(self, seed: int, outcome: _Outcome) -> Evaluation:
@@ -105,14 +105,14 @@ class _ResultWriter:
             values = entry.metric.row_values(entry.metric.items(answers))
         is_binary = entry.metric.is_binary(values)
         return Evaluation(
-            scores=scores.picks_hash,
+            scores=scores.selection_hash,
             scoring_tokens=scores.made.tokens,
             scoring_complete=scores.made.complete,
             example_ids=outcome.example_ids,
             predictions=[int(np.argmax(row)) for row in answers.values if entry.task.has_choices],
             right="".join(str(int(value)) for value in values) if is_binary else None,
             shares=None if is_binary else values,
-            prompt=job.opening(shots) if shots else None,
+            prompt=job.prompt_prefix(shots) if shots else None,
             shortened_prompts=outcome.shortened_prompts,
         )
 

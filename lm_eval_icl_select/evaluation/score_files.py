@@ -61,7 +61,7 @@ def _rows_and_metric(scoring: ScoreSpec) -> object:
 
 def _stored_file(task: FewShotTask, loaded: LoadedModel, given: ScoreSpec) -> StoredScores | None:
     """The first file that agrees with the flags. One for other settings gives only its sizes."""
-    if given.sets_length or not Store(given.dir).score_files(task.name, loaded.named, True):
+    if given.has_explicit_length or not Store(given.dir).score_files(task.name, loaded.named, True):
         return None
     files = [
         file

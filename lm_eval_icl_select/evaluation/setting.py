@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.analysis.metrics import Metric, Probability
 from lm_eval_icl_select.core.options import Options
-from lm_eval_icl_select.core.specs import rows_within
+from lm_eval_icl_select.core.specs import rows_after_limit
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.plan import ScoringJob
 
 
 def rows_on_test(task: FewShotTask, limit: float | None) -> Sequence[Row]:
-    return task.splits.test[: rows_within(limit, len(task.test_docs))]
+    return task.splits.test[: rows_after_limit(limit, len(task.test_docs))]
 
 
 def metric_on_test(task: FewShotTask, scored_by: str | None, rows: Sequence[Row]) -> Metric:

@@ -19,7 +19,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.redaction import redact
 from lm_eval_icl_select._util.yaml_text import Function, as_yaml
-from lm_eval_icl_select.core.example import PLACE_COLUMN
+from lm_eval_icl_select.core.example import LOCATION_COLUMN
 from lm_eval_icl_select.core.identity import PromptFormat
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
@@ -152,7 +152,7 @@ def _examples(task: FewShotTask, shots: Sequence[Row]) -> dict[str, Any]:
 
 
 def _plain(row: Row) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if key != PLACE_COLUMN}
+    return {key: value for key, value in row.items() if key != LOCATION_COLUMN}
 
 
 def _own_metadata(written: Mapping[str, Any]) -> dict[str, Any]:

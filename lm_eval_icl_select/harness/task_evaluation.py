@@ -62,7 +62,7 @@ class TaskEvaluation:
             limit=settings.get("limit"), samples=settings.get("samples")
         )
         self._contexts, prompts, shortened = {}, [], 0
-        with builder.backend.remembering_tokens():
+        with builder.backend.caching_tokens():
             for _, doc in docs:
                 query = Row(doc, task.to_example)
                 shots = selection.shots_for(query)

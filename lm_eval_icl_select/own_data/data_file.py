@@ -46,7 +46,7 @@ class DataFile(ReadOptions, frozen=True, extra="forbid"):
     candidates: list[str] | None = None
     """For unlabelled data, in place of `test_below`: the hashes of the rows in the train split."""
 
-    def is_tested(self, row_hash: str, label: int) -> bool:
+    def is_in_test_set(self, row_hash: str, label: int) -> bool:
         """Return whether a row is a test row. A label added later uses the mean threshold."""
         if label < len(self.test_below):
             return as_fraction(row_hash) < self.test_below[label]

@@ -13,7 +13,7 @@ from typing import Any
 import datasets
 from pydantic import ValidationError
 
-from lm_eval_icl_select._util.files import first_problem
+from lm_eval_icl_select._util.files import describe_validation_error
 from lm_eval_icl_select._util.hashing import digest, sha256_of_file
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.choices import check_choices, read_choices
@@ -46,7 +46,7 @@ def load(
         data_file = DataFile.model_validate(table)
     except ValidationError as error:
         raise UsageError(
-            f"Correct dataset_kwargs.table in {config_source}. {first_problem(error)}."
+            f"Correct dataset_kwargs.table in {config_source}. {describe_validation_error(error)}."
         ) from None
     choices = shown_choices or read_choices(Path(config_source))
     if choices is not None:

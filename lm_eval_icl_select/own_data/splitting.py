@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select.core.example import PLACE_COLUMN
+from lm_eval_icl_select.core.example import LOCATION_COLUMN
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.columns import Columns, normalised
 from lm_eval_icl_select.own_data.data_file import (
@@ -40,7 +40,7 @@ def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
 
     table = pa.concat_tables([train, test]).drop_columns(list(data_file.inputs))  # Copies nothing.
     hashes, labels = table[_HASH_COLUMN].to_numpy(), table[LABEL_COLUMN].to_numpy()
-    is_tested = np.arange(len(table)) >= len(train)
+    is_in_test_set = np.arange(len(table)) >= len(train)
     is_conflict = np.isin(hashes, _hashes_with_two_labels(hashes, labels))
     _warn_of_conflicts(table.filter(is_conflict), data_file, warnings)
     if data_file.candidates is None:
@@ -49,12 +49,12 @@ def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
 
     # If a text with conflicting labels is in the test split, drop its rows from both splits, so
     # that it does not become an example either.
-    is_kept = ~np.isin(hashes, hashes[is_conflict & is_tested])
-    tested = np.flatnonzero(is_tested & is_kept)
+    is_kept = ~np.isin(hashes, hashes[is_conflict & is_in_test_set])
+    tested = np.flatnonzero(is_in_test_set & is_kept)
     order = _stratified_order(hashes[tested].tolist(), labels[tested].tolist(), data_file.seed)
     test = test.take(tested[order] - len(train))
-    if not is_kept[~is_tested].all():  # Filtering copies the rows.
-        train = train.filter(is_kept[~is_tested])
+    if not is_kept[~is_in_test_set].all():  # Filtering copies the rows.
+        train = train.filter(is_kept[~is_in_test_set])
     return {"train": train.drop_columns(_HASH_COLUMN), "test": test.drop_columns(_HASH_COLUMN)}
 
 
@@ -63,16 +63,16 @@ def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], data_file: DataFile) ->
 
     Rows are converted a batch at a time, since they take a third of the memory in Arrow.
     """
-    texts = [(name, pa.string()) for name in (*data_file.inputs, PLACE_COLUMN)]
+    texts = [(name, pa.string()) for name in (*data_file.inputs, LOCATION_COLUMN)]
     schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64()), (_HASH_COLUMN, pa.uint64())])
     records = (
-        (*row.inputs, row.location, label, int(row.hash, 16), is_tested)
-        for row, label, is_tested in rows
+        (*row.inputs, row.location, label, int(row.hash, 16), is_in_test_set)
+        for row, label, is_in_test_set in rows
     )
     train, test = [], []
     while chunk := list(islice(records, _ROWS_PER_BATCH)):
-        *columns, is_tested = map(list, zip(*chunk, strict=True))
-        batch, mask = pa.record_batch(columns, schema=schema), np.array(is_tested)
+        *columns, is_in_test_set = map(list, zip(*chunk, strict=True))
+        batch, mask = pa.record_batch(columns, schema=schema), np.array(is_in_test_set)
         train.append(batch.filter(~mask))
         test.append(batch.filter(mask))
     return [pa.Table.from_batches(batches, schema) for batches in (train, test)]
@@ -103,7 +103,7 @@ def _usable_rows(
         if row.hash in candidates:
             yield row, label, False
         elif label != _NO_LABEL:
-            yield row, label, not has_labels or data_file.is_tested(row.hash, label)
+            yield row, label, not has_labels or data_file.is_in_test_set(row.hash, label)
 
 
 def _hashes_with_two_labels(
@@ -139,7 +139,7 @@ def _warn_of_conflicts(conflicts: Any, data_file: DataFile, warnings: RowWarning
     locations: dict[int, dict[int, str]] = defaultdict(dict)
     for row in conflicts.to_pylist():
         if row[LABEL_COLUMN] != _NO_LABEL:
-            locations[row[_HASH_COLUMN]].setdefault(row[LABEL_COLUMN], row[PLACE_COLUMN])
+            locations[row[_HASH_COLUMN]].setdefault(row[LABEL_COLUMN], row[LOCATION_COLUMN])
     for by_label in locations.values():
         rows = (f"{location} ({data_file.labels[label]})" for label, location in by_label.items())
         warnings.add(RowIssue.CONFLICT, " and ".join(rows))
@@ -149,7 +149,7 @@ def _warn_of_rare_labels(table: Any, data_file: DataFile, warnings: RowWarnings)
     labels = table[LABEL_COLUMN].to_numpy()
     for label, count in enumerate(np.bincount(labels)):
         if 0 < count <= MAX_RARE_ROWS:
-            locations = " and ".join(table[PLACE_COLUMN].filter(labels == label).to_pylist())
+            locations = " and ".join(table[LOCATION_COLUMN].filter(labels == label).to_pylist())
             warnings.add(RowIssue.RARE_LABEL, f"{data_file.labels[label][:60]!r} in {locations}")
 
 

@@ -15,7 +15,7 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.backends.info import BackendInfo, backend_info
 from lm_eval_icl_select.backends.model_settings import model_settings
 from lm_eval_icl_select.backends.requests import NO_LOGLIKELIHOODS
-from lm_eval_icl_select.core.example import PLACE_COLUMN
+from lm_eval_icl_select.core.example import LOCATION_COLUMN
 from lm_eval_icl_select.core.identity import ModelSettings, PromptFormat, Tokenisation
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError, WindowError
@@ -116,7 +116,7 @@ class PromptBuilder:
                 raise self._too_long(row, f"The test row with doc_id {doc_id}")
 
     def _too_long(self, query: Row, name: str = "A row") -> WindowError:
-        place = f" ({query[PLACE_COLUMN]} of its file)" if PLACE_COLUMN in query else ""
+        place = f" ({query[LOCATION_COLUMN]} of its file)" if LOCATION_COLUMN in query else ""
         return WindowError(
             f"{name} of {self.task.template.title}{place} does not fit the model's "
             f"{self.lm.max_length} tokens even with no examples: {query.example.text[:80]!r}... "

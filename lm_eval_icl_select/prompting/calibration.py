@@ -57,7 +57,7 @@ def contextual_calibrators(
     """
     keys = [(*map(id, shots), query.example.choices) for shots, query in prompts]
     distinct = dict(zip(keys, prompts, strict=True))
-    with builder.backend.remembering_tokens():
+    with builder.backend.caching_tokens():
         requests = [
             builder.build(shots, blank).choices
             for shots, query in distinct.values()

@@ -33,7 +33,7 @@ def objective_hash(
     )
 
 
-def has_judging_code(task: FewShotTask) -> bool:
+def has_metric_code(task: FewShotTask) -> bool:
     """Whether the task names Python functions for its metrics or filters."""
 
     def holds_function(value: Any) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 import datasets
 from pydantic import PositiveInt, ValidationError
 
-from lm_eval_icl_select._util.files import first_problem
+from lm_eval_icl_select._util.files import describe_validation_error
 from lm_eval_icl_select.data.documents import Documents
 from lm_eval_icl_select.data.paper_splits import PaperSplits
 from lm_eval_icl_select.data.processing import process_split
-from lm_eval_icl_select.data.rows import Row, Table
-from lm_eval_icl_select.data.splits import Sizes, Splits, shared
+from lm_eval_icl_select.data.rows import Row, SplitTable
+from lm_eval_icl_select.data.splits import Sizes, Splits, share_splits
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.rendering import columns_in
 from lm_eval_icl_select.prompting.task import FewShotTask, Template
@@ -41,7 +41,7 @@ class PaperTask(FewShotTask):
             template = PaperTemplate.model_validate(config.pop("icl", None))
         except ValidationError as error:
             raise UsageError(
-                f"Correct the `icl` block in the YAML of {config['task']}. {first_problem(error)}."
+                f"Correct the `icl` block in the YAML of {config['task']}. {describe_validation_error(error)}."
             ) from None
         if config.get("output_type") != "multiple_choice":
             raise UsageError(f"Set `output_type: multiple_choice` for {config['task']}.")
@@ -63,8 +63,10 @@ class PaperTask(FewShotTask):
         def shows_missing_value(row: Row) -> bool:
             return self.question_shows_missing_value(row) or self.shot_shows_missing_value(row)
 
-        def table(rows: Documents) -> Table:
-            return Table(rows, sorted(set(inputs)), labels, self.to_example, shows_missing_value)
+        def table(rows: Documents) -> SplitTable:
+            return SplitTable(
+                rows, sorted(set(inputs)), labels, self.to_example, shows_missing_value
+            )
 
         held_out = Documents([self._evaluated.rows])
         splits = PaperSplits(
@@ -76,7 +78,9 @@ class PaperTask(FewShotTask):
             sizes=Sizes(template.pool, template.dev),
             labels=choices,
         )
-        return shared(splits, config, template.model_dump(exclude={"selector"}), [train, held_out])
+        return share_splits(
+            splits, config, template.model_dump(exclude={"selector"}), [train, held_out]
+        )
 
     @cached_property
     def test_docs(self) -> datasets.Dataset:

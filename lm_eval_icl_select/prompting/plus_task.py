@@ -14,8 +14,8 @@ from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.data.documents import Documents
 from lm_eval_icl_select.data.missing_values import shows_missing_value
 from lm_eval_icl_select.data.processing import ProcessDocs, default_seeds, process_split
-from lm_eval_icl_select.data.rows import Render, Row, Table
-from lm_eval_icl_select.data.splits import Splits, shared
+from lm_eval_icl_select.data.rows import Render, Row, SplitTable
+from lm_eval_icl_select.data.splits import Splits, share_splits
 from lm_eval_icl_select.data.task_splits import DEFAULT_DEV, DEFAULT_POOL, TaskSplits
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data import with_prefix_free_choices
@@ -74,8 +74,8 @@ class PlusTask(FewShotTask):
             is_unfit_question = can_ask and self.question_shows_missing_value(row)
             return is_unfit_question or self.shot_shows_missing_value(row)
 
-        def table(rows: Documents, render: Render, is_unfit: Callable[[Row], bool]) -> Table:
-            return Table(rows, self._input_columns(rows), (), render, is_unfit)
+        def table(rows: Documents, render: Render, is_unfit: Callable[[Row], bool]) -> SplitTable:
+            return SplitTable(rows, self._input_columns(rows), (), render, is_unfit)
 
         pool = table(shots, self.to_example if can_ask else self.to_shot, unfit_for_pool)
         dev_table = None
@@ -88,11 +88,11 @@ class PlusTask(FewShotTask):
             pool if shots is dev else dev_table,
             table(test, self.to_example, self._lacks_value),
             pool_can_be_queries=can_ask,
-            takes_unlabelled=self.options.icl_unlabelled,
+            allows_unlabelled=self.options.icl_unlabelled,
             has_choices=self.config.doc_to_choice is not None,
         )
         sources = [source for source in (shots, dev, test) if source is not None]
-        return shared(
+        return share_splits(
             splits,
             self.config,
             [self.template.name, self.template.num_fewshot, self.options.icl_unlabelled],
@@ -162,7 +162,7 @@ class PlusTask(FewShotTask):
                 f"{self.name} has {len(rows)} rows, so setting {count} aside "
                 "leaves none to test on. Set fewer aside."
             )
-        table = Table(rows, self._input_columns(rows), (), self.to_example)
+        table = SplitTable(rows, self._input_columns(rows), (), self.to_example)
         return [*map(int, table.order("set aside")[:count])]
 
     def _sources(self) -> tuple[Documents | None, Documents | None]:

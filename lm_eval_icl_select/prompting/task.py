@@ -155,7 +155,7 @@ class FewShotTask(ABC):
 
         On unlabelled data, `random` must draw from all rows, and not only those labelled since.
         """
-        if self.splits.takes_unlabelled and not self.selector.score:
+        if self.splits.allows_unlabelled and not self.selector.score:
             return False
         return self.selector.reads_labels
 
@@ -226,8 +226,8 @@ class FewShotTask(ABC):
 
     def target(self, doc: Any, template: Any) -> Any:
         """The row's answer as `template` renders it, or the label that has replaced it."""
-        if isinstance(doc, Row) and doc.false_label is not None:
-            return doc.false_label
+        if isinstance(doc, Row) and doc.shown_label is not None:
+            return doc.shown_label
         return render_once(doc, ConfigurableTask.doc_to_target.__get__(self.lm_eval_task), template)
 
     @property

@@ -62,7 +62,7 @@ class TaskMetric(Metric):
         steps = [one for one in filters if one["name"] == self.pipeline.name]
         return [self.name, digest([own, steps, config.process_results], default=_as_source)]
 
-    def item_in(self, results: Mapping[str, Any]) -> Any:
+    def item_from_results(self, results: Mapping[str, Any]) -> Any:
         """A function named as a metric may give its figures under names of their own."""
         declared = [one["metric"] for one in self.task.config.metric_list or ()]
         is_function = any(getattr(one, "__name__", None) == self.key for one in declared)
@@ -81,13 +81,13 @@ class TaskMetric(Metric):
     def aggregate(self, items: Sequence[Any]) -> float:
         return float(self._aggregation(list(items)))
 
-    def search_signal(self, measurement: Measurement) -> list[list[float]]:
+    def search_values(self, measurement: Measurement) -> list[list[float]]:
         if self.task.generates:
             return [[self.sign * self.aggregate([item])] for item in self.items(measurement)]
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
         return [self._as_compared(query, responses) for query, responses in answers]
 
-    def item_if(self, query: int, choice: int) -> Any:
+    def item_for_choice(self, query: int, choice: int) -> Any:
         count = len(self.queries[query].choices)
         answers = [(-1e-3 if one == choice else -1e3, one == choice) for one in range(count)]
         if "acc_mutual_info" in self.task.lm_eval_task.aggregation():
@@ -118,7 +118,7 @@ class TaskMetric(Metric):
             requests = [Instance("loglikelihood", doc, (), 0, resps=list(one)) for one in responses]
             self.pipeline.apply(requests)
             filtered = [request.filtered_resps[self.pipeline.name] for request in requests]
-            return self.item_in(self.task.lm_eval_task.process_results(doc, filtered))
+            return self.item_from_results(self.task.lm_eval_task.process_results(doc, filtered))
 
         return judge
 

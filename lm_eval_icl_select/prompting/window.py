@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
-from lm_eval_icl_select.core.specs import rows_within
+from lm_eval_icl_select.core.specs import rows_after_limit
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.data.splits import DrawnRows, Splits
 from lm_eval_icl_select.errors import WindowError
@@ -65,7 +65,7 @@ def check_test_rows(builder: PromptBuilder, limit: float | None) -> None:
         limit,
     )
     if key not in known:
-        builder.check_test_rows(test[: rows_within(limit, len(test))])
+        builder.check_test_rows(test[: rows_after_limit(limit, len(test))])
         known[key] = 0
 
 
@@ -110,7 +110,7 @@ def _largest_fitting(builder: PromptBuilder, ceiling: int) -> int:
         return ceiling
     splits = builder.task.splits
     rows = draw_rows(
-        builder, *splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.takes_unlabelled
+        builder, *splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.allows_unlabelled
     )
     queries = rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test)
     pool = [row.relabelled(0) if row.example.label is None else row for row in rows.pool]

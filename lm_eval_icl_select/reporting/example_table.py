@@ -5,7 +5,7 @@ from __future__ import annotations
 from statistics import median
 
 from lm_eval_icl_select.analysis.ranking import is_negative
-from lm_eval_icl_select.analysis.score_notes import describe_run, warnings_about
+from lm_eval_icl_select.analysis.score_notes import describe_run, score_warnings
 from lm_eval_icl_select.analysis.text import pluralize
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
@@ -51,7 +51,7 @@ def _table_data(files: list[ScoreFile], harmful: list[ScoredExample]) -> dict[st
                 indices[key] = len(examples)
                 examples.append([row.text, row.answer or "", row.place or "", key in marked])
             rows.append([indices[key], _rounded(row.score), _rounded(row.stderr), row.count])
-        note = " ".join([f"Score: {file.score_name}.", *describe_run(file), *warnings_about(file)])
+        note = " ".join([f"Score: {file.score_name}.", *describe_run(file), *score_warnings(file)])
         views.append({"name": f"{file.selector}, {file.setting}", "note": note, "rows": rows})
     return {"examples": examples, "views": views}
 
@@ -75,7 +75,7 @@ def _without_mirrored(files: list[ScoreFile]) -> list[ScoreFile]:
 
 
 def _run_key(scores: ScoreFile) -> object:
-    return scores.method, scores.num_fewshot, scores.evidence
+    return scores.method, scores.num_fewshot, scores.measurement_key
 
 
 def _rounded(value: float | None) -> float | None:

@@ -9,7 +9,7 @@ from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, RankedResult
 from lm_eval_icl_select.analysis.leaderboard_tables import footnotes, selector_table
 from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.ranking import is_negative
-from lm_eval_icl_select.analysis.score_notes import stated_gain, warnings_about
+from lm_eval_icl_select.analysis.score_notes import describe_gain, score_warnings
 from lm_eval_icl_select.analysis.text import Scale, join_nonempty, pluralize, significance
 from lm_eval_icl_select.reporting.charts import ChartPoint, interval_chart
 from lm_eval_icl_select.reporting.panels import Panel, Section
@@ -80,7 +80,7 @@ def _best_selector_panel(results: TaskResults, table: Sequence[RankedResult]) ->
         text.append(f"{candidates[0].row.selector} scored higher, but its gain could be chance.")
     elif len(candidates) > 1:
         text[0] += f" As the best of {len(candidates)} selectors, its result may be optimistic."
-    if is_negative((top := table[0].row).selector) and top.merit > row.merit:
+    if is_negative((top := table[0].row).selector) and top.signed_mean > row.signed_mean:
         text.append(f"{top.selector}, which is meant to pick badly, scored even higher.")
     if row.one_label:
         text.append("Predictions collapsed to one label, so the model may not be doing the task.")
@@ -132,9 +132,9 @@ def _preference_index(scores: ScoreFile) -> int:
 
 def _untested_panel(results: TaskResults, scores: ScoreFile) -> Panel:
     """Describe a selection that has not been evaluated on the test rows."""
-    selected, text = scores.examples[: scores.num_fewshot], warnings_about(scores)
+    selected, text = scores.examples[: scores.num_fewshot], score_warnings(scores)
     if scores.is_search:
-        text.insert(0, stated_gain(scores))
+        text.insert(0, describe_gain(scores))
     if unlabelled := [example for example in selected if example.answer is None]:
         rows = "; ".join(example.place or repr(example.text[:60]) for example in unlabelled)
         text.append(f"Label these rows, and some others to use as a test set: {rows}.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lm_eval_icl_select.analysis.metrics import Metric, Probability
-from lm_eval_icl_select.analysis.signal import Signal, signal_in
+from lm_eval_icl_select.analysis.signal import Signal, detect_signal
 from lm_eval_icl_select.analysis.subsets import SubsetTable
 from lm_eval_icl_select.storage.run_log import RunHeader, RunLog
 from lm_eval_icl_select.storage.score_file import ScoreFile
@@ -48,4 +48,4 @@ def check_noise(scores: ScoreFile, log: RunLog) -> NoiseCheck | None:
         metric_class = Probability if scores.made.metric == Probability.name else Metric
         metric = metric_class(header.queries)
         table = SubsetTable.of(log.first(count), metric.overall, len(header.pool))
-    return NoiseCheck(scores, header, table, signal_in(table))
+    return NoiseCheck(scores, header, table, detect_signal(table))

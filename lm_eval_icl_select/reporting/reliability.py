@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from scipy import stats
 
 from lm_eval_icl_select.analysis.score_notes import how_to_enlarge_dev
-from lm_eval_icl_select.analysis.signal import WANTED_RELIABILITY, Signal
-from lm_eval_icl_select.analysis.subsets import Values, correlation
+from lm_eval_icl_select.analysis.signal import TARGET_RELIABILITY, Signal
+from lm_eval_icl_select.analysis.subsets import FloatArray, correlation
 from lm_eval_icl_select.analysis.text import pluralize
 from lm_eval_icl_select.analysis.uncertainty import ALPHA
 from lm_eval_icl_select.core.specs import MAX_SUBSETS
@@ -91,7 +91,7 @@ def _signal_verdict(signal: Signal) -> tuple[str, str, float | None]:
     maximum, minimum = map(signal.subsets_needed, signal.ratio_interval)
     span = f"{minimum:,} to {maximum:,}" if math.isfinite(maximum) else f"{minimum:,} or more"
     text += (
-        f" Reaching {WANTED_RELIABILITY} would take about {needed - signal.subsets:,} more subsets "
+        f" Reaching {TARGET_RELIABILITY} would take about {needed - signal.subsets:,} more subsets "
         f"(95% CI for the total: {span})."
     )
     return "The scores are part signal, part noise", text, needed
@@ -129,13 +129,13 @@ def _distribution_panel(scores: ScoreFile, noise: float | None) -> Panel:
     return Panel("Distribution", [text], chart)
 
 
-def _chance_note(points: Values) -> str:
+def _chance_note(points: FloatArray) -> str:
     """State the critical value of Pearson's r for this number of points."""
     degrees = len(points) - 2
     t = stats.t.isf(ALPHA / 2, degrees)
     return f"By chance alone, r is within ±{t / math.sqrt(degrees + t**2):.2f} in 95% of runs."
 
 
-def _format_r(first: Values, second: Values) -> str:
+def _format_r(first: FloatArray, second: FloatArray) -> str:
     r = correlation(first, second)
     return "no variation" if r is None else f"r = {r:.2f}"

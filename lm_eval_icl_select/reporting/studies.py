@@ -27,7 +27,7 @@ def studies_section(results: TaskResults, all_models: Sequence[TaskResults]) -> 
     """Return a panel for each study. `all_models` has every model's results on this template."""
     stored = results.studies
     shown = [study for i, study in enumerate(stored) if not _is_superseded(study, stored[:i])]
-    hashes = {file.picks_hash for model in all_models for file in model.scores}
+    hashes = {file.selection_hash for model in all_models for file in model.scores}
     done = [_result_panel(run, hashes) for name in STUDIES for run in shown if run.name == name]
     names_run = {study.name for study in stored}
     offers = [_offer_panel(results, name) for name in STUDIES if name not in names_run]

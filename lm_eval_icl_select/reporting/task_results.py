@@ -43,9 +43,9 @@ class TaskResults:
 
     @cached_property
     def current_hashes(self) -> set[str]:
-        """The `picks_hash` of each score file that `compare` would test now."""
+        """The `selection_hash` of each score file that `compare` would test now."""
         # With --vary_score_seed, a comparison uses one file for each score seed.
-        return {file.picks_hash for file in self._files_in_use(per_seed=True)}
+        return {file.selection_hash for file in self._files_in_use(per_seed=True)}
 
     def newest(self, *methods: str) -> ScoreFile | None:
         """Return the file in use for the first of `methods` that has one.
@@ -63,14 +63,18 @@ class TaskResults:
         checks = {}
         influence_first = sorted(self.current, key=lambda file: file.method != "influence")
         for file in sorted(influence_first, key=lambda file: file.num_fewshot == 1):
-            if file.made.subsets and len(file.made.runs) == 1 and file.evidence not in checks:
+            if (
+                file.made.subsets
+                and len(file.made.runs) == 1
+                and file.measurement_key not in checks
+            ):
                 check = self.reader.from_log(file.made.runs[0], partial(check_noise, file))
-                checks[file.evidence] = check or NoiseCheck(file)
+                checks[file.measurement_key] = check or NoiseCheck(file)
         return checks
 
     def noise_check(self, scores: ScoreFile) -> NoiseCheck:
         """Return the check of the run behind `scores`. It is empty if there is no such run."""
-        return self.noise_checks.get(scores.evidence, NoiseCheck(scores))
+        return self.noise_checks.get(scores.measurement_key, NoiseCheck(scores))
 
     def command(
         self, action: str, selector: str, based_on: ScoreFile | None = None, **changes: object

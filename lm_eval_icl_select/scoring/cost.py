@@ -41,7 +41,7 @@ class Cost:
     requests: int
 
 
-def cost_of(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:
+def estimate_usage(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:
     """Estimate the cost of `steps` steps that are like those in `sample`."""
     if not steps:
         return Usage()

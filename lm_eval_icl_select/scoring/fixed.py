@@ -14,7 +14,7 @@ from tqdm import tqdm
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, cost_of
+from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
 from lm_eval_icl_select.scoring.step_runner import Step, StepRunner
 from lm_eval_icl_select.storage.run_log import RunLog
@@ -99,5 +99,5 @@ class FixedRun(Run):
         logged = 0 if log is None else self.read(log).progress.steps
         remaining = self.length - logged
         sample = list(islice(self.steps, logged, logged + min(remaining, STEPS_SAMPLED)))
-        usage = cost_of(self.runner, sample, remaining)
+        usage = estimate_usage(self.runner, sample, remaining)
         return Cost(self.name, self.unit, self.length, logged, *usage)

@@ -78,7 +78,7 @@ class ScoringJob:
         """With no add-ons."""
         return self.loaded.lookup(self.task)
 
-    def opening(self, shots: Sequence[Row]) -> str | None:
+    def prompt_prefix(self, shots: Sequence[Row]) -> str | None:
         with self.loaded.errors("Cannot build the prompts"):
             return prompt_prefix(self.task, shots, self.loaded.format, self.loaded.lm)
 

@@ -31,9 +31,9 @@ from lm_eval_icl_select.scoring.step_runner import (
     Step,
     StepRunner,
 )
-from lm_eval_icl_select.scoring.subsets import Subsets
-from lm_eval_icl_select.search.policy import VERSION, Policy
-from lm_eval_icl_select.search.problem import Problem, search_queries
+from lm_eval_icl_select.scoring.subsets import SubsetSampler
+from lm_eval_icl_select.search.policy import POLICY_VERSION, SearchPolicy
+from lm_eval_icl_select.search.problem import SearchProblem, search_queries
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import RunHeader, RunKind, read_log
 from lm_eval_icl_select.storage.store import Store
@@ -122,7 +122,11 @@ class RunPlanner:
             self.rows.pool if task.splits.pool_can_be_queries else (), self.rows.dev
         )
         metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
-        settings = {**subsets.header.settings, "policy": VERSION, "seed": request.search_seed}
+        settings = {
+            **subsets.header.settings,
+            "policy": POLICY_VERSION,
+            "seed": request.search_seed,
+        }
         settings |= _if_set(metric=metric.identity)
 
         def header_with(settings: dict[str, Any]) -> RunHeader:
@@ -139,7 +143,7 @@ class RunPlanner:
             f"{self.builder.task.template.title} search for {request.k}",
             header,
             self._scorer(queries),
-            Policy(Problem(header.pool, metric), request.k, request.search_seed),
+            SearchPolicy(SearchProblem(header.pool, metric), request.k, request.search_seed),
             full_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
             passes=request.subsets or _SEARCH_SHARE * subsets.length,
             metric=metric,
@@ -152,7 +156,7 @@ class RunPlanner:
         if not is_main_process():
             return False
         with read_log(self.log_path(header)) as log, suppress(DamagedMeasurementError):
-            if not log or log.at(0).round == 0:
+            if not log or log.measurement(0).round == 0:
                 return False
         files = self.store.score_files(self.builder.task.name, self.model, skip_damaged=True)
         made = (file.scores.made for file in files if header.id in file.scores.made.runs)
@@ -160,7 +164,7 @@ class RunPlanner:
 
     def _subsets(self, k: int, wanted: int | None) -> FixedRun:
         pool, dev = self.rows.pool, self.rows.dev
-        subsets = Subsets([row.example for row in pool], k, self.score_seed)
+        subsets = SubsetSampler([row.example for row in pool], k, self.score_seed)
         header = RunHeader(
             kind="subsets",
             settings={
@@ -216,7 +220,7 @@ def _if_set(**settings: object) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class _OnAllQueries:
-    subsets: Subsets
+    subsets: SubsetSampler
     query_count: int
 
     def __iter__(self) -> Iterator[Step]:

@@ -14,7 +14,7 @@ from random import Random
 
 from lm_eval_icl_select.backends.fingerprint import public_name
 from lm_eval_icl_select.backends.info import backend_info
-from lm_eval_icl_select.core.example import PLACE_COLUMN
+from lm_eval_icl_select.core.example import LOCATION_COLUMN
 from lm_eval_icl_select.core.specs import DEFAULT_FEWSHOT_SEED
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
@@ -63,7 +63,7 @@ def scores_from_logs(
         shots = _default_shots(job, scores)
         extras = {
             "made": scores.made.model_copy(update={"fits_test": _fits_test(job, shots)}),
-            "prompt": job.opening(shots) if shots else None,
+            "prompt": job.prompt_prefix(shots) if shots else None,
             "subset_metrics": _subset_metrics(job, recorded),
             "reference": job.loaded.reference(job.task.template.name),
         }
@@ -124,7 +124,7 @@ def _score_file(
             stderr=estimate.stderr,
             count=estimate.subsets,
             row=row.key,
-            place=row.get(PLACE_COLUMN),
+            place=row.get(LOCATION_COLUMN),
         )
         for row, estimate in zip(rows.pool, scoring.estimates, strict=True)
     ]

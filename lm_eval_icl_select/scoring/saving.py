@@ -15,7 +15,7 @@ def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
     """For `score`, whose result becomes the prompt in use."""
     before = _in_use(job)
     at_k = before.get(job.k)
-    if at_k and not job.spec.sets_length and _goes_further(job, at_k, scores):
+    if at_k and not job.spec.has_explicit_length and _goes_further(job, at_k, scores):
         logger.info("%s: keeping the longer run in use (%s).", scores.task, at_k.scores.summary)
         scores = at_k.scores.model_copy(update={"is_chosen": True, "created": scores.created})
     stored = job.planner.store.save(scores)

@@ -19,10 +19,10 @@ from tqdm import tqdm
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.scoring.cost import Cost, cost_of
+from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
-from lm_eval_icl_select.search.policy import Policy
+from lm_eval_icl_select.search.policy import SearchPolicy
 from lm_eval_icl_select.search.posterior import History, Posterior
 from lm_eval_icl_select.search.problem import Shots
 from lm_eval_icl_select.storage.run_log import Measurement, RunLog, read_log
@@ -57,7 +57,7 @@ class SearchRun(Run):
     """A run whose next steps depend on its measurements so far."""
 
     scorer: PromptScorer
-    policy: Policy
+    policy: SearchPolicy
     full_passes: Sequence[Step]
     """A sample of random subsets, each on all of dev. Their mean cost is the unit of `passes`."""
     passes: float
@@ -110,7 +110,7 @@ class SearchRun(Run):
         state = self._new_state() if log is None else self._replay(log)
         done = state.spent / self._pass_cost
         remaining = max(self.passes - done, 0) if self._next_round(state)[0] else 0
-        usage = cost_of(self.scorer, self.full_passes, remaining)
+        usage = estimate_usage(self.scorer, self.full_passes, remaining)
         return Cost(self.name, "dev pass", round(done) + math.ceil(remaining), round(done), *usage)
 
     def _search(self, log: RunLog, deadline: float) -> None:

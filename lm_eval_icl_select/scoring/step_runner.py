@@ -59,7 +59,7 @@ class PromptScorer:
         if self.builder.task.generates:
             of_steps = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
             seed_sampling(of_steps if self.seed is None else self.seed)
-        with self.builder.backend.remembering_tokens():
+        with self.builder.backend.caching_tokens():
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
             tokens = self._cost(prompts)
             responses = respond(self.builder.lm, [prompt.requests for prompt in prompts])
@@ -73,11 +73,11 @@ class PromptScorer:
         return measurements
 
     def tokens(self, *steps: Step) -> int:
-        with self.builder.backend.remembering_tokens():
+        with self.builder.backend.caching_tokens():
             return self._cost([prompt for step in steps for prompt in self._prompts(step)])
 
     def requests(self, step: Step) -> list[Any]:
-        with self.builder.backend.remembering_tokens():
+        with self.builder.backend.caching_tokens():
             return [request for prompt in self._prompts(step) for request in prompt.requests]
 
     @property

@@ -8,7 +8,7 @@ from fractions import Fraction
 from itertools import islice
 from random import Random
 
-from lm_eval_icl_select.core.balance import BalancedDraw
+from lm_eval_icl_select.core.balance import BalancedSampler
 from lm_eval_icl_select.core.example import Example
 
 DEFAULT_COVERAGE = 30
@@ -17,14 +17,14 @@ DEFAULT_COVERAGE = 30
 _MAX_FREQUENCY = Fraction(1, 2)
 
 
-class Subsets:
+class SubsetSampler:
     """A seeded sequence of distinct ordered subsets, as pool indices.
 
     A shorter run measures a prefix of the subsets of a longer one.
     """
 
     def __init__(self, pool: Sequence[Example], k: int, seed: int) -> None:
-        self._draw = BalancedDraw(pool, k, _MAX_FREQUENCY)
+        self._draw = BalancedSampler(pool, k, _MAX_FREQUENCY)
         self._seed = seed
         self._singles = [(index,) for index in range(len(pool))] if k == 1 else []
         self._default_count = math.ceil(DEFAULT_COVERAGE * len(pool) / k)

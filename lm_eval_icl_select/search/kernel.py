@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
 
-from lm_eval_icl_select.search.problem import Problem, Shots
+from lm_eval_icl_select.search.problem import SearchProblem, Shots
 
 Floats = NDArray[np.float64]
 
@@ -50,7 +50,7 @@ class KernelMatrices(NamedTuple):
 class PromptKernel:
     """The kernel between any prompts and the known (already measured) prompts."""
 
-    def __init__(self, problem: Problem, known: Sequence[Shots]) -> None:
+    def __init__(self, problem: SearchProblem, known: Sequence[Shots]) -> None:
         k = len(known[0])
         self._labels = np.array([problem.label(example) for example in problem.pool])
         distances = np.linspace(0, _NUM_ZONES - 1, k)[:, None] - np.arange(_NUM_ZONES)

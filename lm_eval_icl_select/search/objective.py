@@ -24,22 +24,22 @@ import numpy as np
 from scipy.special import ndtr
 
 from lm_eval_icl_select.search.kernel import Floats
-from lm_eval_icl_select.search.problem import Problem
+from lm_eval_icl_select.search.problem import SearchProblem
 
 
 @dataclass(frozen=True)
 class Objective:
     """The mapping from a model's answers to vectors, and from vectors to a prompt's score."""
 
-    problem: Problem
+    problem: SearchProblem
 
-    def vector(self, query: int, search_signal: Sequence[float]) -> Floats:
+    def vector(self, query: int, search_values: Sequence[float]) -> Floats:
         """Return the vector, of shape [width], that the Gaussian process models for one answer.
 
         It holds the centred log-likelihoods if all rows share their choices, the margin if choices
         differ by row, and the row's value if the task has no choices.
         """
-        answer = np.array(search_signal)
+        answer = np.array(search_values)
         if not self.problem.metric.has_choices:
             return answer
         if self.problem.has_labels:
@@ -79,8 +79,8 @@ class Objective:
         correct, wrong = [], []
         for query in self.problem.search_set:
             label, choices = metric.queries[query].label or 0, metric.queries[query].choices
-            correct.append(metric.item_if(query, label))
-            wrong.append(metric.item_if(query, (label + 1) % len(choices)))
+            correct.append(metric.item_for_choice(query, label))
+            wrong.append(metric.item_for_choice(query, (label + 1) % len(choices)))
         baseline, weights = metric.aggregate(correct + wrong), {}
         for index, query in enumerate(self.problem.search_set):
             fixed = [*correct, correct[index], *wrong[:index], *wrong[index + 1 :]]

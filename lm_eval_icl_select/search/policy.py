@@ -34,15 +34,15 @@ from heapq import nlargest
 from itertools import chain, islice
 from random import Random
 
-from lm_eval_icl_select.core.balance import BalancedDraw
+from lm_eval_icl_select.core.balance import BalancedSampler
 from lm_eval_icl_select.search.kernel import Floats
 from lm_eval_icl_select.search.posterior import History, Posterior
-from lm_eval_icl_select.search.problem import Problem, Shots
+from lm_eval_icl_select.search.problem import SearchProblem, Shots
 
 Proposal = tuple[Shots, list[int]]
 """A prompt, and the rows to measure it on."""
 
-VERSION = 1
+POLICY_VERSION = 1
 """The policy's version, which is hashed into run ids. Raise it if any decision changes."""
 BASELINE_ROUNDS = 6
 """The number of first rounds whose random prompts are the baseline for the gain."""
@@ -58,10 +58,10 @@ _PERFECT_ACCURACY = 0.995
 
 
 @dataclass(frozen=True)
-class Policy:
+class SearchPolicy:
     """The rule that proposes each round of a search for a k-shot prompt."""
 
-    problem: Problem
+    problem: SearchProblem
     k: int
     seed: int
 
@@ -70,7 +70,7 @@ class Policy:
         random = Random(f"search {self.seed} {history.rounds}")
         if history.rounds < BASELINE_ROUNDS:
             # Drawn as the `random` selector draws, because these prompts are the gain's baseline.
-            shots = BalancedDraw(self.problem.pool, self.k)(random)
+            shots = BalancedSampler(self.problem.pool, self.k)(random)
             return [(shots, self._probe_rows(history, shots, random) + self.problem.held_out)]
         if len(history.tried) < _INITIAL_PROMPTS:
             # Unbalanced, so that the Gaussian process sees the effect of the label counts.

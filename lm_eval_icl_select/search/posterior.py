@@ -20,7 +20,7 @@ import numpy as np
 from lm_eval_icl_select.search.gaussian_process import GaussianProcess
 from lm_eval_icl_select.search.kernel import Floats, PromptKernel
 from lm_eval_icl_select.search.objective import Objective
-from lm_eval_icl_select.search.problem import Problem, Shots
+from lm_eval_icl_select.search.problem import SearchProblem, Shots
 from lm_eval_icl_select.storage.run_log import Measurement
 
 # Only the latest prompts are kept, so that a round costs the same however long the search is.
@@ -55,7 +55,7 @@ class History:
         rounds: The number of the latest round.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: SearchProblem) -> None:
         self.problem = problem
         self.objective = Objective(problem)
         self.results: dict[Shots, PromptResult] = {}
@@ -70,7 +70,7 @@ class History:
         self.tried.add(shots)
         result = self.results[shots] = self.results.pop(shots, PromptResult())
         metric = self.problem.metric
-        answers = metric.search_signal(measurement)
+        answers = metric.search_values(measurement)
         items = [] if metric.is_smoothable else metric.items(measurement)
         for position, query in enumerate(measurement.queries):
             if query in search_set and query not in result.answers:

@@ -34,7 +34,7 @@ def search_queries(pool: Sequence[T], dev: Sequence[T]) -> list[T]:
 
 
 @dataclass(frozen=True)
-class Problem:
+class SearchProblem:
     """The pool to pick from, and the metric to maximise. Rows are indices into `queries`."""
 
     pool: Sequence[Example]

@@ -37,7 +37,7 @@ class ScoreLookup:
             return stored
         everyone = store.score_files(task.name, self.model)
         # Another setting changes a server's answers too, so it is the likelier cause.
-        namesakes = [file for file in everyone if file.scores.identity.may_be(self.model)]
+        namesakes = [file for file in everyone if file.scores.identity.may_be_same_as(self.model)]
         for file in self.own_files() or namesakes:
             if cause := mismatch(self.builder, file.scores):
                 self.rows(file)  # A changed template or row would be the cause behind it.
@@ -95,7 +95,7 @@ class ScoreLookup:
                 refuse(f"another template: {answer!r} is no longer a choice")
             if row is None:
                 refuse(f"other data: the label of {rows[0].example.text[:60]!r} has changed")
-            if task.splits.is_tested(row):
+            if task.splits.is_in_test_set(row):
                 refuse(
                     f"other data: {row.example.text[:60]!r} is a test row, or a near copy of one"
                 )
@@ -131,12 +131,14 @@ class ScoreLookup:
                 f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
             )
         # Another model's file was never going to describe this one, whatever its chat template.
-        if scores.identity.may_be(self.model) and (cause := other_format(self.builder, scores)):
+        if scores.identity.may_be_same_as(self.model) and (
+            cause := other_format(self.builder, scores)
+        ):
             self.refuse(f"{stored.path} was made {cause}.", like=scores)
         return stored
 
     def _how_it_differs(self, other: ModelIdentity) -> str:
-        if other.may_be(self.model):
+        if other.may_be_same_as(self.model):
             return " with other answers or at another address"
         return " with other weights" if str(other) == str(self.model) else ""
 
@@ -152,4 +154,6 @@ class ScoreLookup:
                 task_name(template.name, name), self.model, skip_damaged=True
             )
         )
-        return next((scores for scores in files if scores.identity.may_be(self.model)), None)
+        return next(
+            (scores for scores in files if scores.identity.may_be_same_as(self.model)), None
+        )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from random import Random
 from typing import TypeVar
 
-from lm_eval_icl_select.core.balance import BalancedDraw
+from lm_eval_icl_select.core.balance import BalancedSampler
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.storage.score_file import ScoredExample
@@ -33,7 +33,7 @@ def ranked(
 
 def random_ranking(pool: Sequence[Example], k: int, seed: int) -> list[Example]:
     """The pool in an order drawn by the seed. The first k are balanced by label."""
-    first = [pool[index] for index in BalancedDraw(pool, k)(Random(seed))]
+    first = [pool[index] for index in BalancedSampler(pool, k)(Random(seed))]
     rest = sorted(set(pool) - set(first), key=lambda example: example.id)
     return [*first, *shuffled(rest, seed)]
 

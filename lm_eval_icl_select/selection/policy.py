@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.requests import ask
-from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, PLACE_COLUMN, Example
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN, Example
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import ScoresError, UsageError
@@ -187,7 +187,7 @@ def _with_labels(lookup: ScoreLookup, shots: list[Row], seed: int) -> list[Row]:
 def _best_order(builder: PromptBuilder, shots: list[Row], seed: int, dev: list[Row]) -> list[Row]:
     def measure(orders: list[list[Row]]) -> Iterator[list[list[float]]]:
         for order in tqdm(orders, desc="Probing orders", unit="order", leave=False):
-            with builder.backend.remembering_tokens():
+            with builder.backend.caching_tokens():
                 yield ask(builder.lm, [builder.build(order, row).choices for row in dev])
 
     return best_orders([(shots, seed)], measure)[0] if len(shots) > 1 else shots
@@ -213,7 +213,7 @@ def require_labels(task: FewShotTask, shots: Sequence[Row]) -> None:
 def describe(row: Row) -> str:
     """Enough to find the row. Those of a file read by `icl-select init` know their place."""
     text = repr(row.example.text[:120])
-    return f"{row[PLACE_COLUMN]}: {text}" if PLACE_COLUMN in row else text
+    return f"{row[LOCATION_COLUMN]}: {text}" if LOCATION_COLUMN in row else text
 
 
 def _ranking(

@@ -53,7 +53,7 @@ def evaluated_identity(builder: PromptBuilder, named: ModelIdentity, store: Stor
     if not hides_weights(builder.lm, named):
         return named
     files = store.score_files(builder.task.name, named)
-    if not any(file.scores.identity.may_be(named) for file in files):
+    if not any(file.scores.identity.may_be_same_as(named) for file in files):
         return named
     return ModelRecogniser([builder], named, store).stored_identity() or named.with_answers(
         _UNSTORED
@@ -217,7 +217,7 @@ class ModelRecogniser:
 def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
     """Short prompts that depend on the task alone, and not on a command's sizes."""
     splits = builder.task.splits
-    rows = splits.draw(_REQUESTS, _REQUESTS, DEFAULT_SCORE_SEED, not splits.takes_unlabelled)
+    rows = splits.draw(_REQUESTS, _REQUESTS, DEFAULT_SCORE_SEED, not splits.allows_unlabelled)
     shots = [row for row in rows.pool[-_SHOTS:] if row.example.label is not None]
     queries = (rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test))[:_REQUESTS]
     fitting = [query for query in queries if builder.fits(builder.render([], query))]
@@ -252,7 +252,7 @@ def _requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
     hashed = pool if pool and task.is_plus else [*pool, *queries]
     if settings["template"] != template_hash(task, hashed):
         return []
-    measurement, requests = log.at(0), []
+    measurement, requests = log.measurement(0), []
     shots = [pool[index] for index in measurement.shots]
     for place, query in enumerate(measurement.queries[:_REQUESTS]):
         prompt = builder.build(shots[: measurement.shown[place]], queries[query])

@@ -19,10 +19,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lm_eval_icl_select.analysis.uncertainty import Mean
+from lm_eval_icl_select.analysis.uncertainty import MeanEstimate
 from lm_eval_icl_select.search.policy import BASELINE_ROUNDS
 from lm_eval_icl_select.search.posterior import History, Posterior
-from lm_eval_icl_select.search.problem import Problem
+from lm_eval_icl_select.search.problem import SearchProblem
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scoring, Selector
 from lm_eval_icl_select.storage.run_log import Measurement
 
@@ -30,7 +30,7 @@ from lm_eval_icl_select.storage.run_log import Measurement
 def best_prompt(evidence: Evidence) -> Scoring:
     """Replay the search's measurements, and return its incumbent with the gain as diagnostics."""
     run = evidence.runs["search"]
-    history = History(Problem(evidence.pool, run.metric))
+    history = History(SearchProblem(evidence.pool, run.metric))
     baselines, held_out_runs, warm_start_prompts = [], {}, 0
     for measurement in run.measurements():
         if measurement.round is None:
@@ -75,7 +75,7 @@ def _gain(
 
     table = np.array(list(map(held_out, (held_out_run, *baselines))))
     selected, random = table[0], table[1:]
-    gain = Mean.of(run.metric.sign * (selected - random), run.metric.is_binary(table.flat))
+    gain = MeanEstimate.of(run.metric.sign * (selected - random), run.metric.is_binary(table.flat))
     low, high = gain.interval(lowest=-1)
     return {
         "held_aside_found": float(selected.mean()),

@@ -22,7 +22,7 @@ from lm_eval_icl_select.errors import (
     NewerFormatError,
     StorageError,
     is_lock_failure,
-    writing,
+    write_errors,
 )
 
 FORMAT = 1
@@ -101,9 +101,9 @@ class RunLog:
 
     def first(self, count: int) -> Iterator[Measurement]:
         """Yield the first `count` measurements one at a time, so that memory use stays constant."""
-        return map(self.at, range(min(count, len(self))))
+        return map(self.measurement, range(min(count, len(self))))
 
-    def at(self, number: int) -> Measurement:
+    def measurement(self, number: int) -> Measurement:
         """Return the measurement with this number, or raise `DamagedMeasurementError`."""
         if (text := self._read_json(number)) is None:
             raise DamagedMeasurementError(
@@ -120,16 +120,20 @@ class RunLog:
     def intact(self) -> Iterator[tuple[int, Measurement]]:
         """Yield each undamaged measurement with its number."""
         damaged = set(self.damaged())
-        return ((number, self.at(number)) for number in range(len(self)) if number not in damaged)
+        return (
+            (number, self.measurement(number))
+            for number in range(len(self))
+            if number not in damaged
+        )
 
     def write(self, number: int, *measurements: Measurement) -> None:
         """Store the measurements in one transaction, numbered from `number`."""
-        with writing(self.path), self._connection:
+        with write_errors(self.path), self._connection:
             self._insert(number, measurements)
 
     def rewrite(self, measurements: Iterable[Measurement]) -> None:
         """Replace all the measurements in one transaction."""
-        with writing(self.path), self._connection:
+        with write_errors(self.path), self._connection:
             self._connection.execute("DELETE FROM measurements")
             self._insert(0, measurements)
 
@@ -157,7 +161,7 @@ def extend_log(path: Path, header: RunHeader, wait: bool = False) -> Iterator[Ru
     """
     with locked(path, wait):
         _salvage(path, header)
-        with writing(path):
+        with write_errors(path):
             connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT)
         with closing(connection):
             stored = _read_header(path, connection)
@@ -184,7 +188,7 @@ def read_log(path: Path) -> Iterator[RunLog | None]:
         yield RunLog(path, connection, header) if header else None
 
 
-def check_free(path: Path) -> None:
+def check_not_locked(path: Path) -> None:
     """Raise `StorageError` if another run is writing to this log."""
     if path.exists():
         with locked(path, wait=False):
@@ -205,11 +209,11 @@ def _salvage(path: Path, header: RunHeader) -> None:
             return
         temporary = path.with_suffix(".tmp")
         temporary.unlink(missing_ok=True)
-        with writing(temporary), closing(sqlite3.connect(temporary)) as new:
+        with write_errors(temporary), closing(sqlite3.connect(temporary)) as new:
             _create(temporary, new, header)
             with new:
                 new.executemany("INSERT INTO measurements VALUES (?, ?)", _readable_rows(old))
-    with writing(path):
+    with write_errors(path):
         shutil.copyfile(path, path.with_suffix(".damaged"))
         temporary.replace(path)
 
@@ -235,7 +239,7 @@ def _readable_rows(connection: sqlite3.Connection) -> Iterator[tuple[int, bytes]
 
 
 def _create(path: Path, connection: sqlite3.Connection, header: RunHeader) -> None:
-    with writing(path), connection:
+    with write_errors(path), connection:
         connection.execute("BEGIN")
         connection.execute("CREATE TABLE header (body TEXT NOT NULL)")
         connection.execute(

@@ -20,7 +20,7 @@ from lm_eval_icl_select.core.identity import (
     Tokenisation,
     Weights,
 )
-from lm_eval_icl_select.core.shell import as_argument
+from lm_eval_icl_select.core.shell import format_key_values
 from lm_eval_icl_select.errors import ScoresError
 
 FORMAT: Literal[1] = 1
@@ -192,7 +192,7 @@ class ScoreFile(BaseModel, frozen=True):
         return self
 
     @property
-    def picks_hash(self) -> str:
+    def selection_hash(self) -> str:
         """A hash that is equal for files that give the same prompts at the same cost."""
         examples = [
             (example.id, example.answer, example.score is None) for example in self.examples
@@ -263,14 +263,14 @@ class ScoreFile(BaseModel, frozen=True):
             "subsets": made.subsets or (made.asked_subsets if self.is_search else None),
             "budget": None if made.complete else made.budget,
             "warm_start": made.warm_start,
-            "gen_kwargs": as_argument(made.gen_kwargs or {}),
+            "gen_kwargs": format_key_values(made.gen_kwargs or {}),
             "metric": made.metric,
             "search_seed": made.search_seed if made.search_seed != made.score_seed else None,
             "score_seed": made.score_seed if made.score_seed != DEFAULT_SCORE_SEED else None,
         }
 
     @property
-    def evidence(self) -> object:
+    def measurement_key(self) -> object:
         """A key that is equal for selectors that use the same measurements and the same metric."""
         return *self.made.runs, self.made.metric, self.made.subsets
 

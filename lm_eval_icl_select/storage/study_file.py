@@ -45,7 +45,7 @@ class Finding(BaseModel, frozen=True):
     """The corrected p-value without selection variance, so it applies only to these examples."""
 
 
-class PlacedExample(BaseModel, frozen=True):
+class PositionedExample(BaseModel, frozen=True):
     """An example of the `position` study, with its influence at each position in the prompt."""
 
     id: str
@@ -55,7 +55,7 @@ class PlacedExample(BaseModel, frozen=True):
     """The influence at each position, starting from the first."""
 
 
-class Conclusions(BaseModel, frozen=True):
+class StudyResults(BaseModel, frozen=True):
     """The results of a study: its points, its findings, and how to label them."""
 
     level_name: str
@@ -70,11 +70,11 @@ class Conclusions(BaseModel, frozen=True):
     seeds: list[int]
     points: list[Point] = Field(min_length=1)
     findings: list[Finding]
-    examples: list[PlacedExample] = []
+    examples: list[PositionedExample] = []
     notes: list[str] = []
 
 
-class StudyFile(Conclusions, frozen=True):
+class StudyFile(StudyResults, frozen=True):
     """A study's results, with the model, template and scores that they came from."""
 
     format: Literal[1]

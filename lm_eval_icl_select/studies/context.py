@@ -72,7 +72,7 @@ class StudyContext:
         self.tasks = [task for task in tasks if task is not self._random]
         self.score_index = ScoreIndex(loaded, spec, [*self.tasks, self._random])
         self.jobs: dict[object, ScoringJob] = {}
-        self.picks_hashes: dict[str, None] = {}
+        self.selection_hashes: dict[str, None] = {}
         self._scored: Mapping[ScoringJob, ScoreFile] | None = None
         self._pools, self._metrics = set[object](), set[str]()
         self.random = self.scored_anew(self._random, num_fewshot=1)  # Its pool serves any k.
@@ -135,7 +135,7 @@ class StudyContext:
     def source(self, task: FewShotTask, k: int | None = None) -> SelectorScores:
         """The scores in use that agree with the flags, or else new ones."""
         selector, k = task.selector, k or self.k
-        if not self.spec.scoring.sets_length:
+        if not self.spec.scoring.has_explicit_length:
             if stored := self.score_index.own(task, k):
                 logger.info("%s: using %s", task.name, stored.path)
                 return self.stored(task, stored)
@@ -145,7 +145,7 @@ class StudyContext:
 
     def stored(self, task: FewShotTask, stored: StoredScores) -> SelectorScores:
         lookup = self.loaded.lookup(task)
-        self.picks_hashes[stored.scores.picks_hash] = None
+        self.selection_hashes[stored.scores.selection_hash] = None
         return self._noted(SelectorScores(lookup, stored.scores, lookup.rows(stored)))
 
     def scored_anew(self, task: FewShotTask, **changes: Any) -> SelectorScores:

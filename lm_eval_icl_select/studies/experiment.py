@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_eval_icl_select.analysis.metrics import Metric
-from lm_eval_icl_select.analysis.uncertainty import Mean, Table, between_seeds, paired
+from lm_eval_icl_select.analysis.uncertainty import MeanEstimate, Table, between_seeds, paired
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.setting import metric_on_test
 from lm_eval_icl_select.selection.order_probing import best_orders, orders_to_probe
-from lm_eval_icl_select.storage.study_file import Conclusions, Finding, Point
+from lm_eval_icl_select.storage.study_file import Finding, Point, StudyResults
 from lm_eval_icl_select.studies.context import StudyContext
 
 
@@ -39,7 +39,7 @@ class Contrast(NamedTuple):
     name: str
     arms: Sequence[Arm]
     baseline: Sequence[Arm]
-    luck: float = 0.0
+    selection_variance: float = 0.0
     """How much the picks may owe to chance, in variances between the seeds of `chance`."""
     chance: Sequence[Arm] = ()
 
@@ -78,7 +78,7 @@ class Experiment:
         ]
         yield self.context.test, asks
 
-    def conclude(self) -> Conclusions:
+    def run(self) -> StudyResults:
         context, prompts, metric = self.context, self._probed_prompts(), self._metric()
         asks = [
             PromptSpec(shots, arm.calibrated, seed)
@@ -92,7 +92,7 @@ class Experiment:
         whole = np.reshape(outcomes, (len(self.arms), len(context.seeds), -1))
         tables = dict(zip(self.arms, whole, strict=True))
         is_share_right = metric.is_binary(np.unique(whole))
-        return Conclusions(
+        return StudyResults(
             level_name=self.level_name,
             x_name=self.x_name,
             value_name=metric.heading,
@@ -137,7 +137,7 @@ class Experiment:
     def _point(
         self, arm: Arm, prompts: Sequence[Sequence[Row]], table: Table, is_share_right: bool
     ) -> Point:
-        mean, seeds = Mean.of(table, is_share_right), self.context.seeds
+        mean, seeds = MeanEstimate.of(table, is_share_right), self.context.seeds
         return Point(
             series=arm.series,
             level=arm.level,
@@ -161,8 +161,13 @@ def _finding(contrast: Contrast, tables: dict[Arm, Table], is_share_right: bool)
     def mean_of(arms: Sequence[Arm]) -> Table:
         return np.asarray(np.mean([tables[arm] for arm in arms], axis=0))
 
-    luck = contrast.luck and contrast.luck * between_seeds(mean_of(contrast.chance))
-    difference = paired(mean_of(contrast.arms), mean_of(contrast.baseline), luck, is_share_right)
+    selection_variance = (
+        contrast.selection_variance
+        and contrast.selection_variance * between_seeds(mean_of(contrast.chance))
+    )
+    difference = paired(
+        mean_of(contrast.arms), mean_of(contrast.baseline), selection_variance, is_share_right
+    )
     return Finding(
         name=contrast.name,
         difference=difference.mean.value,

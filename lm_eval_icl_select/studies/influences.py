@@ -45,8 +45,10 @@ def quintiles(context: StudyContext) -> Experiment:
         }
         arms += own.values()
         # Every seed draws from the same two fifths, and so shares the luck of what fell in them.
-        luck, name = 2 * k / len(parts["top"]), f"{source.name}: top vs bottom"
-        contrasts.append(Contrast(name, [own["top"]], [own["bottom"]], luck, [own["any"]]))
+        selection_variance, name = 2 * k / len(parts["top"]), f"{source.name}: top vs bottom"
+        contrasts.append(
+            Contrast(name, [own["top"]], [own["bottom"]], selection_variance, [own["any"]])
+        )
     return Experiment(context, "Quintile", arms, contrasts)
 
 

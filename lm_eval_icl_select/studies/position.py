@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.analysis.position import Layout, Trend
+from lm_eval_icl_select.analysis.position import PositionDesign, PositionTrend
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError, WindowError
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.selection.picking import shuffled
-from lm_eval_icl_select.storage.study_file import Conclusions, Finding, PlacedExample, Point
+from lm_eval_icl_select.storage.study_file import Finding, Point, PositionedExample, StudyResults
 from lm_eval_icl_select.studies.context import StudyContext
 
 _POSITIONS = 4
@@ -25,14 +25,14 @@ _EXAMPLES = 100
 class PositionStudy:
     context: StudyContext
     examples: Sequence[Row]
-    layout: Layout
+    layout: PositionDesign
     dev: CachedEvaluator
 
     def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]:
         yield self.dev, self._asks()
 
-    def conclude(self) -> Conclusions:
-        task, k = self.context.random_job.task, self.layout.places.shape[1]
+    def run(self) -> StudyResults:
+        task, k = self.context.random_job.task, self.layout.positions.shape[1]
         metric = task.metric(self.context.random_job.spec.metric, self.dev.rows)
         items, guesses, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
         for answer in self.dev.answers(self._asks()):
@@ -51,9 +51,11 @@ class PositionStudy:
         if task.has_choices and task.shows_choices and (labels := task.splits.labels):
             counts = [np.bincount(own[kept], minlength=len(labels)) for own in guesses]
             own_labels = np.array([row.example.label for row in self.examples])
-            trends["pull to its label"] = self.layout.pull(np.divide(counts, len(kept)), own_labels)
+            trends["pull to its label"] = self.layout.label_bias(
+                np.divide(counts, len(kept)), own_labels
+            )
         is_share_right = metric.is_binary(one for own in items for one in own)
-        return Conclusions(
+        return StudyResults(
             level_name="Position",
             value_name="Effect" if is_share_right else f"Effect on {metric.name}",
             is_share_right=is_share_right,
@@ -64,7 +66,9 @@ class PositionStudy:
             points=[point for name, trend in trends.items() for point in _points(name, trend)],
             findings=[_finding(name, trend) for name, trend in trends.items()],
             examples=[
-                PlacedExample(id=one.id, text=one.text, answer=one.answer, influences=own.tolist())
+                PositionedExample(
+                    id=one.id, text=one.text, answer=one.answer, influences=own.tolist()
+                )
                 for one, own in zip(
                     (row.example for row in self.examples), influence.by_example, strict=True
                 )
@@ -99,18 +103,18 @@ def position(context: StudyContext) -> PositionStudy:
         )
     if context.spec.limit is not None or context.spec.seeds != StudySpec.seeds:
         logger.info("position takes no --limit or seeds. --dev and --count set its size.")
-    layout = Layout.draw(len(examples), k, seed)
+    layout = PositionDesign.draw(len(examples), k, seed)
     return PositionStudy(
         context, examples[: len(examples) // k * k], layout, context.evaluator("dev", rows.dev)
     )
 
 
-def _points(name: str, trend: Trend) -> Iterator[Point]:
+def _points(name: str, trend: PositionTrend) -> Iterator[Point]:
     for place, (mean, width) in enumerate(zip(trend.means, trend.half_widths, strict=True), 1):
         yield Point(series=name, level=str(place), mean=mean, interval=(mean - width, mean + width))
 
 
-def _finding(name: str, trend: Trend) -> Finding:
+def _finding(name: str, trend: PositionTrend) -> Finding:
     return Finding(
         name=f"{name}: last vs first",
         difference=trend.difference,

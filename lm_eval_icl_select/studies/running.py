@@ -18,7 +18,7 @@ from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.policy import require_fixed_shots
-from lm_eval_icl_select.storage.study_file import FORMAT, Conclusions, Finding, StudyFile
+from lm_eval_icl_select.storage.study_file import FORMAT, Finding, StudyFile, StudyResults
 from lm_eval_icl_select.studies import influences, maxig, position
 from lm_eval_icl_select.studies.context import StudyContext
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class Design(Protocol):
     def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]: ...
 
-    def conclude(self) -> Conclusions: ...
+    def run(self) -> StudyResults: ...
 
 
 _DESIGNS: dict[str, Callable[[StudyContext], Design]] = {
@@ -77,7 +77,7 @@ def plan_studies(
 def run_study(context: StudyContext) -> StudyFile:
     """For a lab whose rehearsal has ended."""
     with context.loaded.errors():
-        conclusions = _DESIGNS[context.spec.name](context).conclude()
+        conclusions = _DESIGNS[context.spec.name](context).run()
     changes = {
         "findings": _corrected(conclusions.findings),
         "notes": conclusions.notes + context.notes,
@@ -90,7 +90,7 @@ def run_study(context: StudyContext) -> StudyFile:
         template=context.template,
         selectors=sorted({point.series for point in conclusions.points if point.example_ids}),
         variant=variant_of(context.random_job, Options()),
-        scores=list(context.picks_hashes),
+        scores=list(context.selection_hashes),
         created=datetime.now(timezone.utc),
     )
 

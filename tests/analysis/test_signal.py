@@ -3,8 +3,8 @@ import pytest
 from scipy.sparse import csr_matrix
 
 from lm_eval_icl_select.analysis.overlap import top_overlap
-from lm_eval_icl_select.analysis.position import Layout
-from lm_eval_icl_select.analysis.signal import signal_in
+from lm_eval_icl_select.analysis.position import PositionDesign
+from lm_eval_icl_select.analysis.signal import detect_signal
 from lm_eval_icl_select.analysis.subsets import SubsetTable, correlation
 
 
@@ -17,7 +17,7 @@ def run_of(effects, subsets, seed, k=4, noise=0.1):
 
 
 def test_pure_noise_is_called_noise_about_19_times_in_20():
-    found = [signal_in(run_of(np.zeros(30), 120, seed)) for seed in range(60)]
+    found = [detect_signal(run_of(np.zeros(30), 120, seed)) for seed in range(60)]
     assert sum(one.is_signal for one in found) <= 7
     assert np.mean([one.ratio for one in found]) == pytest.approx(1, abs=0.1)
     assert abs(np.mean([correlation(*one.halves) for one in found])) < 0.08
@@ -25,7 +25,7 @@ def test_pure_noise_is_called_noise_about_19_times_in_20():
 
 def test_the_noise_is_the_spread_of_influences_that_mean_nothing():
     table = run_of(np.zeros(400), 3000, seed=0)
-    assert signal_in(table).noise == pytest.approx(table.influences().std(), rel=0.1)
+    assert detect_signal(table).noise == pytest.approx(table.influences().std(), rel=0.1)
 
 
 def test_planted_effects_are_found_and_the_stated_subsets_reach_the_stated_reliability():
@@ -34,7 +34,7 @@ def test_planted_effects_are_found_and_the_stated_subsets_reach_the_stated_relia
     def agreement(subsets):
         return correlation(*(run_of(effects, subsets, seed).influences() for seed in (1, 2)))
 
-    signal = signal_in(run_of(effects, 1000, seed=0))
+    signal = detect_signal(run_of(effects, 1000, seed=0))
     assert signal.is_signal
     assert signal.reliability == pytest.approx(agreement(1000), abs=0.12)
     needed = signal.subsets_needed(signal.ratio)
@@ -43,15 +43,15 @@ def test_planted_effects_are_found_and_the_stated_subsets_reach_the_stated_relia
 
 
 def test_a_run_that_cannot_check_itself_gives_no_verdict_and_equal_scores_give_noise():
-    assert signal_in(SubsetTable(csr_matrix(np.eye(30)), np.arange(30.0))) is None
-    assert signal_in(run_of(np.zeros(30), 3, seed=0)) is None
-    flat = signal_in(run_of(np.zeros(10), 50, seed=0, noise=0))
+    assert detect_signal(SubsetTable(csr_matrix(np.eye(30)), np.arange(30.0))) is None
+    assert detect_signal(run_of(np.zeros(30), 3, seed=0)) is None
+    flat = detect_signal(run_of(np.zeros(10), 50, seed=0, noise=0))
     assert (flat.is_signal, flat.reliability) == (False, 0)
 
 
 @pytest.mark.parametrize("k", [2, 3, 4, 7])
 def test_a_layout_shows_every_example_equally_often_at_every_position(k):
-    prompts = np.array(Layout.draw(5 * k + 1, k, seed=0).prompts())
+    prompts = np.array(PositionDesign.draw(5 * k + 1, k, seed=0).prompts())
     counts = [np.bincount(column) for column in prompts.T]
     assert np.shape(counts) == (k, 5 * k)
     assert np.ptp(counts) == 0
@@ -59,7 +59,7 @@ def test_a_layout_shows_every_example_equally_often_at_every_position(k):
 
 
 def test_an_influence_at_a_position_is_the_mean_with_the_example_there_less_the_mean_without():
-    layout = Layout.draw(12, 4, seed=1)
+    layout = PositionDesign.draw(12, 4, seed=1)
     prompts, metric = np.array(layout.prompts()), np.random.default_rng(0).random(72)
     there = prompts[:, 2] == 7
     expected = metric[there].mean() - metric[~there].mean()
@@ -67,7 +67,7 @@ def test_an_influence_at_a_position_is_the_mean_with_the_example_there_less_the_
 
 
 def position_trend(weights, seed):
-    random, layout = np.random.default_rng(seed), Layout.draw(40, 4, seed)
+    random, layout = np.random.default_rng(seed), PositionDesign.draw(40, 4, seed)
     effects = random.normal(0, 0.05, 40)[np.array(layout.prompts())] @ weights
     return layout.influence(effects + random.normal(0, 0.05, len(effects)))
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from lm_eval_icl_select import ExportSpec, ModelSpec, ScoreSpec, export
-from lm_eval_icl_select.analysis.score_notes import stated_gain, warnings_about
+from lm_eval_icl_select.analysis.score_notes import describe_gain, score_warnings
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import IclSelectError, ScoresError, UsageError, WindowError
 from tests.support.models import ScriptedLM, save_tiny_encoder
@@ -68,8 +68,8 @@ def test_a_larger_dev_is_suggested_only_if_there_are_rows_and_the_run_has_ended(
             return -1.0 - len(choice)
 
     def notes(**flags):
-        equal = warnings_about(toy.score(Constant(), **flags).scores)
-        return " ".join(equal), stated_gain(toy.score(Constant(), "toy_search", **flags).scores)
+        equal = score_warnings(toy.score(Constant(), **flags).scores)
+        return " ".join(equal), describe_gain(toy.score(Constant(), "toy_search", **flags).scores)
 
     assert all("larger --dev" in note for note in notes(dev=8))
     assert all("no rows left" in note and "--dev" not in note for note in notes(dev=48))

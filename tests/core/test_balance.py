@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_eval_icl_select.core.balance import BalancedDraw
+from lm_eval_icl_select.core.balance import BalancedSampler
 from lm_eval_icl_select.core.example import Example
 
 
@@ -23,7 +23,7 @@ def pool_with(*sizes):
 def test_labels_are_as_equal_as_the_pool_allows(sizes, data, seed):
     pool = pool_with(*sizes)
     k = data.draw(st.integers(1, len(pool)))
-    drawn = BalancedDraw(pool, k)(Random(seed))
+    drawn = BalancedSampler(pool, k)(Random(seed))
     counts = Counter(pool[index].label for index in drawn)
     assert len(set(drawn)) == len(drawn) == k
     for label, size in enumerate(sizes):
@@ -32,7 +32,7 @@ def test_labels_are_as_equal_as_the_pool_allows(sizes, data, seed):
 
 def test_a_rare_label_is_in_half_of_the_subsets_and_not_in_all():
     pool = pool_with(1, 12, 12, 13, 13, 13)
-    draw, random = BalancedDraw(pool, 8, Fraction(1, 2)), Random(0)
+    draw, random = BalancedSampler(pool, 8, Fraction(1, 2)), Random(0)
     counts = Counter(index for _ in range(2000) for index in draw(random))
     assert counts[0] / 2000 == pytest.approx(0.5, abs=0.04)
     assert len(counts) == len(pool)
@@ -40,11 +40,11 @@ def test_a_rare_label_is_in_half_of_the_subsets_and_not_in_all():
 
 def test_examples_with_choices_of_their_own_are_not_balanced():
     pool = [Example(str(index), (f"x{index}", "y"), int(index == 0)) for index in range(20)]
-    draw, random = BalancedDraw(pool, 2), Random(0)
+    draw, random = BalancedSampler(pool, 2), Random(0)
     assert sum(0 in draw(random) for _ in range(1000)) == pytest.approx(100, abs=35)
 
 
 def test_every_label_comes_last_equally_often():
     pool = pool_with(5, 5)
-    draw, random = BalancedDraw(pool, 4), Random(0)
+    draw, random = BalancedSampler(pool, 4), Random(0)
     assert sum(pool[draw(random)[-1]].label for _ in range(1000)) == pytest.approx(500, abs=60)

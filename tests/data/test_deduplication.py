@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lm_eval_icl_select.data import deduplication
 from lm_eval_icl_select.data.deduplication import (
     ContainedQuestions,
-    NearCopyIndex,
+    NearDuplicateIndex,
     duplicate_key,
 )
 
@@ -31,8 +31,8 @@ TEMPLATES = [
 
 
 def is_copy(text, original, template="{}", choices=()):
-    index = NearCopyIndex((template.format(row), choices) for row in [original, *OTHERS])
-    return index.has_copy_of(template.format(text), choices)
+    index = NearDuplicateIndex((template.format(row), choices) for row in [original, *OTHERS])
+    return index.has_duplicate_of(template.format(text), choices)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -117,9 +117,9 @@ def test_rows_that_really_differ_stay_different(first, second, template):
 
 
 def test_the_same_question_with_other_choices_is_another_row():
-    index = NearCopyIndex([(LONG, ("dawn", "dusk"))])
-    assert index.has_copy_of(LONG, ("Dusk.", "Dawn."))
-    assert not index.has_copy_of(LONG, ("dawn", "noon"))
+    index = NearDuplicateIndex([(LONG, ("dawn", "dusk"))])
+    assert index.has_duplicate_of(LONG, ("Dusk.", "Dawn."))
+    assert not index.has_duplicate_of(LONG, ("dawn", "noon"))
 
 
 LAYOUTS = {
@@ -141,10 +141,10 @@ def test_options_in_any_order_are_one_question(layout, trees, count, random):
         return f"Which grows here？{LAYOUTS[layout](options)}", tuple(options)
 
     shown, shuffled = question(trees[:count]), question(random.sample(trees[:count], count))
-    index = NearCopyIndex([shown])
-    assert index.has_copy_of(*shuffled)
+    index = NearDuplicateIndex([shown])
+    assert index.has_duplicate_of(*shuffled)
     assert duplicate_key(*shown) == duplicate_key(*shuffled)
-    assert not index.has_copy_of(question(trees[1 : count + 1])[0], shown[1])
+    assert not index.has_duplicate_of(question(trees[1 : count + 1])[0], shown[1])
 
 
 @given(
@@ -166,8 +166,8 @@ def test_a_text_is_compared_with_few_questions_however_much_they_share(monkeypat
     def row():
         return f"{LONG} What is {' + '.join(str(random.randrange(300)) for _ in range(5))}?", ()
 
-    index = NearCopyIndex(row() for _ in range(1000))
-    assert not any(index.has_copy_of(*row()) for _ in range(1000))
+    index = NearDuplicateIndex(row() for _ in range(1000))
+    assert not any(index.has_duplicate_of(*row()) for _ in range(1000))
     assert 0 < len(compared) < 1000
 
 

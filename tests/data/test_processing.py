@@ -22,7 +22,7 @@ def deal(rows):
         return {{"cards": cards, "label": cards.index("ace")}}
     return rows.map(row_dealt)
 """
-SHUFFLES = {
+NUM_PERMUTATIONS = {
     "random": ("", "random.shuffle"),
     "numpy": ("", "numpy.random.shuffle"),
     "seeded in its module": ("dealer = random.Random(7)", "dealer.shuffle"),
@@ -41,7 +41,7 @@ def use_cache(tmp_path, monkeypatch):
 
 
 def save(plain, kind, **changes):
-    setup, shuffle = SHUFFLES[kind]
+    setup, shuffle = NUM_PERMUTATIONS[kind]
     plain.save(
         FUNCTIONS.format(setup=setup, shuffle=shuffle),
         process_docs="!utils.deal",
@@ -56,7 +56,7 @@ def questions(plain, *tasks):
     return [requests_of(output, task) for task in tasks]
 
 
-@pytest.mark.parametrize("kind", SHUFFLES)
+@pytest.mark.parametrize("kind", NUM_PERMUTATIONS)
 def test_scores_and_export_work_with_any_cache_and_random_state(plain, use_cache, kind):
     save(plain, kind)
     use_cache("first")

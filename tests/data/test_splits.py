@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.data.paper_splits import PaperSplits
-from lm_eval_icl_select.data.rows import Table
+from lm_eval_icl_select.data.rows import SplitTable
 from lm_eval_icl_select.data.splits import Sizes
 
 
@@ -16,7 +16,7 @@ def render(doc):
 
 def table(rows, render=render):
     docs = [{"text": str(text), "label": label} for text, label in rows]
-    return Table(datasets.Dataset.from_list(docs), ["text"], ["label"], render)
+    return SplitTable(datasets.Dataset.from_list(docs), ["text"], ["label"], render)
 
 
 def splits_of(*arguments, **named):
@@ -48,7 +48,7 @@ def test_no_question_is_in_two_sets_or_twice_in_one(
 def test_a_test_question_with_its_choices_shuffled_stays_out_of_the_pool():
     def shuffled(choices):
         docs = [{"text": str(index), "choices": choices} for index in range(4)]
-        return Table(
+        return SplitTable(
             datasets.Dataset.from_list(docs),
             ["choices", "text"],
             [],

@@ -13,7 +13,7 @@ from lm_eval.api.instance import Instance
 
 from lm_eval_icl_select.engine import attention, forward, sizing
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
-from lm_eval_icl_select.engine.plan import Request, plan_rows
+from lm_eval_icl_select.engine.plan import TokenRequest, plan_batches
 from lm_eval_icl_select.engine.support import TESTED_MODEL_TYPES
 from tests.support.models import VOCABULARY, in_memory, tiny_model
 
@@ -55,7 +55,7 @@ def fast_calls(monkeypatch):
 
 def assert_as_stock(stock, pairs=PAIRS):
     expected = stock.loglikelihood(requests_for(pairs))
-    actual = SharedPrefixLM.around(stock).loglikelihood(requests_for(pairs))
+    actual = SharedPrefixLM.from_hflm(stock).loglikelihood(requests_for(pairs))
     assert [value for value, _ in actual] == pytest.approx([v for v, _ in expected], abs=1e-3)
     assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
     return actual
@@ -116,7 +116,7 @@ ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
 def test_any_tree_of_tokens_matches_stock_at_any_batch_size(name, pairs, max_batch_tokens):
     """With repeats, and with prompts on both sides of the model's 12 tokens."""
     stock, requests = stock_of(name), [(None, *pair) for pair in pairs + pairs[:1]]
-    planned = SharedPrefixLM.around(stock)._to_engine_requests(requests)
+    planned = SharedPrefixLM.from_hflm(stock)._to_engine_requests(requests)
     actual = forward.loglikelihoods(stock.model, planned, max_batch_tokens)
     expected = [stock._loglikelihood_tokens([one], disable_tqdm=True)[0] for one in requests]
     assert [value for value, _ in actual] == pytest.approx([v for v, _ in expected], abs=1e-3)
@@ -130,7 +130,7 @@ def test_a_fault_that_only_long_prompts_show_is_caught_on_the_runs_own(caplog):
 
     stock = in_memory(tiny_model())
     stock.model.register_forward_pre_hook(wrap_positions, with_kwargs=True)
-    shared = SharedPrefixLM.around(stock)
+    shared = SharedPrefixLM.from_hflm(stock)
     shared.loglikelihood(requests_for(PAIRS[-2:-1]))
     assert reasons(caplog) == []
     assert shared.loglikelihood(requests_for(PAIRS)) == stock.loglikelihood(requests_for(PAIRS))
@@ -156,10 +156,12 @@ def test_on_running_out_of_memory_it_goes_on_with_smaller_batches(error, caplog)
 
 def test_the_host_never_waits_for_a_batch():
     """A tensor on the meta device has no values, so any such wait would raise."""
-    requests = [Request(array("i", [1, 2, 3, at, at]), [4, 5]) for at in range(4)]
+    requests = [TokenRequest(array("i", [1, 2, 3, at, at]), [4, 5]) for at in range(4)]
     for model in (tiny_model(), tiny_model("mistral", sliding_window=2)):
-        runner = forward._RowRunner(model.to("meta"), getattr(model.config, "sliding_window", None))
-        assert sum(runner.run(batch).shape[1] for batch in plan_rows(requests, 4)) == 8
+        runner = forward._ModelRunner(
+            model.to("meta"), getattr(model.config, "sliding_window", None)
+        )
+        assert sum(runner.run(batch).shape[1] for batch in plan_batches(requests, 4)) == 8
 
 
 def test_batches_are_smaller_where_memory_is_short():
@@ -203,7 +205,7 @@ UNSUPPORTED = {
 @pytest.mark.parametrize("reason", UNSUPPORTED)
 def test_other_models_take_the_stock_path_and_say_why_once(reason, fast_calls, caplog):
     stock = in_memory(UNSUPPORTED[reason]())
-    shared = SharedPrefixLM.around(stock)
+    shared = SharedPrefixLM.from_hflm(stock)
     for _ in range(2):
         assert shared.loglikelihood(requests_for(PAIRS)) == stock.loglikelihood(requests_for(PAIRS))
     (line,) = reasons(caplog)
@@ -227,7 +229,7 @@ def test_greedy_continuations_are_recognised():
     best = generated[0, len(context) :].tolist()
     other = [*best[:-1], (best[-1] + 1) % VOCABULARY]
     requests = [(("a", "b"), context, best), (("a", "c"), context, other)]
-    answers = SharedPrefixLM.around(stock)._loglikelihood_tokens(requests)
+    answers = SharedPrefixLM.from_hflm(stock)._loglikelihood_tokens(requests)
     assert [greedy for _, greedy in answers] == [True, False]
 
 
@@ -244,7 +246,7 @@ def test_16_bit_results_are_within_the_rounding_noise_of_stock(dtype, fast_calls
     rounded = in_memory(copy.deepcopy(model).to(dtype))
     exact, stock, shared = (
         np.array([value for value, _ in lm.loglikelihood(requests_for(PAIRS))])
-        for lm in (in_memory(model), rounded, SharedPrefixLM.around(rounded))
+        for lm in (in_memory(model), rounded, SharedPrefixLM.from_hflm(rounded))
     )
     assert fast_calls[-1] == len(PAIRS)
     assert np.abs(shared - exact).max() <= np.abs(stock - exact).max()
@@ -252,7 +254,7 @@ def test_16_bit_results_are_within_the_rounding_noise_of_stock(dtype, fast_calls
 
 def test_generation_and_rolling_loglikelihood_are_those_of_stock(fast_calls):
     stock = in_memory(tiny_model())
-    shared = SharedPrefixLM.around(stock)
+    shared = SharedPrefixLM.from_hflm(stock)
     rolling = [Instance("loglikelihood_rolling", {}, (PREFIX,), 0)]
     generate = [Instance("generate_until", {}, (PREFIX, {"until": ["\n"], "max_gen_toks": 4}), 0)]
     assert shared.loglikelihood_rolling(rolling) == stock.loglikelihood_rolling(rolling)

@@ -3,7 +3,7 @@ from array import array
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_eval_icl_select.engine.plan import Request, count_distinct_tokens, plan_rows
+from lm_eval_icl_select.engine.plan import TokenRequest, count_distinct_tokens, plan_batches
 
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=7)
 pairs = st.lists(st.tuples(tokens, tokens), min_size=1, max_size=10)
@@ -11,9 +11,11 @@ pairs = st.lists(st.tuples(tokens, tokens), min_size=1, max_size=10)
 
 @given(pairs, st.integers(1, 20))
 def test_each_read_sees_exactly_its_own_prompt(pairs, max_batch_tokens):
-    requests = [Request(array("i", context + targets)[:-1], targets) for context, targets in pairs]
+    requests = [
+        TokenRequest(array("i", context + targets)[:-1], targets) for context, targets in pairs
+    ]
     cache, read = [], [[] for _ in pairs]
-    for batch in plan_rows(requests, max_batch_tokens):
+    for batch in plan_batches(requests, max_batch_tokens):
         keys = cache + list(zip(batch.key_depths[len(cache) :], batch.tokens, strict=True))
         assert [depth for depth, _ in keys] == batch.key_depths
         last = batch.key_nodes[-1]
@@ -35,7 +37,7 @@ def test_each_read_sees_exactly_its_own_prompt(pairs, max_batch_tokens):
 def test_each_distinct_prefix_is_computed_once(sequences, max_batch_tokens):
     prefixes = {tuple(one[: end + 1]) for one in sequences for end in range(len(one))}
     sequences = [array("i", one) for one in sequences]
-    rows = list(plan_rows([Request(one, [0]) for one in sequences], max_batch_tokens))
+    rows = list(plan_batches([TokenRequest(one, [0]) for one in sequences], max_batch_tokens))
     assert sum(len(batch.tokens) for batch in rows) == len(prefixes)
     assert count_distinct_tokens(sequences) == len(prefixes)
     assert all(len(batch.tokens) <= max_batch_tokens for batch in rows)

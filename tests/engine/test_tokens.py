@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import models, pre_tokenizers, processors, trainers
 
-from lm_eval_icl_select.engine.plan import shared_length
+from lm_eval_icl_select.engine.plan import common_prefix_length
 from lm_eval_icl_select.engine.tokens import SuffixCache, TokenCache
 from tests.support.texts import PIECES, texts_that_start_alike
 
@@ -47,7 +47,7 @@ def encoder(kind, form="<s> $A"):
 def test_the_ids_are_those_of_the_whole_text_whatever_came_before(kind, form, texts, pieces, back):
     encode, suffix_cache = encoder(kind, form), None if kind == "unigram" else SuffixCache()
     # The same endings again, after a start that differs at some place.
-    place = max(shared_length(min(texts), max(texts)) - back % 12, 0)
+    place = max(common_prefix_length(min(texts), max(texts)) - back % 12, 0)
     changed = [text[:place] + "".join(pieces) + text[place:] for text in texts]
     for batch in (texts * 2, changed, [PIECES[1] + text for text in texts]):
         memo = TokenCache(encode, suffix_cache)

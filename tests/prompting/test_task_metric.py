@@ -83,7 +83,7 @@ def test_search_improves_the_metric_and_the_leaderboard_has_lm_evals_figure(plai
     best, random = done.leaderboard.rows
     assert (best.selector, random.selector) == ("search", "random")
     assert best.mean == pytest.approx(plain.run(lm, ["mine+search"])["results"]["mine+search"][key])
-    assert best.merit - random.merit > 0.2 * random.mean
+    assert best.signed_mean - random.signed_mean > 0.2 * random.mean
     assert random.interval[0] < random.mean < random.interval[1]
     assert done.scores[-1].scores.diagnostics["gain"] > 0
     assert ("lower is better" in as_markdown(done.leaderboard)) == (changes is LIKELIHOOD)

@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 
 from lm_eval_icl_select.core.example import Example
-from lm_eval_icl_select.scoring.subsets import Subsets
+from lm_eval_icl_select.scoring.subsets import SubsetSampler
 
 
 def pool_of(size):
@@ -24,11 +24,11 @@ def pool_of(size):
     ],
 )
 def test_the_count_gives_coverage_30_unless_there_are_fewer_prompts(size, k, wanted, expected):
-    assert Subsets(pool_of(size), k, seed=42).count(wanted) == expected
+    assert SubsetSampler(pool_of(size), k, seed=42).count(wanted) == expected
 
 
 def test_subsets_differ_and_depend_on_the_seed_alone():
-    first = list(islice(Subsets(pool_of(10), 2, seed=1), 40))
+    first = list(islice(SubsetSampler(pool_of(10), 2, seed=1), 40))
     assert len(set(first)) == 40
-    assert list(islice(Subsets(pool_of(10), 2, seed=1), 20)) == first[:20]
-    assert list(islice(Subsets(pool_of(10), 2, seed=2), 40)) != first
+    assert list(islice(SubsetSampler(pool_of(10), 2, seed=1), 20)) == first[:20]
+    assert list(islice(SubsetSampler(pool_of(10), 2, seed=2), 40)) != first

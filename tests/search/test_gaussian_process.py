@@ -7,7 +7,7 @@ from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.search import gaussian_process
 from lm_eval_icl_select.search.kernel import PromptKernel
-from lm_eval_icl_select.search.problem import Problem
+from lm_eval_icl_select.search.problem import SearchProblem
 
 POOL = [Example(str(index), ("x", "y", "z"), index % 3) for index in range(12)]
 
@@ -20,7 +20,7 @@ def prompts(random, count, k=4):
 def test_the_fit_by_rows_equals_one_gaussian_process_over_all_answers(seed, k, width):
     random = np.random.default_rng(seed)
     known, new = prompts(random, 9, k), prompts(random, 3, k)
-    kernel = PromptKernel(Problem(POOL, Metric(POOL)), known)
+    kernel = PromptKernel(SearchProblem(POOL, Metric(POOL)), known)
     rows = [
         {int(index): random.normal(size=width) for index in random.permutation(len(known))[:size]}
         for size in (1, 3, 5, 5)
@@ -54,7 +54,7 @@ def test_the_fit_by_rows_equals_one_gaussian_process_over_all_answers(seed, k, w
 def test_one_row_predicts_the_others_only_if_rows_are_seen_to_move_together(shared, carried_over):
     random = np.random.default_rng(0)
     known = prompts(random, 40)
-    gram = PromptKernel(Problem(POOL, Metric(POOL)), known)(known)
+    gram = PromptKernel(SearchProblem(POOL, Metric(POOL)), known)(known)
     answers = shared * random.normal(size=(len(known), 1, 1)) + random.normal(
         size=(len(known), 20, 1), scale=0.3
     )
