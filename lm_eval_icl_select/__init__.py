@@ -1,80 +1,46 @@
 """Measure which few-shot examples help a model, and use them from the stock `lm_eval` command."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lm_eval_icl_select.commands.compare import compare
-    from lm_eval_icl_select.commands.demo import demo
-    from lm_eval_icl_select.commands.estimate import estimate
-    from lm_eval_icl_select.commands.export import export
-    from lm_eval_icl_select.commands.init import init
-    from lm_eval_icl_select.commands.report import report
-    from lm_eval_icl_select.commands.score import score
-    from lm_eval_icl_select.commands.study import study
-    from lm_eval_icl_select.core.shell import ModelSpec
-    from lm_eval_icl_select.core.specs import (
-        CompareSpec,
-        ExportSpec,
-        InitSpec,
-        ReportSpec,
-        ScoreSpec,
-        StudySpec,
-    )
-    from lm_eval_icl_select.errors import IclSelectError
-    from lm_eval_icl_select.harness.registration import register
-    from lm_eval_icl_select.storage.score_file import read_scores
+    from lm_eval_icl_select.commands.compare import compare as compare
+    from lm_eval_icl_select.commands.demo import demo as demo
+    from lm_eval_icl_select.commands.estimate import estimate as estimate
+    from lm_eval_icl_select.commands.export import export as export
+    from lm_eval_icl_select.commands.init import init as init
+    from lm_eval_icl_select.commands.report import report as report
+    from lm_eval_icl_select.commands.score import score as score
+    from lm_eval_icl_select.commands.study import study as study
+    from lm_eval_icl_select.core.shell import ModelSpec as ModelSpec
+    from lm_eval_icl_select.core.specs import CompareSpec as CompareSpec
+    from lm_eval_icl_select.core.specs import ExportSpec as ExportSpec
+    from lm_eval_icl_select.core.specs import InitSpec as InitSpec
+    from lm_eval_icl_select.core.specs import ReportSpec as ReportSpec
+    from lm_eval_icl_select.core.specs import ScoreSpec as ScoreSpec
+    from lm_eval_icl_select.core.specs import StudySpec as StudySpec
+    from lm_eval_icl_select.errors import IclSelectError as IclSelectError
+    from lm_eval_icl_select.harness.registration import register as register
+    from lm_eval_icl_select.storage.score_file import read_scores as read_scores
 
-__all__ = [
-    "CompareSpec",
-    "ExportSpec",
-    "IclSelectError",
-    "InitSpec",
-    "ModelSpec",
-    "ReportSpec",
-    "ScoreSpec",
-    "StudySpec",
-    "compare",
-    "demo",
-    "estimate",
-    "export",
-    "init",
-    "read_scores",
-    "register",
-    "report",
-    "score",
-    "study",
-]
-
-# Loaded on first use, because every lm-eval process imports this package.
+_COMMANDS = ("compare", "demo", "estimate", "export", "init", "report", "score", "study")
+_SPECS = ("CompareSpec", "ExportSpec", "InitSpec", "ReportSpec", "ScoreSpec", "StudySpec")
+# Each name's module. They load on first use, because every lm-eval process imports this package.
 _MODULES = {
-    "CompareSpec": "core.specs",
-    "ExportSpec": "core.specs",
+    **{name: f"commands.{name}" for name in _COMMANDS},
+    **dict.fromkeys(_SPECS, "core.specs"),
     "IclSelectError": "errors",
-    "InitSpec": "core.specs",
     "ModelSpec": "core.shell",
-    "ReportSpec": "core.specs",
-    "ScoreSpec": "core.specs",
-    "StudySpec": "core.specs",
-    "compare": "commands.compare",
-    "demo": "commands.demo",
-    "estimate": "commands.estimate",
-    "export": "commands.export",
-    "init": "commands.init",
     "read_scores": "storage.score_file",
     "register": "harness.registration",
-    "report": "commands.report",
-    "score": "commands.score",
-    "study": "commands.study",
 }
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _MODULES[name].startswith("commands.") and name != "report":
-        # Under an lm-eval that we do not support, their imports would fail with no explanation.
+    if name in _COMMANDS and name != "report":
+        # Under an unsupported lm-eval, a command's imports would fail with no explanation.
         import_module(f"{__name__}.harness.registration").register()
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

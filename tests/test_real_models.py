@@ -72,7 +72,7 @@ def test_scores_are_used_and_both_backends_agree(hub, lm):
 def test_similarity_is_the_mean_cosine_of_a_real_encoder():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     (stored,) = score(ModelSpec("dummy"), ScoreSpec("demo_similarity", encoder=name))
-    dev = load_tasks(["demo_similarity"])[0].splits.draw(24, 32, 42, True).dev
+    dev = load_tasks(ScoreSpec(["demo_similarity"]))[0].splits.draw(24, 32, 42, True).dev
     encoder, examples = SentenceTransformer(name), stored.scores.examples
     cosines = encoder.similarity(
         encoder.encode([one.text for one in examples]),

@@ -136,5 +136,6 @@ def _cells(row: LeaderboardRow) -> list[str]:
         interval = scale.interval(row.difference_interval, "+")
         versus_random = [scale.number(row.difference, "+"), interval, significance(row)]
     mean = [scale.number(row.mean), scale.interval(row.interval)]
-    tokens = short_count(row.scoring_tokens) + ("" if row.scoring_complete else "*")
+    tokens = short_count(row.scoring_tokens) if row.scoring_tokens else "-"
+    tokens += "" if row.scoring_complete else "*"
     return [row.selector, *mean, *versus_random, f"{row.rank:g}", tokens]

@@ -10,13 +10,14 @@ def describe_run(scores: ScoreFile) -> list[str]:
     run = scores.made
     if scores.score_name is None:
         return [f"Drew a pool of {run.pool} examples. This selector measures nothing."]
+    cost = f", using {run.tokens:,} tokens" if run.tokens else ""  # Not every backend counts them.
     if scores.is_search:
         tried = scores.diagnostics["prompts_tried"]
-        sentences = [f"Selected the best of {tried} prompts, using {run.tokens:,} tokens."]
+        sentences = [f"Selected the best of {tried} prompts{cost}."]
         if reused := scores.diagnostics["prompts_from_log"]:
             sentences.append(f"That includes {reused} warm-start prompts and their tokens.")
         return sentences
-    sentences = [f"Scored {run.scored} of {run.pool} examples, using {run.tokens:,} tokens."]
+    sentences = [f"Scored {run.scored} of {run.pool} examples{cost}."]
     if run.subsets:
         sentences.append(
             f"Measured {run.subsets} random subsets on {run.dev} dev rows. The average example "
@@ -74,7 +75,7 @@ def how_to_enlarge_dev(scores: ScoreFile) -> str:
     """Return advice on getting a larger dev set, which depends on whether rows are left."""
     if scores.made.has_spare_rows:
         return "Try a larger --dev."
-    return "The task has no rows left for a larger dev set, so add labelled rows to its data."
+    return "No rows are left for dev. Add labelled rows to its data, or use a smaller --pool."
 
 
 def _how_to_get_more_evidence(scores: ScoreFile) -> str:

@@ -109,7 +109,7 @@ def against_random(
 def paired(table: Table, baseline: Table, selection_variance: float, binary: bool) -> Difference:
     """Compare two tables of outcomes, paired by seed and row.
 
-    `selection_variance` is the selection variance: the variance due to a draw that all the seeds share.
+    `selection_variance` is the variance due to a draw that all the seeds share.
     """
     mean = MeanEstimate.of(table - baseline, binary)
     widened = replace(mean, seed_variance=mean.seed_variance + selection_variance)

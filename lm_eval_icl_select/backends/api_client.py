@@ -13,15 +13,16 @@ import copy
 import json
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from multiprocessing.pool import ThreadPool
 from typing import Any
+from unittest import mock
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
+from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.redaction import redact
@@ -75,7 +76,11 @@ def send(lm: LM, requests: Sequence[Instance], on_progress: Callable[[int], obje
 
     answers: dict[int, Any] = {}
     # Unlike an executor's threads, these do not keep the process alive after Ctrl-C.
-    with ThreadPool(max(min(lm._concurrent, len(batches)), 1)) as pool:
+    with (
+        # lm-eval would draw a progress bar for each batch, whatever it is told.
+        mock.patch("lm_eval.models.api_models.tqdm", partial(tqdm, disable=True)),
+        ThreadPool(max(min(lm._concurrent, len(batches)), 1)) as pool,
+    ):
         try:
             for answered in pool.imap_unordered(answer_batch, batches):
                 answers |= answered
@@ -110,8 +115,6 @@ def _with_retries(call: Callable[[], list[Any]], lm: LM, stopped: threading.Even
         try:
             return call()
         except Exception as error:
-            # The frames hold lm-eval's progress bar, which would push later bars down the screen.
-            traceback.clear_frames(error.__traceback__)
             if attempt >= lm.max_retries or isinstance(error, _NOT_RETRIED):
                 stopped.set()
                 raise

@@ -26,6 +26,12 @@ _TOKENIZER_LOGGER = logging.getLogger("transformers.tokenization_utils_base")
 _HOSTED_BACKENDS = ("lm_eval.models.ibm_watsonx_ai",)
 _NUMERIC_OPTIONS = ("mixed_precision_dtype", "softmax_dtype", "quantization", "kv_cache_dtype")
 _CONFIG_WITHOUT_EFFECT = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
+_GENERATION_WITHOUT_EFFECT = (
+    "transformers_version",
+    "_from_model_config",
+    "use_cache",
+    "pad_token_id",
+)
 _SAMPLED_PER_TENSOR = 4096
 
 
@@ -47,7 +53,7 @@ class BackendInfo:
     @property
     def runs_named_weights(self) -> bool:
         """False for a server or a user's class, which need not run the weights that it names."""
-        is_known_class = self.is_hugging_face or type(self.lm).__module__.startswith("lm_eval.")
+        is_known_class = type(self.lm).__module__.startswith(("lm_eval.", "lm_eval_icl_select."))
         return is_known_class and not self.is_remote
 
     @property
@@ -71,6 +77,10 @@ class BackendInfo:
         arguments = self.arguments
         options = {name: str(arguments[name]) for name in _NUMERIC_OPTIONS if arguments.get(name)}
         return {"dtype": self.dtype, **options}
+
+    def generation_defaults(self) -> dict[str, Any]:
+        """The generation settings that come with the checkpoint, such as a repetition penalty."""
+        return {}
 
     def hash_loaded_weights(self, signs_only: bool) -> str | None:
         """A hash of a sample of the weights in memory, or None if they cannot be read."""
@@ -171,6 +181,14 @@ class _HuggingFaceInfo(BackendInfo):
         if not self._is_shared_backend:
             settings["backend"] = type(self.lm).__name__
         return settings
+
+    def generation_defaults(self) -> dict[str, Any]:
+        config = getattr(self.lm.model, "generation_config", None)
+        if config is None:
+            return {}
+        implied = type(config).from_model_config(self.lm.model.config).to_diff_dict()
+        differing = {k: v for k, v in config.to_diff_dict().items() if implied.get(k) != v}
+        return {k: v for k, v in differing.items() if k not in _GENERATION_WITHOUT_EFFECT}
 
     def hash_loaded_weights(self, signs_only: bool) -> str | None:
         """Casting to another float type keeps every weight's sign, and training does not."""

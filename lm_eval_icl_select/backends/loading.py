@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import sys
 from dataclasses import replace
+from typing import TypeAlias
 
 from lm_eval.api.model import LM, CachingLM
 from lm_eval.api.registry import model_registry
@@ -23,6 +24,9 @@ from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.registry import register_shared_backend
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.errors import UsageError
+
+Model: TypeAlias = LM | ModelSpec
+"""A model as the commands take it: already loaded, or to be loaded."""
 
 _BATCHING_THEMSELVES = ("vllm", "sglang")
 _SERVED = ("local-completions", "local-chat-completions")

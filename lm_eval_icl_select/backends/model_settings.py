@@ -10,7 +10,9 @@ from lm_eval.api.model import LM
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.redaction import is_argument_name
+from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.identity import ModelSettings
+from lm_eval_icl_select.core.specs import CREDENTIAL_NAME
 
 _HARMLESS = frozenset(
     {
@@ -51,7 +53,6 @@ _COVERED_ELSEWHERE = frozenset(
         "prefix_token_id", "think_end_token",
     }
 )  # fmt: skip
-_CREDENTIAL = re.compile("api_?key|secret|password|credential", re.IGNORECASE)
 _DEFAULT_MAX_GEN_TOKS, _DEFAULT_SEED = 256, 1234
 
 
@@ -79,7 +80,7 @@ def sampling_seed(lm: LM, arguments: Mapping[str, Any] | None) -> int | None:
 
 def _is_unknown(name: str) -> bool:
     is_listed = name in _HARMLESS or name in _COVERED_ELSEWHERE
-    return not (is_listed or name.startswith("icl_") or _CREDENTIAL.search(name))
+    return not (is_listed or name.startswith("icl_") or CREDENTIAL_NAME.search(name))
 
 
 def _known_settings(lm: LM, arguments: Mapping[str, Any], generates: bool) -> dict[str, str]:
@@ -93,6 +94,8 @@ def _known_settings(lm: LM, arguments: Mapping[str, Any], generates: bool) -> di
     if "enable_thinking" not in (attributes.get("chat_template_args") or {}):
         settings["enable_thinking"] = value_of("enable_thinking")
     if generates:
+        if defaults := backend_info(lm).generation_defaults():
+            settings["generation_config"] = digest(defaults, _stable_repr)
         settings |= {name: value_of(name) for name in ("think_end_token", "eos_string")}
         if value_of("max_gen_toks") != _DEFAULT_MAX_GEN_TOKS:
             settings["max_gen_toks"] = value_of("max_gen_toks")

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lm_eval_icl_select._util.files import check_writable, output_target, replace_file
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import WorkerPool, is_main_process
 from lm_eval_icl_select.analysis.leaderboard import Leaderboard, build_leaderboard
 from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.commands.report import check_replaceable, report
-from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import REPORT_NAME, CompareSpec, ReportSpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.evaluation.comparison import Failure, plan_comparison
@@ -26,9 +25,6 @@ from lm_eval_icl_select.scoring.saving import save_beside
 from lm_eval_icl_select.storage.result_file import Result, read_result
 from lm_eval_icl_select.storage.score_file import StoredScores
 from lm_eval_icl_select.storage.store import Store
-
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
 
 _ENDINGS = ("json", "md", "csv", "html")
 
@@ -43,7 +39,7 @@ class Comparison:
     report: Path | None = None
 
 
-def compare(model: LM | ModelSpec, spec: CompareSpec) -> Comparison:
+def compare(model: Model, spec: CompareSpec) -> Comparison:
     """Test the prompts in use against random examples, and score what is missing.
 
     A task that fails is listed, and the others go on. Of several processes, all but the first

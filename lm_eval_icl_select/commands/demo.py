@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.commands.compare import Comparison, compare
-from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec
+from lm_eval_icl_select.core.shell import SMALL_MODEL
 from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec
 from lm_eval_icl_select.storage.store import Store
-
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
 
 _SELECTORS = ("influence", "influence_neg", "best_set", "cbs_maxig")
 
 
-def demo(model: LM | ModelSpec = SMALL_MODEL, dir: str | Path | None = None) -> Comparison:
+def demo(model: Model = SMALL_MODEL, dir: str | Path | None = None) -> Comparison:
     spec = demo_spec(dir)
     # By itself, since it runs at its default cost and the others stop at fewer subsets.
     alone = replace(spec.scoring, selectors="search", subsets=None)

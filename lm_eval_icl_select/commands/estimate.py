@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, Failure, plan_comparison
 from lm_eval_icl_select.prompting.calibration import content_free_rows
-from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs, plan_jobs
@@ -26,9 +24,6 @@ from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
 from lm_eval_icl_select.studies.running import plan_studies
 
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
-
 _PROMPTS_SAMPLED = 5
 
 
@@ -39,32 +34,28 @@ class Forecast:
     """The tasks and runs of a comparison that cannot work as given."""
 
 
-def estimate(model: LM | ModelSpec, spec: ScoreSpec | CompareSpec | StudySpec) -> Forecast:
+def estimate(model: Model, spec: ScoreSpec | CompareSpec | StudySpec) -> Forecast:
     """The cost of each run, with the evaluations of a comparison or study, and with no budget."""
-    scoring = spec if isinstance(spec, ScoreSpec) else spec.scoring
-    Budget.starting_now(scoring.budget)  # A dry run should refuse what the real one would.
-    store = Store(scoring.dir)
-    unlimited = replace(scoring, budget=None)
     if isinstance(spec, ScoreSpec):
-        jobs = plan_jobs(model, unlimited, dry_run=True)
+        jobs = plan_jobs(model, spec, dry_run=True)
         return Forecast(_scoring_costs(jobs), [])
     if isinstance(spec, StudySpec):
         return Forecast(_study_costs(model, spec), [])
-    plan = plan_comparison(model, replace(spec, scoring=unlimited), dry_run=True)
+    plan = plan_comparison(model, spec, dry_run=True)
     costs, failures = [], list(plan.failures)
     for path, run in distinct_runs(plan.jobs).items():
         try:
             costs.append(_run_cost(path, run, plan.entries[0].first_job.loaded))
         except IclSelectError as error:
             failures.append(Failure(run.name, None, str(error)))
-    return Forecast([*costs, *_evaluation_costs(plan, store)], failures)
+    return Forecast([*costs, *_evaluation_costs(plan, Store(spec.scoring.dir))], failures)
 
 
 def _scoring_costs(jobs: Sequence[ScoringJob]) -> list[Cost]:
     return [_run_cost(path, run, jobs[0].loaded) for path, run in distinct_runs(jobs).items()]
 
 
-def _study_costs(model: LM | ModelSpec, spec: StudySpec) -> list[Cost]:
+def _study_costs(model: Model, spec: StudySpec) -> list[Cost]:
     costs = []
     for context, design in plan_studies(model, spec, dry_run=True).items():
         costs += _scoring_costs(list(context.jobs.values()))

@@ -6,11 +6,12 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.failures import as_model_error
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.backends.system_role import (
     shows_system_message,
     tokenizer_shows_system_message,
@@ -34,9 +35,6 @@ from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.policy import Selection, select
 
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
-
 DEFAULT_FOLDER = "icl_export"
 
 
@@ -56,19 +54,16 @@ class Exported:
     """Whether `lm_eval` needs `--confirm_run_unsafe_code`."""
 
 
-def export(spec: ExportSpec, model: LM | ModelSpec | None = None) -> Exported:
+def export(spec: ExportSpec, model: Model | None = None) -> Exported:
     """The examples that `lm_eval` would use. With no model, that of the task's score files."""
     scoring = spec.scoring
-    metadata = {"icl_dir": scoring.dir, **scoring.task_metadata, **spec.metadata}
-    metadata = {key: value for key, value in metadata.items() if value is not None}
-
-    def loader_of(names: Sequence[str]) -> TaskLoader:
-        return TaskLoader(names, (), scoring.include_path, metadata, scoring.gen_kwargs)
+    options = {"icl_dir": scoring.dir, **spec.metadata}
+    options = {key: value for key, value in options.items() if value is not None}
 
     def members_of(group: str) -> list[FewShotTask]:
-        return loader_of([group]).load(group).tasks
+        return TaskLoader(replace(scoring, tasks=group, selectors=()), options).load(group).tasks
 
-    loader = loader_of(scoring.task_names)
+    loader = TaskLoader(replace(scoring, selectors=()), options)
     loaded = {name: loader.load(name) for name in loader.names}
     tasks = [as_scored(task, members_of) for found in loaded.values() for task in found.tasks]
     if spec.format != "yaml" and len(tasks) > 1:

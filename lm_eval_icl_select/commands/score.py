@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lm_eval_icl_select._util.workers import WorkerPool, is_main_process
-from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.scoring.budget import Budget
@@ -16,11 +14,8 @@ from lm_eval_icl_select.storage.run_log import check_not_locked
 from lm_eval_icl_select.storage.score_file import StoredScores
 from lm_eval_icl_select.storage.store import Store
 
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
 
-
-def score(model: LM | ModelSpec, spec: ScoreSpec) -> list[StoredScores]:
+def score(model: Model, spec: ScoreSpec) -> list[StoredScores]:
     """Measure what the tasks' selectors need and the logs lack, and write a score file for each.
 
     Of several processes, only the first gives them.

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lm_eval_icl_select._util.files import check_writable, output_target, replace_file
 from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.analysis.study_tables import examples_as_csv, findings_as_csv, points_as_csv
-from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import FIGURE_FORMATS, StudySpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.reporting.charts import render
@@ -21,9 +20,6 @@ from lm_eval_icl_select.storage.store import Store, file_name
 from lm_eval_icl_select.storage.study_file import StudyFile
 from lm_eval_icl_select.studies.running import plan_studies, run_study
 
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
-
 _ENDINGS = ("json", "csv", *FIGURE_FORMATS)
 
 
@@ -33,7 +29,7 @@ class Study:
     files: list[Path]
 
 
-def study(model: LM | ModelSpec, spec: StudySpec) -> list[Study]:
+def study(model: Model, spec: StudySpec) -> list[Study]:
     """One for each template. It resumes, and changes no score file and no leaderboard."""
     budget, store = Budget.starting_now(spec.scoring.budget), Store(spec.scoring.dir)
     store.check_writable()

@@ -52,7 +52,7 @@ class ModelIdentity(BaseModel, frozen=True):
         return self.model_copy(update={"weights": weights})
 
     def same_as(self, other: ModelIdentity) -> bool:
-        """Return whether `may_be_same_as` holds and the models were not told apart by their answers."""
+        """Return whether the names and weights match, and no answers told the two apart."""
         ours, theirs = self.weights.answers, other.weights.answers
         if None in (ours, theirs) and (self.has_weight_hash or other.has_weight_hash):
             return self.may_be_same_as(other)

@@ -38,6 +38,7 @@ STUDIES = {
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 """The suffixes of the compressed files that `init` reads."""
 REPORT_NAME = "report.html"
+CREDENTIAL_NAME = re.compile("api_?key|secret|password|credential", re.IGNORECASE)
 _MIN_VALUES = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1, "warm_start": 2}
 MAX_SUBSETS = 1_000_000
 _MAX_SEEDS = 1_000
@@ -140,6 +141,12 @@ class ScoreSpec:
         if (self.subsets or 0) > MAX_SUBSETS:
             raise UsageError(f"--subsets must be at most {MAX_SUBSETS:,}.")
         _check_limit(self.limit)
+        for name in self.gen_kwargs or {}:
+            if CREDENTIAL_NAME.search(name) or name.endswith(("auth_token", "headers")):
+                raise UsageError(
+                    f"--gen_kwargs is stored with the scores, so it cannot hold {name}. Give a key "
+                    "in --model_args or in an environment variable."
+                )
         if self.include_path and not Path(self.include_path).is_dir():
             raise UsageError(f"--include_path {self.include_path} is not a folder. Correct it.")
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.workers import from_main_process
 from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN
 from lm_eval_icl_select.core.options import Options
-from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import CompareSpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, UsageError
@@ -32,9 +32,6 @@ from lm_eval_icl_select.selection.policy import check_options, with_random_label
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 from lm_eval_icl_select.storage.store import Store
-
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
 
 
 class Failure(NamedTuple):
@@ -124,9 +121,7 @@ class ComparisonPlan(NamedTuple):
         return list(dict.fromkeys(job for entry in entries for job in entry.jobs.values()))
 
 
-def plan_comparison(
-    model: LM | ModelSpec, spec: CompareSpec, dry_run: bool = False
-) -> ComparisonPlan:
+def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> ComparisonPlan:
     scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
     if options.icl_dir or options.icl_scores:
         raise UsageError(
@@ -135,16 +130,8 @@ def plan_comparison(
     if options.icl_set_aside:
         scoring = replace(scoring, set_aside=options.icl_set_aside)
         spec = replace(spec, scoring=scoring)
-    metadata = {
-        **scoring.task_metadata,
-        **options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True),
-    }
     loader = TaskLoader(
-        scoring.task_names,
-        scoring.selector_names,
-        scoring.include_path,
-        metadata,
-        scoring.gen_kwargs,
+        scoring, options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True)
     )
     templates: dict[object, dict[str, FewShotTask]] = defaultdict(dict)
     failures = []

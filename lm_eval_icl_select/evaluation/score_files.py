@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from
+from lm_eval_icl_select.scoring.stored_flags import filled_from, lookup_by_flags
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
@@ -35,13 +35,18 @@ def compared_selectors(
     selecting = [task for task in tasks if task.template.selector != "random"]
     has_baseline = 0 < len(selecting) < len(tasks)
     selecting = selecting or list(tasks)
-    files = {task.name: _stored_file(task, loaded, given) for task in selecting}
+    files = {
+        task.name: None if given.has_explicit_length else _stored_file(task, loaded, given)
+        for task in selecting
+    }
     known = [file.scores for file in files.values() if file]
     found = []
     for task in selecting:
         file, scoring = files[task.name], given
         if like := file.scores if file else _closest(task, known):
             scoring = filled_from(given, like, task)
+        else:
+            scoring = _with_stored_sizes(selecting[0], loaded, given)
         if not (scoring.metric or task.selector.has_metric):
             scoring = replace(
                 scoring, metric=next((s.made.metric for s in known if s.made.metric), None)
@@ -60,16 +65,23 @@ def _rows_and_metric(scoring: ScoreSpec) -> object:
 
 
 def _stored_file(task: FewShotTask, loaded: LoadedModel, given: ScoreSpec) -> StoredScores | None:
-    """The first file that agrees with the flags. One for other settings gives only its sizes."""
-    if given.has_explicit_length or not Store(given.dir).score_files(task.name, loaded.named, True):
-        return None
-    files = [
-        file
-        for file in loaded.lookup(task).own_files()
-        if given.num_fewshot in (None, file.scores.num_fewshot) and agrees(given, file.scores, task)
-    ]
-    suitable = (file for file in files if not mismatch(loaded.builder(task), file.scores))
-    return next(suitable, next(iter(files), None))
+    """The file in use that agrees with the flags, or else one for other model settings."""
+    if not Store(given.dir).score_files(task.name, loaded.named, True):
+        return None  # Without recognising the model, which may cost requests.
+    lookup, k = lookup_by_flags(loaded, task, given, given.num_fewshot), given.num_fewshot
+    files = [lookup.in_use(), *lookup.own_files()]
+    return next((file for file in files if file and k in (None, file.scores.num_fewshot)), None)
+
+
+def _with_stored_sizes(task: FewShotTask, loaded: LoadedModel, given: ScoreSpec) -> ScoreSpec:
+    """For a new run, such as by another metric: the k, pool and dev of the file in use."""
+    file = _stored_file(
+        task, loaded, replace(given, metric=None, search_seed=None, warm_start=None)
+    )
+    if file is None:
+        return given
+    sizes = filled_from(given, file.scores, task)
+    return replace(given, num_fewshot=sizes.num_fewshot, pool=sizes.pool, dev=sizes.dev)
 
 
 def _can_be_tested(task: FewShotTask, loaded: LoadedModel, file: StoredScores) -> bool:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.backends.loading import with_defaults
+from lm_eval_icl_select.backends.loading import Model, with_defaults
 from lm_eval_icl_select.core.identity import ModelIdentity, ModelSettings, PromptFormat
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
@@ -23,9 +22,6 @@ from lm_eval_icl_select.selection.policy import Selection, check_options, requir
 from lm_eval_icl_select.storage.flags_file import read_flags
 from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
 from lm_eval_icl_select.storage.store import Store
-
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -91,7 +87,7 @@ def _has_chat_flags(format: PromptFormat, given: ScoreSpec) -> bool:
 
 
 def model_to_evaluate(
-    given: LM | ModelSpec | None, lookups: Sequence[ScoreLookup], choices: Sequence[Selection]
+    given: Model | None, lookups: Sequence[ScoreLookup], choices: Sequence[Selection]
 ) -> ModelSpec | None:
     """The model that was named, or else the one that was scored, as it was loaded then."""
     if isinstance(given, ModelSpec):

@@ -11,6 +11,7 @@ from lm_eval.tasks import TaskManager
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.failures import as_model_error
+from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.catalog import explain_plus_on_template, selection_entries
 from lm_eval_icl_select.harness.registration import register
@@ -37,32 +38,23 @@ def task_manager(
     return TaskManager(include_path=include_path, include_defaults=built_in, metadata=metadata)
 
 
-def load_tasks(
-    patterns: Sequence[str],
-    selectors: Sequence[str] = (),
-    include_path: str | Path | None = None,
-    metadata: dict[str, Any] | None = None,
-    gen_kwargs: Mapping[str, Any] | None = None,
-) -> list[FewShotTask]:
-    loader = TaskLoader(patterns, selectors, include_path, metadata, gen_kwargs)
+def load_tasks(spec: ScoreSpec) -> list[FewShotTask]:
+    """Load every task that the spec names."""
+    loader = TaskLoader(spec)
     return [task for name in loader.names for task in loader.load(name).tasks]
 
 
 class TaskLoader:
-    """Checks every name at once, and loads data only when asked.
+    """Resolves a spec's task names at once, and loads a task's data only when asked.
 
-    With `selectors`, the names are those of the named tasks' templates with each of them.
+    If the spec has selectors, the names are the named tasks' templates with each selector.
+    `options` holds further `icl_` options to load the tasks with.
     """
 
-    def __init__(
-        self,
-        patterns: Sequence[str],
-        selectors: Sequence[str],
-        include_path: str | Path | None,
-        metadata: dict[str, Any] | None = None,
-        gen_kwargs: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._gen_kwargs = gen_kwargs
+    def __init__(self, spec: ScoreSpec, options: Mapping[str, Any] | None = None) -> None:
+        patterns, selectors, include_path = spec.task_names, spec.selector_names, spec.include_path
+        metadata = {**spec.task_metadata, **(options or {})}
+        self._gen_kwargs = spec.gen_kwargs
         for selector in selectors:
             if selector not in SELECTORS:
                 raise UsageError(explain_unknown_selector(selector))

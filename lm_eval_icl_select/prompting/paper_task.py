@@ -41,7 +41,8 @@ class PaperTask(FewShotTask):
             template = PaperTemplate.model_validate(config.pop("icl", None))
         except ValidationError as error:
             raise UsageError(
-                f"Correct the `icl` block in the YAML of {config['task']}. {describe_validation_error(error)}."
+                f"Correct the `icl` block in the YAML of {config['task']}. "
+                f"{describe_validation_error(error)}."
             ) from None
         if config.get("output_type") != "multiple_choice":
             raise UsageError(f"Set `output_type: multiple_choice` for {config['task']}.")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lm_eval_icl_select._util.workers import WorkerPool
-from lm_eval_icl_select.errors import IclSelectError, UsageError, WorkerError
+from lm_eval_icl_select.errors import IclSelectError, WorkerError
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs
 from lm_eval_icl_select.scoring.results import scores_from_logs
@@ -40,8 +39,6 @@ def score_jobs(
     A comparison waits for a log that another command is writing. After Ctrl-C it keeps no score
     file, because the next comparison would test that file and not resume.
     """
-    if jobs and budget.tokens < math.inf and not jobs[0].planner.builder.backend.has_tokenizer:
-        raise UsageError("This backend cannot count tokens. Give --budget as a time, like 10min.")
     record_model(jobs)
     runs = distinct_runs(jobs)
     waiting = {job: set(job.logs) for job in jobs}

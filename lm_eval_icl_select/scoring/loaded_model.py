@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -25,9 +26,10 @@ from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat, Refere
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
-from lm_eval_icl_select.errors import IclSelectError, ModelError
+from lm_eval_icl_select.errors import IclSelectError, ModelError, UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.recognition import ModelRecogniser, hides_weights
 from lm_eval_icl_select.selection.score_command import model_spec_of
@@ -69,6 +71,13 @@ class LoadedModel:
             lm = _load_without_requests(with_defaults(given))
         else:
             lm = single_process_copy(load_model(with_defaults(given) if given else model))
+        if Budget.starting_now(spec.budget).tokens < math.inf and not (
+            backend_info(lm).has_tokenizer
+            or (dry_run and given and given.model == "local-completions")
+        ):
+            raise UsageError(
+                "This backend cannot count tokens. Give --budget as a time, like 10min."
+            )
         model_args = given.model_args if given else None
         named = identify(lm, model_args or {})
         format = prompt_format(

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.analysis.metrics import Metric
-from lm_eval_icl_select.core.shell import ModelSpec
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.data.splits import DrawnRows, Sizes
@@ -32,9 +32,6 @@ from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
-
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,10 +80,8 @@ class ScoringJob:
             return prompt_prefix(self.task, shots, self.loaded.format, self.loaded.lm)
 
 
-def plan_jobs(model: LM | ModelSpec, spec: ScoreSpec, dry_run: bool = False) -> list[ScoringJob]:
-    tasks = load_tasks(
-        spec.task_names, spec.selector_names, spec.include_path, spec.task_metadata, spec.gen_kwargs
-    )
+def plan_jobs(model: Model, spec: ScoreSpec, dry_run: bool = False) -> list[ScoringJob]:
+    tasks = load_tasks(spec)
     loaded = LoadedModel.load(model, spec, tasks, dry_run)
     return [plan_job(task, loaded, spec) for task in tasks]
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.errors import StorageError
 from lm_eval_icl_select.scoring.plan import ScoringJob
+from lm_eval_icl_select.selection.lookup import serves
 from lm_eval_icl_select.selection.score_command import score_command
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
@@ -30,11 +32,20 @@ def save_beside(job: ScoringJob, scores: ScoreFile, is_one_of_several: bool) -> 
     is_outdated = at_k is not None and not (at_k.scores.is_usable and job.lookup.is_current(at_k))
     stored = job.planner.store.save(scores.model_copy(update={"is_chosen": is_outdated}))
     _report_switches(job, before)
-    in_use = _in_use(job).get(job.k)
+    in_use, defaults = _in_use(job).get(job.k), (job.task.splits.sizes.pool, DEFAULT_SCORE_SEED)
+    is_default = (scores.made.pool_flag, scores.made.score_seed) == defaults
+    if not (before or job.task.selector.score or (is_default and job.spec.num_fewshot is None)):
+        logger.warning(
+            "%s now draws from the pool compared here (%s). To go back to its default, delete %s",
+            scores.task,
+            scores.summary,
+            stored.path,
+        )
     if in_use and in_use.path != stored.path and not is_one_of_several:
         logger.warning(
-            "%s: lm_eval still uses %s (%s), and not the scores compared here (%s). %s",
+            "%s: at k=%d lm_eval still uses %s (%s), and not the scores compared here (%s). %s",
             scores.task,
+            job.k,
             in_use.path,
             in_use.scores.summary,
             scores.summary,
@@ -47,7 +58,7 @@ def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
     """The files that `lm_eval` takes with no --num_fewshot, and with the job's."""
     with suppress(StorageError):  # Scoring again is the way to repair a damaged file.
         files = {k: job.loaded.lookup(job.task, k).in_use() for k in (None, job.k)}
-        return {k: file for k, file in files.items() if file}
+        return {k: file for k, file in files.items() if file and serves(file.scores, k)}
     return {}
 
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from lm_eval_icl_select.backends.fingerprint import public_name
 from lm_eval_icl_select.core.specs import DEFAULT_ENCODER, ScoreSpec
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.selection.lookup import ScoreLookup, serves
 from lm_eval_icl_select.selection.mismatch import has_metric
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.flags_file import encoder_path
@@ -14,18 +16,27 @@ from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.store import Store
 
 
+def lookup_by_flags(
+    loaded: LoadedModel, task: FewShotTask, given: ScoreSpec, k: int | None
+) -> ScoreLookup:
+    """The lookup that `lm_eval` would do, limited to files that agree with the flags given."""
+    return replace(
+        loaded.lookup(task, k),
+        accepts=lambda scores: serves(scores, k) and agrees(given, scores, task),
+    )
+
+
 def agrees(given: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool:
     """Whether the file was made with each flag that is given, apart from k and the length."""
     made = scores.made
     metric = given.metric and task.metric(given.metric, []).name
-    is_search = made.search_seed is not None
     return (
         given.pool in (None, made.pool_flag)
         and given.dev in (None, made.dev_flag)
         and given.score_seed in (None, made.score_seed)
         and task.set_aside == (made.set_aside or 0)
-        and (not is_search or given.search_seed in (None, made.search_seed))
-        and (not is_search or given.warm_start in (None, made.warm_start))
+        and (not scores.is_search or given.search_seed in (None, made.search_seed))
+        and (not scores.is_search or given.warm_start in (None, made.warm_start))
         and (not SELECTORS[scores.selector].has_metric or metric in (None, made.metric or "acc"))
         and (
             made.encoder is None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -21,12 +21,26 @@ from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores, read_
 from lm_eval_icl_select.storage.store import Store
 
 
+def serves(scores: ScoreFile, k: int | None) -> bool:
+    """Whether the file can give k examples. A ranking serves any k, a whole prompt only its own."""
+    return k in (None, scores.num_fewshot) or not scores.ordered_set
+
+
+def at_k_first(files: Iterable[StoredScores], k: int | None) -> list[StoredScores]:
+    """The files that were scored at k, and then the others, each in their given order."""
+    return sorted(files, key=lambda file: file.scores.num_fewshot != k)
+
+
 @dataclass(frozen=True)
 class ScoreLookup:
+    """The rule for which score file an evaluation uses. Every command asks this class."""
+
     builder: PromptBuilder
     model: ModelIdentity
     options: Options
     explicit_k: int | None
+    accepts: Callable[[ScoreFile], bool] = lambda scores: True
+    """A further condition on the file, such as having been made with a command's flags."""
 
     def find(self) -> StoredScores | None:
         """The file in use. Only `random` may have none."""
@@ -62,14 +76,13 @@ class ScoreLookup:
             return made.part_of != group and made.task_config not in (None, config_hash(task))
 
         files = Store(self.options.icl_dir).score_files(task.name, self.model)
-        own = [file for file in files if file.scores.identity.same_as(self.model)]
-        return sorted(own, key=has_other_overrides)
+        own = [f for f in files if f.scores.identity.same_as(self.model) and self.accepts(f.scores)]
+        return at_k_first(sorted(own, key=has_other_overrides), self.explicit_k)
 
     def in_use(self) -> StoredScores | None:
         """The first file that suits the evaluation, at the k asked for if there is one."""
-        files = self.own_files()
-        files.sort(key=lambda file: file.scores.num_fewshot != self.explicit_k)
-        return next((file for file in files if not mismatch(self.builder, file.scores)), None)
+        suitable = (file for file in self.own_files() if not mismatch(self.builder, file.scores))
+        return next(suitable, None)
 
     def is_current(self, stored: StoredScores) -> bool:
         """Whether the task's template and data are still those that the file was made with."""

@@ -71,6 +71,8 @@ def _other_model_settings(builder: PromptBuilder, made: Provenance) -> str | Non
     if builder.lm is None or made.model_settings is None:
         return None
     names = made.model_settings.differences(builder.model_settings)
+    if names == ["generation_config"]:
+        return "with another generation_config of the model"
     return f"with another {', '.join(names)} in --model_args" if names else None
 
 

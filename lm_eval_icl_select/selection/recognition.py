@@ -33,7 +33,9 @@ from lm_eval_icl_select.storage.store import Store
 REFERENCE_DOC_ID = -1
 """The `doc_id` of these requests, which belong to no evaluation."""
 _REQUESTS, _SHOTS, _CHOICES_PER_ROW = 8, 2, 2
-# Mean distances: nats for log-likelihoods, and the share that differ for texts.
+# Two checkpoints often write the same texts, so more are asked for where they cost no money.
+_LOCAL_TEXT_REQUESTS = 48
+# Mean distances: nats for log-likelihoods, and the share that differ for texts (under 1 in 48).
 _TOLERANCE = 0.02
 # A log's answers were given under full load, where batching rounds differently.
 _TOLERANCE_FOR_LOGS = 0.13
@@ -89,6 +91,7 @@ class ModelRecogniser:
         for identity, references in candidates.items():
             verdict = self._verdict(identity, references)
             if verdict:
+                logger.info("%s answers as the stored model of that name did.", self._named)
                 return identity
             if verdict is None:
                 unchecked.append(identity)
@@ -216,10 +219,12 @@ class ModelRecogniser:
 
 def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
     """Short prompts that depend on the task alone, and not on a command's sizes."""
-    splits = builder.task.splits
-    rows = splits.draw(_REQUESTS, _REQUESTS, DEFAULT_SCORE_SEED, not splits.allows_unlabelled)
+    splits, count = builder.task.splits, _REQUESTS
+    if builder.task.generates and not builder.backend.is_remote:
+        count = _LOCAL_TEXT_REQUESTS
+    rows = splits.draw(_REQUESTS, count, DEFAULT_SCORE_SEED, not splits.allows_unlabelled)
     shots = [row for row in rows.pool[-_SHOTS:] if row.example.label is not None]
-    queries = (rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test))[:_REQUESTS]
+    queries = (rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test))[:count]
     fitting = [query for query in queries if builder.fits(builder.render([], query))]
     requests = [
         _stored(builder, query, request, answer=0.0)
@@ -228,7 +233,7 @@ def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
     ]
     if not requests:
         raise UsageError(f"{builder.task.name} has no labelled rows. Check its data.")
-    return requests[:_REQUESTS]
+    return requests[:count]
 
 
 def _requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
@@ -286,7 +291,10 @@ def _rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> li
     splits, keys = builder.task.splits, [request.row for request in requests]
     found = [splits.find_in_dev_split(keys), splits.find_in_pool_split(keys)]
     rows = [row for by_key in found for same_key in by_key.values() for row in same_key]
-    known = {(row.key, row.example.label): row for row in (*splits.test[:_REQUESTS], *rows[::-1])}
+    known = {
+        (row.key, row.example.label): row
+        for row in (*splits.test[:_LOCAL_TEXT_REQUESTS], *rows[::-1])
+    }
     return [known.get((request.row, request.label)) for request in requests]
 
 

@@ -18,13 +18,13 @@ from lm_eval_icl_select.prompting.window import resolve_num_fewshot
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job
 from lm_eval_icl_select.scoring.results import placeholder_scores, scores_from_logs
-from lm_eval_icl_select.scoring.score_index import ScoreIndex
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selection.policy import check_options, pick_shots, require_labels
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
+from lm_eval_icl_select.studies.score_index import ScoreIndex
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,7 @@ class StudyContext:
     model, and so finds both its mistakes and the jobs to score before any time is spent.
     """
 
-    def __init__(
-        self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask], unlimited: bool
-    ) -> None:
-        """`unlimited` plans the jobs with no budget, as a dry run prices them."""
-        self._budget = None if unlimited else spec.scoring.budget
+    def __init__(self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask]) -> None:
         self.loaded, self.spec, self.seeds = loaded, spec, spec.seed_values
         self._random = next(task for task in tasks if task.template.selector == "random")
         self.tasks = [task for task in tasks if task is not self._random]
@@ -136,11 +132,11 @@ class StudyContext:
         """The scores in use that agree with the flags, or else new ones."""
         selector, k = task.selector, k or self.k
         if not self.spec.scoring.has_explicit_length:
-            if stored := self.score_index.own(task, k):
+            if stored := self.score_index.in_use(task, k):
                 logger.info("%s: using %s", task.name, stored.path)
                 return self.stored(task, stored)
-            if self.score_index.has_only_other_settings(task):
-                self.loaded.lookup(task).find()  # It raises, and names what differs.
+            if (lookup := self.loaded.lookup(task)).own_files():
+                lookup.find()  # If they are all for other settings, it raises and names those.
         return self.scored_anew(task, **({"num_fewshot": k} if selector.picks_set else {}))
 
     def stored(self, task: FewShotTask, stored: StoredScores) -> SelectorScores:
@@ -166,9 +162,7 @@ class StudyContext:
         return self._noted(SelectorScores(job.lookup, scores, job.pool))
 
     def job(self, task: FewShotTask, **changes: Any) -> ScoringJob:
-        spec = replace(
-            self.score_index.settings(task), budget=self._budget, limit=self.spec.limit, **changes
-        )
+        spec = replace(self.score_index.settings(task), limit=self.spec.limit, **changes)
         return plan_job(task, self.loaded, spec)
 
     @cached_property

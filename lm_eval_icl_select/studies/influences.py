@@ -96,7 +96,7 @@ def transfer(context: StudyContext) -> Experiment:
                 f"transfer needs another model's scores for {task.name} at k={context.k}, and "
                 "there are none in --dir with these flags. Run icl-select score with another model."
             )
-        own = context.score_index.own(task, context.k)
+        own = context.score_index.in_use(task, context.k)
         found += [(context.stored(task, one), one is own) for one in filter(None, [own, *others])]
     names = model_names({one.scores.identity.key: str(one.scores.identity) for one, _ in found})
     arms = []

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from lm_eval_icl_select._util.workers import process_count
 from lm_eval_icl_select.analysis.uncertainty import holm
+from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.options import Options
-from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
@@ -21,9 +21,6 @@ from lm_eval_icl_select.selection.policy import require_fixed_shots
 from lm_eval_icl_select.storage.study_file import FORMAT, Finding, StudyFile, StudyResults
 from lm_eval_icl_select.studies import influences, maxig, position
 from lm_eval_icl_select.studies.context import StudyContext
-
-if TYPE_CHECKING:
-    from lm_eval.api.model import LM
 
 
 class Design(Protocol):
@@ -46,30 +43,22 @@ _DESIGNS: dict[str, Callable[[StudyContext], Design]] = {
 
 
 def plan_studies(
-    model: LM | ModelSpec, spec: StudySpec, dry_run: bool = False
+    model: Model, spec: StudySpec, dry_run: bool = False
 ) -> dict[StudyContext, Design]:
     """A lab for each template, with its design on whatever scores there are so far."""
     if process_count() > 1:
         raise UsageError("A study runs in one process. Start it with no launcher.")
-    scoring = spec.scoring
-    loader = TaskLoader(
-        scoring.task_names,
-        scoring.selector_names,
-        scoring.include_path,
-        scoring.task_metadata,
-        scoring.gen_kwargs,
-    )
+    loader = TaskLoader(spec.scoring)
     templates: dict[str, dict[str, FewShotTask]] = {}
     for name in loader.names_with("random"):
         for task in loader.load(name).tasks:
             require_fixed_shots(task, "a study")
             templates.setdefault(task.template.name, {})[task.name] = task
     every_task = [task for tasks in templates.values() for task in tasks.values()]
-    loaded = LoadedModel.load(model, scoring, every_task, dry_run)
+    loaded = LoadedModel.load(model, spec.scoring, every_task, dry_run)
     with loaded.errors("Cannot build the prompts"):
         contexts = [
-            StudyContext(loaded, spec, list(tasks.values()), dry_run)
-            for tasks in templates.values()
+            StudyContext(loaded, spec, list(tasks.values())) for tasks in templates.values()
         ]
         return {context: _DESIGNS[spec.name](context) for context in contexts}
 

@@ -10,13 +10,14 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select._util.hashing import digest, sha256_of_file
 from lm_eval_icl_select.task_code.imports import (
     Import,
     SourceFile,
@@ -31,25 +32,30 @@ DottedName = tuple[str, ...]
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_DATA_FILE = re.compile(r"[\w./ -]{1,200}\.(jsonl?|[ct]sv|txt|ya?ml)")
+_WRITING = {"write", "write_text", "writerow", "dump", "to_csv", "to_json"}
 _DYNAMIC_LOOKUPS = ("globals", "eval", "exec")
 
 
 def code_hash(values: object) -> str | None:
     """Return a hash of the code that the callables in `values` depend on, or None if there is none.
 
-    `values` may be nested lists and dicts. The source of the callables themselves is not included.
+    It covers the data files that the code names. `values` may be nested lists and dicts. The
+    source of the callables themselves is not included.
     """
     code = _UsedCode()
     for value in _callables(values):
         code.add_callable(value)
     code.add_side_effects()
-    if not code.statements - code.entry_statements:
+    data_files = code.data_files()
+    if not (code.statements - code.entry_statements or data_files):
         return None
     definitions = [
         [name, [_as_json(node) for node in nodes if node not in code.entry_statements]]
         for name, nodes in code.definitions.values()
     ]
-    return digest([sorted({*map(digest, definitions)}), sorted(code.imported)])
+    contents = sorted(map(sha256_of_file, data_files))
+    return digest([sorted({*map(digest, definitions)}), sorted(code.imported), *contents])
 
 
 def _callables(value: object) -> Iterator[Any]:
@@ -151,6 +157,24 @@ class _UsedCode:
                     if variables & module.names_reached_from(_side_effects(node)):
                         self.definitions[node] = ("", [node])
                         self._add_statement(module, node)
+
+    def data_files(self) -> set[Path]:
+        """Return the data files that the code names, such as a table of aliases beside it.
+
+        There are none if the code also writes files: its own output would change at every run.
+        """
+        nodes = [node for statement in self.statements for node in ast.walk(statement)]
+        if _WRITING & {getattr(node, "attr", None) for node in nodes}:
+            return set()
+        words = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        names = [word for word in words if isinstance(word, str) and _DATA_FILE.fullmatch(word)]
+        folders = {Path.cwd(), *(path.parent for path in self._modules)}
+        return {
+            (folder / name).resolve()
+            for folder in folders
+            for name in names
+            if (folder / name).is_file()
+        }
 
     def _module(self, path: Path) -> _Module:
         if path not in self._modules:

@@ -2,7 +2,7 @@ import pytest
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 
-from lm_eval_icl_select import register
+from lm_eval_icl_select import ScoreSpec, register
 from lm_eval_icl_select._util.folders import TASK_CONFIGS
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness import catalog, loading
@@ -35,9 +35,9 @@ def test_a_glob_gives_ours_only_if_it_matches_nothing_else(everything):
 
 def test_a_glob_means_the_same_to_icl_select(everything, monkeypatch):
     monkeypatch.setattr(loading, "task_manager", lambda *args, **kwargs: everything)
-    assert len(load_tasks(["demo_*"])) == len(SELECTORS)
+    assert len(load_tasks(ScoreSpec(["demo_*"]))) == len(SELECTORS)
     with pytest.raises(UsageError, match="matches other lm-eval tasks"):
-        load_tasks(["openbookqa_*"])
+        load_tasks(ScoreSpec(["openbookqa_*"]))
 
 
 def test_a_users_task_of_the_same_name_wins(tmp_path):
@@ -48,7 +48,7 @@ def test_a_users_task_of_the_same_name_wins(tmp_path):
 
 
 def test_selectors_replace_those_of_the_named_tasks():
-    tasks = load_tasks(["icl_demo", "demo_random"], selectors=["maxig", "influence"])
+    tasks = load_tasks(ScoreSpec(["icl_demo", "demo_random"], selectors=["maxig", "influence"]))
     assert [task.name for task in tasks] == ["demo_maxig", "demo_influence"]
 
 
@@ -62,7 +62,7 @@ def test_selectors_replace_those_of_the_named_tasks():
 )
 def test_an_unknown_name_lists_the_known_ones(tasks, selectors, message):
     with pytest.raises(UsageError, match=message):
-        load_tasks(tasks, selectors)
+        load_tasks(ScoreSpec(tasks, selectors))
 
 
 def test_lm_eval_explains_an_unknown_selector_too(caplog):

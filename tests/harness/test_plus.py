@@ -156,7 +156,7 @@ def test_globs_tags_and_paths_take_a_selector(plain):
     assert not any("+" in name for name in manager.match_tasks(["*"]))
     for name in ("ours+random", f"{plain.tasks / 'mine.yaml'}+random"):
         assert list(manager.load(manager.match_tasks([name]))["tasks"]) == ["mine+random"]
-    tasks = load_tasks(["mine"], ["search", "random"], plain.tasks)
+    tasks = load_tasks(ScoreSpec(["mine"], ["search", "random"], include_path=plain.tasks))
     assert [task.name for task in tasks] == ["mine+search", "mine+random"]
 
 

@@ -37,7 +37,7 @@ def save(rows, header=("text", "category")):
 
 
 def splits(task="tickets+random"):
-    loaded = load_tasks([task], include_path=".")[0]
+    loaded = load_tasks(ScoreSpec([task], include_path="."))[0]
     return {name: list(rows) for name, rows in loaded.dataset.items()}
 
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from lm_eval_icl_select import InitSpec, init
+from lm_eval_icl_select import InitSpec, ScoreSpec, init
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
@@ -245,7 +245,7 @@ def test_the_encoding_is_printed_recorded_and_used_again(capsys, encoding, flags
     assert main(["init", "notes.csv", "--input", "text", "--label", "kind", *flags]) == 0
     assert f"Encoding: {name}\n" in capsys.readouterr().out
     assert f"encoding: {name}\n" in YAML.read_text(encoding="utf-8")
-    (task,) = load_tasks(["notes+random"], include_path=".")
+    (task,) = load_tasks(ScoreSpec(["notes+random"], include_path="."))
     texts = {text for split in task.lm_eval_task.dataset.values() for text in split["text"]}
     assert texts == {text for text, _ in rows}
 

@@ -110,7 +110,7 @@ def test_the_papers_tags_hold_their_templates_with_their_selectors():
 @pytest.mark.parametrize("template", EXPECTED)
 def test_prompts_are_the_papers(hub, template):
     text, choices, separator, k = EXPECTED[template]
-    (task,) = load_tasks([f"{template}_random"])
+    (task,) = load_tasks(ScoreSpec([f"{template}_random"]))
     pool = task.splits.draw(40, 0, 42, stratified=True).pool
     # In the made-up rows, the number in a row's name gives its label.
     labels = 3 if template.startswith("arc") else len(choices)
@@ -143,7 +143,7 @@ def test_every_selector_scores_and_evaluates_on_every_template(hub, tiny_encoder
 
 
 def test_rte_has_the_sizes_sources_and_balance_of_the_paper(hub):
-    (task,) = load_tasks(["superglue_rte_influence"])
+    (task,) = load_tasks(ScoreSpec(["superglue_rte_influence"]))
     drawn = task.splits.draw(400, 200, 42, stratified=True)
 
     def sources(rows):

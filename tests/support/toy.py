@@ -62,7 +62,7 @@ class Toy:
         (self.tasks / "toy.yaml").write_text(_CLASS + yaml.safe_dump(self.config))
 
     def load(self, name="toy_influence"):
-        return load_tasks([name], include_path=self.tasks)[0]
+        return load_tasks(ScoreSpec([name], include_path=self.tasks))[0]
 
     def spec(self, tasks="toy_influence", **flags):
         defaults = {"subsets": 12, "encoder": self.encoder, "include_path": self.tasks}

@@ -10,7 +10,8 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.specs import ScoreSpec, StudySpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from
+from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from, lookup_by_flags
+from lm_eval_icl_select.selection.lookup import at_k_first, serves
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
@@ -20,7 +21,7 @@ from lm_eval_icl_select.storage.store import Store
 
 class ScoreIndex:
     def __init__(self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask]) -> None:
-        self._subject, self._spec, self._tasks = loaded, spec, tasks
+        self._loaded, self._spec, self._tasks = loaded, spec, tasks
         self._given, self._store = spec.scoring, Store(spec.scoring.dir)
         self._template, self._k = tasks[0].template.name, max(spec.ks, default=None)
 
@@ -32,19 +33,16 @@ class ScoreIndex:
             return replace(given, num_fewshot=self._k)
         return filled_from(given, stored.scores, task)
 
-    def own(self, task: FewShotTask, k: int) -> StoredScores | None:
-        return _for_prompts_of(k, [x for x in self._files(task.name) if self._is_own(x)])
-
-    def has_only_other_settings(self, task: FewShotTask) -> bool:
-        files = self._store.score_files(task.name, self._subject.identity)
-        return any(map(self._is_of_model, files)) and not any(map(self._is_own, files))
+    def in_use(self, task: FewShotTask, k: int) -> StoredScores | None:
+        return lookup_by_flags(self._loaded, task, self._given, k).in_use()
 
     def of_other_models(self, task: FewShotTask, k: int) -> list[StoredScores]:
-        by_model: dict[str, list[StoredScores]] = {}
-        for one in self._files(task.name):
-            if not self._is_of_model(one):
-                by_model.setdefault(one.scores.identity.key, []).append(one)
-        return [*filter(None, (_for_prompts_of(k, files) for files in by_model.values()))]
+        """For each other model, the file that it would use."""
+        by_model: dict[str, StoredScores] = {}
+        for file in at_k_first(self._files(task.name), k):
+            if serves(file.scores, k) and not self._is_of_model(file):
+                by_model.setdefault(file.scores.identity.key, file)
+        return list(by_model.values())
 
     @cached_property
     def _leading(self) -> StoredScores | None:
@@ -74,18 +72,12 @@ class ScoreIndex:
 
     def _files(self, task: str) -> list[StoredScores]:
         """Every model's that agree with the flags given, by precedence."""
-        files = self._store.score_files(task, self._subject.identity)
+        files = self._store.score_files(task, self._loaded.identity)
         return [one for one in files if agrees(self._given, one.scores, self._tasks[0])]
 
     def _is_of_model(self, stored: StoredScores) -> bool:
-        return stored.scores.identity.same_as(self._subject.identity)
+        return stored.scores.identity.same_as(self._loaded.identity)
 
     def _is_own(self, stored: StoredScores) -> bool:
-        builder = self._subject.builder(self._tasks[0])
+        builder = self._loaded.builder(self._tasks[0])
         return self._is_of_model(stored) and not mismatch(builder, stored.scores)
-
-
-def _for_prompts_of(k: int, files: Sequence[StoredScores]) -> StoredScores | None:
-    """As `lm_eval` chooses: the first at that k, or else the first that ranks examples."""
-    at_k = [one for one in files if one.scores.num_fewshot == k]
-    return next(iter(at_k or [one for one in files if not one.scores.ordered_set]), None)
