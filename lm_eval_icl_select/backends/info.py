@@ -9,7 +9,7 @@ import hashlib
 import logging
 import sys
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -133,16 +133,16 @@ class BackendInfo:
         if requests[0].request_type == "generate_until":
             as_text = (request for request in requests if isinstance(request.args[0], str))
             return sum(len(self.encode(request.args[0])) * request.repeats for request in as_text)
-        inputs = [array("i", self.encode("".join(request.args))[:-1]) for request in requests]
-        for ids, request in zip(inputs, requests, strict=True):
-            if not request.args[0]:
-                ids.insert(0, -1)  # An empty context is given as one token.
-        return self._computed_tokens(inputs)
+        return self._computed_tokens(map(self._input_ids, requests))
+
+    def _input_ids(self, request: Instance) -> Sequence[int]:
+        ids = self.encode("".join(request.args))[:-1]  # The last token is only predicted.
+        return ids if request.args[0] else [-1, *ids]  # An empty context is given as one token.
 
     def _token_limit(self, max_length: int) -> int:
         return max_length - 1  # An inference engine generates one token for every request.
 
-    def _computed_tokens(self, inputs: list[array[int]]) -> int:
+    def _computed_tokens(self, inputs: Iterable[Sequence[int]]) -> int:
         return sum(map(len, inputs))
 
 
@@ -217,12 +217,12 @@ class _HuggingFaceInfo(BackendInfo):
         # A causal model is never fed the answer's last token.
         return max_length + 1 if self.lm.backend == "causal" else max_length
 
-    def _computed_tokens(self, inputs: list[array[int]]) -> int:
+    def _computed_tokens(self, inputs: Iterable[Sequence[int]]) -> int:
+        arrays = [array("i", ids) for ids in inputs]
         if self._is_shared_backend and self.lm.shares_prefixes():
-            return count_distinct_tokens(inputs)
-        if self.lm.logits_cache:
-            inputs = list({ids.tobytes(): ids for ids in inputs}.values())
-        return sum(map(len, inputs))
+            return count_distinct_tokens(arrays)
+        distinct = {ids.tobytes(): ids for ids in arrays}.values()
+        return sum(map(len, distinct if self.lm.logits_cache else arrays))
 
 
 def backend_info(lm: Any) -> BackendInfo:
