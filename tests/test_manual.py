@@ -10,10 +10,13 @@ import pytest
 from lm_eval.__main__ import cli_evaluate
 
 from lm_eval_icl_select.cli import main
+from lm_eval_icl_select.selectors import SELECTORS
 from tests.support.models import save_tiny
+from tests.support.server import ModelServer
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES_WITH_COMMANDS = [page for page in PAGES if "```bash" in page.read_text(encoding="utf-8")]
 # Bash expands each line. These stand-ins then list the words, and no other program can be found.
 STAND_INS = r"""
 set -e
@@ -40,23 +43,63 @@ TAKE_DAYS = re.compile("llama|opt-|gpt-j|neox|gpt2-xl|superglue_rte")
 
 
 def commands_in(page):
+    """Return the words of each command in the page's bash blocks, as the shell expands them."""
     blocks = re.findall(r"```bash\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
-    done = subprocess.run(["bash", "-c", STAND_INS + "".join(blocks)], capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
-    return [one.split("\0")[:-1] for one in done.stdout.decode().split("END\0")[:-1]]
+    shell = subprocess.run(["bash", "-c", STAND_INS + "".join(blocks)], capture_output=True)
+    assert (shell.returncode, shell.stderr) == (0, b"")
+    return [command.split("\0")[:-1] for command in shell.stdout.decode().split("END\0")[:-1]]
 
 
-def made_small(words, model, encoder):
+def made_small(words, model, encoder, server_url):
+    """Return the command with the tiny model, the test's own server and small sizes."""
     command, line = words[1], " ".join(words)
     words = [re.sub(r"pretrained=.+", f"pretrained={model}", word) for word in words]
+    on_server = f"model={model},base_url={server_url}"
+    words = [on_server if "base_url=" in word else word for word in words]
     if words[0] == "lm_eval":
         return (*words, "--limit", "2", "--device", "cpu", "--output_path", "evaluated")
     if command == "demo":
         return (*words, "--model_args", f"pretrained={model}")
     if command in SMALLER:
         words += [*SMALLER[command].split(), "--encoder", encoder]
-        words += ["--dry_run", "--num_fewshot", "2"] * bool(TAKE_DAYS.search(line))
+        if TAKE_DAYS.search(line):
+            words += ["--dry_run", "--num_fewshot", "2"]
     return tuple(words)
+
+
+def write_data_files():
+    """Write the user's files that the manual's commands read."""
+    teams = ("billing", "shipping", "account")
+    texts = [f"Ticket {number}" for number in range(60)]
+    rows = [f"{text},{teams[number % 3]}" for number, text in enumerate(texts)]
+    tickets = "\n".join(["text,category", *rows])
+    Path("tickets.csv").write_text(tickets)
+    Path("excel.csv").write_text(tickets.replace(",", ";"), encoding="cp1252")
+    Path("inbox.csv").write_text("\n".join(["text", *texts]))
+
+
+def install_selectors(page, monkeypatch):
+    """Install the page's Python blocks as a package, with the entry points that the page shows."""
+    text = page.read_text(encoding="utf-8")
+    metadata = Path("plugin/my_selectors-1.dist-info").resolve()
+    metadata.mkdir(parents=True)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
+    (metadata.parent / "my_selectors.py").write_text(code)
+    (metadata / "METADATA").write_text("Name: my_selectors\nVersion: 1\n")
+    toml = "".join(re.findall(r"```toml\n(.*?)```", text, re.S))
+    entry_points = toml.replace("project.entry-points.", "").replace('"', "")
+    (metadata / "entry_points.txt").write_text(entry_points)
+    monkeypatch.syspath_prepend(metadata.parent)
+    monkeypatch.delitem(sys.modules, "my_selectors", raising=False)
+    monkeypatch.setattr(SELECTORS, "_entries", type(SELECTORS)()._entries)
+
+
+@pytest.fixture(scope="module")
+def server_url():
+    # The manual's only command for a server is a dry run, so the server needs no model.
+    server = ModelServer(None)
+    yield f"http://127.0.0.1:{server.port}/v1/completions"
+    server.stop()
 
 
 @pytest.fixture(scope="module")
@@ -65,20 +108,19 @@ def model(tmp_path_factory):
     return save_tiny(folder, max_position_embeddings=2048, num_hidden_layers=1)
 
 
-@pytest.mark.parametrize(
-    "page", [one for one in PAGES if "```bash" in one.read_text("utf-8")], ids=lambda one: one.name
-)
-def test_the_commands_on_a_page_work_in_order(page, hub, model, tiny_encoder, monkeypatch):
+@pytest.mark.parametrize("page", PAGES_WITH_COMMANDS, ids=lambda page: page.name)
+def test_the_commands_on_a_page_work_in_order(
+    page, hub, model, tiny_encoder, server_url, monkeypatch
+):
     # For F1, lm_eval resamples 100,000 times.
     monkeypatch.setattr("lm_eval.api.metrics.bootstrap_stderr", lambda *_, **__: 0.0)
-    teams = ("billing", "shipping", "account")
-    rows = [f"Ticket {number},{teams[number % 3]}" for number in range(60)]
-    Path("tickets.csv").write_text("\n".join(["text,category", *rows]))
-    Path("inbox.csv").write_text("\n".join(["text", *(row.split(",")[0] for row in rows)]))
+    write_data_files()
+    if page.name == "writing-a-selector.md":
+        install_selectors(page, monkeypatch)
     Path("benchmarks").symlink_to(CHECKOUT / "benchmarks")
-    commands = commands_in(page)
-    assert commands
-    for words in dict.fromkeys(made_small(one, model, tiny_encoder) for one in commands):
+    commands = [made_small(words, model, tiny_encoder, server_url) for words in commands_in(page)]
+    assert commands or page.name == "installation.md"  # It only has pip's command.
+    for words in dict.fromkeys(commands):
         program, *arguments = words
         if program == "icl-select":
             assert main(arguments) == 0, words
@@ -94,7 +136,7 @@ def test_the_commands_on_a_page_work_in_order(page, hub, model, tiny_encoder, mo
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in PAGES:
+    for page in [*PAGES, CHECKOUT / "CHANGELOG.md"]:
         for link in re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text(encoding="utf-8")):
             file, _, anchor = link.partition("#")
             target = page.parent / file if file else page
@@ -102,6 +144,6 @@ def test_every_link_leads_to_a_file_and_a_heading():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
                 anchors = [
-                    re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings
+                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings
                 ]
                 assert anchor in anchors, (page.name, link)

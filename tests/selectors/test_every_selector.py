@@ -47,7 +47,7 @@ def test_the_add_ons_work_on_top_of_it(toy, name, options):
 
 
 def test_the_selector_in_the_manual_works_from_a_package_of_its_own(toy, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "writing-a-selector.md").read_text()
     (tmp_path / "my_selectors.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
     group, line = re.search(r'entry-points."(.*)"]\n(.*)', manual).groups()
     info = tmp_path / "my_selectors-1.dist-info"
