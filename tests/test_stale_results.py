@@ -151,7 +151,7 @@ def test_a_dry_run_sends_a_server_nothing(plain, servers, tiny_path, monkeypatch
     plain.save(**GENERATING)
     server, flags = servers[0], {"subsets": 3, "apply_chat_template": chat}
     spec = served(server) if chat else served(server, tiny_path, tokenizer_backend="auto")
-    contest = plain.contest("mine+influence", flags)
+    contest = plain.compare_spec("mine+influence", flags)
     with monkeypatch.context() as patch:
         # Without a reply, a request of any kind or to any path would end the dry run.
         patch.setattr("requests.Session.request", lambda *_, **__: pytest.fail("It sent a request"))
@@ -301,3 +301,64 @@ def test_a_search_log_of_format_1_that_had_a_warm_start_is_not_continued(toy, mo
         warm = toy.score(BiasedLM(), warm_start=12, **flags).scores
     assert warm.diagnostics["prompts_from_log"] == 12
     assert toy.score(BiasedLM(), **flags).scores.diagnostics == cold.diagnostics
+
+
+def test_a_corrected_data_file_of_the_metric_outdates_the_scores(plain):
+    plain.save(
+        JUDGE.format(-1), **{**GENERATING, "filter_list": None, "process_results": "!utils.judge"}
+    )
+    (plain.tasks / "labels.txt").write_text("rough calm")
+    plain.score(WritingLM(), "mine+search")
+    plain.evaluate(WritingLM(), "mine+search", limit=1)
+    (plain.tasks / "labels.txt").write_text("calm rough")
+    with pytest.raises(ScoresError, match="another objective"):
+        plain.evaluate(WritingLM(), "mine+search", limit=1)
+
+
+def test_a_checkpoints_generation_defaults_are_part_of_its_settings(plain, tiny_path):
+    plain.save(**GENERATING)
+    lm = HFLM(tiny_path, device="cpu")
+    plain.score(lm, "mine+influence", subsets=6, dev=2)
+    plain.run(lm, ["mine+influence"], limit=1)
+    lm.model.generation_config.repetition_penalty = 1000.0
+    with pytest.raises(ScoresError, match="another generation_config"):
+        plain.run(lm, ["mine+influence"], limit=1)
+
+
+def test_two_settings_of_a_subclass_of_hf_are_kept_apart(toy, tiny_path):
+    class Scaled(HFLM):
+        factor = 1
+
+        def loglikelihood(self, requests, **settings):
+            answers = super().loglikelihood(requests, **settings)
+            return [(value * self.factor, is_greedy) for value, is_greedy in answers]
+
+    lm = Scaled(tiny_path, device="cpu")
+    first = toy.score(lm).scores.identity
+    lm.factor = -1
+    assert not toy.score(lm).scores.identity.same_as(first)
+
+
+def test_two_local_writers_that_differ_on_few_rows_are_kept_apart(plain):
+    class Writer(WritingLM):
+        def __init__(self, odd_text=None):
+            super().__init__()
+            self.odd_text = odd_text
+
+        def generate_until(self, requests):
+            texts = zip(requests, super().generate_until(requests), strict=True)
+            return [
+                "?" if request.doc["text"] == self.odd_text else text for request, text in texts
+            ]
+
+    plain.save(**GENERATING)
+    first = plain.score(Writer(), "mine+random").scores.identity
+    twentieth = plain.load("mine+random").splits.draw(8, 48, 42, True).dev[20]
+    assert plain.score(Writer(), "mine+random").scores.identity.same_as(first)
+    assert not plain.score(Writer(twentieth["text"]), "mine+random").scores.identity.same_as(first)
+
+
+def test_a_key_in_gen_kwargs_is_refused_without_being_shown(plain):
+    with pytest.raises(UsageError, match="cannot hold api_key") as refusal:
+        plain.spec(gen_kwargs={"api_key": "SECRET"})
+    assert "SECRET" not in str(refusal.value)

@@ -28,7 +28,7 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.redaction import redact
 from lm_eval_icl_select.backends import replies
 from lm_eval_icl_select.backends.replies import BadReplyError
-from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.errors import IclSelectError, UsageError
 
 # Seconds before each retry, as in lm-eval. Later retries use the last value.
 RETRY_WAITS = (1, 1, 2, 4, 8, 10)
@@ -62,11 +62,14 @@ def send(lm: LM, requests: Sequence[Instance], on_progress: Callable[[int], obje
     `on_progress` is called with the size of each finished batch. If a request fails on every
     attempt, its last error is raised.
     """
+    first = requests[0]
+    if _is_chat(lm) and first.request_type == "generate_until" and isinstance(first.args[0], str):
+        raise UsageError("A chat server takes messages. Pass --apply_chat_template.")
     client = copy.copy(lm)
     client._concurrent = client.max_retries = 1
     client.model_call = partial(_checked_call, lm)
     # From the class: a method that was set on `lm` itself is still bound to it in the copy.
-    method = getattr(type(lm), requests[0].request_type)
+    method = getattr(type(lm), first.request_type)
     batches = _batches(requests, max(lm._batch_size, 1))
     stopped = threading.Event()
 
@@ -93,6 +96,11 @@ def send(lm: LM, requests: Sequence[Instance], on_progress: Callable[[int], obje
         finally:
             stopped.set()
     return [answers[index] for index in sorted(answers)]
+
+
+def _is_chat(lm: LM) -> bool:
+    module = sys.modules.get(_OPENAI_MODULE)
+    return module is not None and isinstance(lm, module.LocalChatCompletion)
 
 
 def _batches(requests: Sequence[Instance], size: int) -> list[list[int]]:
@@ -140,8 +148,7 @@ def _checked_call(lm: LM, messages: Sequence[Any], *, generate: bool = True, **k
     try:
         replies.check_not_an_error(reply)
         if generate and lm.parse_generations.__module__ == _OPENAI_MODULE:
-            is_chat = isinstance(lm, sys.modules[_OPENAI_MODULE].LocalChatCompletion)
-            replies.check_generations(reply, len(messages), is_chat)
+            replies.check_generations(reply, len(messages), _is_chat(lm))
         elif not generate and counts_reply_tokens(lm):
             replies.check_logprobs(reply, messages, bool(lm.tokenized_requests))
     except BadReplyError as fault:

@@ -41,8 +41,6 @@ def prompt_format(
     lm: LM, apply_chat_template: bool, fewshot_as_multiturn: bool, system_instruction: str | None
 ) -> PromptFormat:
     if not apply_chat_template:
-        if any(base.__name__ == "LocalChatCompletion" for base in type(lm).__mro__):
-            raise UsageError("A chat server takes messages. Pass --apply_chat_template.")
         return PromptFormat(system_instruction=system_instruction or None)
     source = lm.chat_template(True)
     if source is None:

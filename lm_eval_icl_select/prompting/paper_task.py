@@ -56,7 +56,8 @@ class PaperTask(FewShotTask):
         train = Documents(
             [process_split(self.lm_eval_task.dataset[config.training_split], config.process_docs)]
         )
-        self._column_names = train.column_names
+        # lm-eval sets this only after it has asked for the test rows, which we must render first.
+        self.lm_eval_task.features = train.column_names
         choices = tuple(config.doc_to_choice) if isinstance(config.doc_to_choice, list) else None
         inputs = self._columns(config.doc_to_text) + self._columns(config.doc_to_choice)
         labels = self._columns(config.doc_to_target) if choices else []
@@ -92,10 +93,11 @@ class PaperTask(FewShotTask):
     def _columns(self, template: object) -> list[str]:
         if callable(template):
             raise UsageError(f"Write the templates of {self.name} as text, not functions.")
-        names = columns_in(template, self._column_names)
-        if missing := [name for name in names if name not in self._column_names]:
+        available = self.lm_eval_task.features
+        names = columns_in(template, available)
+        if missing := [name for name in names if name not in available]:
             raise UsageError(
                 f"The template of {self.name} uses the column {missing[0]!r}, but its data "
-                f"has {', '.join(self._column_names)}. Correct the template or the data."
+                f"has {', '.join(available)}. Correct the template or the data."
             )
         return names

@@ -115,7 +115,7 @@ def test_a_table_has_one_set_of_seeds_and_other_seeds_are_not_lost(toy, vary):
 
 
 def test_a_dry_run_reports_what_cannot_work_beside_the_cost_of_the_rest(toy):
-    spec = toy.plan("toy_similarity,toy_maxig", {"encoder": "/no/such/encoder"})
+    spec = toy.compare_spec("toy_similarity,toy_maxig", {"encoder": "/no/such/encoder"})
     forecast = estimate(ScriptedLM(), spec)
     assert "toy zero-shot" in {cost.run for cost in forecast.costs}
     assert "Cannot load the encoder" in forecast.failures[0].message
@@ -194,7 +194,7 @@ def test_a_damaged_result_is_named_and_the_others_stay(toy):
 
 @pytest.mark.parametrize("options", [{}, {"icl_order": "probe", "icl_calibrate": True}])
 def test_a_dry_run_gives_the_whole_cost_and_then_what_is_left(toy, options):
-    spec = toy.plan("toy_influence,toy_cbs_maxig", num_fewshot=[1, 3], metadata=options)
+    spec = toy.compare_spec("toy_influence,toy_cbs_maxig", num_fewshot=[1, 3], metadata=options)
     predicted = sum(cost.tokens for cost in estimate(ScriptedLM(), spec).costs)
     assert not (toy.root / "icl_runs").exists()
     lm = ScriptedLM()

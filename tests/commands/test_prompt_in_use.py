@@ -221,3 +221,16 @@ def test_an_export_with_no_model_does_not_ignore_the_chat_flags(plain):
     assert exported("mine+influence", system_instruction="Be brief.").startswith("Be brief.")
     with pytest.raises(IclSelectError):
         exported("mine+influence", system_instruction="Be rude.")
+
+
+@pytest.mark.parametrize("flags", [{"search_seed": 5}, {"metric": "probability"}, {"subsets": 4}])
+def test_a_new_run_in_compare_keeps_the_sizes_in_use_and_says_what_random_now_uses(
+    plain, caplog, flags
+):
+    plain.save()
+    plain.score(ScriptedLM(), "mine+search", num_fewshot=3, pool=10, dev=8, subsets=8)
+    spec = ScoreSpec("mine+search", include_path=plain.tasks, **flags)
+    done = compare(ScriptedLM(), CompareSpec(spec, seeds=1, report=False))
+    sizes = {(f.scores.num_fewshot, f.scores.made.pool, f.scores.made.dev) for f in done.scores}
+    assert sizes == {(3, 10, 8)}
+    assert "mine+random now draws from the pool compared here" in caplog.text

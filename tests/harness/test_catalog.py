@@ -94,3 +94,10 @@ def test_a_manager_keeps_its_factory_and_ours_load_through_any(plain):
     manager._factory = OwnFactory()
     tasks = manager.load(["pair"])["tasks"]
     assert [task.template.selector for task in tasks.values()] == ["random", "maxig"]
+
+
+def test_a_plus_after_a_template_points_to_the_underscore(caplog):
+    assert task_manager().match_tasks(["trec+search"]) == []
+    assert "Write trec_search, not trec+search" in caplog.text
+    with pytest.raises(UsageError, match="Write trec_search"):
+        load_tasks(ScoreSpec("trec+search"))

@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 from lm_eval._cli.utils import MergeDictAction
+from lm_eval.api.task import ConfigurableTask
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
@@ -12,6 +13,8 @@ from lm_eval.tasks._index import Entry, TaskIndex
 from lm_eval.tasks._yaml_loader import _import_func_in_yml, load_yaml
 
 from lm_eval_icl_select.backends.loading import single_process_copy
+from lm_eval_icl_select.harness.loading import task_manager
+from lm_eval_icl_select.harness.task import SelectionTask
 from tests.support.models import ScriptedLM
 
 
@@ -32,6 +35,52 @@ from tests.support.models import ScriptedLM
 )
 def test_signatures(function, parameters):
     assert list(inspect.signature(function).parameters) == parameters
+
+
+OVERRIDES = {
+    "__init__": "self data_dir cache_dir download_mode config",
+    "aggregation": "self",
+    "apply_filters": "self",
+    "build_all_requests": (
+        "self limit samples rank world_size cache_requests rewrite_requests_cache "
+        "system_instruction apply_chat_template fewshot_as_multiturn chat_template tokenizer_name"
+    ),
+    "doc_to_choice": "self doc doc_to_choice",
+    "doc_to_target": "self doc doc_to_target",
+    "doc_to_text": "self doc doc_to_text",
+    "download": "self dataset_kwargs kwargs",
+    "dump_config": "self",
+    "eval_docs": "self",
+    "fewshot_context": (
+        "self doc num_fewshot system_instruction apply_chat_template fewshot_as_multiturn "
+        "chat_template gen_prefix"
+    ),
+    "fewshot_docs": "self",
+    "higher_is_better": "self",
+    "process_results": "self doc results",
+    "resolve_field": "doc field",
+    "set_config": "self key value update",
+    "set_fewshot_seed": "self seed",
+    "task_name": "self",
+    "test_docs": "self",
+}
+
+
+def test_every_name_that_our_task_defines_is_a_pinned_override():
+    defined = {name for name in vars(SelectionTask) if not name.startswith("_")}
+    assert {"__init__", *defined} == {*OVERRIDES, "multiple_input"}
+    for name, parameters in OVERRIDES.items():
+        member = getattr(ConfigurableTask, name)
+        signature = inspect.signature(getattr(member, "fget", member))
+        assert " ".join(signature.parameters) == parameters, name
+
+
+def test_our_task_adds_only_names_that_lm_eval_does_not_use(plain):
+    plain.save()
+    stock = task_manager(plain.tasks).load(["mine"])["tasks"]["mine"]
+    ours = plain.load("mine+random").lm_eval_task
+    assert set(vars(ours)) - set(vars(stock)) == {"few_shot", "evaluation"}
+    assert {"multiple_input", "multiple_target", "fewshot_cfg", "features"} <= set(vars(stock))
 
 
 def test_the_state_of_the_task_manager():

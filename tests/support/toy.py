@@ -69,9 +69,9 @@ class Toy:
         return ScoreSpec(tasks, **{**defaults, **flags})
 
     def compare(self, lm, tasks="toy_influence", scoring=(), **flags):
-        return compare(lm, self.contest(tasks, scoring, **flags))
+        return compare(lm, self.compare_spec(tasks, scoring, **flags))
 
-    def contest(self, tasks="toy_influence", scoring=(), **flags):
+    def compare_spec(self, tasks="toy_influence", scoring=(), **flags):
         return CompareSpec(
             self.spec(tasks, **dict(scoring)), **{"seeds": 2, "report": False, **flags}
         )
