@@ -309,10 +309,10 @@ def test_a_corrected_data_file_of_the_metric_outdates_the_scores(plain):
     )
     (plain.tasks / "labels.txt").write_text("rough calm")
     plain.score(WritingLM(), "mine+search")
-    plain.evaluate(WritingLM(), "mine+search", limit=1)
+    plain.run(WritingLM(), ["mine+search"], limit=1)
     (plain.tasks / "labels.txt").write_text("calm rough")
     with pytest.raises(ScoresError, match="another objective"):
-        plain.evaluate(WritingLM(), "mine+search", limit=1)
+        plain.run(WritingLM(), ["mine+search"], limit=1)
 
 
 def test_a_checkpoints_generation_defaults_are_part_of_its_settings(plain, tiny_path):

@@ -77,18 +77,18 @@ def test_it_resumes_and_does_only_what_is_missing(toy):
     assert resumed == toy.compare(ScriptedLM(), scoring={"dir": "reference"}, seeds=3).leaderboard
     toy.compare(lm, seeds=2)
     toy.compare(lm, seeds=4)
-    assert len(lm.calls) == 2 + 2
+    assert len(lm.calls) == 2 + 1  # The fourth seed repeats an earlier order of the selected four.
 
 
 def test_changed_scores_or_test_rows_are_evaluated_again(toy):
     toy.compare(ScriptedLM())
     lm = ScriptedLM()
     toy.compare(lm, scoring={"subsets": 13})
-    assert len(lm.calls) == 1 + 2
+    assert len(lm.calls) == 1  # The new scores select the same examples.
     toy.rows["test"][0]["label"] ^= 1
     toy.save()
     board = toy.compare(lm, scoring={"subsets": 13}).leaderboard
-    assert len(lm.calls) == 3 + 4
+    assert len(lm.calls) == 1 + 4
     assert (len(board.rows), board.left_out) == (2, 2)
 
 
@@ -199,7 +199,9 @@ def test_a_dry_run_gives_the_whole_cost_and_then_what_is_left(toy, options):
     assert not (toy.root / "icl_runs").exists()
     lm = ScriptedLM()
     toy.compare(lm, "toy_influence,toy_cbs_maxig", num_fewshot=[1, 3], metadata=options)
-    assert predicted == sum(len("".join(args).split()) - 1 for call in lm.calls for args in call)
+    sent = sum(len("".join(args).split()) - 1 for call in lm.calls for args in call)
+    # Probing gives some seeds the same order, and that prompt is sent only once.
+    assert sent < predicted < 1.1 * sent if options else predicted == sent
     assert sum(cost.tokens for cost in estimate(ScriptedLM(), spec).costs) == 0
 
 

@@ -93,7 +93,7 @@ def test_a_manager_keeps_its_factory_and_ours_load_through_any(plain):
     assert type(manager._factory) is TaskFactory
     manager._factory = OwnFactory()
     tasks = manager.load(["pair"])["tasks"]
-    assert [task.template.selector for task in tasks.values()] == ["random", "maxig"]
+    assert [task.few_shot.template.selector for task in tasks.values()] == ["random", "maxig"]
 
 
 def test_a_plus_after_a_template_points_to_the_underscore(caplog):

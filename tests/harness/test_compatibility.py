@@ -10,7 +10,7 @@ import pytest
 
 from lm_eval_icl_select import register
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness import catalog, compatibility, registration, unsupported
+from lm_eval_icl_select.harness import catalog, compatibility, registration
 
 CHECKOUT = Path(__file__).parents[2]
 CHANGES = {
@@ -21,9 +21,10 @@ CHANGES = {
         "def _load_spec(self, extra, spec",
     ),
 }
-# Each failure goes to `sys.excepthook`, as it would if it ended the program.
+# Each failure goes to `sys.excepthook`, as it would if it ended the `lm_eval` command.
 PROGRAM = """
 import sys
+sys.orig_argv = ["python", "-m", "lm_eval"]
 import lm_eval
 from lm_eval.tasks import TaskManager
 
@@ -114,7 +115,7 @@ def test_a_failure_half_way_is_silent_until_a_task_of_ours_is_wanted(monkeypatch
     monkeypatch.setattr(registration, "_problem", None)
     monkeypatch.setattr(manager, "_icl_select_extended", False)
     monkeypatch.delattr(catalog, "extend_task_manager")
-    monkeypatch.setattr(unsupported, "explain_at_exit", explained.append)
+    monkeypatch.setattr(registration, "explain_at_exit", explained.append)
     registration.extend(manager)
     assert capsys.readouterr() == ("", "")
     with pytest.raises(UsageError, match="extend_task_manager") as raised:

@@ -132,7 +132,7 @@ def test_a_group_keeps_its_aggregation_and_settings_beside_the_plain_one(plain):
     ]
     plain.write("all", {"group": "all", "task": members, "aggregate_metric_list": aggregate})
     lm = BiasedLM()
-    with pytest.raises(ScoresError, match=r"--tasks all\+influence --include_path"):
+    with pytest.raises(ScoresError, match=r"--include_path \S+ --tasks all\+influence"):
         plain.run(lm, ["all+influence"])
 
     written = score(lm, plain.spec("all,all+influence"))

@@ -147,4 +147,4 @@ def test_secrets_in_the_metadata_stay_out_of_the_task_config(toy):
 
 def test_prompts_cannot_be_built_without_a_model(toy):
     with pytest.raises(UsageError, match=r"lm_eval\.evaluate"):
-        toy.load("toy_random").build_all_requests(limit=1)
+        toy.load("toy_random").lm_eval_task.build_all_requests(limit=1)

@@ -33,7 +33,7 @@ def install(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"icl_calibrate": True}, {"icl_labels": "random"}])
 def test_lm_eval_and_compare_send_the_same_prompts_and_get_the_same_figure(toy, install, options):
     compared, evaluated = BiasedLM(), BiasedLM()
-    done = toy.compare(compared, "toy_same_length", metadata=options)
+    done = toy.compare(compared, "toy_same_length", metadata=options, report=True)
     run = toy.evaluate(evaluated, "toy_same_length", options, fewshot_random_seed=42)
 
     assert not done.failures and done.report
