@@ -88,7 +88,8 @@ class BackendInfo:
 
     @cached_property
     def has_tokenizer(self) -> bool:
-        return hasattr(self.lm, "tok_encode") and bool(getattr(self.lm, "tokenizer_backend", True))
+        can_encode = callable(getattr(self.lm, "tok_encode", None))
+        return can_encode and bool(getattr(self.lm, "tokenizer_backend", True))
 
     def encode(self, text: str) -> Sequence[int]:
         """The token ids of a prompt. Call it only if `has_tokenizer`."""

@@ -38,7 +38,7 @@ def save(rows, header=("text", "category")):
 
 def splits(task="tickets+random"):
     loaded = load_tasks(ScoreSpec([task], include_path="."))[0]
-    return {name: list(rows) for name, rows in loaded.dataset.items()}
+    return {name: list(rows) for name, rows in loaded.lm_eval_task.dataset.items()}
 
 
 def test_splits_are_stratified_and_stay_put_when_rows_are_added_or_reordered():

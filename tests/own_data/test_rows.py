@@ -15,9 +15,9 @@ from lm_eval_icl_select import InitSpec, ScoreSpec, init
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.loading import load_tasks, task_manager
+from lm_eval_icl_select.harness.task import SelectionTask
 from lm_eval_icl_select.own_data import load, with_prefix_free_choices
 from lm_eval_icl_select.own_data.choices import prefix_free
-from lm_eval_icl_select.prompting.plus_task import PlusTask
 from tests.support.models import ScriptedLM
 
 YAML = Path("notes.yaml")
@@ -104,7 +104,7 @@ def test_an_earlier_yaml_with_a_prefix_is_mended_for_selectors_and_else_told_its
     save(notes(30, labels := ["swap", "swap request"]))
     write_earlier_yaml("notes.csv", labels, [0.3, 0.3])
     config = load_yaml(YAML) | {"metadata": {"config_source": str(YAML)}}
-    task = PlusTask(with_prefix_free_choices(config), "random", "notes+random")
+    task = SelectionTask(with_prefix_free_choices(config), "random", "notes+random").few_shot
     assert task.splits.labels == ("swap.", "swap request.")
     assert "doc_to_choice" not in caplog.text
 
