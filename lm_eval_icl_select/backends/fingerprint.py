@@ -29,8 +29,8 @@ def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
     if any(isinstance(known.get(name), str) for name in ("pretrained", "model")):
         model_args = {k: v for k, v in model_args.items() if k not in _NAMING_ARGUMENTS}
     known = {**model_args, **known}
-    sources = (known[name] for name in _NAMING_ARGUMENTS if isinstance(known.get(name), str))
-    source = next(sources, None)
+    sources = (known.get(name) for name in _NAMING_ARGUMENTS)
+    source = next((value for value in sources if isinstance(value, str)), None)
     revision = None if known.get("revision") in (None, "main") else str(known["revision"])
     lora = getattr(getattr(lm, "lora_request", None), "lora_path", None)
     adapter = known.get("peft") or known.get("delta") or lora
@@ -47,7 +47,7 @@ def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
         # Adding delta weights rounds, so there the signs do depend on the dtype.
         signs=None if known.get("delta") else backend.hash_loaded_weights(signs_only=True),
         revision=revision,
-        adapter=adapter and public_name(adapter, has_hash=bool(files)),
+        adapter=public_name(adapter, has_hash=bool(files)) if adapter else adapter,
     )
     name = public_name(source or type(lm).__name__, has_hash=bool(files or weights.signs))
     return ModelIdentity(name=name, weights=weights)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
@@ -25,13 +25,9 @@ from lm_eval_icl_select.engine.plan import count_distinct_tokens
 _TOKENIZER_LOGGER = logging.getLogger("transformers.tokenization_utils_base")
 _HOSTED_BACKENDS = ("lm_eval.models.ibm_watsonx_ai",)
 _NUMERIC_OPTIONS = ("mixed_precision_dtype", "softmax_dtype", "quantization", "kv_cache_dtype")
-_CONFIG_WITHOUT_EFFECT = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
-_GENERATION_WITHOUT_EFFECT = (
-    "transformers_version",
-    "_from_model_config",
-    "use_cache",
-    "pad_token_id",
-)
+# Keys of a model's config and of its generation config that do not change its answers.
+_IGNORED_CONFIG = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
+_IGNORED_GENERATION = ("transformers_version", "_from_model_config", "use_cache", "pad_token_id")
 _SAMPLED_PER_TENSOR = 4096
 
 
@@ -95,10 +91,9 @@ class BackendInfo:
         # transformers warns of a text too long for the model. We measure it so as not to send it.
         was_disabled, _TOKENIZER_LOGGER.disabled = _TOKENIZER_LOGGER.disabled, True
         try:
-            ids: Sequence[int] = getattr(self.lm, "token_ids", self.lm.tok_encode)(text)
+            return cast("Sequence[int]", getattr(self.lm, "token_ids", self.lm.tok_encode)(text))
         finally:
             _TOKENIZER_LOGGER.disabled = was_disabled
-        return ids
 
     def caching_tokens(self) -> AbstractContextManager[None]:
         """A context in which `hf-shared` tokenises each text only once."""
@@ -115,10 +110,8 @@ class BackendInfo:
     @cached_property
     def token_limit(self) -> int | None:
         """The longest prompt, with its answer, that the backend takes without cutting it."""
-        max_length = getattr(self.lm, "max_length", None)
-        if not (isinstance(max_length, int) and self.has_tokenizer):
-            return None
-        return self._token_limit(max_length)
+        limit = getattr(self.lm, "max_length", None)
+        return self._token_limit(limit) if isinstance(limit, int) and self.has_tokenizer else None
 
     def generation_limit(self, generation_kwargs: Mapping[str, Any]) -> int:
         """The longest prompt that leaves room for the longest generated answer."""
@@ -173,9 +166,7 @@ class _HuggingFaceInfo(BackendInfo):
 
     def numeric_settings(self) -> dict[str, Any]:
         settings, config = super().numeric_settings(), self.lm.model.config.to_diff_dict()
-        settings["config"] = digest(
-            {name: value for name, value in config.items() if name not in _CONFIG_WITHOUT_EFFECT}
-        )
+        settings["config"] = digest({k: v for k, v in config.items() if k not in _IGNORED_CONFIG})
         if self.in_memory_name:
             settings["values"] = str(self.hash_loaded_weights(signs_only=False))
         if not self._is_shared_backend:
@@ -188,18 +179,17 @@ class _HuggingFaceInfo(BackendInfo):
             return {}
         implied = type(config).from_model_config(self.lm.model.config).to_diff_dict()
         differing = {k: v for k, v in config.to_diff_dict().items() if implied.get(k) != v}
-        return {k: v for k, v in differing.items() if k not in _GENERATION_WITHOUT_EFFECT}
+        return {k: v for k, v in differing.items() if k not in _IGNORED_GENERATION}
 
     def hash_loaded_weights(self, signs_only: bool) -> str | None:
         """Casting to another float type keeps every weight's sign, and training does not."""
         import torch
 
-        if not isinstance(self.lm.model, torch.nn.Module) or getattr(
-            self.lm.model, "is_quantized", False
-        ):
+        model = self.lm.model
+        if not isinstance(model, torch.nn.Module) or getattr(model, "is_quantized", False):
             return None
         hashes = []
-        for weight in self.lm.model.parameters():
+        for weight in model.parameters():
             if weight.is_meta or type(weight.data) is not torch.Tensor:
                 return None  # Offloaded, or spread over processes.
             values = weight.detach().flatten()
@@ -236,9 +226,5 @@ def backend_info(lm: Any) -> BackendInfo:
 
 def estimate_tokens(requests: Sequence[Instance]) -> int:
     """A rough count for a backend with no tokenizer, at four characters to a token."""
-
-    def characters(request: Instance) -> int:
-        texts = (part for part in request.args if not isinstance(part, dict))
-        return sum(len(str(text)) for text in texts) * int(request.repeats)
-
-    return sum(map(characters, requests)) // 4
+    parts = (part for request in requests for _ in range(request.repeats) for part in request.args)
+    return sum(len(str(part)) for part in parts if not isinstance(part, dict)) // 4

@@ -13,12 +13,8 @@ from typing import TypeAlias
 from lm_eval.api.model import LM, CachingLM
 from lm_eval.api.registry import model_registry
 
+from lm_eval_icl_select._util import redaction
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select._util.redaction import (
-    is_argument_name,
-    runs_into_another_argument,
-    without_url_credentials,
-)
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.registry import register_shared_backend
@@ -75,8 +71,9 @@ def load_model(model: LM | ModelSpec) -> LM:
     _check_arguments(model)
     if model.model not in model_registry:
         raise UsageError(
-            f"Unknown --model {without_url_credentials(model.model)!r}. Name a backend, such as "
-            "hf, vllm or local-completions, and give the model as --model_args pretrained=NAME."
+            f"Unknown --model {redaction.without_url_credentials(model.model)!r}. Name a backend, "
+            "such as hf, vllm or local-completions, and give the model as --model_args "
+            "pretrained=NAME."
         )
     # As in lm_eval, `hf` takes "cuda" to mean a GPU if there is one.
     device = model.device or ("cuda:0" if model.model in _HUGGING_FACE else None)
@@ -90,11 +87,11 @@ def load_model(model: LM | ModelSpec) -> LM:
 def _check_arguments(spec: ModelSpec) -> None:
     """Refuse typing slips. The messages quote no value, because it may hold a key."""
     fix = "Write --model_args as name=value pairs with a comma between them."
-    if not all(map(is_argument_name, spec.model_args)):
+    if not all(map(redaction.is_argument_name, spec.model_args)):
         raise UsageError(f"A name in --model_args cannot be that of an argument. {fix}")
     flags = {"device": spec.device, "batch_size": spec.batch_size}
     for name, value in (*spec.model_args.items(), *flags.items()):
-        if runs_into_another_argument(name, value):
+        if redaction.runs_into_another_argument(name, value):
             raise UsageError(f"The value of `{name}` runs into another argument. {fix}")
     url = str(spec.model_args.get("base_url", "http://"))
     if spec.model in _SERVED and not url.strip().lower().startswith(("http://", "https://")):

@@ -8,6 +8,5 @@ def register_shared_backend() -> None:
     from lm_eval.api.registry import model_registry
 
     if "hf-shared" not in model_registry:
-        model_registry.register(
-            "hf-shared", target="lm_eval_icl_select.engine.backend:SharedPrefixLM"
-        )
+        target = "lm_eval_icl_select.engine.backend:SharedPrefixLM"
+        model_registry.register("hf-shared", target=target)

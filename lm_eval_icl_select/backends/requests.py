@@ -34,8 +34,10 @@ def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any
     requests = [request for prompt in prompts for request in prompt for _ in range(request.repeats)]
     generates = requests[0].request_type == "generate_until"
     answers = answers_to(lm, requests)
-    each = iter(answers) if generates else ((float(value), bool(best)) for value, best in answers)
-    responses = [[list(islice(each, request.repeats)) for request in prompt] for prompt in prompts]
+    if not generates:
+        answers = [(float(value), bool(is_greedy)) for value, is_greedy in answers]
+    stream = iter(answers)
+    responses = [[[*islice(stream, request.repeats)] for request in prompt] for prompt in prompts]
     if not generates:
         check_answers(loglikelihoods(responses))
     return responses
@@ -45,10 +47,9 @@ def answers_to(lm: LM, requests: list[Instance], show_progress: bool = False) ->
     """The backend's answer to each request, all of one type. A failure raises `ModelError`."""
     if not backend_info(lm).is_server:
         return _call(lm, requests)
-    title = "Requesting API"
     with (
         as_model_error("The model failed", _CHECK_THE_SERVER, api_client.connection_arguments(lm)),
-        tqdm(desc=title, total=len(requests), disable=not show_progress) as bar,
+        tqdm(desc="Requesting API", total=len(requests), disable=not show_progress) as bar,
     ):
         needs_probe = not api_client.counts_reply_tokens(lm) and lm not in _SERVERS_CHECKED
         if needs_probe and requests[0].request_type != "generate_until":
@@ -75,10 +76,8 @@ def _call(
             raise
         raise UsageError(NO_LOGLIKELIHOODS) from None
     if len(answers) != len(requests):
-        raise ModelError(
-            f"The backend gave {len(answers)} answers to {len(requests)} requests. "
-            + _CHECK_THE_SERVER
-        )
+        cause = f"The backend gave {len(answers)} answers to {len(requests)} requests."
+        raise ModelError(f"{cause} {_CHECK_THE_SERVER}")
     check_answered(answers)
     return answers
 
@@ -86,9 +85,8 @@ def _call(
 def check_answered(answers: Sequence[Any]) -> None:
     """Refuse what backends put in the place of an answer that they did not get."""
     if failed := sum(answer is None for answer in answers):
-        raise ModelError(
-            f"The backend failed on {failed} of {len(answers)} requests. {_CHECK_THE_SERVER}"
-        )
+        cause = f"The backend failed on {failed} of {len(answers)} requests."
+        raise ModelError(f"{cause} {_CHECK_THE_SERVER}")
     # lm-eval sums no log-probabilities at all to the integer 0, and any others to a float.
     values = (answer[0] for answer in answers if isinstance(answer, tuple))
     if any(type(value) is int and not value for value in values):

@@ -45,9 +45,8 @@ def _other_owner(cache: CachingLM, builder: PromptBuilder, model: ModelIdentity)
         return None
     recogniser = ModelRecogniser([builder], model, Store())
     if (reference := cache.dbdict.get("lm_eval_icl_select.reference")) is None:
-        first(
-            "reference", recogniser.reference(builder.task.template.name, model).model_dump_json()
-        )
+        template = builder.task.template.name
+        first("reference", recogniser.reference(template, model).model_dump_json())
     elif recogniser.agrees_with(ReferenceAnswers.model_validate_json(reference)) is False:
         return f"another model that is also called {model}"
     return None

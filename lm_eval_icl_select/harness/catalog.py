@@ -19,13 +19,10 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
 from lm_eval_icl_select._util.folders import TASK_CONFIGS
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.selectors.task_names import (
-    explain_unknown,
-    explain_unknown_selector,
-    tag_name,
-    task_name,
-)
+from lm_eval_icl_select.selectors import SELECTORS, task_names
+from lm_eval_icl_select.selectors.task_names import tag_name, task_name
+
+_GROUPING_KEYS = ("tag", "group", "task_list")
 
 
 @dataclass
@@ -41,14 +38,9 @@ class _PlusFactory(TaskFactory):
         super().__init__(meta=metadata)
         self._selector, self._requested_as = selector, requested_as
 
-    def build_all(self, entry: Entry, index: dict[str, Entry]) -> Any:
-        return self._with_selector(self.build(entry, registry=index))
-
     def _build_task(self, entry: Entry, overrides: Any) -> Any:
         config = self._load_full_config(entry, overrides)
-        return self._task(
-            {key: config[key] for key in config if key not in ("tag", "group", "task_list")}
-        )
+        return self._task({key: config[key] for key in config if key not in _GROUPING_KEYS})
 
     def _task(self, config: dict[str, Any]) -> Any:
         # Here, because every lm-eval process imports this file, and few need that one.
@@ -56,30 +48,25 @@ class _PlusFactory(TaskFactory):
 
         return SelectionTask(config, self._selector, self._requested_as)
 
-    def _with_selector(self, built: Any) -> Any:
+    def add_selector(self, built: Any) -> Any:
         if isinstance(built, Group):
-            names = {"group": built.name, "group_alias": built.alias}
-            renamed = {key: name and f"{name}+{self._selector}" for key, name in names.items()}
-            children = [self._with_selector(child) for child in built]
-            group = Group.from_config(replace(built._config, **renamed))
-            for child in children:
-                group.add(child)
+            name = f"{built.name}+{self._selector}"
+            alias = f"{built.alias}+{self._selector}" if built.alias else built.alias
+            group = Group.from_config(replace(built._config, group=name, group_alias=alias))
+            for child in built:
+                group.add(self.add_selector(child))
             return group
         if type(built) is ConfigurableTask:  # Written out inside a group's YAML.
-            return self._task(
-                {key: one for key, one in vars(built.config).items() if one is not None}
-            )
+            settings = vars(built.config).items()
+            return self._task({key: value for key, value in settings if value is not None})
         return built
 
 
 def extend_task_manager(manager_class: Any) -> None:
     """Each wrapper gives lm-eval's own result for a name that is not ours."""
     load_config = TaskFactory._load_full_config
-    initialise, match, load = (
-        manager_class.__init__,
-        manager_class.match_tasks,
-        manager_class._load_spec,
-    )
+    initialise, match = manager_class.__init__, manager_class.match_tasks
+    load = manager_class._load_spec
 
     @functools.wraps(initialise)
     def with_our_tasks(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -93,16 +80,12 @@ def extend_task_manager(manager_class: Any) -> None:
     def match_tasks(self: Any, task_list: str | list[str]) -> list[str]:
         matched: set[str] = set()
         for pattern in [task_list] if isinstance(task_list, str) else task_list:
-            names = match(self, [pattern])
-            if not names and (with_selector := _match_plus(self, pattern)):
-                matched.update(with_selector)
-                continue
+            names = match(self, [pattern]) or _match_plus(self, pattern)
             if not names:
                 _hint(self, pattern)
-            # A glob that worked before we were installed keeps its meaning.
-            entries = {name: self._index.get(name) for name in names}
-            theirs = [name for name in names if not isinstance(entries[name], SelectionEntry)]
-            matched.update(theirs or names)
+            # A glob that worked before this package was installed keeps its meaning.
+            ours = {name for name in names if isinstance(self._index.get(name), SelectionEntry)}
+            matched.update(set(names) - ours or names)
         return sorted(matched)
 
     @functools.wraps(load)
@@ -110,7 +93,8 @@ def extend_task_manager(manager_class: Any) -> None:
         if isinstance(spec, str) and spec not in self._index:
             base, _, selector = spec.rpartition("+")
             if selector in SELECTORS and (entry := _entry_of(self, base)):
-                return _PlusFactory(self.metadata, selector, spec).build_all(entry, self._index)
+                factory = _PlusFactory(self.metadata, selector, spec)
+                return factory.add_selector(factory.build(entry, registry=self._index))
             _hint(self, spec)
         return load(self, spec)
 
@@ -165,21 +149,21 @@ def _add_entries(manager: Any) -> None:
 
 
 def _entry_of(manager: Any, name: str) -> Entry | None:
-    return manager._index.get(name) or (
-        TaskIndex.entry_from_path(Path(name)) if name.endswith(".yaml") else None
-    )
+    if name not in manager._index and name.endswith(".yaml"):
+        return TaskIndex.entry_from_path(Path(name))
+    return manager._index.get(name)
 
 
 def _match_plus(manager: Any, pattern: str) -> list[str]:
-    """Either side of the plus may be a glob."""
+    """Return the `TASK+selector` names that match. Either side of the plus may be a glob."""
     base, plus, selector = pattern.rpartition("+")
     if not plus:
         return []
-    bases = [base] if _entry_of(manager, base) else []
-    if not bases:
-        ours = selection_entries(manager)
-        bases = [one for one in fnmatch.filter(manager._all_tasks, base) if one not in ours]
-    return [f"{one}+{name}" for one in bases for name in fnmatch.filter(SELECTORS, selector)]
+    if _entry_of(manager, base):
+        tasks = {base}
+    else:
+        tasks = set(fnmatch.filter(manager._all_tasks, base)) - selection_entries(manager).keys()
+    return [f"{task}+{name}" for task in tasks for name in fnmatch.filter(SELECTORS, selector)]
 
 
 def explain_plus_on_template(name: str, meant: str) -> str:
@@ -187,17 +171,14 @@ def explain_plus_on_template(name: str, meant: str) -> str:
 
 
 def _hint(manager: Any, name: str) -> None:
-    """lm-eval's own error for an unknown task names no alternative."""
+    """Log what an unknown task name may have meant, which lm-eval's own error does not say."""
     base, _, selector = name.rpartition("+")
+    ours = selection_entries(manager)
+    templates = {entry.template for entry in ours.values() if entry.selector}
+    starts_with_template = name.startswith(tuple(f"{template}_" for template in templates))
     if base in manager._index:
-        logger.warning("In %s: %s", name, explain_unknown_selector(selector))
-        return
-    # `trec+search` is a natural way to write `trec_search`.
-    if (meant := task_name(base, selector)) in selection_entries(manager):
+        logger.warning("In %s: %s", name, task_names.explain_unknown_selector(selector))
+    elif (meant := task_name(base, selector)) in ours:  # `trec+search` for `trec_search`
         logger.warning("%s", explain_plus_on_template(name, meant))
-        return
-    templates = {entry.template for entry in selection_entries(manager).values() if entry.selector}
-    if name.startswith(tuple(f"{template}_" for template in templates)) and not (
-        glob.has_magic(name) or Path(name).exists()
-    ):
-        logger.warning("%s", explain_unknown(name, templates))
+    elif starts_with_template and not (glob.has_magic(name) or Path(name).exists()):
+        logger.warning("%s", task_names.explain_unknown(name, templates))

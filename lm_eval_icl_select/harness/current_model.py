@@ -3,74 +3,60 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from lm_eval_icl_select.errors import UsageError
 
-_model: ContextVar[Any] = ContextVar("evaluated model", default=None)
-_tasks: ContextVar[Any] = ContextVar("evaluated tasks", default=None)
-_arguments: ContextVar[str | Mapping[str, Any] | None] = ContextVar("model_args", default=None)
+# For each wrapped function, the arguments of the call that is under way, by name.
+_CALLS = {name: ContextVar[dict[str, Any]](name) for name in ("evaluate", "simple_evaluate")}
 
 
 def watch_evaluator(evaluator: ModuleType) -> None:
     """Wrap the two entry points of `lm_eval.evaluator`, unless that has been done."""
     if not vars(evaluator).get("_icl_select_extended"):
-        vars(evaluator).update(
-            evaluate=_noting_model(evaluator.evaluate),
-            simple_evaluate=_noting_arguments(evaluator.simple_evaluate),
-            _icl_select_extended=True,
-        )
+        _record_arguments(evaluator, "evaluate", ("lm", "task_dict"))
+        _record_arguments(evaluator, "simple_evaluate", ("model", "model_args"))
+        vars(evaluator)["_icl_select_extended"] = True
 
 
-def _noting_model(evaluate: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(evaluate)
+def _record_arguments(evaluator: ModuleType, name: str, positional: tuple[str, ...]) -> None:
+    """Wrap a function so that `_CALLS` has its arguments. `positional` names the first ones."""
+    function = getattr(evaluator, name)
+
+    @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        token = _model.set(args[0] if args else kwargs.get("lm"))
-        tasks_token = _tasks.set(args[1] if len(args) > 1 else kwargs.get("task_dict"))
+        token = _CALLS[name].set(dict(zip(positional, args, strict=False), **kwargs))
         try:
-            return evaluate(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
-            _tasks.reset(tasks_token)
-            _model.reset(token)
+            _CALLS[name].reset(token)
 
-    return wrapper
-
-
-def _noting_arguments(simple_evaluate: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(simple_evaluate)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(("model", "model_args"), args, strict=False)), **kwargs}
-        is_named = isinstance(given.get("model"), str)
-        token = _arguments.set((given.get("model_args") or {}) if is_named else None)
-        try:
-            return simple_evaluate(*args, **kwargs)
-        finally:
-            _arguments.reset(token)
-
-    return wrapper
+    setattr(evaluator, name, wrapper)
 
 
 def evaluated_arguments() -> Mapping[str, Any] | None:
     """The `model_args` of the evaluation under way. None if it was given a loaded model."""
     from lm_eval.utils import simple_parse_args_string
 
-    given = _arguments.get()
-    return dict(simple_parse_args_string(given)) if isinstance(given, str) else given
+    call = _CALLS["simple_evaluate"].get({})
+    if not isinstance(call.get("model"), str):
+        return None
+    arguments = call.get("model_args") or {}
+    return dict(simple_parse_args_string(arguments)) if isinstance(arguments, str) else arguments
 
 
 def evaluated_tasks() -> Mapping[str, Any]:
     """The tasks of the evaluation under way, by name."""
-    given = _tasks.get() or {}
-    tasks: Mapping[str, Any] = given.get("tasks", given)
-    return tasks
+    task_dict = _CALLS["evaluate"].get({}).get("task_dict") or {}
+    return dict(task_dict.get("tasks", task_dict))
 
 
 def evaluated_model(task: str) -> Any:
     """The `LM` or `CachingLM` that `lm_eval.evaluate` was given."""
-    if (lm := _model.get()) is None:
+    if (lm := _CALLS["evaluate"].get({}).get("lm")) is None:
         raise UsageError(
             f"{task} picks its examples for a model, so its prompts exist only inside "
             "lm_eval.evaluate or simple_evaluate. If you are calling one of those, call "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +17,7 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.catalog import explain_plus_on_template, selection_entries
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.prompting.task import FewShotTask
-from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.selectors.task_names import (
-    explain_unknown,
-    explain_unknown_selector,
-    task_name,
-)
+from lm_eval_icl_select.selectors import SELECTORS, task_names
 
 
 class Loaded(NamedTuple):
@@ -57,7 +53,7 @@ class TaskLoader:
         self._gen_kwargs = spec.gen_kwargs
         for selector in selectors:
             if selector not in SELECTORS:
-                raise UsageError(explain_unknown_selector(selector))
+                raise UsageError(task_names.explain_unknown_selector(selector))
         self._manager = task_manager(include_path, metadata)
         # Indexing the built-in tasks takes seconds, so it is done only if one may be meant.
         if not all(map(self._needs_no_built_in, patterns)):
@@ -94,7 +90,8 @@ class TaskLoader:
         return name in self._manager.task_index and name not in self._ours
 
     def _crossed(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
-        crossed = [task_name(self._template(name), one) for name in names for one in selectors]
+        pairs = product(map(self._template, names), selectors)
+        crossed = [task_names.task_name(template, selector) for template, selector in pairs]
         if taken := [name for name in crossed if self._is_plain(name)]:
             raise UsageError(f"Another task has taken the name {taken[0]}. Rename that one.")
         return crossed
@@ -108,16 +105,14 @@ class TaskLoader:
                 "--selectors."
             )
         if plain:
-            logger.info(
-                "Passing over %s: a task with no selector is for lm_eval.", ", ".join(plain)
-            )
+            logger.info("Skipping %s: a task with no selector is for lm_eval.", ", ".join(plain))
         return [name for name in names if name not in plain]
 
     def _tasks_in(self, pattern: str) -> Iterator[str]:
         base, _, selector = pattern.rpartition("+")
         if base in self._manager.task_index and not glob.has_magic(selector):
             if selector not in SELECTORS and pattern not in self._manager.task_index:
-                raise UsageError(f"In {pattern}: {explain_unknown_selector(selector)}")
+                raise UsageError(f"In {pattern}: {task_names.explain_unknown_selector(selector)}")
             yield pattern
             return
         may_match = glob.has_magic(pattern) or base
@@ -136,7 +131,7 @@ class TaskLoader:
 
     def _explain_unknown(self, pattern: str) -> str:
         base, _, selector = pattern.rpartition("+")
-        if (meant := task_name(base, selector)) in self._ours:
+        if (meant := task_names.task_name(base, selector)) in self._ours:
             return explain_plus_on_template(pattern, meant)
         if base:
             return (
@@ -144,4 +139,4 @@ class TaskLoader:
                 "folder with --include_path, and check that its YAML can be read."
             )
         templates = {entry.template for entry in self._ours.values() if entry.selector}
-        return explain_unknown(pattern, templates)
+        return task_names.explain_unknown(pattern, templates)

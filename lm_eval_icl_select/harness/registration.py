@@ -7,12 +7,7 @@ from types import ModuleType
 
 from lm_eval_icl_select.backends.registry import register_shared_backend
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.harness.compatibility import (
-    check_supported,
-    signature_problem,
-    unsupported,
-    version_problem,
-)
+from lm_eval_icl_select.harness import compatibility
 from lm_eval_icl_select.harness.current_model import watch_evaluator
 from lm_eval_icl_select.harness.tracebacks import explain_at_exit
 
@@ -26,7 +21,7 @@ def register() -> None:
     Raises a `UsageError` under an lm-eval that this package does not support.
     """
     if _problem is None:
-        check_supported()
+        compatibility.check_supported()
         for name in _EXTENSIONS:
             extend(import_module(name))
     if _problem:
@@ -38,13 +33,14 @@ def extend(module: ModuleType) -> None:
     global _problem
     if getattr(module, "_icl_select_extended", False):
         return
-    _problem = _problem or version_problem() or signature_problem(module.__name__)
+    name = module.__name__
+    _problem = _problem or compatibility.version_problem() or compatibility.signature_problem(name)
     if not _problem:
         try:
-            _EXTENSIONS[module.__name__](module)
+            _EXTENSIONS[name](module)
             module._icl_select_extended = True  # type: ignore[attr-defined]
         except Exception as error:  # A fault of ours must not stop lm-eval's own tasks.
-            _problem = unsupported(f"extending {module.__name__} gave {error!r}")
+            _problem = compatibility.unsupported(f"extending {name} gave {error!r}")
     if _problem:
         explain_at_exit(_problem)
 

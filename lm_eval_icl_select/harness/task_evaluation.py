@@ -20,12 +20,8 @@ from lm_eval_icl_select.backends.requests import check_answered, check_answers
 from lm_eval_icl_select.backends.server_checks import check_server_answers
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.harness import current_model
 from lm_eval_icl_select.harness.answer_cache import claim_cache
-from lm_eval_icl_select.harness.current_model import (
-    evaluated_arguments,
-    evaluated_model,
-    evaluated_tasks,
-)
 from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
 from lm_eval_icl_select.prompting.calibration import contextual_calibrators
 from lm_eval_icl_select.prompting.task import FewShotTask
@@ -58,12 +54,10 @@ class TaskEvaluation:
         task, lookup = self.task, self._score_lookup(settings)
         selection, builder = select(lookup, self.seed), lookup.builder
         # Every process goes through all rows, because only the first one writes the counts.
-        docs = task.lm_eval_task.doc_iterator(
-            limit=settings.get("limit"), samples=settings.get("samples")
-        )
+        limit, samples = settings.get("limit"), settings.get("samples")
         self._contexts, prompts, shortened = {}, [], 0
         with builder.backend.caching_tokens():
-            for _, doc in docs:
+            for _, doc in task.lm_eval_task.doc_iterator(limit=limit, samples=samples):
                 query = Row(doc, task.to_example)
                 shots = selection.shots_for(query)
                 prompt = builder.build(shots, query)
@@ -72,16 +66,11 @@ class TaskEvaluation:
                 shortened += prompt.shots < len(shots)
         if task.options.icl_calibrate:
             keys = (_key(dict(query)) for _, query in prompts)
-            self.calibrators = dict(
-                zip(keys, contextual_calibrators(builder, prompts), strict=True)
-            )
+            calibrators = contextual_calibrators(builder, prompts)
+            self.calibrators = dict(zip(keys, calibrators, strict=True))
         if shortened:
-            logger.warning(
-                "%s: %d of %d prompts lost whole examples to fit the model's context window.",
-                task.name,
-                shortened,
-                len(prompts),
-            )
+            message = "%s: %d of %d prompts lost whole examples to fit the model's context window."
+            logger.warning(message, task.name, shortened, len(prompts))
         counts = Counter(len(shots) for shots, _ in prompts)
         # The results' n-shot is what most prompts held, even if more examples were selected.
         task.config.num_fewshot = max(counts, key=lambda k: (counts[k], k))
@@ -100,16 +89,14 @@ class TaskEvaluation:
 
     def guard_requests(self, requests: list[Instance]) -> None:
         """Have a server's replies to these requests checked as they arrive."""
-        check_server_answers(evaluated_model(self.task.name), requests)
+        check_server_answers(current_model.evaluated_model(self.task.name), requests)
 
     def check_responses(self, requests: Sequence[Instance]) -> None:
         """Refuse failed or non-finite responses, before lm-eval computes a metric from them."""
         check_answered([response for request in requests for response in request.resps])
         if not self.task.generates:
-            by_doc = groupby(requests, key=lambda request: request.doc_id)
-            check_answers(
-                [[float(request.resps[0][0]) for request in group] for _, group in by_doc]
-            )
+            by_doc = (group for _, group in groupby(requests, key=lambda request: request.doc_id))
+            check_answers([[float(request.resps[0][0]) for request in group] for group in by_doc])
         self._warn_of_unequal_k()
 
     def calibrated_accuracy(self, doc: dict[str, Any], results: list[tuple[float, bool]]) -> float:
@@ -123,16 +110,13 @@ class TaskEvaluation:
         if self.explicit_k is not None and self.explicit_k < 0:
             raise UsageError(f"--num_fewshot must be 0 or more, not {self.explicit_k}.")
         k = check_options(task, options, self.explicit_k)
-        evaluated = evaluated_model(task.name)
+        evaluated = current_model.evaluated_model(task.name)
         lm = load_model(evaluated)
         model = identify(lm, task.config.metadata or {})
-        format = prompt_format(
-            lm,
-            settings.get("apply_chat_template", False),
-            settings.get("fewshot_as_multiturn", False),
-            settings.get("system_instruction"),
-        )
-        builder = PromptBuilder(task, lm, format, evaluated_arguments())
+        is_chat = settings.get("apply_chat_template", False)
+        is_multiturn = settings.get("fewshot_as_multiturn", False)
+        format = prompt_format(lm, is_chat, is_multiturn, settings.get("system_instruction"))
+        builder = PromptBuilder(task, lm, format, current_model.evaluated_arguments())
         if isinstance(evaluated, CachingLM):
             claim_cache(evaluated, builder, model)
         if k != 0 and not options.icl_scores:
@@ -141,7 +125,7 @@ class TaskEvaluation:
 
     def _warn_of_unequal_k(self) -> None:
         """Warn, once in a run, if versions of one task were given different numbers of examples."""
-        tasks = evaluated_tasks()
+        tasks = current_model.evaluated_tasks()
         evaluations = [getattr(task, "evaluation", None) for task in tasks.values()]
         ours = [evaluation for evaluation in evaluations if isinstance(evaluation, TaskEvaluation)]
         if not ours or self is not ours[0]:
@@ -153,8 +137,7 @@ class TaskEvaluation:
             if plain in tasks:
                 ks[plain] = tasks[plain].get_config("num_fewshot") or 0
             ks[evaluation.task.name] = evaluation.record["num_fewshot"]
-        unequal = [ks for ks in versions.values() if len(set(ks.values())) > 1]
-        if unequal:
+        if unequal := [ks for ks in versions.values() if len(set(ks.values())) > 1]:
             logger.warning(
                 "These tasks differ in k, so their figures do not show what selection gains: "
                 "%s%s. Compare with the `random` selector, and give one --num_fewshot for all.",

@@ -32,9 +32,7 @@ def explain_at_exit(problem: str) -> None:
 
     Nothing in such an lm-eval is patched, so it rejects our names as it would any unknown name.
     """
-    _replace_traceback(
-        lambda error: problem if _names_ours(error) or _comes_from_ours(error) else None
-    )
+    _replace_traceback(lambda error: problem if _is_about_us(error) else None)
 
 
 def _replace_traceback(message_for: Callable[[BaseException], str | None]) -> None:
@@ -43,20 +41,20 @@ def _replace_traceback(message_for: Callable[[BaseException], str | None]) -> No
         return
     previous = sys.excepthook
 
-    def report(
-        kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         with suppress(Exception):  # The program's own error must be shown whatever happens here.
             if message := message_for(error):
                 print(f"\nError: {message}", file=sys.stderr)
                 return
         previous(kind, error, trace)
 
-    sys.excepthook = report
+    sys.excepthook = hook
 
 
-def _names_ours(error: BaseException) -> bool:
-    """Whether it is lm-eval's error for an unknown name, and the name is one of ours."""
+def _is_about_us(error: BaseException) -> bool:
+    """Return whether our code raised the error, or lm-eval rejected one of our names with it."""
+    if _comes_from_ours(error):
+        return True
     if not isinstance(error, KeyError | ValueError):
         return False
     raised_in = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
@@ -73,11 +71,8 @@ def _is_our_task(name: str) -> bool:
     base, _, selector = name.rpartition("+")
     if base:
         return bool(fnmatch.filter(SELECTORS, selector))
-    return name.startswith(tag_name("paper_")) or any(
-        name in (tag_name(template), task_name(template, "*"))
-        or name in [task_name(template, selector) for selector in SELECTORS]
-        for template in _templates()
-    )
+    names = {task_name(template, end) for template in _templates() for end in ("*", *SELECTORS)}
+    return name.startswith(tag_name("paper_")) or name in (*names, *map(tag_name, _templates()))
 
 
 @cache

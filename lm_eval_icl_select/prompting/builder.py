@@ -42,8 +42,7 @@ def prompt_format(
 ) -> PromptFormat:
     if not apply_chat_template:
         return PromptFormat(system_instruction=system_instruction or None)
-    source = lm.chat_template(True)
-    if source is None:
+    if (source := lm.chat_template(True)) is None:
         raise UsageError(
             "This model's tokenizer has no chat template. Leave out --apply_chat_template."
         )
@@ -65,7 +64,7 @@ def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
         return row.relabelled(0) if task.shows_choices else row
 
     context = context_of(task, [masked(shot)], query, PromptFormat(), None)
-    requests = _prompt(task, query, context, 1, PromptFormat()).requests
+    requests = _requests(task, query, context, is_chat=False)
     # How the answer is generated is no part of the prompt.
     texts = [[one for one in request.args if isinstance(one, str)] for request in requests]
     if task.is_plus:  # Its few-shot templates may treat each row in its own way.
@@ -96,26 +95,17 @@ class PromptBuilder:
             prompt = self._render(shots[:count], query)
             if self.fits(prompt.requests):
                 return prompt
-        raise self._too_long(query)
+        raise self.too_long_error(query)
 
     def whole_example(self, row: Row) -> Prompt:
         """A request for the likelihood of the example itself, with no context or chat template."""
         text = self.task.as_shown(row)
         limit = self.backend.token_limit
         if limit is not None and self.backend.answer_length(text) >= limit:
-            raise self._too_long(row)
-        metadata = (self.task.name, 0, 1)
-        return Prompt([Instance("loglikelihood", row, ("", text), 0, metadata)], 0)
+            raise self.too_long_error(row)
+        return Prompt([Instance("loglikelihood", row, ("", text), 0, (self.task.name, 0, 1))], 0)
 
-    def check_test_rows(self, rows: Sequence[Row]) -> None:
-        """Raise for the first test row that does not fit the window even with no examples."""
-        if self.backend.token_limit is None:
-            return
-        for doc_id, row in enumerate(rows):
-            if not self.fits(self.render([], row)):
-                raise self._too_long(row, f"The test row with doc_id {doc_id}")
-
-    def _too_long(self, query: Row, name: str = "A row") -> WindowError:
+    def too_long_error(self, query: Row, name: str = "A row") -> WindowError:
         place = f" ({query[LOCATION_COLUMN]} of its file)" if LOCATION_COLUMN in query else ""
         return WindowError(
             f"{name} of {self.task.template.title}{place} does not fit the model's "
@@ -133,7 +123,8 @@ class PromptBuilder:
         else:
             chat = self.lm.apply_chat_template if self.format.chat_template else None
             context = context_of(self.task, shots, query, self.format, chat)
-        return _prompt(self.task, query, context, len(shots), self.format)
+        requests = _requests(self.task, query, context, self.format.chat_template is not None)
+        return Prompt(requests, len(shots), context, len(query.example.choices))
 
     @cached_property
     def _plain_contexts(self) -> PlainContexts:
@@ -141,20 +132,20 @@ class PromptBuilder:
 
     def fits(self, requests: Sequence[Instance]) -> bool:
         """Whether the backend takes the requests of one prompt without cutting any."""
-        backend, limit, (context, *arguments) = (
-            self.backend,
-            self.backend.token_limit,
-            requests[0].args,
-        )
+        backend, limit = self.backend, self.backend.token_limit
+        context, *arguments = requests[0].args
         if requests[0].request_type == "generate_until":
             if limit is None or not isinstance(context, str):
                 return True
             return len(backend.encode(context)) <= backend.generation_limit(arguments[0])
         if not isinstance(context, str):
             raise UsageError(NO_LOGLIKELIHOODS)
-        if limit is None:
-            return True
-        return all(len(backend.encode("".join(request.args))) <= limit for request in requests)
+        texts = ("".join(request.args) for request in requests)
+        return limit is None or all(len(backend.encode(text)) <= limit for text in texts)
+
+    def query_fits(self, query: Row) -> bool:
+        """Return whether the query fits the context window with no examples."""
+        return self.fits(self.render([], query))
 
     def tokenisation(self, texts: Iterable[str]) -> Tokenisation | None:
         """How the backend tokenises `texts`, and starts a prompt. None with no tokenizer."""
@@ -179,12 +170,8 @@ class PromptBuilder:
         return digest([list(self.backend.encode(text)) for text in texts])
 
 
-def _prompt(
-    task: FewShotTask, query: Row, context: Any, shots: int, format: PromptFormat
-) -> Prompt:
-    metadata, chat = (task.name, 0, task.config.repeats), format.chat_template is not None
-    made = task.lm_eval_task.construct_requests(
-        query, context, metadata=metadata, apply_chat_template=chat
+def _requests(task: FewShotTask, query: Row, context: Any, is_chat: bool) -> list[Instance]:
+    requests = task.lm_eval_task.construct_requests(
+        query, context, metadata=(task.name, 0, task.config.repeats), apply_chat_template=is_chat
     )
-    requests = made if isinstance(made, list) else [made]
-    return Prompt(requests, shots, context, len(query.example.choices))
+    return requests if isinstance(requests, list) else [requests]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.backends.requests import ask
@@ -64,7 +65,6 @@ def contextual_calibrators(
             for blank in content_free_rows(builder.task, [query])
         ]
         answers = iter(ask(builder.lm, requests))
-    calibrators = {
-        key: Calibrator.contextual([next(answers) for _ in CONTENT_FREE_INPUTS]) for key in distinct
-    }
+    count = len(CONTENT_FREE_INPUTS)
+    calibrators = {key: Calibrator.contextual(list(islice(answers, count))) for key in distinct}
     return [calibrators[key] for key in keys]

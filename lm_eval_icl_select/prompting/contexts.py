@@ -18,6 +18,8 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.rendering import columns_in
 from lm_eval_icl_select.prompting.task import FewShotTask
 
+Messages = list[dict[str, str]]
+
 
 class FixedSampler(ContextSampler):
     """Gives the examples that it was last told to."""
@@ -42,17 +44,18 @@ class PlainContexts:
         self._examples = ""
 
     def __call__(self, shots: Sequence[Row], query: Row) -> str:
-        instruction, question = self._parts(query)
-        return instruction + self.examples_in(shots, query) + question
+        return self.prefix(shots, query) + self._parts(query)[1]
 
-    def opening(self, shots: Sequence[Row], query: Row) -> str:
+    def prefix(self, shots: Sequence[Row], query: Row) -> str:
+        """Return the instruction followed by the examples."""
         return self._parts(query)[0] + self.examples_in(shots, query)
 
     def _parts(self, query: Row) -> tuple[str, str]:
-        task, key = self._task, ("parts", self._format.system_instruction)
+        task, system = self._task, self._format.system_instruction
+        key = ("parts", system)
         if key not in query.rendered:
             description = task.lm_eval_task.resolve_field(query, task.config.description) or ""
-            instruction = maybe_delimit(key[1], description, task.config.fewshot_delimiter)
+            instruction = maybe_delimit(system, description, task.config.fewshot_delimiter)
             query.rendered[key] = instruction, self._whole((), query).removeprefix(instruction)
         parts: tuple[str, str] = query.rendered[key]
         return parts
@@ -71,9 +74,7 @@ class PlainContexts:
         return str(made[0] if self._task.choices_are_contexts else made)
 
 
-def prefix_messages(
-    task: FewShotTask, shots: Sequence[Row], format: PromptFormat
-) -> list[dict[str, str]]:
+def prefix_messages(task: FewShotTask, shots: Sequence[Row], format: PromptFormat) -> Messages:
     """The instruction and the examples: all that comes before the question.
 
     In single-turn chat the examples are the start of one user message, which the question ends.
@@ -81,15 +82,13 @@ def prefix_messages(
     query = _any_question(task, shots)
     multiturn = format.model_copy(update={"fewshot_as_multiturn": True})
     made = context_of(task, shots, query, multiturn, lambda messages, **_: messages)
-    messages: list[dict[str, str]] = made[0] if task.choices_are_contexts else made
+    messages: Messages = made[0] if task.choices_are_contexts else made
     system = [message for message in messages if message["role"] == "system"]
     if is_single_turn(format):
         examples = PlainContexts(task, format).examples_in(shots, query)
-        turns = [{"role": "user", "content": examples}]
-    else:
-        question = max(index for index, turn in enumerate(messages) if turn["role"] == "user")
-        turns = messages[len(system) : question]
-    return system + turns
+        return [*system, {"role": "user", "content": examples}]
+    question = max(index for index, turn in enumerate(messages) if turn["role"] == "user")
+    return system + messages[len(system) : question]
 
 
 def is_single_turn(format: PromptFormat) -> bool:
@@ -98,7 +97,7 @@ def is_single_turn(format: PromptFormat) -> bool:
 
 def prefix_text(task: FewShotTask, shots: Sequence[Row], format: PromptFormat) -> str:
     """The same with no chat template."""
-    return PlainContexts(task, format).opening(shots, _any_question(task, shots))
+    return PlainContexts(task, format).prefix(shots, _any_question(task, shots))
 
 
 def has_fixed_prefix(task: FewShotTask) -> bool:
@@ -115,9 +114,9 @@ def prompt_prefix(
     if format.chat_template is None:
         return prefix_text(task, shots, format)
     messages = prefix_messages(task, shots, format)
-    if lm is not None and messages and messages[0]["role"] == "system":
-        with_system = shows_system_message(lm.apply_chat_template)
-        messages = messages if with_system else messages[1:]
+    has_system = bool(messages) and messages[0]["role"] == "system"
+    if has_system and lm is not None and not shows_system_message(lm.apply_chat_template):
+        messages = messages[1:]
     return json.dumps(messages, ensure_ascii=False, indent=1)
 
 

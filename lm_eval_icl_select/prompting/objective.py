@@ -8,6 +8,7 @@ from typing import Any
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.prompting.task_metric import qualified_name
 from lm_eval_icl_select.task_code.hashing import code_hash
 
 # A group sets these on its members without changing what they measure.
@@ -26,11 +27,8 @@ def objective_hash(
 ) -> str | None:
     """Changes with the metric's definition and with the generation settings."""
     identity = task.metric(metric or Metric.name, []).identity
-    return (
-        digest([identity, digest([generation or None, task.config.repeats])])
-        if task.is_plus
-        else None
-    )
+    generation_hash = digest([generation or None, task.config.repeats])
+    return digest([identity, generation_hash]) if task.is_plus else None
 
 
 def has_metric_code(task: FewShotTask) -> bool:
@@ -56,11 +54,7 @@ def _judging_config(task: FewShotTask) -> list[Any]:
 def config_hash(task: FewShotTask) -> str:
     """Differs between a task alone and in a group, if the group overrides any of its settings."""
     config = {key: value for key, value in task.given_config.items() if key not in _LABELLING_KEYS}
-
-    def name_of(value: Any) -> str:
-        return str(getattr(value, "__qualname__", type(value).__qualname__))
-
-    return digest([_with_text_keys(config), task.template.num_fewshot], name_of)
+    return digest([_with_text_keys(config), task.template.num_fewshot], qualified_name)
 
 
 def _with_text_keys(value: Any) -> Any:

@@ -40,10 +40,8 @@ class PaperTask(FewShotTask):
         try:
             template = PaperTemplate.model_validate(config.pop("icl", None))
         except ValidationError as error:
-            raise UsageError(
-                f"Correct the `icl` block in the YAML of {config['task']}. "
-                f"{describe_validation_error(error)}."
-            ) from None
+            fix = f"Correct the `icl` block in the YAML of {config['task']}."
+            raise UsageError(f"{fix} {describe_validation_error(error)}.") from None
         if config.get("output_type") != "multiple_choice":
             raise UsageError(f"Set `output_type: multiple_choice` for {config['task']}.")
         super().__init__(lm_eval_task, config, template, config["task"])
@@ -53,22 +51,19 @@ class PaperTask(FewShotTask):
         config, template = self.config, self.template
         if config.training_split is None:
             raise UsageError(f"Set training_split in the YAML of {self.name}.")
-        train = Documents(
-            [process_split(self.lm_eval_task.dataset[config.training_split], config.process_docs)]
-        )
+        raw_train = self.lm_eval_task.dataset[config.training_split]
+        train = Documents([process_split(raw_train, config.process_docs)])
         # lm-eval sets this only after it has asked for the test rows, which we must render first.
         self.lm_eval_task.features = train.column_names
         choices = tuple(config.doc_to_choice) if isinstance(config.doc_to_choice, list) else None
-        inputs = self._columns(config.doc_to_text) + self._columns(config.doc_to_choice)
+        inputs = sorted({*self._columns(config.doc_to_text), *self._columns(config.doc_to_choice)})
         labels = self._columns(config.doc_to_target) if choices else []
 
         def shows_missing_value(row: Row) -> bool:
             return self.question_shows_missing_value(row) or self.shot_shows_missing_value(row)
 
         def table(rows: Documents) -> SplitTable:
-            return SplitTable(
-                rows, sorted(set(inputs)), labels, self.to_example, shows_missing_value
-            )
+            return SplitTable(rows, inputs, labels, self.to_example, shows_missing_value)
 
         held_out = Documents([self._evaluated.rows])
         splits = PaperSplits(
@@ -80,9 +75,8 @@ class PaperTask(FewShotTask):
             sizes=Sizes(template.pool, template.dev),
             labels=choices,
         )
-        return share_splits(
-            splits, config, template.model_dump(exclude={"selector"}), [train, held_out]
-        )
+        settings = template.model_dump(exclude={"selector"})
+        return share_splits(splits, config, settings, [train, held_out])
 
     @cached_property
     def test_docs(self) -> datasets.Dataset:

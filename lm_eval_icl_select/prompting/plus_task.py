@@ -78,9 +78,8 @@ class PlusTask(FewShotTask):
             return SplitTable(rows, self._input_columns(rows), (), render, is_unfit)
 
         pool = table(shots, self.to_example if can_ask else self.to_shot, unfit_for_pool)
-        dev_table = None
-        if dev is not None:
-            dev_table = table(dev, self.to_example, self.question_shows_missing_value)
+        is_unfit_query = self.question_shows_missing_value
+        dev_table = None if dev is None else table(dev, self.to_example, is_unfit_query)
         splits = TaskSplits(
             self.template.title,
             self.template.num_fewshot,
@@ -92,12 +91,8 @@ class PlusTask(FewShotTask):
             has_choices=self.config.doc_to_choice is not None,
         )
         sources = [source for source in (shots, dev, test) if source is not None]
-        return share_splits(
-            splits,
-            self.config,
-            [self.template.name, self.template.num_fewshot, self.options.icl_unlabelled],
-            sources,
-        )
+        settings = [self.template.name, self.template.num_fewshot, self.options.icl_unlabelled]
+        return share_splits(splits, self.config, settings, sources)
 
     @property
     def test_docs(self) -> datasets.Dataset:
@@ -132,22 +127,19 @@ class PlusTask(FewShotTask):
         rows = self._evaluated.rows
         if not self._set_aside:
             return rows
-        return rows.select(sorted(set(range(len(rows))) - {*self._set_aside}))
+        return rows.select(sorted(set(range(len(rows))) - set(self._set_aside)))
 
     @cached_property
     def _spare_splits(self) -> list[str]:
+        """The names of the splits, other than the evaluated one, that may supply rows."""
+        config, dataset = self.config, self.lm_eval_task.dataset
+
         def spare(*names: str | None) -> list[str]:
             others = (name for name in dict.fromkeys(names) if name != self._evaluated_split)
-            return [
-                name for name in others if name and len(self.lm_eval_task.dataset.get(name, ()))
-            ]
+            return [name for name in others if name and len(dataset.get(name, ()))]
 
-        config = self.config
         named = spare(self.fewshot_config.split, config.training_split, config.validation_split)
-        is_enough = (
-            sum(len(self.lm_eval_task.dataset[name]) for name in named)
-            >= DEFAULT_POOL + DEFAULT_DEV
-        )
+        is_enough = sum(len(dataset[name]) for name in named) >= DEFAULT_POOL + DEFAULT_DEV
         return named if is_enough else spare(*named, *_USUAL_SPARE_SPLITS)
 
     @cached_property
@@ -174,15 +166,15 @@ class PlusTask(FewShotTask):
             with default_seeds():
                 samples = shots.samples() if callable(shots.samples) else shots.samples
             return Documents([list(samples)]), dev
-        if shots.split in self._spare_splits and (
-            self._has_own_processing or self._few_shot_only_templates
-        ):
-            # Only that split is known to hold what they need, such as worked solutions.
-            return _joined(self._processed([shots.split], shots.process_docs, self.to_shot)), dev
-        if self._has_own_processing and self._spare_splits:
-            parts = self._processed(self._spare_splits, shots.process_docs, self.to_shot)
-            return _joined(parts), dev
-        return dev, dev
+        is_special = self._has_own_processing or self._few_shot_only_templates
+        if shots.split in self._spare_splits and is_special:
+            # Only that split is known to hold what the examples need, such as worked solutions.
+            names = [shots.split]
+        elif self._has_own_processing and self._spare_splits:
+            names = self._spare_splits
+        else:
+            return dev, dev
+        return _joined(self._processed(names, shots.process_docs, self.to_shot)), dev
 
     def _processed(
         self, names: Sequence[str], process: ProcessDocs | None, render: Render
@@ -211,20 +203,18 @@ class PlusTask(FewShotTask):
         return usable
 
     def _why_unusable(self, part: datasets.Dataset, render: Render) -> str | None:
-        tested = self._evaluated.rows.features
+        """Return why the template cannot use this split, or None if it can."""
         for column in columns_in(self.config.doc_to_target, part.column_names):
-            names = [
-                getattr(features.get(column), "names", None) for features in (part.features, tested)
-            ]
-            if all(names) and names[0] != names[1]:
+            classes = getattr(part.features.get(column), "names", None)
+            test_classes = getattr(self._evaluated.rows.features.get(column), "names", None)
+            if classes and test_classes and classes != test_classes:
                 return f"its column {column} numbers the classes differently"
         for index in range(0, len(part), len(part) // _ROWS_TRIED + 1):
             with suppress(UsageError):
                 if render(part[index]).label is not None or self.options.icl_unlabelled:
                     return None
-        return (
-            f"the template finds no question and answer in its columns, {', '.join(part.features)}"
-        )
+        columns = ", ".join(part.features)
+        return f"the template finds no question and answer in its columns, {columns}"
 
     def _lacks_value(self, doc: dict[str, Any]) -> bool:
         lacks_answer = shows_missing_value(doc, self.config.doc_to_target)
@@ -237,21 +227,15 @@ class PlusTask(FewShotTask):
 
     @property
     def _few_shot_only_templates(self) -> list[object]:
-        pairs = (
-            (getattr(self.fewshot_config, key), getattr(self.config, key)) for key in _TEMPLATES
-        )
-        return [shown for shown, asked in pairs if shown != asked]
+        shots, config = self.fewshot_config, self.config
+        pairs = ((getattr(shots, key), getattr(config, key)) for key in _TEMPLATES)
+        return [for_shots for for_shots, for_queries in pairs if for_shots != for_queries]
 
     def _input_columns(self, rows: Documents) -> list[str]:
         """The columns that a row's key is hashed from."""
         config, available = self.config, rows.column_names
-        templates = [
-            config.doc_to_text,
-            config.doc_to_choice,
-            config.description,
-            config.gen_prefix,
-        ]
-        templates += self._few_shot_only_templates
+        templates = [config.doc_to_text, config.doc_to_choice, config.description]
+        templates += [config.gen_prefix, *self._few_shot_only_templates]
         read = {name for template in templates for name in columns_in(template, available)}
         return sorted(read.intersection(available) or available)
 

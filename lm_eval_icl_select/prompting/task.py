@@ -155,9 +155,8 @@ class FewShotTask(ABC):
 
         On unlabelled data, `random` must draw from all rows, and not only those labelled since.
         """
-        if self.splits.allows_unlabelled and not self.selector.score:
-            return False
-        return self.selector.reads_labels
+        uses_all_rows = self.splits.allows_unlabelled and not self.selector.score
+        return self.selector.reads_labels and not uses_all_rows
 
     def metric(self, name: str | None, rows: Sequence[Row]) -> Metric:
         """The metric of that name, or the task's default, for answers about `rows`."""
@@ -197,9 +196,8 @@ class FewShotTask(ABC):
     def question_shows_missing_value(self, doc: dict[str, Any]) -> bool:
         """Whether the row, asked as a question, would print a missing value as "None"."""
         config = self.config
-        return shows_missing_value(
-            doc, config.description, config.doc_to_text, config.doc_to_choice, config.gen_prefix
-        )
+        templates = config.description, config.doc_to_text, config.doc_to_choice, config.gen_prefix
+        return shows_missing_value(doc, *templates)
 
     def shot_shows_missing_value(self, doc: dict[str, Any]) -> bool:
         """Whether the row, shown as an example, would. A missing label only makes it unlabelled."""
@@ -244,16 +242,11 @@ class FewShotTask(ABC):
             """What lm-eval's `fewshot_docs` does, before the evaluated split is processed."""
             split, process = shots.split, shots.process_docs
             if split is None and shots.samples is None:
-                split, process = (
-                    config.training_split or config.validation_split,
-                    config.process_docs,
-                )
+                split = config.training_split or config.validation_split
+                process = config.process_docs
             # For the same split and function, lm-eval then tests the cached result of this call.
-            if (
-                split
-                and process
-                and (split, process) != (self._evaluated_split, config.process_docs)
-            ):
+            is_evaluated = (split, process) == (self._evaluated_split, config.process_docs)
+            if split and process and not is_evaluated:
                 process(self.lm_eval_task.dataset[split])
 
         rows = self.lm_eval_task.dataset[self._evaluated_split]
@@ -270,7 +263,8 @@ class FewShotTask(ABC):
             if templates.doc_to_choice is None:
                 return Example(text, (target,), 0 if target.strip() else None)
             choices = self.lm_eval_task.doc_to_choice(doc, templates.doc_to_choice)
-            if not (isinstance(choices, list | tuple) and all(isinstance(x, str) for x in choices)):
+            is_list = isinstance(choices, list | tuple)
+            if not (is_list and all(isinstance(choice, str) for choice in choices)):
                 raise ValueError(f"doc_to_choice gives {choices!r:.80}, not a list of texts")
         except Exception as error:  # A template may be anyone's function.
             raise RowError(

@@ -102,10 +102,9 @@ class TaskMetric(Metric):
         """The figures whose largest is the metric's prediction."""
         choices, values = self.queries[query].choices, [one[0][0] for one in responses]
         if self.key == "acc_mutual_info":
-            return [
-                value - bare for value, bare in zip(values, values[len(choices) :], strict=False)
-            ]
-        lengths = {"acc_norm": map(len, choices), "acc_bytes": (len(x.encode()) for x in choices)}
+            unconditional = values[len(choices) :]
+            return [value - base for value, base in zip(values, unconditional, strict=False)]
+        lengths = {"acc_norm": map(len, choices), "acc_bytes": map(len, map(str.encode, choices))}
         divisors = lengths.get(self.key, [1] * len(choices))
         return [value / max(divisor, 1) for value, divisor in zip(values, divisors, strict=False)]
 
@@ -130,7 +129,12 @@ def _as_source(value: Any) -> object:
     try:
         return inspect.getsource(value)
     except (TypeError, OSError):
-        return getattr(value, "__qualname__", type(value).__qualname__)
+        return qualified_name(value)
+
+
+def qualified_name(value: Any) -> str:
+    """Return the name of a function or a class, or else the name of the value's type."""
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
 def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Metric:
@@ -143,12 +147,11 @@ def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Met
     key, _, filter = (name or next(iter(keys), "")).partition(",")
     has_functions = any(callable(one["metric"]) for one in task.config.metric_list or ())
     if not (key in keys or has_functions) or (filter and filter not in pipelines):
-        known = ", ".join([*keys, *[Probability.name] * has_one_answer])
-        filters = f" A filter may follow a comma: {', '.join(pipelines)}." * (len(pipelines) > 1)
-        raise UsageError(
-            f"{task.name} has no metric {name or 'at all'!r}. Give --metric one of {known}."
-            f"{filters}"
-        )
+        known = ", ".join([*keys, Probability.name] if has_one_answer else keys)
+        fix = f"Give --metric one of {known}."
+        if len(pipelines) > 1:
+            fix += f" A filter may follow a comma: {', '.join(pipelines)}."
+        raise UsageError(f"{task.name} has no metric {name or 'at all'!r}. {fix}")
     if key == "bypass":
         raise UsageError(f"{task.name} only collects outputs. Give it a metric to select by.")
     pipeline = pipelines[filter or next(iter(pipelines))]

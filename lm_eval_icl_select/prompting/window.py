@@ -3,39 +3,30 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import cycle, islice
 from random import Random
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.specs import rows_after_limit
-from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.data.splits import DrawnRows, Splits
 from lm_eval_icl_select.errors import WindowError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 
 _SAMPLED_PROMPTS = 200
 _ALLOWED_TOO_LONG = 10  # 5%
-# Remembered, since a comparison asks again for each selector and seed.
-_FITTING: WeakKeyDictionary[Splits, dict[object, int]] = WeakKeyDictionary()
+_CACHE: WeakKeyDictionary[Splits, dict[object, Any]] = WeakKeyDictionary()
+T = TypeVar("T")
 
 
 def resolve_num_fewshot(builder: PromptBuilder, explicit: int | None, default: int) -> int:
     """An explicit k must fit. The default gives way to the largest k that does."""
     wanted = default if explicit is None else explicit
-    splits = builder.task.splits
-    known = _FITTING.setdefault(splits, {})
-    key = (
-        builder.tokenizer_hash(splits.test[:20]),
-        builder.format,
-        builder.backend.token_limit,
-        wanted,
-    )
-    if key not in known:
-        known[key] = _largest_fitting(builder, wanted)
-    largest = known[key]
+    largest = _cached(_largest_fitting, builder, wanted)
     if largest == wanted:
         return wanted
     task, window = builder.task.name, builder.lm.max_length
@@ -54,39 +45,42 @@ def resolve_num_fewshot(builder: PromptBuilder, explicit: int | None, default: i
 
 
 def check_test_rows(builder: PromptBuilder, limit: float | None) -> None:
-    """Refuse a test row that is too long before any scoring is paid for."""
+    """Raise for a test row that is too long by itself, before any scoring is paid for."""
+    if builder.backend.token_limit is not None:
+        _cached(_check_test_rows, builder, limit)
+
+
+def _check_test_rows(builder: PromptBuilder, limit: float | None) -> None:
     test = builder.task.splits.test
-    known = _FITTING.setdefault(builder.task.splits, {})
-    key = (
-        builder.tokenizer_hash(test[:20]),
-        builder.format,
-        builder.backend.token_limit,
-        "test",
-        limit,
-    )
-    if key not in known:
-        builder.check_test_rows(test[: rows_after_limit(limit, len(test))])
-        known[key] = 0
+    for doc_id, row in enumerate(test[: rows_after_limit(limit, len(test))]):
+        if not builder.query_fits(row):
+            raise builder.too_long_error(row, f"The test row with doc_id {doc_id}")
+
+
+def _cached(function: Callable[[PromptBuilder, Any], T], builder: PromptBuilder, value: Any) -> T:
+    """Return `function(builder, value)`, cached because `compare` asks for it many times."""
+    tokenizer = builder.tokenizer_hash(builder.task.splits.test[:20])
+    key = (function, value, tokenizer, builder.format, builder.backend.token_limit)
+    results: dict[object, T] = _CACHE.setdefault(builder.task.splits, {})
+    if key not in results:
+        results[key] = function(builder, value)
+    return results[key]
 
 
 def draw_rows(
     builder: PromptBuilder, pool: int, dev: int, seed: int, stratified: bool
 ) -> DrawnRows:
     """A task's own splits may hold a row that is too long by itself. It is left out."""
-    task = builder.task
+    task, fits = builder.task, builder.query_fits
     rows = task.splits.draw(pool, dev, seed, stratified)
     if not (task.is_plus and builder.backend.token_limit):
         return rows
 
-    def fits(row: Row) -> bool:
-        return builder.fits(builder.render([], row))
-
     kept = [row for row in rows.pool if not task.splits.pool_can_be_queries or fits(row)]
     fitting = replace(rows, pool=kept or rows.pool, dev=[*filter(fits, rows.dev)] or rows.dev)
+    title = task.template.title
     if lost := len(rows.pool) + len(rows.dev) - len(fitting.pool) - len(fitting.dev):
-        logger.warning(
-            "%s: left out %d rows that do not fit the window.", task.template.title, lost
-        )
+        logger.warning("%s: left out %d rows that do not fit the context window.", title, lost)
     return fitting
 
 
@@ -109,16 +103,12 @@ def _largest_fitting(builder: PromptBuilder, ceiling: int) -> int:
     if builder.backend.token_limit is None or ceiling == 0:
         return ceiling
     splits = builder.task.splits
-    rows = draw_rows(
-        builder, *splits.sizes, DEFAULT_SCORE_SEED, stratified=not splits.allows_unlabelled
-    )
+    rows = draw_rows(builder, *splits.sizes, DEFAULT_SCORE_SEED, not splits.allows_unlabelled)
     queries = rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test)
     pool = [row.relabelled(0) if row.example.label is None else row for row in rows.pool]
     random = Random(0)
-    samples = [
-        (random.sample(pool, len(pool)), query)
-        for query in islice(cycle(queries), _SAMPLED_PROMPTS)
-    ]
+    sampled_queries = islice(cycle(queries), _SAMPLED_PROMPTS)
+    samples = [(random.sample(pool, len(pool)), query) for query in sampled_queries]
 
     def too_many(k: int) -> bool:
         prompts = (builder.render(list(islice(cycle(pool), k)), query) for pool, query in samples)

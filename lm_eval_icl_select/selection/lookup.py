@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -76,8 +76,9 @@ class ScoreLookup:
             return made.part_of != group and made.task_config not in (None, config_hash(task))
 
         files = Store(self.options.icl_dir).score_files(task.name, self.model)
-        own = [f for f in files if f.scores.identity.same_as(self.model) and self.accepts(f.scores)]
-        return at_k_first(sorted(own, key=has_other_overrides), self.explicit_k)
+        files = [file for file in files if file.scores.identity.same_as(self.model)]
+        files = [file for file in files if self.accepts(file.scores)]
+        return at_k_first(sorted(files, key=has_other_overrides), self.explicit_k)
 
     def in_use(self) -> StoredScores | None:
         """The first file that suits the evaluation, at the k asked for if there is one."""
@@ -95,40 +96,37 @@ class ScoreLookup:
     def rows(self, stored: StoredScores) -> dict[str, Row]:
         """The row of each example in the file, by id, as long as none of them has changed."""
         scores, task = stored.scores, self.builder.task
-        reads_labels = task.draws_by_label
-
-        def still_there(found: Mapping[str, list[Row]], key: str, answer: str | None) -> Row:
-            rows = found.get(key, [])
-            row = next((row for row in rows if row.example.answer == answer), None)
-            if rows and not reads_labels:
-                row = row if row and answer is not None else rows[0]
-            if not rows:
-                refuse("other data: a row that it was measured on is gone or changed")
-            if row is None and task.has_choices and answer not in rows[0].example.choices:
-                refuse(f"another template: {answer!r} is no longer a choice")
-            if row is None:
-                refuse(f"other data: the label of {rows[0].example.text[:60]!r} has changed")
-            if task.splits.is_in_test_set(row):
-                refuse(
-                    f"other data: {row.example.text[:60]!r} is a test row, or a near copy of one"
-                )
-            return row
 
         def refuse(cause: str) -> NoReturn:
-            self.refuse(f"{stored.path} was made for {cause}.", like=scores)
-
-        found = task.splits.find_in_pool_split([example.row for example in scores.examples])
-        rows = {one.id: still_there(found, one.row, one.answer) for one in scores.examples}
-        reworded = any(row.example.id != id for id, row in rows.items())
-        if reworded or template_hash(task, list(rows.values())) != scores.template:
-            refuse(f"another template: the prompts of {task.name} now read differently")
-        if edited := [one.id for one in scores.examples if one.text != rows[one.id].example.text]:
-            refuse(f"other data: the text of {edited[0]} was edited there. Edit the data instead")
-        if cause := other_objective(task, scores.made):
             self.refuse(f"{stored.path} was made {cause}.", like=scores)
-        found = task.splits.find_in_dev_split(list(scores.dev_rows))
+
+        def current_row(matches: Sequence[Row], answer: str | None) -> Row:
+            if not matches:
+                refuse("for other data: a row that it was measured on is gone or changed")
+            row = next((row for row in matches if row.example.answer == answer), None)
+            if not task.draws_by_label and (not row or answer is None):
+                row = matches[0]
+            text = repr((row or matches[0]).example.text[:60])
+            if row is None and task.has_choices and answer not in matches[0].example.choices:
+                refuse(f"for another template: {answer!r} is no longer a choice")
+            if row is None:
+                refuse(f"for other data: the label of {text} has changed")
+            if task.splits.is_in_test_set(row):
+                refuse(f"for other data: {text} is a test row, or a near copy of one")
+            return row
+
+        pool = task.splits.find_in_pool_split([example.row for example in scores.examples])
+        rows = {old.id: current_row(pool.get(old.row, []), old.answer) for old in scores.examples}
+        is_reworded = any(row.example.id != id for id, row in rows.items())
+        if is_reworded or template_hash(task, list(rows.values())) != scores.template:
+            refuse(f"for another template: the prompts of {task.name} now read differently")
+        if ids := [old.id for old in scores.examples if old.text != rows[old.id].example.text]:
+            refuse(f"for other data: the text of {ids[0]} was edited there. Edit the data instead")
+        if cause := other_objective(task, scores.made):
+            refuse(cause)
+        dev = task.splits.find_in_dev_split(list(scores.dev_rows))
         for key, answer in scores.dev_rows.items():
-            still_there(found, key, answer)
+            current_row(dev.get(key, []), answer)
         return rows
 
     def refuse(self, cause: str, like: ScoreFile | None, **changes: object) -> NoReturn:
@@ -144,9 +142,8 @@ class ScoreLookup:
                 f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
             )
         # Another model's file was never going to describe this one, whatever its chat template.
-        if scores.identity.may_be_same_as(self.model) and (
-            cause := other_format(self.builder, scores)
-        ):
+        cause = other_format(self.builder, scores)
+        if cause and scores.identity.may_be_same_as(self.model):
             self.refuse(f"{stored.path} was made {cause}.", like=scores)
         return stored
 
@@ -159,14 +156,10 @@ class ScoreLookup:
         """A file of a selector that shares this one's runs: at its settings, scoring is free."""
         template = self.builder.task.template
         needs = set(SELECTORS[template.selector].needs)
-        files = (
-            stored.scores
-            for name in SELECTORS
-            if needs & set(SELECTORS[name].needs)
-            for stored in store.score_files(
-                task_name(template.name, name), self.model, skip_damaged=True
-            )
-        )
-        return next(
-            (scores for scores in files if scores.identity.may_be_same_as(self.model)), None
-        )
+        for name, selector in SELECTORS.items():
+            if needs.intersection(selector.needs):
+                sibling = task_name(template.name, name)
+                for file in store.score_files(sibling, self.model, skip_damaged=True):
+                    if file.scores.identity.may_be_same_as(self.model):
+                        return file.scores
+        return None

@@ -29,9 +29,7 @@ def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
 
 def other_objective(task: FewShotTask, made: Provenance) -> str | None:
     """Whether the task itself has changed, whatever `--gen_kwargs` either command had."""
-    if (
-        made.objective is None or "bypass" in task.lm_eval_task.aggregation()
-    ):  # As with --predict_only.
+    if made.objective is None or _is_predict_only(task):
         return None
     if not has_metric(task, made.metric):
         return f"for the metric {made.metric or 'acc'}, which {task.name} does not have here"
@@ -51,20 +49,19 @@ def has_metric(task: FewShotTask, name: str | None) -> bool:
     return True
 
 
+def _is_predict_only(task: FewShotTask) -> bool:
+    return "bypass" in task.lm_eval_task.aggregation()
+
+
 def _other_generation(task: FewShotTask, made: Provenance) -> str | None:
     if made.objective is None:
         return None
     ours, theirs = task.config.generation_kwargs or {}, task.generation_with(made.gen_kwargs)
-    if "bypass" not in task.lm_eval_task.aggregation() and made.objective == objective_hash(
-        task, made.metric, ours
-    ):
+    if not _is_predict_only(task) and made.objective == objective_hash(task, made.metric, ours):
         return None
-    differences = [
-        f"{name} was {theirs.get(name)!r} and is now {ours.get(name)!r}"
-        for name in {**ours, **theirs}
-        if ours.get(name) != theirs.get(name)
-    ]
-    return f"with other --gen_kwargs: {', '.join(differences)}" if differences else None
+    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+    changes = (f"{name} was {theirs.get(name)!r} and is now {ours.get(name)!r}" for name in names)
+    return f"with other --gen_kwargs: {', '.join(changes)}" if names else None
 
 
 def _other_model_settings(builder: PromptBuilder, made: Provenance) -> str | None:
@@ -77,9 +74,8 @@ def _other_model_settings(builder: PromptBuilder, made: Provenance) -> str | Non
 
 
 def _other_tokenisation(builder: PromptBuilder, scores: ScoreFile) -> str | None:
-    theirs = scores.made.tokenisation
-    ours = theirs and builder.tokenisation(example.text for example in scores.examples)
-    if theirs is None or ours is None:
+    theirs, texts = scores.made.tokenisation, (example.text for example in scores.examples)
+    if theirs is None or (ours := builder.tokenisation(texts)) is None:
         return None
     if ours.texts != theirs.texts:
         return "with another tokenisation: check tokenizer and add_bos_token in --model_args"

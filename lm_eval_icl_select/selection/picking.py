@@ -19,16 +19,14 @@ def ranked(
     examples: Sequence[ScoredExample], highest_first: bool, ordered_set: Sequence[str] | None = None
 ) -> list[ScoredExample]:
     """In picking order: any `ordered_set`, then by score with ties by id, then the unscored."""
-    sign, first = -1 if highest_first else 1, {id: at for at, id in enumerate(ordered_set or ())}
-    return sorted(
-        examples,
-        key=lambda one: (
-            first.get(one.id, len(first)),
-            one.score is None,
-            sign * (one.score or 0),
-            one.id,
-        ),
-    )
+    sign = -1 if highest_first else 1
+    positions = {id: position for position, id in enumerate(ordered_set or ())}
+
+    def sort_key(example: ScoredExample) -> tuple[int, bool, float, str]:
+        position = positions.get(example.id, len(positions))
+        return position, example.score is None, sign * (example.score or 0), example.id
+
+    return sorted(examples, key=sort_key)
 
 
 def random_ranking(pool: Sequence[Example], k: int, seed: int) -> list[Example]:
@@ -63,7 +61,7 @@ def take_pattern(ranking: Sequence[Example], pattern: Sequence[str]) -> list[Exa
     """For each place, the best example left with that label."""
     left, taken = list(ranking), []
     for label in as_labels(pattern, ranking[0].choices):
-        example = next((one for one in left if one.answer == label), None)
+        example = next((example for example in left if example.answer == label), None)
         if example is None:
             raise UsageError(
                 f"icl_labels asks for more examples of {label} than can be picked. Change the "
@@ -75,11 +73,7 @@ def take_pattern(ranking: Sequence[Example], pattern: Sequence[str]) -> list[Exa
 
 
 def shuffled(items: Sequence[T], seed: int) -> list[T]:
+    """Return a copy of the items in a seeded random order."""
     result = list(items)
     Random(seed).shuffle(result)
     return result
-
-
-def random_label(example: Example, seed: int) -> int:
-    """Any of its choices, the right one included."""
-    return Random(f"label {seed} {example.id}").randrange(len(example.choices))

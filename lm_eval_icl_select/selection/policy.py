@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from random import Random
 from typing import Any
 
 from tqdm import tqdm
@@ -18,13 +19,7 @@ from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import draw_rows, report_reduction, resolve_num_fewshot
-from lm_eval_icl_select.selection import picking
-from lm_eval_icl_select.selection.advice import (
-    how_to_fill_prompts,
-    how_to_get_dev_rows,
-    largest_pool,
-    smallest_pool,
-)
+from lm_eval_icl_select.selection import advice, picking
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.order_probing import best_orders
 from lm_eval_icl_select.selectors.base import FixedShots, ShotPolicy
@@ -62,19 +57,19 @@ class Selection:
         return [self.pool[example.id] for example in examples]
 
     def record(self) -> dict[str, Any]:
-        """What lm-eval's results keep about the selection."""
+        """Return what lm-eval's results keep about the selection."""
         source = self.source
         return {
             "example_ids": [row.example.id for row in self.shots],
             "example_answers": [row.example.answer for row in self.shots],
-            "score_file": source and str(source.path),
-            "score_file_sha256": source and source.sha256,
-            "scored_model": source and str(source.scores.identity),
+            "score_file": str(source.path) if source else None,
+            "score_file_sha256": source.sha256 if source else None,
+            "scored_model": str(source.scores.identity) if source else None,
             "repeats_of_test_left_out": self.repeats_of_test,
-            "scored_num_fewshot": source and source.scores.num_fewshot,
-            "scored_pool": source and source.scores.made.pool,
-            "scored_dev": source and source.scores.made.dev,
-            "scored_tokens": source and source.scores.made.tokens,
+            "scored_num_fewshot": source.scores.num_fewshot if source else None,
+            "scored_pool": source.scores.made.pool if source else None,
+            "scored_dev": source.scores.made.dev if source else None,
+            "scored_tokens": source.scores.made.tokens if source else None,
         }
 
 
@@ -126,27 +121,20 @@ def select_from(
     lookup: ScoreLookup, stored: StoredScores | None, seed: int, needs_labels: bool = True
 ) -> Selection:
     """Select by the scores in `stored`. Only a selector that needs no scores may have None."""
-    task, scores = lookup.builder.task, stored.scores if stored else None
+    builder, task = lookup.builder, lookup.builder.task
+    scores = stored.scores if stored else None
     if stored:
-        rows, repeats = lookup.rows(stored), stored.scores.made.repeats_of_test
-        logger.info(
-            "%s: using %s (%s)",
-            task.name,
-            stored.path,
-            stored.scores.summary,
-            extra={"for_lm_eval": True},
-        )
+        rows, duplicates = lookup.rows(stored), stored.scores.made.repeats_of_test
+        details = task.name, stored.path, stored.scores.summary
+        logger.info("%s: using %s (%s)", *details, extra={"for_lm_eval": True})
     else:
-        drawn = draw_rows(
-            lookup.builder, task.splits.sizes.pool, 0, DEFAULT_SCORE_SEED, task.draws_by_label
-        )
-        rows, repeats = {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
+        pool_size = task.splits.sizes.pool
+        drawn = draw_rows(builder, pool_size, 0, DEFAULT_SCORE_SEED, task.draws_by_label)
+        rows, duplicates = {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
 
-    k = resolve_num_fewshot(
-        lookup.builder, lookup.explicit_k, (scores or task.template).num_fewshot
-    )
+    k = resolve_num_fewshot(builder, lookup.explicit_k, (scores or task.template).num_fewshot)
     if scores:
-        _report(lookup, scores, k)
+        _log_caveats(lookup, scores, k)
     if task.selector.policy:
         ranking = _ranking(lookup, scores, rows, k, seed)
         labelled = [example for example in ranking if example.label is not None]
@@ -155,9 +143,9 @@ def select_from(
     else:
         usable = pick_shots(lookup, scores, rows, k, seed, needs_labels)
         if lookup.options.icl_order == "probe":
-            usable = _best_order(lookup.builder, usable, seed, probe_rows(task, scores, rows))
+            usable = _best_order(builder, usable, seed, probe_rows(task, scores, rows))
         policy = FixedShots([row.example for row in usable])
-    return Selection(task, policy, k, {row.example.id: row for row in usable}, stored, repeats)
+    return Selection(task, policy, k, {row.example.id: row for row in usable}, stored, duplicates)
 
 
 def pick_shots(
@@ -177,7 +165,12 @@ def pick_shots(
 
 
 def with_random_labels(shots: Sequence[Row], seed: int) -> list[Row]:
-    return [row.relabelled(picking.random_label(row.example, seed)) for row in shots]
+    """Return the rows, each labelled with a random choice, which may be the correct one."""
+
+    def random_label(example: Example) -> int:
+        return Random(f"label {seed} {example.id}").randrange(len(example.choices))
+
+    return [row.relabelled(random_label(row.example)) for row in shots]
 
 
 def _with_labels(lookup: ScoreLookup, shots: list[Row], seed: int) -> list[Row]:
@@ -198,22 +191,21 @@ def probe_rows(task: FewShotTask, scores: ScoreFile | None, rows: Mapping[str, R
     score_seed = scores.made.score_seed if scores else DEFAULT_SCORE_SEED
     if probes := task.splits.draw_dev(size, score_seed, list(rows.values())):
         return probes
-    raise UsageError(f"{task.name} has no dev rows to probe on. {how_to_get_dev_rows(task)}")
+    raise UsageError(f"{task.name} has no dev rows to probe on. {advice.how_to_get_dev_rows(task)}")
 
 
 def require_labels(task: FewShotTask, shots: Sequence[Row]) -> None:
-    if bare := [row for row in shots if row.example.label is None]:
-        rows = "".join(f"\n  {describe(row)}" for row in bare)
+    lines = ""
+    for row in shots:
+        if row.example.label is None:
+            # Rows from a file that `icl-select init` read know where they are in it.
+            location = f"{row[LOCATION_COLUMN]}: " if LOCATION_COLUMN in row else ""
+            lines += f"\n  {location}{row.example.text[:120]!r}"
+    if lines:
         raise UsageError(
             f"{task.name} picked rows that have no label yet. Fill in their labels and run "
-            f"the same command again. There is no need to score again.{rows}"
+            f"the same command again. There is no need to score again.{lines}"
         )
-
-
-def describe(row: Row) -> str:
-    """Enough to find the row. Those of a file read by `icl-select init` know their place."""
-    text = repr(row.example.text[:120])
-    return f"{row[LOCATION_COLUMN]}: {text}" if LOCATION_COLUMN in row else text
 
 
 def _ranking(
@@ -227,18 +219,15 @@ def _ranking(
             pool = [replace(example, label=None) for example in pool]
         return [rows[one.id].example for one in picking.random_ranking(pool, k, seed)]
     if scores.ordered_set and len(scores.ordered_set) != k:
-        lookup.refuse(
-            f"{scores.task} is one whole prompt of {len(scores.ordered_set)} examples, so it says "
-            f"nothing about prompts of {k}.",
-            like=scores,
-            num_fewshot=k,
-            subsets=None,
-            **_larger_pool(lookup, scores.made.pool, k),
-        )
+        size = len(scores.ordered_set)
+        cause = f"is one whole prompt of {size} examples, so it says nothing about prompts of {k}."
+        flags = _flags_for_k(lookup.builder.task, scores.made.pool, k)
+        lookup.refuse(f"{scores.task} {cause}", like=scores, num_fewshot=k, **flags)
     order = picking.ranked(scores.examples, selector.highest_first, scores.ordered_set)
-    usable = [one for one in order if one.score is not None or one.id in (scores.ordered_set or ())]
+    in_set = scores.ordered_set or ()
+    usable = [example for example in order if example.score is not None or example.id in in_set]
     _require(lookup, scores, k, len(usable))
-    return [rows[one.id].example for one in usable]
+    return [rows[example.id].example for example in usable]
 
 
 def _pick(lookup: ScoreLookup, ranking: list[Example], k: int, seed: int) -> list[Example]:
@@ -250,26 +239,21 @@ def _pick(lookup: ScoreLookup, ranking: list[Example], k: int, seed: int) -> lis
         counts = Counter(example.answer for example in picked)
         if max(counts.values()) > 1 + min(counts[label] for label in picked[0].choices):
             logger.warning("%s: some labels have too few examples to balance.", task.name)
-    selector = task.selector
-    return (
-        picking.shuffled(picked, seed)
-        if selector.score and options.shuffles(selector.keeps_order)
-        else picked
-    )
+    if task.selector.score and options.shuffles(task.selector.keeps_order):
+        return picking.shuffled(picked, seed)
+    return picked
 
 
-def _report(lookup: ScoreLookup, scores: ScoreFile, k: int) -> None:
-    if scores.made.reduced_from and lookup.explicit_k is None and k == scores.num_fewshot:
-        report_reduction(lookup.builder, scores.made.reduced_from, k)
-    if not scores.made.complete and scores.made.search_seed is not None:
+def _log_caveats(lookup: ScoreLookup, scores: ScoreFile, k: int) -> None:
+    """Tell the user if the scores were made at a reduced k, or are incomplete."""
+    provenance = scores.made
+    if provenance.reduced_from and lookup.explicit_k is None and k == scores.num_fewshot:
+        report_reduction(lookup.builder, provenance.reduced_from, k)
+    if not provenance.complete and provenance.search_seed is not None:
         logger.info("%s: this is the best prompt of a search that could go on.", scores.task)
-    elif not scores.made.complete:
-        logger.warning(
-            "%s: a budget stopped the scoring early, with %d of %d examples scored.",
-            scores.task,
-            scores.made.scored,
-            scores.made.pool,
-        )
+    elif not provenance.complete:
+        message = "%s: a budget stopped the scoring early, with %d of %d examples scored."
+        logger.warning(message, scores.task, provenance.scored, provenance.pool)
 
 
 def _require(lookup: ScoreLookup, scores: ScoreFile | None, k: int, available: int) -> None:
@@ -280,16 +264,14 @@ def _require(lookup: ScoreLookup, scores: ScoreFile | None, k: int, available: i
     what = "have a score" if scores and scores.score_name else "are in the pool"
     cause = f"{task.name}: {k} examples were asked for, but only {available} {what}."
     smaller = f" Pass --num_fewshot {available} or less, or score more." if available else ""
-    lookup.refuse(cause + smaller, like=scores, subsets=None, **_larger_pool(lookup, pool, k))
+    lookup.refuse(cause + smaller, like=scores, **_flags_for_k(task, pool, k))
 
 
-def _larger_pool(lookup: ScoreLookup, pool: int, k: int) -> dict[str, int]:
-    """The `--pool` that scoring at `k` needs, if `pool` will not do. Raises if none will."""
-    task = lookup.builder.task
-    if pool >= smallest_pool(task, k):
-        return {}
-    if (larger := largest_pool(task, 2 * k)) < smallest_pool(task, k):
-        raise ScoresError(
-            f"{task.name}: {k} examples were asked for. {how_to_fill_prompts(task, k)}"
-        )
-    return {"pool": larger}
+def _flags_for_k(task: FewShotTask, pool: int, k: int) -> dict[str, int | None]:
+    """Return the flags to change in order to score at `k`. Raises if no pool is large enough."""
+    if pool >= advice.smallest_pool(task, k):
+        return {"subsets": None}
+    if (larger := advice.largest_pool(task, 2 * k)) < advice.smallest_pool(task, k):
+        fix = advice.how_to_fill_prompts(task, k)
+        raise ScoresError(f"{task.name}: {k} examples were asked for. {fix}")
+    return {"subsets": None, "pool": larger}

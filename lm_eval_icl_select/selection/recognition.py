@@ -6,10 +6,10 @@ answers, and are asked again before anything stored under that name is reused.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
-from itertools import combinations
+from itertools import chain, combinations
 from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
@@ -57,25 +57,21 @@ def evaluated_identity(builder: PromptBuilder, named: ModelIdentity, store: Stor
     files = store.score_files(builder.task.name, named)
     if not any(file.scores.identity.may_be_same_as(named) for file in files):
         return named
-    return ModelRecogniser([builder], named, store).stored_identity() or named.with_answers(
-        _UNSTORED
-    )
+    stored = ModelRecogniser([builder], named, store).stored_identity()
+    return stored or named.with_answers(_UNSTORED)
 
 
 class ModelRecogniser:
     """Matches one loaded model against the stored models of its name."""
 
-    def __init__(
-        self, prompters: Sequence[PromptBuilder], named: ModelIdentity, store: Store
-    ) -> None:
-        """`prompters` has the model with each task of the command."""
-        self._task_names = [builder.task.name for builder in prompters]
-        self._lm, self._named, self._store = prompters[0].lm, named, store
+    def __init__(self, builders: list[PromptBuilder], named: ModelIdentity, store: Store) -> None:
+        self._task_names = [builder.task.name for builder in builders]
+        self._lm, self._named, self._store = builders[0].lm, named, store
         self._answers: dict[str, list[Answers]] = {}
         self._prompters: dict[str, PromptBuilder] = {}
         self._requests: dict[str, list[ReferenceRequest]] = {}
-        errors = []
-        for template, builder in {each.task.template.name: each for each in prompters}.items():
+        errors, by_template = [], {builder.task.template.name: builder for builder in builders}
+        for template, builder in by_template.items():
             try:
                 self._requests[template] = _requests_for(builder)
                 self._prompters[template] = builder
@@ -113,10 +109,8 @@ class ModelRecogniser:
         return self._named.with_answers(_UNSTORED)
 
     def reference(self, template: str, identity: ModelIdentity) -> ReferenceAnswers:
-        requests = self._fresh_requests(template)
-        return ReferenceAnswers(
-            model=identity, template=template, address=self._address, requests=requests
-        )
+        fresh, address = self._fresh_requests(template), self._address
+        return ReferenceAnswers(model=identity, template=template, address=address, requests=fresh)
 
     def agrees_with(self, reference: ReferenceAnswers) -> bool | None:
         """None if this model cannot be asked those requests."""
@@ -154,20 +148,20 @@ class ModelRecogniser:
 
     def _candidates(self) -> dict[ModelIdentity, list[ReferenceAnswers]]:
         """The stored models of this name, each with its references, those of our tasks first."""
-        files = [
+        score_files = [
             file.scores
             for task_name in self._task_names
             for file in self._store.score_files(task_name, self._named, skip_damaged=True)
         ]
         references = self._store.references(self._named)
-        references += [file.reference for file in files if file.reference]
+        references += [scores.reference for scores in score_files if scores.reference]
         candidates: dict[ModelIdentity, list[ReferenceAnswers]] = {}
-        for reference in sorted(
-            references, key=lambda found: found.template not in self._prompters
-        ):
+        references.sort(key=lambda reference: reference.template not in self._prompters)
+        for reference in references:
             if reference.model.with_answers(None) == self._named:
                 candidates.setdefault(reference.model, []).append(reference)
-        if self._store.has_files_of(self._named) or self._named in (f.identity for f in files):
+        is_in_score_file = any(scores.identity == self._named for scores in score_files)
+        if self._store.has_files_of(self._named) or is_in_score_file:
             candidates.setdefault(self._named.with_answers(""), [])
         return candidates
 
@@ -178,16 +172,17 @@ class ModelRecogniser:
             # Logs with no reference beside them are checked against their own first answers.
             for template in self._prompters.keys() - {found.template for found in references}:
                 builder = self._prompters[template]
-                if requests := next(self._logged_requests(builder), None):
+                if requests := self._logged_requests(builder):
                     verdicts.append(self._agrees(builder, requests, _TOLERANCE_FOR_LOGS))
         known = [verdict for verdict in verdicts if verdict is not None]
         return all(known) if known else None
 
-    def _logged_requests(self, builder: PromptBuilder) -> Iterator[list[ReferenceRequest]]:
+    def _logged_requests(self, builder: PromptBuilder) -> list[ReferenceRequest] | None:
         for path in self._store.logs_of(self._named, builder.task.template.name):
             with suppress(IclSelectError, KeyError), read_log(path) as log:
                 if log and (requests := _requests_in(log, builder)):
-                    yield requests
+                    return requests
+        return None
 
     def _agrees(
         self, builder: PromptBuilder, requests: Sequence[ReferenceRequest], tolerance: float
@@ -212,7 +207,7 @@ class ModelRecogniser:
         key = digest([request.model_dump(exclude={"answer"}) for request in requests])
         asks = self._answers.setdefault(key, [])
         while len(asks) < times:
-            responses = respond(self._lm, _instances(builder, requests))
+            responses = respond(self._lm, _prompts(builder, requests))
             asks.append([_answer(response[0]) for response in responses])
         return asks[:times]
 
@@ -225,7 +220,7 @@ def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
     rows = splits.draw(_REQUESTS, count, DEFAULT_SCORE_SEED, not splits.allows_unlabelled)
     shots = [row for row in rows.pool[-_SHOTS:] if row.example.label is not None]
     queries = (rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test))[:count]
-    fitting = [query for query in queries if builder.fits(builder.render([], query))]
+    fitting = [query for query in queries if builder.query_fits(query)]
     requests = [
         _stored(builder, query, request, answer=0.0)
         for query in fitting or queries
@@ -240,13 +235,12 @@ def _requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
     """The first requests of a run of this task. Raises KeyError if it had other rows."""
     header, task = log.header, builder.task
     settings = header.settings
-    is_comparable = (
-        header.kind in ("subsets", "search", "zero_shot")
-        and settings["prompt_format"] == builder.format.model_dump()
-        and settings.get("generation") == task.config.generation_kwargs
-        and not samples_answers(task)
-    )
-    if not is_comparable:
+    if (
+        header.kind not in ("subsets", "search", "zero_shot")
+        or settings["prompt_format"] != builder.format.model_dump()
+        or settings.get("generation") != task.config.generation_kwargs
+        or samples_answers(task)
+    ):
         return []
     seed = settings.get("score_seed", DEFAULT_SCORE_SEED)
     size = len(header.pool or header.queries)
@@ -289,18 +283,14 @@ def _stored(
 def _rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
     """Each request's row, if the task still has it with the same label."""
     splits, keys = builder.task.splits, [request.row for request in requests]
-    found = [splits.find_in_dev_split(keys), splits.find_in_pool_split(keys)]
-    rows = [row for by_key in found for same_key in by_key.values() for row in same_key]
-    known = {
-        (row.key, row.example.label): row
-        for row in (*splits.test[:_LOCAL_TEXT_REQUESTS], *rows[::-1])
-    }
+    matches = [*splits.find_in_dev_split(keys).values(), *splits.find_in_pool_split(keys).values()]
+    # The last entry wins, so a dev row is preferred to a pool row, and either to a test row.
+    rows = [*splits.test[:_LOCAL_TEXT_REQUESTS], *reversed(list(chain.from_iterable(matches)))]
+    known = {(row.key, row.example.label): row for row in rows}
     return [known.get((request.row, request.label)) for request in requests]
 
 
-def _instances(
-    builder: PromptBuilder, requests: Sequence[ReferenceRequest]
-) -> list[list[Instance]]:
+def _prompts(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[list[Instance]]:
     """One prompt for each request."""
     prompts = []
     for request, row in zip(requests, _rows_of(builder, requests), strict=True):

@@ -68,9 +68,8 @@ def model_spec_of(lm: Any, model: ModelIdentity, arguments: Mapping[str, Any] | 
     if arguments is None:
         arguments = _arguments_of(lm, model)
     names = [name for name, backend in model_registry.items() if backend is type(lm)]
-    backend = (
-        "hf" if lm is None or backend_info(lm).is_hugging_face else next(iter(names), "BACKEND")
-    )
+    is_hugging_face = lm is None or backend_info(lm).is_hugging_face
+    backend = "hf" if is_hugging_face else next(iter(names), "BACKEND")
     return ModelSpec(backend, {k: v for k, v in arguments.items() if not k.startswith("icl_")})
 
 
