@@ -25,15 +25,15 @@ _NAMING_ARGUMENTS = ("pretrained", "model", "model_path", "model_id", "path", "l
 def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
     """`model_args` names the model when the backend keeps no record of it."""
     backend = backend_info(lm)
-    known = backend.arguments
-    if any(isinstance(known.get(name), str) for name in ("pretrained", "model")):
+    arguments = backend.arguments
+    if any(isinstance(arguments.get(name), str) for name in ("pretrained", "model")):
         model_args = {k: v for k, v in model_args.items() if k not in _NAMING_ARGUMENTS}
-    known = {**model_args, **known}
-    sources = (known.get(name) for name in _NAMING_ARGUMENTS)
+    arguments = {**model_args, **arguments}
+    sources = (arguments.get(name) for name in _NAMING_ARGUMENTS)
     source = next((value for value in sources if isinstance(value, str)), None)
-    revision = None if known.get("revision") in (None, "main") else str(known["revision"])
+    revision = None if arguments.get("revision") in (None, "main") else str(arguments["revision"])
     lora = getattr(getattr(lm, "lora_request", None), "lora_path", None)
-    adapter = known.get("peft") or known.get("delta") or lora
+    adapter = arguments.get("peft") or arguments.get("delta") or lora
 
     if backend.in_memory_name:
         # Passed as an object, it may have been trained since it left its files.
@@ -41,11 +41,11 @@ def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
     elif source is None or (backend.is_server and not Path(source).is_dir()):
         files = None  # A server's weights need not be the cached ones of that name.
     else:
-        files = _hash_weights([source, adapter] if adapter else [source], revision, known)
+        files = _hash_weights([source, adapter] if adapter else [source], revision, arguments)
     weights = Weights(
         files=files,
         # Adding delta weights rounds, so there the signs do depend on the dtype.
-        signs=None if known.get("delta") else backend.hash_loaded_weights(signs_only=True),
+        signs=None if arguments.get("delta") else backend.hash_loaded_weights(signs_only=True),
         revision=revision,
         adapter=public_name(adapter, has_hash=bool(files)) if adapter else adapter,
     )
@@ -65,11 +65,13 @@ def public_name(source: str, has_hash: bool) -> str:
     return without_url_credentials(source)
 
 
-def _hash_weights(sources: list[str], revision: str | None, known: dict[str, Any]) -> str | None:
+def _hash_weights(
+    sources: list[str], revision: str | None, arguments: dict[str, Any]
+) -> str | None:
     hashes = []
     for source in sources:
-        folder = _folder_of(source, revision, known)
-        patterns = [known["gguf_file"]] if known.get("gguf_file") else _WEIGHT_FILES
+        folder = _folder_of(source, revision, arguments)
+        patterns = [arguments["gguf_file"]] if arguments.get("gguf_file") else _WEIGHT_FILES
         matches = (sorted(folder.glob(pattern)) for pattern in patterns) if folder else ()
         files = next(filter(None, matches), None)
         if files is None:
@@ -78,14 +80,14 @@ def _hash_weights(sources: list[str], revision: str | None, known: dict[str, Any
     return digest(hashes)
 
 
-def _folder_of(source: str, revision: str | None, known: dict[str, Any]) -> Path | None:
-    subfolder = known.get("subfolder") or "."
+def _folder_of(source: str, revision: str | None, arguments: dict[str, Any]) -> Path | None:
+    subfolder = arguments.get("subfolder") or "."
     if Path(source).is_dir():
         return Path(source, subfolder)
     with suppress(ValueError):  # Raised for a name that cannot be a Hub id.
         for name in ("config.json", "adapter_config.json"):
             file = Path(subfolder, name).as_posix()
-            cached = try_to_load_from_cache(source, file, known.get("cache_dir"), revision)
+            cached = try_to_load_from_cache(source, file, arguments.get("cache_dir"), revision)
             if isinstance(cached, str):
                 return Path(cached).parent
     return None

@@ -60,8 +60,8 @@ class BackendInfo:
     @property
     def arguments(self) -> dict[str, Any]:
         """hf and the API backends keep their arguments as attributes, vLLM and SGLang in a dict."""
-        kept = getattr(self.lm, "model_args", None)
-        return {**vars(self.lm), **(kept if isinstance(kept, dict) else {})}
+        model_args = getattr(self.lm, "model_args", None)
+        return {**vars(self.lm), **(model_args if isinstance(model_args, dict) else {})}
 
     @property
     def dtype(self) -> str | None:

@@ -24,11 +24,11 @@ from lm_eval_icl_select.errors import UsageError
 Model: TypeAlias = LM | ModelSpec
 """A model as the commands take it: already loaded, or to be loaded."""
 
-_BATCHING_THEMSELVES = ("vllm", "sglang")
-_SERVED = ("local-completions", "local-chat-completions")
+_INFERENCE_ENGINES = ("vllm", "sglang")
+_LOCAL_SERVERS = ("local-completions", "local-chat-completions")
 # The waits between eight tries add up to half a minute, which outlasts a quick restart.
-_TRIES = 8
-_CONCURRENT = 16
+_MAX_RETRIES = 8
+_NUM_CONCURRENT = 16
 _HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
 
 
@@ -38,10 +38,10 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
     For other backends, send enough at once to keep them busy.
     """
     _check_arguments(spec)
-    if spec.model in _SERVED:
-        defaults = {"num_concurrent": _CONCURRENT, "max_retries": _TRIES}
+    if spec.model in _LOCAL_SERVERS:
+        defaults = {"num_concurrent": _NUM_CONCURRENT, "max_retries": _MAX_RETRIES}
         return replace(spec, model_args={**defaults, **spec.model_args})
-    if spec.model in _BATCHING_THEMSELVES and "batch_size" not in spec.model_args:
+    if spec.model in _INFERENCE_ENGINES and "batch_size" not in spec.model_args:
         return replace(spec, batch_size=spec.batch_size or "auto")
     if spec.model not in _HUGGING_FACE:
         return spec
@@ -94,7 +94,7 @@ def _check_arguments(spec: ModelSpec) -> None:
         if redaction.runs_into_another_argument(name, value):
             raise UsageError(f"The value of `{name}` runs into another argument. {fix}")
     url = str(spec.model_args.get("base_url", "http://"))
-    if spec.model in _SERVED and not url.strip().lower().startswith(("http://", "https://")):
+    if spec.model in _LOCAL_SERVERS and not url.strip().lower().startswith(("http://", "https://")):
         raise UsageError("Start base_url with http:// or https:// in --model_args.")
 
 
@@ -105,7 +105,7 @@ def check_replicable(spec: ModelSpec) -> None:
             "tp_plan makes all processes one model, and here each runs a model of its own. "
             "For a model that needs several GPUs, set parallelize=True instead."
         )
-    if spec.model in _BATCHING_THEMSELVES:
+    if spec.model in _INFERENCE_ENGINES:
         raise UsageError(
             f"{spec.model} spreads itself over the GPUs. Start one process, and set its parallel "
             "sizes in --model_args."
@@ -122,9 +122,9 @@ def single_process_copy(lm: LM) -> LM:
     """A backend that takes itself for the only process, so that lm-eval gives it every row."""
     if lm.world_size == 1:
         return lm
-    own = copy.copy(lm)
-    own._rank, own._world_size = 0, 1
-    return own
+    copied = copy.copy(lm)
+    copied._rank, copied._world_size = 0, 1
+    return copied
 
 
 def _with_shared_prefixes(lm: LM) -> LM:

@@ -14,7 +14,7 @@ from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.identity import ModelSettings
 from lm_eval_icl_select.core.specs import CREDENTIAL_NAME
 
-_HARMLESS = frozenset(
+_NO_EFFECT_ON_ANSWERS = frozenset(
     {
         # Where and how fast it runs
         "attn_implementation", "batch_size", "block_size", "cache_dir", "chunked_prefill_size",
@@ -59,9 +59,9 @@ _DEFAULT_MAX_GEN_TOKS, _DEFAULT_SEED = 256, 1234
 def model_settings(lm: LM, arguments: Mapping[str, Any] | None, generates: bool) -> ModelSettings:
     """`arguments` is `--model_args`, or None for a model that came loaded."""
     known = _known_settings(lm, arguments or {}, generates)
-    kept = getattr(lm, "model_args", None)  # vLLM and SGLang keep theirs.
-    if isinstance(kept, dict):
-        arguments = {**kept, **(arguments or {})}
+    engine_arguments = getattr(lm, "model_args", None)  # vLLM and SGLang keep theirs.
+    if isinstance(engine_arguments, dict):
+        arguments = {**engine_arguments, **(arguments or {})}
     if arguments is None:
         return ModelSettings(known=known)
     unknown = {
@@ -79,7 +79,7 @@ def sampling_seed(lm: LM, arguments: Mapping[str, Any] | None) -> int | None:
 
 
 def _is_unknown(name: str) -> bool:
-    is_listed = name in _HARMLESS or name in _COVERED_ELSEWHERE
+    is_listed = name in _NO_EFFECT_ON_ANSWERS or name in _COVERED_ELSEWHERE
     return not (is_listed or name.startswith("icl_") or CREDENTIAL_NAME.search(name))
 
 

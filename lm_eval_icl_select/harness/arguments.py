@@ -21,17 +21,17 @@ class KeyValueAction(argparse.Action):
 
         problem = f"--{self.dest} takes key=value pairs joined by commas, or a JSON object"
 
-        class Discreet:
+        class RedactingParser:
             # lm-eval's own message quotes the text, which may hold an API key.
             def error(self, _message: str) -> NoReturn:
                 parser.error(problem)
 
         # It also logs both values of a key that is given twice.
-        chatty = logging.getLogger("lm_eval._cli.utils")
-        was_disabled, chatty.disabled = chatty.disabled, True
+        lm_eval_logger = logging.getLogger("lm_eval._cli.utils")
+        was_disabled, lm_eval_logger.disabled = lm_eval_logger.disabled, True
         try:
-            MergeDictAction(self.option_strings, self.dest)(Discreet(), *args, **kwargs)
+            MergeDictAction(self.option_strings, self.dest)(RedactingParser(), *args, **kwargs)
         except (ValueError, argparse.ArgumentTypeError):
             parser.error(problem)
         finally:
-            chatty.disabled = was_disabled
+            lm_eval_logger.disabled = was_disabled

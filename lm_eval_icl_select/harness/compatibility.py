@@ -14,7 +14,7 @@ from importlib import import_module
 from lm_eval_icl_select.errors import UsageError
 
 REQUIREMENT = "lm-eval>=0.4.12,<0.5"
-_OLDEST, _TOO_NEW = (0, 4, 12), (0, 5)
+_MIN_VERSION, _FIRST_UNSUPPORTED = (0, 4, 12), (0, 5)
 
 # The parameters of what we wrap, override or call. `...` stands for any further ones.
 SIGNATURES = {
@@ -49,7 +49,7 @@ def check_supported() -> None:
 def version_problem() -> str | None:
     """One line with the cause and the fix, or None if the version is supported."""
     release = tuple(map(int, re.findall(r"\d+", _version())[:3]))
-    return None if _OLDEST <= release < _TOO_NEW else unsupported()
+    return None if _MIN_VERSION <= release < _FIRST_UNSUPPORTED else unsupported()
 
 
 def signature_problem(module_name: str) -> str | None:
@@ -57,13 +57,13 @@ def signature_problem(module_name: str) -> str | None:
     for path, expected in SIGNATURES.get(module_name, {}).items():
         try:
             function = reduce(getattr, path.split("."), sys.modules[module_name])
-            found = list(inspect.signature(function).parameters)  # type: ignore[arg-type]
+            actual = list(inspect.signature(function).parameters)  # type: ignore[arg-type]
         except (AttributeError, TypeError, ValueError):
             return unsupported(f"it has no {path}")
         names = expected.split()
         if names[-1] == "...":
-            found = [*found[: len(names) - 1], "..."]
-        if found != names:
+            actual = [*actual[: len(names) - 1], "..."]
+        if actual != names:
             return unsupported(f"its {path} takes other arguments")
     return None
 

@@ -60,12 +60,14 @@ class TaskLoader:
             self._manager = task_manager(include_path, metadata, built_in=True)
         self._ours = selection_entries(self._manager)
         names = [name for pattern in patterns for name in self._tasks_in(pattern)]
-        names = self._crossed(names, selectors) if selectors else self._with_a_selector(names)
+        names = (
+            self._with_selectors(names, selectors) if selectors else self._drop_plain_tasks(names)
+        )
         self.names = list(dict.fromkeys(names))
 
     def names_with(self, selector: str) -> list[str]:
         """`names`, after each of their templates with `selector`."""
-        return list(dict.fromkeys([*self._crossed(self.names, [selector]), *self.names]))
+        return list(dict.fromkeys([*self._with_selectors(self.names, [selector]), *self.names]))
 
     def load(self, name: str) -> Loaded:
         """A group or a tag gives several tasks."""
@@ -89,14 +91,14 @@ class TaskLoader:
     def _is_plain(self, name: str) -> bool:
         return name in self._manager.task_index and name not in self._ours
 
-    def _crossed(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
+    def _with_selectors(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
         pairs = product(map(self._template, names), selectors)
-        crossed = [task_names.task_name(template, selector) for template, selector in pairs]
-        if taken := [name for name in crossed if self._is_plain(name)]:
+        combined = [task_names.task_name(template, selector) for template, selector in pairs]
+        if taken := [name for name in combined if self._is_plain(name)]:
             raise UsageError(f"Another task has taken the name {taken[0]}. Rename that one.")
-        return crossed
+        return combined
 
-    def _with_a_selector(self, names: Sequence[str]) -> list[str]:
+    def _drop_plain_tasks(self, names: Sequence[str]) -> list[str]:
         """Plain tasks are passed over, so that one `--tasks` serves `lm_eval` too."""
         plain = [name for name in names if self._is_plain(name)]
         if len(plain) == len(names):

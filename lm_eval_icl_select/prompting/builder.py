@@ -66,7 +66,7 @@ def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
     context = context_of(task, [masked(shot)], query, PromptFormat(), None)
     requests = _requests(task, query, context, is_chat=False)
     # How the answer is generated is no part of the prompt.
-    texts = [[one for one in request.args if isinstance(one, str)] for request in requests]
+    texts = [[part for part in request.args if isinstance(part, str)] for request in requests]
     if task.is_plus:  # Its few-shot templates may treat each row in its own way.
         texts.append(sorted(task.as_shown(masked(row)) for row in rows))
     return digest(texts)
@@ -106,9 +106,9 @@ class PromptBuilder:
         return Prompt([Instance("loglikelihood", row, ("", text), 0, (self.task.name, 0, 1))], 0)
 
     def too_long_error(self, query: Row, name: str = "A row") -> WindowError:
-        place = f" ({query[LOCATION_COLUMN]} of its file)" if LOCATION_COLUMN in query else ""
+        location = f" ({query[LOCATION_COLUMN]} of its file)" if LOCATION_COLUMN in query else ""
         return WindowError(
-            f"{name} of {self.task.template.title}{place} does not fit the model's "
+            f"{name} of {self.task.template.title}{location} does not fit the model's "
             f"{self.lm.max_length} tokens even with no examples: {query.example.text[:80]!r}... "
             "Shorten or remove the row, use a model with a longer window, or raise max_length in "
             "--model_args if the model allows more."

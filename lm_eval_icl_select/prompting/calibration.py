@@ -33,17 +33,17 @@ def content_free_rows(task: FewShotTask, rows: Sequence[Row]) -> list[Row]:
 def _is_input(task: FewShotTask, row: Row, column: str) -> bool:
     """Found by trying, since a template may be a function."""
     try:
-        tried = [_blanked(task, row, [column], text).example for text in CONTENT_FREE_INPUTS]
+        examples = [_blanked(task, row, [column], text).example for text in CONTENT_FREE_INPUTS]
     except RowError:
         return False
-    keeps_choices = all(one.choices == row.example.choices for one in tried)
-    return keeps_choices and any(one.text != row.example.text for one in tried)
+    keeps_choices = all(example.choices == row.example.choices for example in examples)
+    return keeps_choices and any(example.text != row.example.text for example in examples)
 
 
 def _blanked(task: FewShotTask, row: Row, columns: Sequence[str], text: str) -> Row:
     def blank(value: object) -> object:
         if isinstance(value, list):
-            return [blank(one) for one in value]
+            return [blank(item) for item in value]
         return text if isinstance(value, str) else value
 
     return Row({**row, **{column: blank(row[column]) for column in columns}}, task.to_example)

@@ -56,7 +56,7 @@ class PlainContexts:
         if key not in query.rendered:
             description = task.lm_eval_task.resolve_field(query, task.config.description) or ""
             instruction = maybe_delimit(system, description, task.config.fewshot_delimiter)
-            query.rendered[key] = instruction, self._whole((), query).removeprefix(instruction)
+            query.rendered[key] = instruction, self._context((), query).removeprefix(instruction)
         parts: tuple[str, str] = query.rendered[key]
         return parts
 
@@ -64,14 +64,14 @@ class PlainContexts:
         # By identity: a row with a false label is equal to the true one.
         if [*map(id, shots)] != [*map(id, self._shots)]:
             instruction, question = self._parts(query)
-            whole = self._whole(shots, query)
+            context = self._context(shots, query)
             self._shots = list(shots)
-            self._examples = whole[len(instruction) : len(whole) - len(question)]
+            self._examples = context[len(instruction) : len(context) - len(question)]
         return self._examples
 
-    def _whole(self, shots: Sequence[Row], query: Row) -> str:
-        made = context_of(self._task, shots, query, self._format, None)
-        return str(made[0] if self._task.choices_are_contexts else made)
+    def _context(self, shots: Sequence[Row], query: Row) -> str:
+        context = context_of(self._task, shots, query, self._format, None)
+        return str(context[0] if self._task.choices_are_contexts else context)
 
 
 def prefix_messages(task: FewShotTask, shots: Sequence[Row], format: PromptFormat) -> Messages:
@@ -81,8 +81,8 @@ def prefix_messages(task: FewShotTask, shots: Sequence[Row], format: PromptForma
     """
     query = _any_question(task, shots)
     multiturn = format.model_copy(update={"fewshot_as_multiturn": True})
-    made = context_of(task, shots, query, multiturn, lambda messages, **_: messages)
-    messages: Messages = made[0] if task.choices_are_contexts else made
+    context = context_of(task, shots, query, multiturn, lambda messages, **_: messages)
+    messages: Messages = context[0] if task.choices_are_contexts else context
     system = [message for message in messages if message["role"] == "system"]
     if is_single_turn(format):
         examples = PlainContexts(task, format).examples_in(shots, query)

@@ -39,15 +39,15 @@ def has_metric_code(task: FewShotTask) -> bool:
             value = list(value.values())
         return any(map(holds_function, value)) if isinstance(value, list) else callable(value)
 
-    return holds_function(_judging_config(task))
+    return holds_function(_metric_config(task))
 
 
 def helpers_hash(task: FewShotTask) -> str | None:
     """Changes with the code that those functions call. None if they call none."""
-    return code_hash(_judging_config(task))
+    return code_hash(_metric_config(task))
 
 
-def _judging_config(task: FewShotTask) -> list[Any]:
+def _metric_config(task: FewShotTask) -> list[Any]:
     return [task.config.metric_list, task.config.filter_list, task.config.process_results]
 
 

@@ -67,17 +67,17 @@ class PlusTask(FewShotTask):
                 "of the test set for that, give --set_aside N to icl-select, and --metadata "
                 "icl_set_aside=N to lm_eval."
             )
-        can_ask = shots is dev or not (self.has_fixed_samples or self._has_own_processing)
+        can_query = shots is dev or not (self.has_fixed_samples or self._has_fewshot_processing)
         test = Documents([self._test])
 
         def unfit_for_pool(row: Row) -> bool:
-            is_unfit_question = can_ask and self.question_shows_missing_value(row)
+            is_unfit_question = can_query and self.question_shows_missing_value(row)
             return is_unfit_question or self.shot_shows_missing_value(row)
 
         def table(rows: Documents, render: Render, is_unfit: Callable[[Row], bool]) -> SplitTable:
             return SplitTable(rows, self._input_columns(rows), (), render, is_unfit)
 
-        pool = table(shots, self.to_example if can_ask else self.to_shot, unfit_for_pool)
+        pool = table(shots, self.to_example if can_query else self.to_shot, unfit_for_pool)
         is_unfit_query = self.question_shows_missing_value
         dev_table = None if dev is None else table(dev, self.to_example, is_unfit_query)
         splits = TaskSplits(
@@ -86,7 +86,7 @@ class PlusTask(FewShotTask):
             pool,
             pool if shots is dev else dev_table,
             table(test, self.to_example, self._lacks_value),
-            pool_can_be_queries=can_ask,
+            pool_can_be_queries=can_query,
             allows_unlabelled=self.options.icl_unlabelled,
             has_choices=self.config.doc_to_choice is not None,
         )
@@ -99,8 +99,8 @@ class PlusTask(FewShotTask):
         if len(self._test):
             return self._test
         # The harness looks at one row as it builds a task, and scoring needs no test set.
-        if not self._is_loaded and (stand_in := self._sources()[0]):
-            return datasets.Dataset.from_list([stand_in[0]])
+        if not self._is_loaded and (pool_rows := self._sources()[0]):
+            return datasets.Dataset.from_list([pool_rows[0]])
         raise UsageError(
             f"{self.name} has no row to test on. Check its data. If that is your own file, "
             "fill in the labels of some rows other than the candidate examples."
@@ -160,17 +160,17 @@ class PlusTask(FewShotTask):
     def _sources(self) -> tuple[Documents | None, Documents | None]:
         """The rows that examples may come from, and those that dev may. Often they are one."""
         shots, process = self.fewshot_config, self.config.process_docs
-        aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []
-        dev = _joined([*aside, *self._processed(self._spare_splits, process, self.to_example)])
+        set_aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []
+        dev = _joined([*set_aside, *self._processed(self._spare_splits, process, self.to_example)])
         if self.has_fixed_samples:
             with default_seeds():
                 samples = shots.samples() if callable(shots.samples) else shots.samples
             return Documents([list(samples)]), dev
-        is_special = self._has_own_processing or self._few_shot_only_templates
+        is_special = self._has_fewshot_processing or self._few_shot_only_templates
         if shots.split in self._spare_splits and is_special:
             # Only that split is known to hold what the examples need, such as worked solutions.
             names = [shots.split]
-        elif self._has_own_processing and self._spare_splits:
+        elif self._has_fewshot_processing and self._spare_splits:
             names = self._spare_splits
         else:
             return dev, dev
@@ -221,7 +221,7 @@ class PlusTask(FewShotTask):
         return lacks_answer or self.question_shows_missing_value(doc)
 
     @property
-    def _has_own_processing(self) -> bool:
+    def _has_fewshot_processing(self) -> bool:
         shots = self.fewshot_config
         return shots.split is not None and shots.process_docs is not self.config.process_docs
 
@@ -236,13 +236,13 @@ class PlusTask(FewShotTask):
         config, available = self.config, rows.column_names
         templates = [config.doc_to_text, config.doc_to_choice, config.description]
         templates += [config.gen_prefix, *self._few_shot_only_templates]
-        read = {name for template in templates for name in columns_in(template, available)}
-        return sorted(read.intersection(available) or available)
+        used = {name for template in templates for name in columns_in(template, available)}
+        return sorted(used.intersection(available) or available)
 
 
 def _joined(parts: Sequence[datasets.Dataset]) -> Documents | None:
-    filled = [part for part in parts if len(part)]
-    return Documents(filled) if filled else None
+    non_empty = [part for part in parts if len(part)]
+    return Documents(non_empty) if non_empty else None
 
 
 def _check_config(config: dict[str, Any], selector: str) -> None:

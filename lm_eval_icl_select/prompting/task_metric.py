@@ -23,7 +23,7 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.storage.run_log import Measurement
 
 _ACCURACIES = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
-_JUDGEMENTS_REMEMBERED = 20_000
+_CACHE_SIZE = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,14 +58,14 @@ class TaskMetric(Metric):
     def identity(self) -> object:
         config = self.task.config
         metrics, filters = config.metric_list or (), config.filter_list or ()
-        own = [one for one in metrics if one["metric"] == self.key] or metrics
-        steps = [one for one in filters if one["name"] == self.pipeline.name]
-        return [self.name, digest([own, steps, config.process_results], default=_as_source)]
+        definition = [entry for entry in metrics if entry["metric"] == self.key] or metrics
+        steps = [entry for entry in filters if entry["name"] == self.pipeline.name]
+        return [self.name, digest([definition, steps, config.process_results], default=_as_source)]
 
     def item_from_results(self, results: Mapping[str, Any]) -> Any:
         """A function named as a metric may give its figures under names of their own."""
-        declared = [one["metric"] for one in self.task.config.metric_list or ()]
-        is_function = any(getattr(one, "__name__", None) == self.key for one in declared)
+        declared = [entry["metric"] for entry in self.task.config.metric_list or ()]
+        is_function = any(getattr(entry, "__name__", None) == self.key for entry in declared)
         names = [self.key, *(name for name in results if is_function and name not in declared)]
         if (name := next((name for name in names if name in results), None)) is None:
             raise UsageError(
@@ -76,7 +76,9 @@ class TaskMetric(Metric):
 
     def items(self, measurement: Measurement) -> list[Any]:
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
-        return [self._judge(query, tuple(map(tuple, responses))) for query, responses in answers]
+        return [
+            self._compute_item(query, tuple(map(tuple, responses))) for query, responses in answers
+        ]
 
     def aggregate(self, items: Sequence[Any]) -> float:
         return float(self._aggregation(list(items)))
@@ -85,22 +87,22 @@ class TaskMetric(Metric):
         if self.task.generates:
             return [[self.sign * self.aggregate([item])] for item in self.items(measurement)]
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
-        return [self._as_compared(query, responses) for query, responses in answers]
+        return [self._choice_scores(query, responses) for query, responses in answers]
 
     def item_for_choice(self, query: int, choice: int) -> Any:
         count = len(self.queries[query].choices)
-        answers = [(-1e-3 if one == choice else -1e3, one == choice) for one in range(count)]
+        answers = [(-1e-3 if index == choice else -1e3, index == choice) for index in range(count)]
         if "acc_mutual_info" in self.task.lm_eval_task.aggregation():
             answers += [(-1.0, False)] * count
-        return self._judge(query, tuple((answer,) for answer in answers))
+        return self._compute_item(query, tuple((answer,) for answer in answers))
 
     @property
     def _aggregation(self) -> Any:
         return self.task.lm_eval_task.aggregation().get(self.key, mean)
 
-    def _as_compared(self, query: int, responses: Sequence[Sequence[Any]]) -> list[float]:
+    def _choice_scores(self, query: int, responses: Sequence[Sequence[Any]]) -> list[float]:
         """The figures whose largest is the metric's prediction."""
-        choices, values = self.queries[query].choices, [one[0][0] for one in responses]
+        choices, values = self.queries[query].choices, [repeats[0][0] for repeats in responses]
         if self.key == "acc_mutual_info":
             unconditional = values[len(choices) :]
             return [value - base for value, base in zip(values, unconditional, strict=False)]
@@ -109,17 +111,19 @@ class TaskMetric(Metric):
         return [value / max(divisor, 1) for value, divisor in zip(values, divisors, strict=False)]
 
     @cached_property
-    def _judge(self) -> Callable[[int, tuple[tuple[Any, ...], ...]], Any]:
+    def _compute_item(self) -> Callable[[int, tuple[tuple[Any, ...], ...]], Any]:
         # Remembered, because judging an answer may mean running it.
-        @functools.lru_cache(_JUDGEMENTS_REMEMBERED)
-        def judge(query: int, responses: tuple[tuple[Any, ...], ...]) -> Any:
+        @functools.lru_cache(_CACHE_SIZE)
+        def compute(query: int, responses: tuple[tuple[Any, ...], ...]) -> Any:
             doc = self.rows[query]
-            requests = [Instance("loglikelihood", doc, (), 0, resps=list(one)) for one in responses]
+            requests = [
+                Instance("loglikelihood", doc, (), 0, resps=list(values)) for values in responses
+            ]
             self.pipeline.apply(requests)
             filtered = [request.filtered_resps[self.pipeline.name] for request in requests]
             return self.item_from_results(self.task.lm_eval_task.process_results(doc, filtered))
 
-        return judge
+        return compute
 
 
 def _as_source(value: Any) -> object:
@@ -145,7 +149,7 @@ def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Met
     if name == Probability.name and has_one_answer and name not in keys:
         return Probability(queries)
     key, _, filter = (name or next(iter(keys), "")).partition(",")
-    has_functions = any(callable(one["metric"]) for one in task.config.metric_list or ())
+    has_functions = any(callable(entry["metric"]) for entry in task.config.metric_list or ())
     if not (key in keys or has_functions) or (filter and filter not in pipelines):
         known = ", ".join([*keys, Probability.name] if has_one_answer else keys)
         fix = f"Give --metric one of {known}."

@@ -18,7 +18,7 @@ from lm_eval_icl_select.errors import WindowError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 
 _SAMPLED_PROMPTS = 200
-_ALLOWED_TOO_LONG = 10  # 5%
+_MAX_TOO_LONG = 10  # 5%
 _CACHE: WeakKeyDictionary[Splits, dict[object, Any]] = WeakKeyDictionary()
 T = TypeVar("T")
 
@@ -79,8 +79,8 @@ def draw_rows(
     kept = [row for row in rows.pool if not task.splits.pool_can_be_queries or fits(row)]
     fitting = replace(rows, pool=kept or rows.pool, dev=[*filter(fits, rows.dev)] or rows.dev)
     title = task.template.title
-    if lost := len(rows.pool) + len(rows.dev) - len(fitting.pool) - len(fitting.dev):
-        logger.warning("%s: left out %d rows that do not fit the context window.", title, lost)
+    if dropped := len(rows.pool) + len(rows.dev) - len(fitting.pool) - len(fitting.dev):
+        logger.warning("%s: left out %d rows that exceed the context window.", title, dropped)
     return fitting
 
 
@@ -94,14 +94,14 @@ def report_reduction(builder: PromptBuilder, wanted: int, k: int) -> None:
     )
 
 
-def _largest_fitting(builder: PromptBuilder, ceiling: int) -> int:
+def _largest_fitting(builder: PromptBuilder, max_k: int) -> int:
     """The largest k up to `ceiling` at which 95% of a seeded sample of prompts fit.
 
     The sample is of the template's default pool and dev, whatever the flags and the selector,
     so that every command finds the same k.
     """
-    if builder.backend.token_limit is None or ceiling == 0:
-        return ceiling
+    if builder.backend.token_limit is None or max_k == 0:
+        return max_k
     splits = builder.task.splits
     rows = draw_rows(builder, *splits.sizes, DEFAULT_SCORE_SEED, not splits.allows_unlabelled)
     queries = rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test)
@@ -113,8 +113,8 @@ def _largest_fitting(builder: PromptBuilder, ceiling: int) -> int:
     def too_many(k: int) -> bool:
         prompts = (builder.render(list(islice(cycle(pool), k)), query) for pool, query in samples)
         failures = (prompt for prompt in prompts if not builder.fits(prompt))
-        return next(islice(failures, _ALLOWED_TOO_LONG, None), None) is not None
+        return next(islice(failures, _MAX_TOO_LONG, None), None) is not None
 
     # No more examples fit than tokens, which keeps an absurd k quick to refuse.
-    highest = min(ceiling, builder.backend.token_limit)
+    highest = min(max_k, builder.backend.token_limit)
     return bisect_left(range(1, highest), True, key=too_many) if too_many(highest) else highest

@@ -21,12 +21,12 @@ def largest_pool(task: FewShotTask, wanted: int) -> int:
 
 def how_to_fill_prompts(task: FewShotTask, k: int) -> str:
     """For a pool that is too small for prompts of `k` examples."""
-    least = smallest_pool(task, k)
-    if (most := largest_pool(task, least)) >= least:
-        return f"Pass a --pool of {least} or more, or a smaller --num_fewshot."
+    min_pool = smallest_pool(task, k)
+    if (max_pool := largest_pool(task, min_pool)) >= min_pool:
+        return f"Pass a --pool of {min_pool} or more, or a smaller --num_fewshot."
     source = "fewshot_config.samples" if task.has_fixed_samples else "data"
-    limit = f"Its {source} has only {most} rows that can be examples."
-    if (largest_k := most - (least - k)) < 1:
+    limit = f"Its {source} has only {max_pool} rows that can be examples."
+    if (largest_k := max_pool - (min_pool - k)) < 1:
         return f"{limit} Add rows there."
     return f"{limit} Add rows there, or pass --num_fewshot {largest_k} or less."
 

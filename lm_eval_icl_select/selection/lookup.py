@@ -45,20 +45,20 @@ class ScoreLookup:
     def find(self) -> StoredScores | None:
         """The file in use. Only `random` may have none."""
         if self.options.icl_scores:
-            return self._named(read_scores(Path(self.options.icl_scores).expanduser()))
+            return self._check_named_file(read_scores(Path(self.options.icl_scores).expanduser()))
         task, store = self.builder.task, Store(self.options.icl_dir)
         if (stored := self.in_use()) or task.selector.score is None:
             return stored
-        everyone = store.score_files(task.name, self.model)
+        all_files = store.score_files(task.name, self.model)
         # Another setting changes a server's answers too, so it is the likelier cause.
-        namesakes = [file for file in everyone if file.scores.identity.may_be_same_as(self.model)]
-        for file in self.own_files() or namesakes:
+        same_name = [file for file in all_files if file.scores.identity.may_be_same_as(self.model)]
+        for file in self.own_files() or same_name:
             if cause := mismatch(self.builder, file.scores):
                 self.rows(file)  # A changed template or row would be the cause behind it.
                 self.refuse(f"{file.path} was made {cause}.", like=file.scores)
         missing = f"There is no score file for {task.name} and {self.model} in {store.root}."
-        if everyone:
-            other = (namesakes or everyone)[0]
+        if all_files:
+            other = (same_name or all_files)[0]
             missing += (
                 f" {other.path} was made for another model, {other.scores.identity}"
                 f"{self._how_it_differs(other.scores.identity)}. To use it all the same, name it "
@@ -72,8 +72,11 @@ class ScoreLookup:
         group = task.requested_as if task.requested_as != task.name else None
 
         def has_other_overrides(file: StoredScores) -> bool:
-            made = file.scores.made
-            return made.part_of != group and made.task_config not in (None, config_hash(task))
+            provenance = file.scores.made
+            return provenance.part_of != group and provenance.task_config not in (
+                None,
+                config_hash(task),
+            )
 
         files = Store(self.options.icl_dir).score_files(task.name, self.model)
         files = [file for file in files if file.scores.identity.same_as(self.model)]
@@ -134,7 +137,7 @@ class ScoreLookup:
         line = score_command(self.builder, self.model, self.options, self.explicit_k, like, changes)
         raise ScoresError(f"{cause}\nTo score for this evaluation, run:\n{line}")
 
-    def _named(self, stored: StoredScores) -> StoredScores:
+    def _check_named_file(self, stored: StoredScores) -> StoredScores:
         scores, selector = stored.scores, self.builder.task.template.selector
         if scores.selector != selector:
             raise ScoresError(

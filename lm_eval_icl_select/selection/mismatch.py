@@ -27,16 +27,19 @@ def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     return f"with {scores.prompt_format}, and this evaluation has {builder.format}"
 
 
-def other_objective(task: FewShotTask, made: Provenance) -> str | None:
+def other_objective(task: FewShotTask, provenance: Provenance) -> str | None:
     """Whether the task itself has changed, whatever `--gen_kwargs` either command had."""
-    if made.objective is None or _is_predict_only(task):
+    if provenance.objective is None or _is_predict_only(task):
         return None
-    if not has_metric(task, made.metric):
-        return f"for the metric {made.metric or 'acc'}, which {task.name} does not have here"
-    generations = (task.config.generation_kwargs, task.generation_with(made.gen_kwargs))
-    if all(made.objective != objective_hash(task, made.metric, form) for form in generations):
+    if not has_metric(task, provenance.metric):
+        return f"for the metric {provenance.metric or 'acc'}, which {task.name} does not have here"
+    generations = (task.config.generation_kwargs, task.generation_with(provenance.gen_kwargs))
+    if all(
+        provenance.objective != objective_hash(task, provenance.metric, settings)
+        for settings in generations
+    ):
         return f"for another objective: the metric, filter or generation of {task.name} changed"
-    if made.helpers and made.helpers != helpers_hash(task):
+    if provenance.helpers and provenance.helpers != helpers_hash(task):
         return f"for another objective: code that judges the answers of {task.name} changed"
     return None
 
@@ -53,36 +56,43 @@ def _is_predict_only(task: FewShotTask) -> bool:
     return "bypass" in task.lm_eval_task.aggregation()
 
 
-def _other_generation(task: FewShotTask, made: Provenance) -> str | None:
-    if made.objective is None:
+def _other_generation(task: FewShotTask, provenance: Provenance) -> str | None:
+    if provenance.objective is None:
         return None
-    ours, theirs = task.config.generation_kwargs or {}, task.generation_with(made.gen_kwargs)
-    if not _is_predict_only(task) and made.objective == objective_hash(task, made.metric, ours):
+    current, stored = (
+        task.config.generation_kwargs or {},
+        task.generation_with(provenance.gen_kwargs),
+    )
+    if not _is_predict_only(task) and provenance.objective == objective_hash(
+        task, provenance.metric, current
+    ):
         return None
-    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
-    changes = (f"{name} was {theirs.get(name)!r} and is now {ours.get(name)!r}" for name in names)
+    names = [name for name in {**current, **stored} if current.get(name) != stored.get(name)]
+    changes = (
+        f"{name} was {stored.get(name)!r} and is now {current.get(name)!r}" for name in names
+    )
     return f"with other --gen_kwargs: {', '.join(changes)}" if names else None
 
 
-def _other_model_settings(builder: PromptBuilder, made: Provenance) -> str | None:
-    if builder.lm is None or made.model_settings is None:
+def _other_model_settings(builder: PromptBuilder, provenance: Provenance) -> str | None:
+    if builder.lm is None or provenance.model_settings is None:
         return None
-    names = made.model_settings.differences(builder.model_settings)
+    names = provenance.model_settings.differences(builder.model_settings)
     if names == ["generation_config"]:
         return "with another generation_config of the model"
     return f"with another {', '.join(names)} in --model_args" if names else None
 
 
 def _other_tokenisation(builder: PromptBuilder, scores: ScoreFile) -> str | None:
-    theirs, texts = scores.made.tokenisation, (example.text for example in scores.examples)
-    if theirs is None or (ours := builder.tokenisation(texts)) is None:
+    stored, texts = scores.made.tokenisation, (example.text for example in scores.examples)
+    if stored is None or (current := builder.tokenisation(texts)) is None:
         return None
-    if ours.texts != theirs.texts:
+    if current.texts != stored.texts:
         return "with another tokenisation: check tokenizer and add_bos_token in --model_args"
-    if ours.bos_tokens is None or theirs.bos_tokens in (None, ours.bos_tokens):
+    if current.bos_tokens is None or stored.bos_tokens in (None, current.bos_tokens):
         return None
-    needs_more = (theirs.bos_tokens or 0) > ours.bos_tokens
+    needs_more = (stored.bos_tokens or 0) > current.bos_tokens
     return (
-        f"with {theirs.bos_tokens} BOS tokens before each prompt, and this evaluation has "
-        f"{ours.bos_tokens}. To match it, set add_bos_token={needs_more} in --model_args"
+        f"with {stored.bos_tokens} BOS tokens before each prompt, and this evaluation has "
+        f"{current.bos_tokens}. To match it, set add_bos_token={needs_more} in --model_args"
     )

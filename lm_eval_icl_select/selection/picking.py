@@ -40,10 +40,12 @@ def take_balanced(ranking: Sequence[Example], k: int) -> list[Example]:
     """Each label's best, then each one's second best, and so on, while a label has any left."""
     seen = Counter[int | None]()
     rounds = []
-    for place, example in enumerate(ranking):
-        rounds.append((seen[example.label], place))
+    for position, example in enumerate(ranking):
+        rounds.append((seen[example.label], position))
         seen[example.label] += 1
-    return [ranking[place] for place in sorted(place for _, place in sorted(rounds)[:k])]
+    return [
+        ranking[position] for position in sorted(position for _, position in sorted(rounds)[:k])
+    ]
 
 
 def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
@@ -59,15 +61,15 @@ def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
 
 def take_pattern(ranking: Sequence[Example], pattern: Sequence[str]) -> list[Example]:
     """For each place, the best example left with that label."""
-    left, taken = list(ranking), []
+    remaining, taken = list(ranking), []
     for label in as_labels(pattern, ranking[0].choices):
-        example = next((example for example in left if example.answer == label), None)
+        example = next((example for example in remaining if example.answer == label), None)
         if example is None:
             raise UsageError(
                 f"icl_labels asks for more examples of {label} than can be picked. Change the "
                 "pattern, or score more examples with that label."
             )
-        left.remove(example)
+        remaining.remove(example)
         taken.append(example)
     return taken
 

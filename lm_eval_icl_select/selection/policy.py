@@ -213,11 +213,11 @@ def _ranking(
 ) -> list[Example]:
     selector = lookup.builder.task.selector
     if not (scores and selector.score):
-        _require(lookup, scores, k, len(rows))
+        _require_enough(lookup, scores, k, len(rows))
         pool = [row.example for row in rows.values()]
         if not lookup.builder.task.draws_by_label:
             pool = [replace(example, label=None) for example in pool]
-        return [rows[one.id].example for one in picking.random_ranking(pool, k, seed)]
+        return [rows[example.id].example for example in picking.random_ranking(pool, k, seed)]
     if scores.ordered_set and len(scores.ordered_set) != k:
         size = len(scores.ordered_set)
         cause = f"is one whole prompt of {size} examples, so it says nothing about prompts of {k}."
@@ -226,7 +226,7 @@ def _ranking(
     order = picking.ranked(scores.examples, selector.highest_first, scores.ordered_set)
     in_set = scores.ordered_set or ()
     usable = [example for example in order if example.score is not None or example.id in in_set]
-    _require(lookup, scores, k, len(usable))
+    _require_enough(lookup, scores, k, len(usable))
     return [rows[example.id].example for example in usable]
 
 
@@ -256,13 +256,13 @@ def _log_caveats(lookup: ScoreLookup, scores: ScoreFile, k: int) -> None:
         logger.warning(message, scores.task, provenance.scored, provenance.pool)
 
 
-def _require(lookup: ScoreLookup, scores: ScoreFile | None, k: int, available: int) -> None:
+def _require_enough(lookup: ScoreLookup, scores: ScoreFile | None, k: int, available: int) -> None:
     if k <= available:
         return
     task = lookup.builder.task
     pool = scores.made.pool if scores else available
-    what = "have a score" if scores and scores.score_name else "are in the pool"
-    cause = f"{task.name}: {k} examples were asked for, but only {available} {what}."
+    state = "have a score" if scores and scores.score_name else "are in the pool"
+    cause = f"{task.name}: {k} examples were asked for, but only {available} {state}."
     smaller = f" Pass --num_fewshot {available} or less, or score more." if available else ""
     lookup.refuse(cause + smaller, like=scores, **_flags_for_k(task, pool, k))
 

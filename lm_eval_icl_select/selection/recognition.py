@@ -39,7 +39,7 @@ _LOCAL_TEXT_REQUESTS = 48
 _TOLERANCE = 0.02
 # A log's answers were given under full load, where batching rounds differently.
 _TOLERANCE_FOR_LOGS = 0.13
-_ASKS_WHEN_IN_DOUBT, _NOISE_ALLOWED = 3, 3
+_SAMPLES_WHEN_IN_DOUBT, _NOISE_FACTOR = 3, 3
 _UNSTORED = "new"
 
 Answers = list[float | str]
@@ -68,16 +68,16 @@ class ModelRecogniser:
         self._task_names = [builder.task.name for builder in builders]
         self._lm, self._named, self._store = builders[0].lm, named, store
         self._answers: dict[str, list[Answers]] = {}
-        self._prompters: dict[str, PromptBuilder] = {}
+        self._builders: dict[str, PromptBuilder] = {}
         self._requests: dict[str, list[ReferenceRequest]] = {}
         errors, by_template = [], {builder.task.template.name: builder for builder in builders}
         for template, builder in by_template.items():
             try:
-                self._requests[template] = _requests_for(builder)
-                self._prompters[template] = builder
+                self._requests[template] = requests_for(builder)
+                self._builders[template] = builder
             except IclSelectError as error:  # That task fails by itself, and the others go on.
                 errors.append(error)
-        if not self._prompters:
+        if not self._builders:
             raise errors[0]
 
     def stored_identity(self) -> ModelIdentity | None:
@@ -96,10 +96,10 @@ class ModelRecogniser:
         return next(iter(unchecked), None)
 
     def new_identity(self) -> ModelIdentity:
-        requests = self._fresh_requests(next(iter(self._prompters)))
+        requests = self._fresh_requests(next(iter(self._builders)))
         # The address only where it decides, so that a moved server gets the same identity.
         address = self._address if isinstance(requests[0].answer, str) else None
-        return self._named.with_answers(digest([[found.answer for found in requests], address]))
+        return self._named.with_answers(digest([[request.answer for request in requests], address]))
 
     def assumed_identity(self) -> ModelIdentity:
         """With no request at all: the stored model at this address, or else a new one."""
@@ -114,28 +114,28 @@ class ModelRecogniser:
 
     def agrees_with(self, reference: ReferenceAnswers) -> bool | None:
         """None if this model cannot be asked those requests."""
-        is_here = reference.address == self._address
-        is_own = reference.template in self._prompters
-        template = reference.template if is_own else next(iter(self._prompters))
+        is_same_address = reference.address == self._address
+        is_our_task = reference.template in self._builders
+        template = reference.template if is_our_task else next(iter(self._builders))
         if _kind(reference.requests[0]) != _kind(self._requests[template][0]):
-            return None if is_here else False
+            return None if is_same_address else False
         # Two checkpoints often write the same few labels, so texts alone cannot show a move.
-        if isinstance(reference.requests[0].answer, str) and not is_here:
+        if isinstance(reference.requests[0].answer, str) and not is_same_address:
             return False
         if not (requests := self.askable(reference)):
             return None
         try:
-            return self._agrees(self._prompters[template], requests, _TOLERANCE)
+            return self._agrees(self._builders[template], requests, _TOLERANCE)
         except Exception:
-            if is_own or backend_info(self._lm).is_server:
+            if is_our_task or backend_info(self._lm).is_server:
                 raise
             return None  # A user's class may need the rows of that other task.
 
     def askable(self, reference: ReferenceAnswers) -> list[ReferenceRequest]:
         """A user's class is given each request's row, so those whose row has changed are lost."""
-        if backend_info(self._lm).is_server or reference.template not in self._prompters:
+        if backend_info(self._lm).is_server or reference.template not in self._builders:
             return reference.requests
-        rows = _rows_of(self._prompters[reference.template], reference.requests)
+        rows = rows_of(self._builders[reference.template], reference.requests)
         return [request for request, row in zip(reference.requests, rows, strict=True) if row]
 
     @property
@@ -156,7 +156,7 @@ class ModelRecogniser:
         references = self._store.references(self._named)
         references += [scores.reference for scores in score_files if scores.reference]
         candidates: dict[ModelIdentity, list[ReferenceAnswers]] = {}
-        references.sort(key=lambda reference: reference.template not in self._prompters)
+        references.sort(key=lambda reference: reference.template not in self._builders)
         for reference in references:
             if reference.model.with_answers(None) == self._named:
                 candidates.setdefault(reference.model, []).append(reference)
@@ -170,8 +170,10 @@ class ModelRecogniser:
         verdicts = [self.agrees_with(reference) for reference in references[:1]]
         if not identity.weights.answers:
             # Logs with no reference beside them are checked against their own first answers.
-            for template in self._prompters.keys() - {found.template for found in references}:
-                builder = self._prompters[template]
+            for template in self._builders.keys() - {
+                reference.template for reference in references
+            }:
+                builder = self._builders[template]
                 if requests := self._logged_requests(builder):
                     verdicts.append(self._agrees(builder, requests, _TOLERANCE_FOR_LOGS))
         known = [verdict for verdict in verdicts if verdict is not None]
@@ -180,7 +182,7 @@ class ModelRecogniser:
     def _logged_requests(self, builder: PromptBuilder) -> list[ReferenceRequest] | None:
         for path in self._store.logs_of(self._named, builder.task.template.name):
             with suppress(IclSelectError, KeyError), read_log(path) as log:
-                if log and (requests := _requests_in(log, builder)):
+                if log and (requests := requests_in(log, builder)):
                     return requests
         return None
 
@@ -189,30 +191,33 @@ class ModelRecogniser:
     ) -> bool:
         """A model that disagrees with itself may differ from the stored answers by as much."""
         stored = [request.answer for request in requests]
-        if _distance(stored, self._asked(builder, requests, 1)[0]) <= tolerance:
+        if _distance(stored, self._samples(builder, requests, 1)[0]) <= tolerance:
             return True
-        asks = self._asked(builder, requests, _ASKS_WHEN_IN_DOUBT)
-        noise = fmean(_distance(first, second) for first, second in combinations(asks, 2))
-        return fmean(_distance(stored, ask) for ask in asks) <= tolerance + _NOISE_ALLOWED * noise
+        samples = self._samples(builder, requests, _SAMPLES_WHEN_IN_DOUBT)
+        noise = fmean(_distance(first, second) for first, second in combinations(samples, 2))
+        return (
+            fmean(_distance(stored, sample) for sample in samples)
+            <= tolerance + _NOISE_FACTOR * noise
+        )
 
     def _fresh_requests(self, template: str) -> list[ReferenceRequest]:
-        builder, requests = self._prompters[template], self._requests[template]
-        pairs = zip(requests, self._asked(builder, requests, 1)[0], strict=True)
+        builder, requests = self._builders[template], self._requests[template]
+        pairs = zip(requests, self._samples(builder, requests, 1)[0], strict=True)
         return [request.model_copy(update={"answer": answer}) for request, answer in pairs]
 
-    def _asked(
+    def _samples(
         self, builder: PromptBuilder, requests: Sequence[ReferenceRequest], times: int
     ) -> list[Answers]:
         """Remembered, since every checkpoint of one name has the same requests."""
         key = digest([request.model_dump(exclude={"answer"}) for request in requests])
-        asks = self._answers.setdefault(key, [])
-        while len(asks) < times:
-            responses = respond(self._lm, _prompts(builder, requests))
-            asks.append([_answer(response[0]) for response in responses])
-        return asks[:times]
+        samples = self._answers.setdefault(key, [])
+        while len(samples) < times:
+            responses = respond(self._lm, as_prompts(builder, requests))
+            samples.append([first_answer(response[0]) for response in responses])
+        return samples[:times]
 
 
-def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
+def requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
     """Short prompts that depend on the task alone, and not on a command's sizes."""
     splits, count = builder.task.splits, _REQUESTS
     if builder.task.generates and not builder.backend.is_remote:
@@ -222,7 +227,7 @@ def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
     queries = (rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test))[:count]
     fitting = [query for query in queries if builder.query_fits(query)]
     requests = [
-        _stored(builder, query, request, answer=0.0)
+        _as_reference(builder, query, request, answer=0.0)
         for query in fitting or queries
         for request in builder.build(shots, query).choices[:_CHOICES_PER_ROW]
     ]
@@ -231,7 +236,7 @@ def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
     return requests[:count]
 
 
-def _requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
+def requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
     """The first requests of a run of this task. Raises KeyError if it had other rows."""
     header, task = log.header, builder.task
     settings = header.settings
@@ -253,17 +258,17 @@ def _requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
         return []
     measurement, requests = log.measurement(0), []
     shots = [pool[index] for index in measurement.shots]
-    for place, query in enumerate(measurement.queries[:_REQUESTS]):
-        prompt = builder.build(shots[: measurement.shown[place]], queries[query])
-        answers: Answers = list(measurement.values[place])
+    for position, query in enumerate(measurement.queries[:_REQUESTS]):
+        prompt = builder.build(shots[: measurement.shown[position]], queries[query])
+        answers: Answers = list(measurement.values[position])
         if not answers and measurement.responses:  # A generated text has no log-likelihood.
-            answers = [_answer(measurement.responses[place][0])]
+            answers = [first_answer(measurement.responses[position][0])]
         for request, answer in zip(prompt.choices[:_CHOICES_PER_ROW], answers, strict=False):
-            requests.append(_stored(builder, queries[query], request, answer))
+            requests.append(_as_reference(builder, queries[query], request, answer))
     return requests[:_REQUESTS]
 
 
-def _stored(
+def _as_reference(
     builder: PromptBuilder, query: Row, request: Instance, answer: float | str
 ) -> ReferenceRequest:
     context, argument = request.args[:2]
@@ -280,7 +285,7 @@ def _stored(
     )
 
 
-def _rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
+def rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
     """Each request's row, if the task still has it with the same label."""
     splits, keys = builder.task.splits, [request.row for request in requests]
     matches = [*splits.find_in_dev_split(keys).values(), *splits.find_in_pool_split(keys).values()]
@@ -290,10 +295,12 @@ def _rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> li
     return [known.get((request.row, request.label)) for request in requests]
 
 
-def _prompts(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[list[Instance]]:
+def as_prompts(
+    builder: PromptBuilder, requests: Sequence[ReferenceRequest]
+) -> list[list[Instance]]:
     """One prompt for each request."""
     prompts = []
-    for request, row in zip(requests, _rows_of(builder, requests), strict=True):
+    for request, row in zip(requests, rows_of(builder, requests), strict=True):
         context: Any = request.context
         if request.is_json_chat:
             from lm_eval.models.api_models import JsonChatStr
@@ -311,7 +318,7 @@ def _kind(request: ReferenceRequest) -> tuple[bool, bool]:
     return request.is_json_chat, isinstance(request.argument, str)
 
 
-def _answer(repeats: Sequence[Any]) -> float | str:
+def first_answer(repeats: Sequence[Any]) -> float | str:
     return repeats[0] if isinstance(repeats[0], str) else float(repeats[0][0])
 
 
