@@ -8,41 +8,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import deepcopy
-from itertools import chain, combinations
+from itertools import combinations
 from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
-from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.requests import respond
-from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.identity import ModelIdentity, ReferenceAnswers, ReferenceRequest
-from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.errors import IclSelectError, UsageError
-from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
-from lm_eval_icl_select.prompting.objective import samples_answers
-from lm_eval_icl_select.storage.run_log import RunLog, read_log
+from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.prompting.builder import PromptBuilder
+from lm_eval_icl_select.selection import reference_requests
+from lm_eval_icl_select.selection.reference_requests import Answers
+from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
 
-REFERENCE_DOC_ID = -1
-"""The `doc_id` of these requests, which belong to no evaluation."""
-_REQUESTS, _SHOTS, _CHOICES_PER_ROW = 8, 2, 2
-# Two checkpoints often write the same texts, so more are asked for where they cost no money.
-_LOCAL_TEXT_REQUESTS = 48
 # Mean distances: nats for log-likelihoods, and the share that differ for texts (under 1 in 48).
 _TOLERANCE = 0.02
 # A log's answers were given under full load, where batching rounds differently.
 _TOLERANCE_FOR_LOGS = 0.13
 _SAMPLES_WHEN_IN_DOUBT, _NOISE_FACTOR = 3, 3
 _UNSTORED = "new"
-
-Answers = list[float | str]
 
 
 def hides_weights(lm: LM, named: ModelIdentity) -> bool:
@@ -73,7 +63,7 @@ class ModelRecogniser:
         errors, by_template = [], {builder.task.template.name: builder for builder in builders}
         for template, builder in by_template.items():
             try:
-                self._requests[template] = requests_for(builder)
+                self._requests[template] = reference_requests.requests_for(builder)
                 self._builders[template] = builder
             except IclSelectError as error:  # That task fails by itself, and the others go on.
                 errors.append(error)
@@ -135,7 +125,7 @@ class ModelRecogniser:
         """A user's class is given each request's row, so those whose row has changed are lost."""
         if backend_info(self._lm).is_server or reference.template not in self._builders:
             return reference.requests
-        rows = rows_of(self._builders[reference.template], reference.requests)
+        rows = reference_requests.rows_of(self._builders[reference.template], reference.requests)
         return [request for request, row in zip(reference.requests, rows, strict=True) if row]
 
     @property
@@ -182,7 +172,7 @@ class ModelRecogniser:
     def _logged_requests(self, builder: PromptBuilder) -> list[ReferenceRequest] | None:
         for path in self._store.logs_of(self._named, builder.task.template.name):
             with suppress(IclSelectError, KeyError), read_log(path) as log:
-                if log and (requests := requests_in(log, builder)):
+                if log and (requests := reference_requests.requests_in(log, builder)):
                     return requests
         return None
 
@@ -212,114 +202,14 @@ class ModelRecogniser:
         key = digest([request.model_dump(exclude={"answer"}) for request in requests])
         samples = self._answers.setdefault(key, [])
         while len(samples) < times:
-            responses = respond(self._lm, as_prompts(builder, requests))
-            samples.append([first_answer(response[0]) for response in responses])
+            responses = respond(self._lm, reference_requests.as_prompts(builder, requests))
+            samples.append([reference_requests.first_answer(response[0]) for response in responses])
         return samples[:times]
-
-
-def requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
-    """Short prompts that depend on the task alone, and not on a command's sizes."""
-    splits, count = builder.task.splits, _REQUESTS
-    if builder.task.generates and not builder.backend.is_remote:
-        count = _LOCAL_TEXT_REQUESTS
-    rows = splits.draw(_REQUESTS, count, DEFAULT_SCORE_SEED, not splits.allows_unlabelled)
-    shots = [row for row in rows.pool[-_SHOTS:] if row.example.label is not None]
-    queries = (rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test))[:count]
-    fitting = [query for query in queries if builder.query_fits(query)]
-    requests = [
-        _as_reference(builder, query, request, answer=0.0)
-        for query in fitting or queries
-        for request in builder.build(shots, query).choices[:_CHOICES_PER_ROW]
-    ]
-    if not requests:
-        raise UsageError(f"{builder.task.name} has no labelled rows. Check its data.")
-    return requests[:count]
-
-
-def requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
-    """The first requests of a run of this task. Raises KeyError if it had other rows."""
-    header, task = log.header, builder.task
-    settings = header.settings
-    if (
-        header.kind not in ("subsets", "search", "zero_shot")
-        or settings["prompt_format"] != builder.format.model_dump()
-        or settings.get("generation") != task.config.generation_kwargs
-        or samples_answers(task)
-    ):
-        return []
-    seed = settings.get("score_seed", DEFAULT_SCORE_SEED)
-    size = len(header.pool or header.queries)
-    drawn = task.splits.draw(size, len(header.queries), seed, stratified=bool(header.pool))
-    by_id = {row.example.id: row for row in (*drawn.pool, *drawn.dev)}
-    pool = [by_id[example.id] for example in header.pool]
-    queries = [by_id[example.id] for example in header.queries]
-    hashed = pool if pool and task.is_plus else [*pool, *queries]
-    if settings["template"] != template_hash(task, hashed):
-        return []
-    measurement, requests = log.measurement(0), []
-    shots = [pool[index] for index in measurement.shots]
-    for position, query in enumerate(measurement.queries[:_REQUESTS]):
-        prompt = builder.build(shots[: measurement.shown[position]], queries[query])
-        answers: Answers = list(measurement.values[position])
-        if not answers and measurement.responses:  # A generated text has no log-likelihood.
-            answers = [first_answer(measurement.responses[position][0])]
-        for request, answer in zip(prompt.choices[:_CHOICES_PER_ROW], answers, strict=False):
-            requests.append(_as_reference(builder, queries[query], request, answer))
-    return requests[:_REQUESTS]
-
-
-def _as_reference(
-    builder: PromptBuilder, query: Row, request: Instance, answer: float | str
-) -> ReferenceRequest:
-    context, argument = request.args[:2]
-    if samples_answers(builder.task):
-        argument = {**argument, "do_sample": False, "temperature": 0.0}
-    is_json_chat = isinstance(context, tuple)
-    return ReferenceRequest(
-        row=query.key,
-        label=query.example.label,
-        context=context[0] if is_json_chat else context,
-        is_json_chat=is_json_chat,
-        argument=argument,
-        answer=answer,
-    )
-
-
-def rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
-    """Each request's row, if the task still has it with the same label."""
-    splits, keys = builder.task.splits, [request.row for request in requests]
-    matches = [*splits.find_in_dev_split(keys).values(), *splits.find_in_pool_split(keys).values()]
-    # The last entry wins, so a dev row is preferred to a pool row, and either to a test row.
-    rows = [*splits.test[:_LOCAL_TEXT_REQUESTS], *reversed(list(chain.from_iterable(matches)))]
-    known = {(row.key, row.example.label): row for row in rows}
-    return [known.get((request.row, request.label)) for request in requests]
-
-
-def as_prompts(
-    builder: PromptBuilder, requests: Sequence[ReferenceRequest]
-) -> list[list[Instance]]:
-    """One prompt for each request."""
-    prompts = []
-    for request, row in zip(requests, rows_of(builder, requests), strict=True):
-        context: Any = request.context
-        if request.is_json_chat:
-            from lm_eval.models.api_models import JsonChatStr
-
-            context = JsonChatStr(context)
-        request_type = "loglikelihood" if isinstance(request.argument, str) else "generate_until"
-        arguments = (context, deepcopy(request.argument))
-        metadata = (builder.task.name, REFERENCE_DOC_ID, 1)
-        prompts.append([Instance(request_type, row or {}, arguments, 0, metadata)])
-    return prompts
 
 
 def _kind(request: ReferenceRequest) -> tuple[bool, bool]:
     """A backend may take only chat messages, or only write text."""
     return request.is_json_chat, isinstance(request.argument, str)
-
-
-def first_answer(repeats: Sequence[Any]) -> float | str:
-    return repeats[0] if isinstance(repeats[0], str) else float(repeats[0][0])
 
 
 def _distance(first: Answers, second: Answers) -> float:

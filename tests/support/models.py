@@ -11,7 +11,7 @@ import transformers
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
 
-from lm_eval_icl_select.selection.recognition import REFERENCE_DOC_ID
+from lm_eval_icl_select.selection.reference_requests import REFERENCE_DOC_ID
 from tests.support.toy import LABELS, toy_rows
 
 CHAT_TEMPLATE = (
