@@ -17,6 +17,8 @@ WATCHED = ("lm_eval.evaluator", "lm_eval.models", "lm_eval.tasks.manager")
 
 
 class _Finder:
+    """An import hook that gives each module in `WATCHED` a `_Loader`."""
+
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name not in WATCHED:
             return None
@@ -30,6 +32,8 @@ class _Finder:
 
 
 class _Loader:
+    """A wrapper of a module's real loader, which patches the module once it has run."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
@@ -48,6 +52,7 @@ class _Loader:
 
 
 def install() -> None:
+    """Put the import hook first on `sys.meta_path`, unless it is there or is disabled."""
     disabled = os.environ.get("ICL_SELECT_DISABLE", "") not in ("", "0")
     if not disabled and not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())

@@ -272,7 +272,7 @@ def test_a_corrected_helper_outdates_the_scores_and_the_other_rows_of_the_table(
     write(0)
     plain.compare(WritingLM(), "mine+search,mine+influence")
     write(-1)
-    with pytest.raises(ScoresError, match="code that judges the answers"):
+    with pytest.raises(ScoresError, match="code that computes the metric"):
         plain.run(WritingLM(), ["mine+search"])
     again = plain.compare(WritingLM(), "mine+search")
     assert by_seed(again) == by_seed(plain.compare(WritingLM(), "mine+search", {"dir": "new"}))

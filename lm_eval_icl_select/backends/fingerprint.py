@@ -1,4 +1,4 @@
-"""Work out which model a loaded backend holds, without asking the network."""
+"""Identifying the model that a loaded backend holds, without using the network."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _NAMING_ARGUMENTS = ("pretrained", "model", "model_path", "model_id", "path", "l
 
 
 def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
-    """`model_args` names the model when the backend keeps no record of it."""
+    """Return the model's name and the hashes of its weights.
+
+    `model_args` supplies the name when the backend keeps no record of it.
+    """
     backend = backend_info(lm)
     arguments = backend.arguments
     if any(isinstance(arguments.get(name), str) for name in ("pretrained", "model")):
@@ -54,12 +57,15 @@ def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
 
 
 def hash_folder(source: str) -> str | None:
-    """Hash of the weights in a local folder. None for a name on the Hub."""
+    """Return a hash of the weights in a local folder, or None for a name on the Hub."""
     return _hash_weights([source], None, {}) if Path(source).is_dir() else None
 
 
 def public_name(source: str, has_hash: bool) -> str:
-    """A local path says nothing on another machine, and the hash tells such models apart."""
+    """Return a name that is safe to store: a URL without credentials, or a folder's last part.
+
+    A local path means nothing on another machine, so it is dropped if a hash identifies the model.
+    """
     if has_hash and Path(source).expanduser().exists():
         return Path(source).expanduser().resolve().name
     return without_url_credentials(source)
@@ -102,4 +108,5 @@ def _sha256(file: Path) -> str:
 
 @functools.cache
 def _read_sha256(file: Path, *_version: int) -> str:
+    """Hash a file. `_version` is only part of the cache key, so a changed file is read again."""
     return sha256_of_file(file)

@@ -59,7 +59,10 @@ class BackendInfo:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """hf and the API backends keep their arguments as attributes, vLLM and SGLang in a dict."""
+        """The backend's constructor arguments.
+
+        `hf` and the API backends keep them as attributes, and vLLM and SGLang in a dict.
+        """
         model_args = getattr(self.lm, "model_args", None)
         return {**vars(self.lm), **(model_args if isinstance(model_args, dict) else {})}
 
@@ -69,17 +72,20 @@ class BackendInfo:
         return str(dtype).removeprefix("torch.") if dtype else None
 
     def numeric_settings(self) -> dict[str, Any]:
-        """The settings that change the model's numbers, although it is still the same model."""
+        """Return the settings, such as dtype, that change the numbers of the same model."""
         arguments = self.arguments
         options = {name: str(arguments[name]) for name in _NUMERIC_OPTIONS if arguments.get(name)}
         return {"dtype": self.dtype, **options}
 
     def generation_defaults(self) -> dict[str, Any]:
-        """The generation settings that come with the checkpoint, such as a repetition penalty."""
+        """Return the checkpoint's own generation settings, such as a repetition penalty."""
         return {}
 
     def hash_loaded_weights(self, signs_only: bool) -> str | None:
-        """A hash of a sample of the weights in memory, or None if they cannot be read."""
+        """Return a hash of a sample of the weights in memory, or None if they cannot be read.
+
+        With `signs_only`, the hash survives a cast to another float type, but not training.
+        """
         return None
 
     @cached_property
@@ -87,7 +93,7 @@ class BackendInfo:
         return hasattr(self.lm, "tok_encode") and bool(getattr(self.lm, "tokenizer_backend", True))
 
     def encode(self, text: str) -> Sequence[int]:
-        """The token ids of a prompt. Call it only if `has_tokenizer`."""
+        """Return the token ids of a prompt. Call it only if `has_tokenizer`."""
         # transformers warns of a text too long for the model. We measure it so as not to send it.
         was_disabled, _TOKENIZER_LOGGER.disabled = _TOKENIZER_LOGGER.disabled, True
         try:
@@ -96,11 +102,11 @@ class BackendInfo:
             _TOKENIZER_LOGGER.disabled = was_disabled
 
     def caching_tokens(self) -> AbstractContextManager[None]:
-        """A context in which `hf-shared` tokenises each text only once."""
+        """Return a context manager in which `hf-shared` tokenises each text only once."""
         return getattr(self.lm, "caching_tokens", nullcontext)()
 
     def answer_length(self, text: str) -> int:
-        """How many tokens of `text` are scored after an empty context. Words, with no tokenizer."""
+        """Count the tokens of `text` as an answer to an empty context. Words, if no tokenizer."""
         if not self.has_tokenizer:
             return len(text.split())
         if isinstance(self.lm, TemplateLM):
@@ -114,13 +120,13 @@ class BackendInfo:
         return self._token_limit(limit) if isinstance(limit, int) and self.has_tokenizer else None
 
     def generation_limit(self, generation_kwargs: Mapping[str, Any]) -> int:
-        """The longest prompt that leaves room for the longest generated answer."""
+        """Return the longest prompt that leaves room for the longest generated answer."""
         default = getattr(self.lm, "max_gen_toks", 256)
         settings = normalize_gen_kwargs(dict(generation_kwargs), default)
         return int(self.lm.max_length - settings["max_gen_toks"])
 
     def count_tokens(self, requests: Sequence[Instance]) -> int:
-        """The prompt tokens that the model computes for `requests`. 0 with no tokenizer."""
+        """Count the prompt tokens that the model computes for `requests`. 0 if no tokenizer."""
         if not self.has_tokenizer:
             return 0
         if requests[0].request_type == "generate_until":
@@ -182,7 +188,6 @@ class _HuggingFaceInfo(BackendInfo):
         return {k: v for k, v in differing.items() if k not in _IGNORED_GENERATION}
 
     def hash_loaded_weights(self, signs_only: bool) -> str | None:
-        """Casting to another float type keeps every weight's sign, and training does not."""
         import torch
 
         model = self.lm.model
@@ -225,6 +230,6 @@ def backend_info(lm: Any) -> BackendInfo:
 
 
 def estimate_tokens(requests: Sequence[Instance]) -> int:
-    """A rough count for a backend with no tokenizer, at four characters to a token."""
+    """Estimate the token count for a backend with no tokenizer, at four characters to a token."""
     parts = (part for request in requests for _ in range(request.repeats) for part in request.args)
     return sum(len(str(part)) for part in parts if not isinstance(part, dict)) // 4

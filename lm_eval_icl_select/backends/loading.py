@@ -1,4 +1,4 @@
-"""Load any of the harness's backends.
+"""Loading any of lm-eval's backends, with defaults that suit scoring.
 
 This file sets `_rank` and `_world_size`, private names of lm-eval.
 """
@@ -33,9 +33,10 @@ _HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
 
 
 def with_defaults(spec: ModelSpec) -> ModelSpec:
-    """For `hf`, choose the best device present, and float32 if that is a CPU.
+    """Return the spec with defaults for what the user left out.
 
-    For other backends, send enough at once to keep them busy.
+    `hf` gets the best device present, and float32 if that is a CPU. Other backends get a batch
+    size or a concurrency that keeps them busy.
     """
     _check_arguments(spec)
     if spec.model in _LOCAL_SERVERS:
@@ -63,9 +64,9 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
 
 
 def load_model(model: LM | ModelSpec) -> LM:
-    """The backend to score with. `hf` becomes `hf-shared`."""
+    """Return the backend to score with, loading it if necessary. `hf` becomes `hf-shared`."""
     if not isinstance(model, ModelSpec):
-        # Not through `--use_cache`, whose keys leave out which model answered.
+        # Bypass `--use_cache`, whose keys leave out which model answered.
         return _with_shared_prefixes(model.lm if isinstance(model, CachingLM) else model)
     register_shared_backend()
     _check_arguments(model)
@@ -85,7 +86,7 @@ def load_model(model: LM | ModelSpec) -> LM:
 
 
 def _check_arguments(spec: ModelSpec) -> None:
-    """Refuse typing slips. The messages quote no value, because it may hold a key."""
+    """Raise for mistyped arguments. The messages quote no value, because it may hold a key."""
     fix = "Write --model_args as name=value pairs with a comma between them."
     if not all(map(redaction.is_argument_name, spec.model_args)):
         raise UsageError(f"A name in --model_args cannot be that of an argument. {fix}")
@@ -113,13 +114,13 @@ def check_replicable(spec: ModelSpec) -> None:
 
 
 def seed_sampling(seed: int) -> None:
-    """So that what is sampled does not depend on what this process did before."""
+    """Seed torch, so that sampled answers do not depend on what this process did before."""
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
 
 
 def single_process_copy(lm: LM) -> LM:
-    """A backend that takes itself for the only process, so that lm-eval gives it every row."""
+    """Return a backend whose world size is 1, so that lm-eval gives it every row."""
     if lm.world_size == 1:
         return lm
     copied = copy.copy(lm)

@@ -57,7 +57,10 @@ _DEFAULT_MAX_GEN_TOKS, _DEFAULT_SEED = 256, 1234
 
 
 def model_settings(lm: LM, arguments: Mapping[str, Any] | None, generates: bool) -> ModelSettings:
-    """`arguments` is `--model_args`, or None for a model that came loaded."""
+    """Return the settings that may change the model's answers, other than its weights.
+
+    `arguments` is `--model_args`, or None if the caller passed a model that was already loaded.
+    """
     known = _known_settings(lm, arguments or {}, generates)
     engine_arguments = getattr(lm, "model_args", None)  # vLLM and SGLang keep theirs.
     if isinstance(engine_arguments, dict):
@@ -73,7 +76,7 @@ def model_settings(lm: LM, arguments: Mapping[str, Any] | None, generates: bool)
 
 
 def sampling_seed(lm: LM, arguments: Mapping[str, Any] | None) -> int | None:
-    """The seed that a server or vLLM generates with, unless it is lm-eval's default."""
+    """Return the seed that a server or vLLM samples with, or None for lm-eval's default."""
     seed = getattr(lm, "_seed", None) or (arguments or {}).get("seed")
     return seed if isinstance(seed, int) and seed != _DEFAULT_SEED else None
 
@@ -84,7 +87,7 @@ def _is_unknown(name: str) -> bool:
 
 
 def _known_settings(lm: LM, arguments: Mapping[str, Any], generates: bool) -> dict[str, str]:
-    """Read from the backend, so that a loaded model equals one named on the command line."""
+    """Read settings from the backend, so that they do not depend on how the model was loaded."""
     attributes = vars(lm)
 
     def value_of(name: str) -> Any:
@@ -103,5 +106,5 @@ def _known_settings(lm: LM, arguments: Mapping[str, Any], generates: bool) -> di
 
 
 def _stable_repr(value: object) -> str:
-    """Most objects' `repr` holds an address, which would differ in each process."""
+    """Return `repr(value)` without memory addresses, which differ in each process."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

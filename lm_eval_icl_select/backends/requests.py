@@ -1,4 +1,4 @@
-"""Ask a backend, and pass on only answers that can be trusted."""
+"""Sending requests to a backend, and checking that its answers are valid."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ NO_LOGLIKELIHOODS = (
 
 
 def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any]]]:
-    """By prompt, request and repeat: a text, or a log-likelihood and whether it is greedy."""
+    """Return the model's responses, indexed by prompt, request and repeat.
+
+    Each is a generated text, or a log-likelihood and whether the continuation is the greedy one.
+    """
     requests = [request for prompt in prompts for request in prompt for _ in range(request.repeats)]
     generates = requests[0].request_type == "generate_until"
     answers = answers_to(lm, requests)
@@ -44,7 +47,7 @@ def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any
 
 
 def answers_to(lm: LM, requests: list[Instance], show_progress: bool = False) -> list[Any]:
-    """The backend's answer to each request, all of one type. A failure raises `ModelError`."""
+    """Return the answer to each request, all of one request type. A failure is a `ModelError`."""
     if not backend_info(lm).is_server:
         return _call(lm, requests)
     with (
@@ -83,7 +86,7 @@ def _call(
 
 
 def check_answered(answers: Sequence[Any]) -> None:
-    """Refuse what backends put in the place of an answer that they did not get."""
+    """Raise for the placeholders that backends return when a request has failed."""
     if failed := sum(answer is None for answer in answers):
         cause = f"The backend failed on {failed} of {len(answers)} requests."
         raise ModelError(f"{cause} {_CHECK_THE_SERVER}")
@@ -94,11 +97,12 @@ def check_answered(answers: Sequence[Any]) -> None:
 
 
 def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
-    """The log-likelihood of each request of each prompt."""
+    """Return the log-likelihood of each request of each prompt."""
     return loglikelihoods(respond(lm, prompts))
 
 
 def loglikelihoods(responses: Sequence[Sequence[Sequence[Any]]]) -> list[list[float]]:
+    """Return the log-likelihoods in the result of `respond`, by prompt and request."""
     return [
         [repeats[0][0] for repeats in prompt if not isinstance(repeats[0], str)]
         for prompt in responses

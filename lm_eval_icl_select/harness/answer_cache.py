@@ -1,4 +1,4 @@
-"""Keep one model's answers in a `--use_cache` file. lm-eval's keys leave out the model."""
+"""A guard that keeps a `--use_cache` file to one model, since lm-eval's keys omit the model."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ def claim_cache(cache: CachingLM, builder: PromptBuilder, model: ModelIdentity) 
 
 
 def _other_owner(cache: CachingLM, builder: PromptBuilder, model: ModelIdentity) -> str | None:
+    """Describe the other model that the cache belongs to, or return None if there is none."""
+
     def stored_or_set(name: str, value: object) -> Any:
         return cache.dbdict.setdefault(f"lm_eval_icl_select.{name}", value)
 

@@ -13,6 +13,8 @@ from lm_eval_icl_select.harness.compatibility import version_problem
 
 
 class KeyValueAction(argparse.Action):
+    """An argparse action for `key=value` lists, which never prints the values."""
+
     def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
         if unsupported := version_problem():
             parser.exit(1, f"Error: {unsupported}\n")

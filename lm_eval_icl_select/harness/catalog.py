@@ -1,4 +1,4 @@
-"""Put every template with every selector into lm-eval's task index, and load `TASK+selector`.
+"""Our names in lm-eval's task index: `TEMPLATE_selector` is listed, `TASK+selector` is parsed.
 
 This file uses private names of lm-eval. compatibility.py checks them before it is imported.
 """
@@ -27,13 +27,15 @@ _GROUPING_KEYS = ("tag", "group", "task_list")
 
 @dataclass
 class SelectionEntry(Entry):
-    """A template's YAML with one selector. A tag has no selector."""
+    """An index entry for a template's YAML with one selector, or for a tag (no selector)."""
 
     template: str = ""
     selector: str | None = None
 
 
 class _PlusFactory(TaskFactory):
+    """lm-eval's task factory, changed to build each task as a `SelectionTask`."""
+
     def __init__(self, metadata: dict[str, Any] | None, selector: str, requested_as: str) -> None:
         super().__init__(meta=metadata)
         self._selector, self._requested_as = selector, requested_as
@@ -43,12 +45,13 @@ class _PlusFactory(TaskFactory):
         return self._task({key: config[key] for key in config if key not in _GROUPING_KEYS})
 
     def _task(self, config: dict[str, Any]) -> Any:
-        # Here, because every lm-eval process imports this file, and few need that one.
+        # Imported late, because every lm-eval process imports this file and few need that one.
         from lm_eval_icl_select.harness.task import SelectionTask
 
         return SelectionTask(config, self._selector, self._requested_as)
 
     def add_selector(self, built: Any) -> Any:
+        """Add the selector to a group's name, and to tasks that are defined in its YAML."""
         if isinstance(built, Group):
             name = f"{built.name}+{self._selector}"
             alias = f"{built.alias}+{self._selector}" if built.alias else built.alias
@@ -63,7 +66,7 @@ class _PlusFactory(TaskFactory):
 
 
 def extend_task_manager(manager_class: Any) -> None:
-    """Each wrapper gives lm-eval's own result for a name that is not ours."""
+    """Patch `TaskManager` to list, match and load our tasks. Other names behave as before."""
     load_config = TaskFactory._load_full_config
     initialise, match = manager_class.__init__, manager_class.match_tasks
     load = manager_class._load_spec
@@ -106,7 +109,7 @@ def extend_task_manager(manager_class: Any) -> None:
             config["icl"] = {**config["icl"], "selector": entry.selector}
         return config
 
-    # On the class, so that a manager keeps its factory, even one of the user's own.
+    # Patched on the class, so that a manager keeps its factory, even one of the user's own.
     TaskFactory._load_full_config = load_full_config
     manager_class.__init__ = with_our_tasks
     manager_class.match_tasks = match_tasks
@@ -114,11 +117,13 @@ def extend_task_manager(manager_class: Any) -> None:
 
 
 def selection_entries(manager: Any) -> dict[str, SelectionEntry]:
+    """Return the index entries that this package added, by name."""
     index = manager.task_index
     return {name: entry for name, entry in index.items() if isinstance(entry, SelectionEntry)}
 
 
 def _add_entries(manager: Any) -> None:
+    """Add an entry for each template with each selector, and a tag for each template and paper."""
     index = manager._index
     # The user's own templates come first, so that they override ours as they do built-in tasks.
     sources = [*index.values(), *TaskIndex.build([TASK_CONFIGS]).values()]
@@ -167,6 +172,7 @@ def _match_plus(manager: Any, pattern: str) -> list[str]:
 
 
 def explain_plus_on_template(name: str, meant: str) -> str:
+    """Return the message for a name such as `trec+search`, where `trec_search` was meant."""
     return f"Write {meant}, not {name}: a plus follows only the name of an lm-eval task."
 
 

@@ -47,13 +47,13 @@ def check_supported() -> None:
 
 
 def version_problem() -> str | None:
-    """One line with the cause and the fix, or None if the version is supported."""
+    """Return one line with the cause and the fix, or None if lm-eval's version is supported."""
     release = tuple(map(int, re.findall(r"\d+", _version())[:3]))
     return None if _MIN_VERSION <= release < _FIRST_UNSUPPORTED else unsupported()
 
 
 def signature_problem(module_name: str) -> str | None:
-    """The same for the signatures in a module that has been imported."""
+    """Return the cause and the fix if an imported module differs from `SIGNATURES`, or None."""
     for path, expected in SIGNATURES.get(module_name, {}).items():
         try:
             function = reduce(getattr, path.split("."), sys.modules[module_name])
@@ -69,10 +69,11 @@ def signature_problem(module_name: str) -> str | None:
 
 
 def unsupported(detail: str | None = None) -> str:
+    """Return the message for an unsupported lm-eval. Without `detail`, its version is the cause."""
     cause = f"lm_eval_icl_select does not work with the installed lm-eval {_version()}"
     if detail is None:
         return f"{cause}. Install one that it supports: pip install '{REQUIREMENT}'"
-    # This one is within the requirement, so pip would keep it.
+    # The installed version meets the requirement, so a plain `pip install` would keep it.
     return (
         f"{cause} ({detail}). Install one that it was tested with: "
         "pip install --force-reinstall --no-deps lm-eval==0.4.13"

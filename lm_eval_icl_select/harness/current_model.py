@@ -1,4 +1,4 @@
-"""Tell a task which model it is being evaluated with. lm-eval itself never does."""
+"""The model and tasks of the evaluation under way, which lm-eval never passes to a task."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _record_arguments(evaluator: ModuleType, name: str, positional: tuple[str, .
 
 
 def evaluated_arguments() -> Mapping[str, Any] | None:
-    """The `model_args` of the evaluation under way. None if it was given a loaded model."""
+    """Return the evaluation's `model_args`, or None if it was given a loaded model."""
     from lm_eval.utils import simple_parse_args_string
 
     call = _CALLS["simple_evaluate"].get({})
@@ -49,13 +49,13 @@ def evaluated_arguments() -> Mapping[str, Any] | None:
 
 
 def evaluated_tasks() -> Mapping[str, Any]:
-    """The tasks of the evaluation under way, by name."""
+    """Return the tasks of the evaluation under way, by name."""
     task_dict = _CALLS["evaluate"].get({}).get("task_dict") or {}
     return dict(task_dict.get("tasks", task_dict))
 
 
 def evaluated_model(task: str) -> Any:
-    """The `LM` or `CachingLM` that `lm_eval.evaluate` was given."""
+    """Return the `LM` or `CachingLM` that `lm_eval.evaluate` was given."""
     if (lm := _CALLS["evaluate"].get({}).get("lm")) is None:
         raise UsageError(
             f"{task} picks its examples for a model, so its prompts exist only inside "

@@ -1,4 +1,4 @@
-"""Turn `--tasks` into loaded tasks, with the names and globs that `lm_eval` takes."""
+"""Loading the tasks of `icl-select --tasks`, with the names and globs that `lm_eval` takes."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from lm_eval_icl_select.selectors import SELECTORS, task_names
 
 
 class Loaded(NamedTuple):
+    """The tasks and the lm-eval groups that one name stands for."""
+
     tasks: list[FewShotTask]
     groups: list[Any]
 
@@ -30,6 +32,7 @@ def task_manager(
     metadata: dict[str, Any] | None = None,
     built_in: bool = False,
 ) -> Any:
+    """Return a `TaskManager` with our tasks, and with lm-eval's own only if `built_in`."""
     register()
     return TaskManager(include_path=include_path, include_defaults=built_in, metadata=metadata)
 
@@ -41,7 +44,7 @@ def load_tasks(spec: ScoreSpec) -> list[FewShotTask]:
 
 
 class TaskLoader:
-    """Resolves a spec's task names at once, and loads a task's data only when asked.
+    """A loader that resolves a spec's task names at once, and loads their data on request.
 
     If the spec has selectors, the names are the named tasks' templates with each selector.
     `options` holds further `icl_` options to load the tasks with.
@@ -66,11 +69,11 @@ class TaskLoader:
         self.names = list(dict.fromkeys(names))
 
     def names_with(self, selector: str) -> list[str]:
-        """`names`, after each of their templates with `selector`."""
+        """Return the name of each template with `selector`, followed by `names`."""
         return list(dict.fromkeys([*self._with_selectors(self.names, [selector]), *self.names]))
 
     def load(self, name: str) -> Loaded:
-        """A group or a tag gives several tasks."""
+        """Load one of `names`. A group or a tag gives several tasks."""
         with as_model_error(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
             loaded = self._manager.load([name])
         tasks = [task.few_shot for task in loaded["tasks"].values()]
@@ -89,6 +92,7 @@ class TaskLoader:
         return f"{name if self._is_plain(name) else name.rpartition('+')[0]}+"
 
     def _is_plain(self, name: str) -> bool:
+        """Return whether the name is an lm-eval task with no selector."""
         return name in self._manager.task_index and name not in self._ours
 
     def _with_selectors(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
@@ -99,7 +103,7 @@ class TaskLoader:
         return combined
 
     def _drop_plain_tasks(self, names: Sequence[str]) -> list[str]:
-        """Plain tasks are passed over, so that one `--tasks` serves `lm_eval` too."""
+        """Skip the tasks with no selector, so that one `--tasks` value serves `lm_eval` too."""
         plain = [name for name in names if self._is_plain(name)]
         if len(plain) == len(names):
             raise UsageError(
@@ -111,6 +115,7 @@ class TaskLoader:
         return [name for name in names if name not in plain]
 
     def _tasks_in(self, pattern: str) -> Iterator[str]:
+        """Yield the task names that a name, a tag or a glob stands for."""
         base, _, selector = pattern.rpartition("+")
         if base in self._manager.task_index and not glob.has_magic(selector):
             if selector not in SELECTORS and pattern not in self._manager.task_index:

@@ -1,4 +1,7 @@
-"""Add our tasks and backend to lm-eval, which has no plugin discovery yet."""
+"""Registration of our tasks and backend with lm-eval, which has no plugin discovery.
+
+The start-up hook calls `extend` for each watched module. `register` does the same on request.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +19,21 @@ _problem: str | None = None
 
 
 def register() -> None:
-    """Do what the start-up hook does, where it cannot run. Calling it again changes nothing.
+    """Make this package's tasks and the `hf-shared` backend available in lm-eval.
 
-    Raises a `UsageError` under an lm-eval that this package does not support.
+    The start-up hook normally does this when lm-eval is imported. Call `register` where the hook
+    does not run, such as with `ICL_SELECT_DISABLE=1` or `python -S`. Call it before you create a
+    `TaskManager`, and before you import `evaluate` or `simple_evaluate` by name. Calling it again
+    changes nothing.
+
+    Raises:
+        UsageError: The installed lm-eval is not supported. The message says which to install.
+
+    Example:
+        >>> import lm_eval_icl_select
+        >>> lm_eval_icl_select.register()
+        >>> from lm_eval import simple_evaluate
+        >>> simple_evaluate(model="hf", model_args="pretrained=gpt2", tasks=["piqa+random"])
     """
     if _problem is None:
         compatibility.check_supported()
@@ -29,7 +44,11 @@ def register() -> None:
 
 
 def extend(module: ModuleType) -> None:
-    """Extend one lm-eval module that has just been imported, or leave it alone in silence."""
+    """Patch one lm-eval module that has just been imported.
+
+    If that is not possible, nothing is printed now. The cause is kept for `register` to raise, and
+    for `lm_eval` to print if it then fails on one of our names.
+    """
     global _problem
     if getattr(module, "_icl_select_extended", False):
         return

@@ -113,12 +113,14 @@ class SelectionTask(ConfigurableTask):
         self.evaluation.seed = DEFAULT_OTHER_SEED if seed is None else seed
 
     def build_all_requests(self, **settings: Any) -> None:
+        """Select the examples and build the prompts. lm-eval calls this to start an evaluation."""
         self.evaluation.build_prompts(settings)
         # The request cache's key leaves out the examples, so it would serve outdated prompts.
         super().build_all_requests(**{**settings, "cache_requests": False})
         self.evaluation.guard_requests(self.instances)
 
     def fewshot_context(self, doc: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Return the context that `build_all_requests` has prepared for this test row."""
         evaluated_model(self.task_name)  # It raises outside an evaluation.
         return self.evaluation.context_of(doc)
 
@@ -139,6 +141,7 @@ class SelectionTask(ConfigurableTask):
         return {**super().higher_is_better(), **self._for_calibrated_accuracy(True)}
 
     def dump_config(self) -> dict[str, Any]:
+        """Return the config for lm-eval's results, with the selection and without secrets."""
         config: dict[str, Any] = super().dump_config()
         metadata = config.get("metadata", {})
         safe = {key: metadata[key] for key in ("version", *Options.model_fields) if key in metadata}

@@ -84,7 +84,7 @@ class TaskEvaluation:
         }
 
     def context_of(self, doc: dict[str, Any]) -> Any:
-        """The prompt that `build_prompts` made for this test row."""
+        """Return the context that `build_prompts` made for this test row."""
         return self._contexts[_key(doc)]
 
     def guard_requests(self, requests: list[Instance]) -> None:
@@ -100,6 +100,7 @@ class TaskEvaluation:
         self._warn_of_unequal_k()
 
     def calibrated_accuracy(self, doc: dict[str, Any], results: list[tuple[float, bool]]) -> float:
+        """Return 1.0 if the calibrated prediction for this row is correct, and 0.0 otherwise."""
         example = self.task.to_example(doc)
         loglikelihoods = [float(value) for value, _ in results[: len(example.choices)]]
         return float(self.calibrators[_key(doc)].predict(loglikelihoods) == example.label)
@@ -147,5 +148,5 @@ class TaskEvaluation:
 
 
 def _key(doc: dict[str, Any]) -> str:
-    """lm-eval passes a fresh copy of a row each time, so rows are found by content."""
+    """Return a hash of a row's content, because lm-eval passes a fresh copy each time."""
     return digest(repr(doc))

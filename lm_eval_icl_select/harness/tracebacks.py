@@ -28,14 +28,15 @@ def print_our_errors_briefly() -> None:
 
 @cache
 def explain_at_exit(problem: str) -> None:
-    """For an lm-eval that we cannot extend: print `problem` if one of our names ends the command.
+    """Print `problem` in place of the traceback if `lm_eval` fails on one of our names.
 
-    Nothing in such an lm-eval is patched, so it rejects our names as it would any unknown name.
+    This is for an lm-eval that could not be patched, and so rejects our names as unknown.
     """
     _replace_traceback(lambda error: problem if _is_about_us(error) else None)
 
 
 def _replace_traceback(message_for: Callable[[BaseException], str | None]) -> None:
+    """In `lm_eval`, print `message_for(error)` for an uncaught error, unless it is None."""
     # The command is `python PATH/lm_eval`, or `python [-u] -m lm_eval`.
     if not any(Path(word).name in ("lm_eval", "lm-eval") for word in sys.orig_argv[1:4]):
         return
@@ -86,7 +87,7 @@ def _templates() -> list[str]:
 
 
 def _comes_from_ours(error: BaseException | None) -> bool:
-    """Whether it was raised in our task class or backend, which a YAML may name by its path."""
+    """Return whether our task class or backend raised the error. A YAML may name either."""
     if error is None:
         return False
     modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]

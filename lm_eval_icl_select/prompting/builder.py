@@ -1,4 +1,7 @@
-"""Build prompts. Scoring and evaluation both come here, so their prompts are the same bytes."""
+"""`PromptBuilder`, which turns examples and a query into lm-eval requests.
+
+Scoring and evaluation both use it, so the prompt that is evaluated is the one that was measured.
+"""
 
 from __future__ import annotations
 
@@ -25,21 +28,24 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 
 @dataclass(frozen=True)
 class Prompt:
+    """The requests for one query, and how many examples their context shows."""
+
     requests: list[Instance]
     shots: int
     context: Any = None
-    """Text, or one text for each choice where the choices are contexts."""
+    """The text before the answer. In a task such as WinoGrande, one text for each choice."""
     choice_count: int = 1
 
     @property
     def choices(self) -> list[Instance]:
-        """Without the further requests of a metric such as `acc_mutual_info`."""
+        """The request for each choice, without the extra ones that `acc_mutual_info` adds."""
         return self.requests[: self.choice_count]
 
 
 def prompt_format(
     lm: LM, apply_chat_template: bool, fewshot_as_multiturn: bool, system_instruction: str | None
 ) -> PromptFormat:
+    """Return the `PromptFormat` that lm-eval's three prompt flags give with this model."""
     if not apply_chat_template:
         return PromptFormat(system_instruction=system_instruction or None)
     if (source := lm.chat_template(True)) is None:
@@ -54,18 +60,18 @@ def prompt_format(
 
 
 def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
-    """Changes with anything in the template: instruction, wording, separators or choices."""
+    """Return a hash that changes with the instruction, wording, separators or choices."""
     shot = query = min(rows, key=lambda row: row.key)
     if not task.splits.pool_can_be_queries:
         query = min(task.splits.test, key=lambda row: row.key)
 
     def masked(row: Row) -> Row:
-        """With the first choice as its answer, because a changed label is no changed template."""
+        """Give the row its first choice as the answer, so that labels do not affect the hash."""
         return row.relabelled(0) if task.shows_choices else row
 
     context = context_of(task, [masked(shot)], query, PromptFormat(), None)
     requests = _requests(task, query, context, is_chat=False)
-    # How the answer is generated is no part of the prompt.
+    # Generation settings are not part of the prompt, so only the texts are hashed.
     texts = [[part for part in request.args if isinstance(part, str)] for request in requests]
     if task.is_plus:  # Its few-shot templates may treat each row in its own way.
         texts.append(sorted(task.as_shown(masked(row)) for row in rows))
@@ -74,12 +80,14 @@ def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """The prompt builder for one task, model and prompt format."""
+
     task: FewShotTask
     lm: LM
-    """None for an export, which then knows of no window."""
+    """None for an export without a model, in which case every prompt fits."""
     format: PromptFormat
     model_args: Mapping[str, Any] | None = field(default=None, repr=False)
-    """None for a model that came loaded."""
+    """`--model_args`, or None if the caller passed a model that was already loaded."""
 
     @cached_property
     def model_settings(self) -> ModelSettings:
@@ -90,7 +98,7 @@ class PromptBuilder:
         return backend_info(self.lm)
 
     def build(self, shots: Sequence[Row], query: Row) -> Prompt:
-        """The prompt with as many of the first `shots` as fit. Nothing is ever cut."""
+        """Return the prompt with as many of the first `shots` as fit. No text is truncated."""
         for count in range(len(shots), -1, -1):
             prompt = self._render(shots[:count], query)
             if self.fits(prompt.requests):
@@ -98,7 +106,7 @@ class PromptBuilder:
         raise self.too_long_error(query)
 
     def whole_example(self, row: Row) -> Prompt:
-        """A request for the likelihood of the example itself, with no context or chat template."""
+        """Return a request for the example's own likelihood, with no context or chat template."""
         text = self.task.as_shown(row)
         limit = self.backend.token_limit
         if limit is not None and self.backend.answer_length(text) >= limit:
@@ -106,15 +114,17 @@ class PromptBuilder:
         return Prompt([Instance("loglikelihood", row, ("", text), 0, (self.task.name, 0, 1))], 0)
 
     def too_long_error(self, query: Row, name: str = "A row") -> WindowError:
+        """Return the error for a row that does not fit the context window by itself."""
         location = f" ({query[LOCATION_COLUMN]} of its file)" if LOCATION_COLUMN in query else ""
         return WindowError(
             f"{name} of {self.task.template.title}{location} does not fit the model's "
             f"{self.lm.max_length} tokens even with no examples: {query.example.text[:80]!r}... "
-            "Shorten or remove the row, use a model with a longer window, or raise max_length in "
-            "--model_args if the model allows more."
+            "Shorten or remove the row, use a model with a longer context window, or raise "
+            "max_length in --model_args if the model allows more."
         )
 
     def render(self, shots: Sequence[Row], query: Row) -> list[Instance]:
+        """Return the requests for the prompt with all `shots`, whether or not it fits."""
         return self._render(shots, query).requests
 
     def _render(self, shots: Sequence[Row], query: Row) -> Prompt:
@@ -131,7 +141,7 @@ class PromptBuilder:
         return PlainContexts(self.task, self.format)
 
     def fits(self, requests: Sequence[Instance]) -> bool:
-        """Whether the backend takes the requests of one prompt without cutting any."""
+        """Return whether the backend takes one prompt's requests without truncating any."""
         backend, limit = self.backend, self.backend.token_limit
         context, *arguments = requests[0].args
         if requests[0].request_type == "generate_until":
@@ -148,7 +158,7 @@ class PromptBuilder:
         return self.fits(self.render([], query))
 
     def tokenisation(self, texts: Iterable[str]) -> Tokenisation | None:
-        """How the backend tokenises `texts`, and starts a prompt. None with no tokenizer."""
+        """Describe how `texts` are tokenised and a prompt begins. None with no tokenizer."""
         if not self.backend.has_tokenizer:
             return None
         encode = self.backend.encode
@@ -163,7 +173,7 @@ class PromptBuilder:
         return Tokenisation(texts=digest(ids), bos_tokens=bos_tokens)
 
     def tokenizer_hash(self, rows: Sequence[Row]) -> str | None:
-        """A hash that changes if the backend tokenises these rows differently."""
+        """Return a hash of the token ids of these rows, or None with no tokenizer."""
         if not self.backend.has_tokenizer:
             return None
         texts = (" ".join([row.example.text, *row.example.choices]) for row in rows)

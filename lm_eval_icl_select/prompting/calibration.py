@@ -16,7 +16,7 @@ CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")
 
 
 def content_free_rows(task: FewShotTask, rows: Sequence[Row]) -> list[Row]:
-    """For each list of choices in `rows`, a row with its inputs replaced by each blank."""
+    """Return a row with each content-free input, for each distinct list of choices in `rows`."""
     blanks = []
     for row in {row.example.choices: row for row in rows}.values():
         inputs = [column for column in row if _is_input(task, row, column)]
@@ -31,7 +31,10 @@ def content_free_rows(task: FewShotTask, rows: Sequence[Row]) -> list[Row]:
 
 
 def _is_input(task: FewShotTask, row: Row, column: str) -> bool:
-    """Found by trying, since a template may be a function."""
+    """Return whether blanking the column changes the question and keeps the choices.
+
+    This is found by trial, because a template may be a function.
+    """
     try:
         examples = [_blanked(task, row, [column], text).example for text in CONTENT_FREE_INPUTS]
     except RowError:
@@ -52,7 +55,7 @@ def _blanked(task: FewShotTask, row: Row, columns: Sequence[str], text: str) -> 
 def contextual_calibrators(
     builder: PromptBuilder, prompts: Sequence[tuple[Sequence[Row], Row]]
 ) -> list[Calibrator]:
-    """A calibrator for each prompt, given as the examples that it shows and its query.
+    """Return a calibrator for each prompt, given as the examples that it shows and its query.
 
     Prompts with the same examples and the same choices share one, so the model is asked once.
     """

@@ -1,4 +1,7 @@
-"""All that comes before the model's answer, as the harness's own `fewshot_context` gives it."""
+"""A prompt's context (the text before the answer), as lm-eval's `fewshot_context` builds it.
+
+The prompt prefix is the part that all queries share: the instruction and the examples.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ Messages = list[dict[str, str]]
 
 
 class FixedSampler(ContextSampler):
-    """Gives the examples that it was last told to."""
+    """A few-shot sampler for lm-eval that returns the rows in `shots`, and draws nothing."""
 
     shots: Sequence[Row] = ()
 
@@ -36,7 +39,11 @@ class FixedSampler(ContextSampler):
 
 
 class PlainContexts:
-    """With no chat template, a context is three parts end to end. Each is rendered once."""
+    """A fast builder of contexts that have no chat template.
+
+    Such a context is the instruction, the examples and the question, joined end to end. Each of
+    the three is rendered once and reused.
+    """
 
     def __init__(self, task: FewShotTask, format: PromptFormat) -> None:
         self._task, self._format = task, format
@@ -51,6 +58,7 @@ class PlainContexts:
         return self._parts(query)[0] + self.examples_in(shots, query)
 
     def _parts(self, query: Row) -> tuple[str, str]:
+        """Return the query's instruction and question, which are cached on the row."""
         task, system = self._task, self._format.system_instruction
         key = ("parts", system)
         if key not in query.rendered:
@@ -61,7 +69,8 @@ class PlainContexts:
         return parts
 
     def examples_in(self, shots: Sequence[Row], query: Row) -> str:
-        # By identity: a row with a false label is equal to the true one.
+        """Return the text of the examples. The text of the last call is cached."""
+        # Compared by identity, because a relabelled row is equal to the original.
         if [*map(id, shots)] != [*map(id, self._shots)]:
             instruction, question = self._parts(query)
             context = self._context(shots, query)
@@ -75,7 +84,7 @@ class PlainContexts:
 
 
 def prefix_messages(task: FewShotTask, shots: Sequence[Row], format: PromptFormat) -> Messages:
-    """The instruction and the examples: all that comes before the question.
+    """Return the prompt prefix as chat messages.
 
     In single-turn chat the examples are the start of one user message, which the question ends.
     """
@@ -92,23 +101,27 @@ def prefix_messages(task: FewShotTask, shots: Sequence[Row], format: PromptForma
 
 
 def is_single_turn(format: PromptFormat) -> bool:
+    """Return whether the format is a chat with all examples in one user message."""
     return format.chat_template is not None and not format.fewshot_as_multiturn
 
 
 def prefix_text(task: FewShotTask, shots: Sequence[Row], format: PromptFormat) -> str:
-    """The same with no chat template."""
+    """Return the prompt prefix as plain text, with no chat template."""
     return PlainContexts(task, format).prefix(shots, _any_question(task, shots))
 
 
 def has_fixed_prefix(task: FewShotTask) -> bool:
-    """False if the instruction changes with the question."""
+    """Return whether the task's instruction is the same for every question."""
     return not columns_in(task.config.description, task.lm_eval_task.features)
 
 
 def prompt_prefix(
     task: FewShotTask, shots: Sequence[Row], format: PromptFormat, lm: LM | None = None
 ) -> str | None:
-    """Text, or with a chat template a JSON list of the messages that `lm` is shown."""
+    """Return the prompt prefix to store, or None if it varies or an example has no label.
+
+    The prefix is plain text or, with a chat template, a JSON list of the messages that `lm` sees.
+    """
     if not has_fixed_prefix(task) or any(row.example.label is None for row in shots):
         return None
     if format.chat_template is None:
@@ -131,6 +144,7 @@ def context_of(
     format: PromptFormat,
     chat_template: Callable[..., Any] | None,
 ) -> Any:
+    """Return the context that lm-eval builds for the query with exactly these examples."""
     task.lm_eval_task.sampler.shots = shots
     return ConfigurableTask.fewshot_context(
         task.lm_eval_task,

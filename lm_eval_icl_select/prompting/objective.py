@@ -1,4 +1,7 @@
-"""What a task's examples are selected for: how its answers are generated, and how judged."""
+"""Hashes of a task's objective: its metric, its filters and its generation settings.
+
+A score file stores them, so that it goes out of date when the objective changes.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _LABELLING_KEYS = ("task", "task_alias", "tag", "group", "group_alias", "metadat
 
 
 def samples_answers(task: FewShotTask) -> bool:
-    """Whether the same prompt may get another answer with another seed."""
+    """Return whether the task samples its answers, so that they depend on the seed."""
     settings = task.config.generation_kwargs or {}
     # The API backends drop `do_sample`, and go by the temperature alone.
     return task.generates and bool(settings.get("do_sample") or settings.get("temperature"))
@@ -25,14 +28,14 @@ def samples_answers(task: FewShotTask) -> bool:
 def objective_hash(
     task: FewShotTask, metric: str | None, generation: Mapping[str, Any] | None
 ) -> str | None:
-    """Changes with the metric's definition and with the generation settings."""
+    """Return a hash of the metric's definition and the generation settings, for a `PlusTask`."""
     identity = task.metric(metric or Metric.name, []).identity
     generation_hash = digest([generation or None, task.config.repeats])
     return digest([identity, generation_hash]) if task.is_plus else None
 
 
 def has_metric_code(task: FewShotTask) -> bool:
-    """Whether the task names Python functions for its metrics or filters."""
+    """Return whether the task names Python functions for its metrics or filters."""
 
     def holds_function(value: Any) -> bool:
         if isinstance(value, Mapping):
@@ -43,7 +46,7 @@ def has_metric_code(task: FewShotTask) -> bool:
 
 
 def helpers_hash(task: FewShotTask) -> str | None:
-    """Changes with the code that those functions call. None if they call none."""
+    """Return a hash of the code that the metric and filter functions call, or None if none."""
     return code_hash(_metric_config(task))
 
 
@@ -52,13 +55,13 @@ def _metric_config(task: FewShotTask) -> list[Any]:
 
 
 def config_hash(task: FewShotTask) -> str:
-    """Differs between a task alone and in a group, if the group overrides any of its settings."""
+    """Return a hash of the task's config, which differs in a group that overrides a setting."""
     config = {key: value for key, value in task.given_config.items() if key not in _LABELLING_KEYS}
     return digest([_with_text_keys(config), task.template.num_fewshot], qualified_name)
 
 
 def _with_text_keys(value: Any) -> Any:
-    """YAML allows keys of mixed types, which JSON cannot sort."""
+    """Convert all keys to strings. YAML allows keys of mixed types, which JSON cannot sort."""
     if isinstance(value, Mapping):
         return {str(key): _with_text_keys(inner) for key, inner in value.items()}
     return [_with_text_keys(inner) for inner in value] if isinstance(value, list) else value

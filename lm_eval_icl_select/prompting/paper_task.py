@@ -85,6 +85,7 @@ class PaperTask(FewShotTask):
         return datasets.Dataset.from_list([dict(row) for row in self.splits.test])
 
     def _columns(self, template: object) -> list[str]:
+        """Return the columns that a text template reads. Raises if the data lacks one."""
         if callable(template):
             raise UsageError(f"Write the templates of {self.name} as text, not functions.")
         available = self.lm_eval_task.features

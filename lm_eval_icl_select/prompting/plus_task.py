@@ -28,12 +28,12 @@ DEFAULT_NUM_FEWSHOT = 5
 # Other splits that a task does not name, such as a hidden test set, are left alone.
 _USUAL_SPARE_SPLITS = ("train", "validation", "dev")
 _TEMPLATES = ("doc_to_text", "doc_to_choice", "doc_to_target", "gen_prefix")
-# Of a spare split whose columns differ from the others', to see whether the template can use it.
+# If a spare split has different columns from the others, the template is tried on this many rows.
 _ROWS_TRIED = 50
 
 
 class PlusTask(FewShotTask):
-    """A task that keeps its own test set. Pool and dev are drawn from its other splits."""
+    """A task that keeps its own test set. The pool and the dev set come from its other splits."""
 
     is_plus = True
     _is_loaded = False
@@ -43,7 +43,7 @@ class PlusTask(FewShotTask):
     ) -> None:
         _check_config(config, selector)
         config = with_prefix_free_choices(config)
-        # A task that pins zero shots gives way, since naming a selector asks for examples.
+        # `num_fewshot: 0` in the YAML is overridden, since naming a selector asks for examples.
         k = config.get("num_fewshot") or DEFAULT_NUM_FEWSHOT
         template = Template(name=f"{config['task']}+", selector=selector, num_fewshot=k)
         self._alias = f"{config.get('task_alias') or config['task']}+{selector}"
@@ -98,7 +98,7 @@ class PlusTask(FewShotTask):
     def test_docs(self) -> datasets.Dataset:
         if len(self._test):
             return self._test
-        # The harness looks at one row as it builds a task, and scoring needs no test set.
+        # lm-eval looks at one row as it builds a task, and scoring needs no test set.
         if not self._is_loaded and (pool_rows := self._sources()[0]):
             return datasets.Dataset.from_list([pool_rows[0]])
         raise UsageError(
@@ -124,6 +124,7 @@ class PlusTask(FewShotTask):
 
     @cached_property
     def _test(self) -> datasets.Dataset:
+        """The evaluated split, without the rows that are set aside."""
         rows = self._evaluated.rows
         if not self._set_aside:
             return rows
@@ -144,7 +145,7 @@ class PlusTask(FewShotTask):
 
     @cached_property
     def _set_aside(self) -> list[int]:
-        """Places in the evaluated split. They depend on the rows' content, and on no seed."""
+        """The indices of the evaluated rows to set aside. They depend on content, not on a seed."""
         count = self.options.icl_set_aside
         if not count:
             return []
@@ -158,7 +159,7 @@ class PlusTask(FewShotTask):
         return [*map(int, table.order("set aside")[:count])]
 
     def _sources(self) -> tuple[Documents | None, Documents | None]:
-        """The rows that examples may come from, and those that dev may. Often they are one."""
+        """Return the rows to draw the pool from, and those for the dev set. Often both are one."""
         shots, process = self.fewshot_config, self.config.process_docs
         set_aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []
         dev = _joined([*set_aside, *self._processed(self._spare_splits, process, self.to_example)])
@@ -179,7 +180,7 @@ class PlusTask(FewShotTask):
     def _processed(
         self, names: Sequence[str], process: ProcessDocs | None, render: Render
     ) -> list[datasets.Dataset]:
-        """The splits after `process`. One that the template cannot use is left out, and named."""
+        """Return the named splits after `process`. An unusable one is skipped with a warning."""
         parts, failures = {}, {}
         for name in names:
             try:
@@ -222,17 +223,19 @@ class PlusTask(FewShotTask):
 
     @property
     def _has_fewshot_processing(self) -> bool:
+        """Whether `fewshot_config` has a `process_docs` that differs from the task's."""
         shots = self.fewshot_config
         return shots.split is not None and shots.process_docs is not self.config.process_docs
 
     @property
     def _few_shot_only_templates(self) -> list[object]:
+        """The templates in `fewshot_config` that differ from the task's."""
         shots, config = self.fewshot_config, self.config
         pairs = ((getattr(shots, key), getattr(config, key)) for key in _TEMPLATES)
         return [for_shots for for_shots, for_queries in pairs if for_shots != for_queries]
 
     def _input_columns(self, rows: Documents) -> list[str]:
-        """The columns that a row's key is hashed from."""
+        """Return the columns that a row's key is hashed from."""
         config, available = self.config, rows.column_names
         templates = [config.doc_to_text, config.doc_to_choice, config.description]
         templates += [config.gen_prefix, *self._few_shot_only_templates]
@@ -246,6 +249,7 @@ def _joined(parts: Sequence[datasets.Dataset]) -> Documents | None:
 
 
 def _check_config(config: dict[str, Any], selector: str) -> None:
+    """Raise a `UsageError` if this kind of task cannot take a selector."""
     name = f"{config['task']}+{selector}"
     if isinstance(template := config.get("icl"), dict):
         raise UsageError(

@@ -15,7 +15,7 @@ _compile_once = functools.lru_cache(1024)(jinja_environment.from_string)
 
 
 def render_once(doc: Any, render: Callable[[Any, Any], Any], template: Any) -> Any:
-    """Return `render(doc, template)`, which a `Row` remembers.
+    """Return `render(doc, template)`. If `doc` is a `Row`, the result is cached on it.
 
     lm-eval compiles a template again for each row, and that takes 50 times as long as rendering
     it. So its Jinja environment uses our cache of compiled templates, for this call only.
@@ -37,7 +37,7 @@ def render_once(doc: Any, render: Callable[[Any, Any], Any], template: Any) -> A
 
 
 def columns_in(template: object, available: Sequence[str]) -> list[str]:
-    """The columns that a template may read. A function may read all that are `available`."""
+    """Return the columns that a template may read. A function may read all that are available."""
     if not isinstance(template, str):
         return list(available) if callable(template) else []
     if template in available:
@@ -46,7 +46,10 @@ def columns_in(template: object, available: Sequence[str]) -> list[str]:
 
 
 def as_answer(target: Any, doc_to_choice: object) -> Any:
-    """A target in a form that lm-eval can show in an example: neither a list nor a bare number."""
+    """Convert a target to a form that lm-eval can show in an example.
+
+    A list becomes its first item. In a task with no choices, a number becomes text.
+    """
     if isinstance(target, list):
         target = next(iter(target), None)
     if doc_to_choice:

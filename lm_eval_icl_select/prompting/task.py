@@ -68,7 +68,7 @@ class FewShotTask(ABC):
         self.requested_as = requested_as
 
     def finish_loading(self) -> None:
-        """Called once the lm-eval task is initialised."""
+        """Record the YAML's settings. `SelectionTask` calls this once lm-eval has loaded it."""
         self._yaml_generation = dict(self.config.generation_kwargs or {})
 
     @property
@@ -159,7 +159,7 @@ class FewShotTask(ABC):
         return self.selector.reads_labels and not uses_all_rows
 
     def metric(self, name: str | None, rows: Sequence[Row]) -> Metric:
-        """The metric of that name, or the task's default, for answers about `rows`."""
+        """Return the named metric, or the task's default one, for answers to `rows`."""
         if name not in (None, Metric.name, Probability.name):
             raise UsageError(f"Unknown --metric {name!r}. Choose from acc, probability.")
         metric_class = Probability if name == Probability.name else Metric
@@ -173,7 +173,7 @@ class FewShotTask(ABC):
         return {name: value for name, value in current.items() if in_yaml.get(name) != value}
 
     def generation_with(self, gen_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-        """The generation settings of the task's YAML, overridden by `gen_kwargs`."""
+        """Return the generation settings of the task's YAML, overridden by `gen_kwargs`."""
         return {**self._yaml_generation, **(gen_kwargs or {})}
 
     def apply_gen_kwargs(self, gen_kwargs: Mapping[str, Any] | None) -> None:
@@ -182,15 +182,15 @@ class FewShotTask(ABC):
             self.config.generation_kwargs = {**self.config.generation_kwargs, **gen_kwargs}
 
     def dataset_arguments(self) -> dict[str, Any]:
-        """The arguments of the task's `custom_dataset` function."""
+        """Return the arguments of the task's `custom_dataset` function."""
         return dict(self.config.dataset_kwargs or {})
 
     def to_example(self, doc: dict[str, Any]) -> Example:
-        """The row, rendered as a question."""
+        """Render a row as a question, with the task's templates."""
         return self._example(doc, self.config)
 
     def to_shot(self, doc: dict[str, Any]) -> Example:
-        """The row, rendered by the few-shot templates."""
+        """Render a row as a few-shot example, with the templates in `fewshot_config`."""
         return self._example(doc, self.fewshot_config)
 
     def question_shows_missing_value(self, doc: dict[str, Any]) -> bool:
@@ -200,7 +200,10 @@ class FewShotTask(ABC):
         return shows_missing_value(doc, *templates)
 
     def shot_shows_missing_value(self, doc: dict[str, Any]) -> bool:
-        """Whether the row, shown as an example, would. A missing label only makes it unlabelled."""
+        """Whether the row, shown as an example, would print a missing value as "None".
+
+        A missing label does not count: it only makes the row unlabelled.
+        """
         shots = self.fewshot_config
         templates = [shots.doc_to_text, shots.doc_to_choice, shots.gen_prefix]
         if shots.doc_to_target != self.config.doc_to_target:
@@ -208,7 +211,7 @@ class FewShotTask(ABC):
         return shows_missing_value(doc, *templates)
 
     def as_shown(self, row: Row) -> str:
-        """The example's text in a prompt with no chat template."""
+        """Return the example's text in a prompt with no chat template."""
         task, shots = self.lm_eval_task, self.fewshot_config
         text = task.doc_to_text(row, shots.doc_to_text)
         choices = task.doc_to_choice(row, shots.doc_to_choice) if shots.doc_to_choice else None
@@ -223,7 +226,7 @@ class FewShotTask(ABC):
         return "".join(message.to_text() for message in turn)
 
     def target(self, doc: Any, template: Any) -> Any:
-        """The row's answer as `template` renders it, or the label that has replaced it."""
+        """Return the row's answer as `template` renders it, or the label that has replaced it."""
         if isinstance(doc, Row) and doc.shown_label is not None:
             return doc.shown_label
         return render_once(doc, ConfigurableTask.doc_to_target.__get__(self.lm_eval_task), template)
@@ -239,7 +242,7 @@ class FewShotTask(ABC):
             raise UsageError(f"Set test_split or validation_split in the YAML of {self.name}.")
 
         def process_fewshot() -> None:
-            """What lm-eval's `fewshot_docs` does, before the evaluated split is processed."""
+            """Do what lm-eval's `fewshot_docs` does before the evaluated split is processed."""
             split, process = shots.split, shots.process_docs
             if split is None and shots.samples is None:
                 split = config.training_split or config.validation_split
@@ -278,15 +281,16 @@ class FewShotTask(ABC):
         return Example(text, tuple(choices), self._label(target, choices))
 
     def _label(self, target: object, choices: Sequence[str]) -> int | None:
+        """Return the index of the correct choice, or None if the row has no label."""
         if isinstance(target, str) and target in choices:
             return choices.index(target)
         if isinstance(target, int) and target >= len(choices) and str(target) in choices:
             raise UsageError(
-                f"The labels of {self.name} are digits, which lm-eval reads as places in the "
+                f"The labels of {self.name} are digits, which lm-eval reads as indices into the "
                 f"list of choices: {target} is past its end, and the others name the wrong choice. "
-                "Make doc_to_target give the place, as in {{choices.index(label|string)}}."
+                "Make doc_to_target give the index, as in {{choices.index(label|string)}}."
             )
-        # Hidden labels are -1, which the harness would show as the last choice.
+        # Hidden labels are -1, which lm-eval would show as the last choice.
         return int(target) if isinstance(target, int) and 0 <= target < len(choices) else None
 
 

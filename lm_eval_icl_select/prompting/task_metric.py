@@ -28,6 +28,8 @@ _CACHE_SIZE = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class TaskMetric(Metric):
+    """A metric that the task's YAML declares, together with one filter pipeline."""
+
     task: FewShotTask
     rows: Sequence[Row]
     key: str
@@ -63,7 +65,10 @@ class TaskMetric(Metric):
         return [self.name, digest([definition, steps, config.process_results], default=_as_source)]
 
     def item_from_results(self, results: Mapping[str, Any]) -> Any:
-        """A function named as a metric may give its figures under names of their own."""
+        """Return this metric's value from the `process_results` of one row.
+
+        A metric that is a function may report its values under other names.
+        """
         declared = [entry["metric"] for entry in self.task.config.metric_list or ()]
         is_function = any(getattr(entry, "__name__", None) == self.key for entry in declared)
         names = [self.key, *(name for name in results if is_function and name not in declared)]
@@ -101,7 +106,7 @@ class TaskMetric(Metric):
         return self.task.lm_eval_task.aggregation().get(self.key, mean)
 
     def _choice_scores(self, query: int, responses: Sequence[Sequence[Any]]) -> list[float]:
-        """The figures whose largest is the metric's prediction."""
+        """Return a score for each choice. The metric predicts the choice with the highest."""
         choices, values = self.queries[query].choices, [repeats[0][0] for repeats in responses]
         if self.key == "acc_mutual_info":
             unconditional = values[len(choices) :]
@@ -112,7 +117,7 @@ class TaskMetric(Metric):
 
     @cached_property
     def _compute_item(self) -> Callable[[int, tuple[tuple[Any, ...], ...]], Any]:
-        # Remembered, because judging an answer may mean running it.
+        # Cached, because computing the metric may run the model's answer as code.
         @functools.lru_cache(_CACHE_SIZE)
         def compute(query: int, responses: tuple[tuple[Any, ...], ...]) -> Any:
             doc = self.rows[query]
@@ -127,7 +132,7 @@ class TaskMetric(Metric):
 
 
 def _as_source(value: Any) -> object:
-    """The same in every process, which a function's `repr` is not."""
+    """Return a form of `value` that is the same in every process, unlike a function's `repr`."""
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     try:
@@ -142,7 +147,10 @@ def qualified_name(value: Any) -> str:
 
 
 def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Metric:
-    """`name` is as in lm-eval's results: a metric, perhaps with a comma and a filter."""
+    """Return the metric called `name` in lm-eval's results: `metric` or `metric,filter`.
+
+    If `name` is None, return the task's first metric.
+    """
     queries, keys = [row.example for row in rows], list(task.lm_eval_task.aggregation())
     pipelines = {pipeline.name: pipeline for pipeline in task.lm_eval_task._filters}
     has_one_answer = task.has_choices and not task.lm_eval_task.multiple_target

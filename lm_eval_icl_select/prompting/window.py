@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def resolve_num_fewshot(builder: PromptBuilder, explicit: int | None, default: int) -> int:
-    """An explicit k must fit. The default gives way to the largest k that does."""
+    """Return k. An `explicit` k must fit, while `default` is reduced to the largest k that does."""
     wanted = default if explicit is None else explicit
     largest = _cached(_largest_fitting, builder, wanted)
     if largest == wanted:
@@ -33,7 +33,7 @@ def resolve_num_fewshot(builder: PromptBuilder, explicit: int | None, default: i
     if largest == 0:
         raise WindowError(
             f"{task}: not even one example fits the model's {window} tokens. Use a model with a "
-            "longer window, or raise max_length in --model_args if the model allows more."
+            "longer context window, or raise max_length in --model_args if the model allows more."
         )
     if explicit is not None:
         raise WindowError(
@@ -70,7 +70,7 @@ def _cached(function: Callable[[PromptBuilder, Any], T], builder: PromptBuilder,
 def draw_rows(
     builder: PromptBuilder, pool: int, dev: int, seed: int, stratified: bool
 ) -> DrawnRows:
-    """A task's own splits may hold a row that is too long by itself. It is left out."""
+    """Draw the pool and the dev set, leaving out rows that are too long by themselves."""
     task, fits = builder.task, builder.query_fits
     rows = task.splits.draw(pool, dev, seed, stratified)
     if not (task.is_plus and builder.backend.token_limit):
@@ -79,15 +79,16 @@ def draw_rows(
     kept = [row for row in rows.pool if not task.splits.pool_can_be_queries or fits(row)]
     fitting = replace(rows, pool=kept or rows.pool, dev=[*filter(fits, rows.dev)] or rows.dev)
     title = task.template.title
-    if dropped := len(rows.pool) + len(rows.dev) - len(fitting.pool) - len(fitting.dev):
-        logger.warning("%s: left out %d rows that exceed the context window.", title, dropped)
+    if lost := len(rows.pool) + len(rows.dev) - len(fitting.pool) - len(fitting.dev):
+        logger.warning("%s: left out %d rows that do not fit the context window.", title, lost)
     return fitting
 
 
 def report_reduction(builder: PromptBuilder, wanted: int, k: int) -> None:
+    """Warn that the default number of examples was reduced from `wanted` to `k`."""
     logger.warning(
-        "%s: the default of %d examples does not fit the model's window. Using %d, the largest "
-        "number that does.",
+        "%s: the default of %d examples does not fit the model's context window. Using %d, the "
+        "largest number that does.",
         builder.task.template.title,
         wanted,
         k,
@@ -95,7 +96,7 @@ def report_reduction(builder: PromptBuilder, wanted: int, k: int) -> None:
 
 
 def _largest_fitting(builder: PromptBuilder, max_k: int) -> int:
-    """The largest k up to `ceiling` at which 95% of a seeded sample of prompts fit.
+    """Return the largest k up to `max_k` at which 95% of a seeded sample of prompts fit.
 
     The sample is of the template's default pool and dev, whatever the flags and the selector,
     so that every command finds the same k.

@@ -1,4 +1,4 @@
-"""What to change when a task has too few rows. Each suggestion is first tried on the data."""
+"""Advice for error messages about a task with too few rows. Each fix is first tried on the data."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 
 
 def smallest_pool(task: FewShotTask, k: int) -> int:
+    """Return the smallest pool that the task's selector can score at `k`."""
     # A subset that holds the whole pool has nothing to be compared with.
     return k + 1 if "subsets" in task.selector.needs else k
 
 
 def largest_pool(task: FewShotTask, wanted: int) -> int:
-    """The largest pool up to `wanted` that the task can fill, leaving dev rows if it needs any."""
+    """Return the largest pool up to `wanted` that the task can fill, leaving any needed dev row."""
     rows = task.splits.draw(wanted, 1, DEFAULT_SCORE_SEED, task.draws_by_label)
     if rows.dev or not task.selector.uses_dev:
         return len(rows.pool)
@@ -20,7 +21,7 @@ def largest_pool(task: FewShotTask, wanted: int) -> int:
 
 
 def how_to_fill_prompts(task: FewShotTask, k: int) -> str:
-    """For a pool that is too small for prompts of `k` examples."""
+    """Return advice for a pool that is too small for prompts of `k` examples."""
     min_pool = smallest_pool(task, k)
     if (max_pool := largest_pool(task, min_pool)) >= min_pool:
         return f"Pass a --pool of {min_pool} or more, or a smaller --num_fewshot."
@@ -32,6 +33,7 @@ def how_to_fill_prompts(task: FewShotTask, k: int) -> str:
 
 
 def how_to_get_dev_rows(task: FewShotTask) -> str:
+    """Return advice for a task that has no rows left for a dev set."""
     fixes = []
     if task.splits.draw(1, 1, DEFAULT_SCORE_SEED, task.draws_by_label).dev:
         fixes.append("pass a smaller --pool")

@@ -1,4 +1,4 @@
-"""Find the score file for an evaluation, and make sure that it describes this evaluation."""
+"""`ScoreLookup`, which finds an evaluation's score file and checks that the file still applies."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from lm_eval_icl_select.storage.store import Store
 
 
 def serves(scores: ScoreFile, k: int | None) -> bool:
-    """Whether the file can give k examples. A ranking serves any k, a whole prompt only its own."""
+    """Return whether the file can give k examples: a ranking can, a whole prompt only at its k."""
     return k in (None, scores.num_fewshot) or not scores.ordered_set
 
 
 def at_k_first(files: Iterable[StoredScores], k: int | None) -> list[StoredScores]:
-    """The files that were scored at k, and then the others, each in their given order."""
+    """Return the files that were scored at k, and then the others, keeping their order."""
     return sorted(files, key=lambda file: file.scores.num_fewshot != k)
 
 
@@ -43,7 +43,11 @@ class ScoreLookup:
     """A further condition on the file, such as having been made with a command's flags."""
 
     def find(self) -> StoredScores | None:
-        """The file in use. Only `random` may have none."""
+        """Return the score file to use, or None if the selector needs no scores and has no file.
+
+        Raises:
+            ScoresError: No file applies. The message says why, and gives the command to run.
+        """
         if self.options.icl_scores:
             return self._check_named_file(read_scores(Path(self.options.icl_scores).expanduser()))
         task, store = self.builder.task, Store(self.options.icl_dir)
@@ -67,7 +71,7 @@ class ScoreLookup:
         self.refuse(missing, like=self._scores_of_sibling(store))
 
     def own_files(self) -> list[StoredScores]:
-        """This model's files for the task, in the order in which they are considered."""
+        """Return this model's files for the task, in order of preference."""
         task = self.builder.task
         group = task.requested_as if task.requested_as != task.name else None
 
@@ -84,12 +88,12 @@ class ScoreLookup:
         return at_k_first(sorted(files, key=has_other_overrides), self.explicit_k)
 
     def in_use(self) -> StoredScores | None:
-        """The first file that suits the evaluation, at the k asked for if there is one."""
+        """Return the first file that suits the evaluation, preferring the requested k."""
         suitable = (file for file in self.own_files() if not mismatch(self.builder, file.scores))
         return next(suitable, None)
 
     def is_current(self, stored: StoredScores) -> bool:
-        """Whether the task's template and data are still those that the file was made with."""
+        """Return whether the task's template and data are those that the file was made with."""
         try:
             self.rows(stored)
         except ScoresError:
@@ -97,7 +101,7 @@ class ScoreLookup:
         return True
 
     def rows(self, stored: StoredScores) -> dict[str, Row]:
-        """The row of each example in the file, by id, as long as none of them has changed."""
+        """Return the task's row for each example id in the file. Raises if any has changed."""
         scores, task = stored.scores, self.builder.task
 
         def refuse(cause: str) -> NoReturn:
@@ -133,18 +137,22 @@ class ScoreLookup:
         return rows
 
     def refuse(self, cause: str, like: ScoreFile | None, **changes: object) -> NoReturn:
-        """Raise with the command that scores for this evaluation, at the settings of `like`."""
+        """Raise a `ScoresError` with `cause` and the command that scores for this evaluation.
+
+        The command repeats the settings of `like`, except for the flags in `changes`.
+        """
         line = score_command(self.builder, self.model, self.options, self.explicit_k, like, changes)
         raise ScoresError(f"{cause}\nTo score for this evaluation, run:\n{line}")
 
     def _check_named_file(self, stored: StoredScores) -> StoredScores:
+        """Return the file that `icl_scores` names, after checking its selector and format."""
         scores, selector = stored.scores, self.builder.task.template.selector
         if scores.selector != selector:
             raise ScoresError(
                 f"{stored.path} holds the scores of {scores.selector}, not of {selector}. "
                 f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
             )
-        # Another model's file was never going to describe this one, whatever its chat template.
+        # Only this model's own file must match: another model has another chat template anyway.
         cause = other_format(self.builder, scores)
         if cause and scores.identity.may_be_same_as(self.model):
             self.refuse(f"{stored.path} was made {cause}.", like=scores)
@@ -156,7 +164,7 @@ class ScoreLookup:
         return " with other weights" if str(other) == str(self.model) else ""
 
     def _scores_of_sibling(self, store: Store) -> ScoreFile | None:
-        """A file of a selector that shares this one's runs: at its settings, scoring is free."""
+        """Return a file of a selector that shares runs with ours. Scoring as it did is free."""
         template = self.builder.task.template
         needs = set(SELECTORS[template.selector].needs)
         for name, selector in SELECTORS.items():

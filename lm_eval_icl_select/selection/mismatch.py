@@ -1,4 +1,7 @@
-"""Why a score file of the right model does not describe an evaluation."""
+"""The reasons why a score file of the right model may not apply to an evaluation.
+
+Each reason completes the sentence "FILE was made ...". None means that there is no difference.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from lm_eval_icl_select.storage.score_file import Provenance, ScoreFile
 
 
 def mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
-    """Ends a sentence that starts with the file and "was made". None if the file suits."""
+    """Return the first reason why `scores` does not apply, or None if it does."""
     return (
         other_format(builder, scores)
         or other_objective(builder.task, scores.made)
@@ -21,6 +24,7 @@ def mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
 
 
 def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
+    """Return a reason if the chat template or the system instruction differs."""
     # The file of `random` is only a pool, which suits any format.
     if not scores.made.runs or scores.prompt_format == builder.format:
         return None
@@ -28,7 +32,10 @@ def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
 
 
 def other_objective(task: FewShotTask, provenance: Provenance) -> str | None:
-    """Whether the task itself has changed, whatever `--gen_kwargs` either command had."""
+    """Return a reason if the task's metric or YAML generation settings have changed.
+
+    `--gen_kwargs` is ignored here, and is compared in `_other_generation`.
+    """
     if provenance.objective is None or _is_predict_only(task):
         return None
     if not has_metric(task, provenance.metric):
@@ -40,11 +47,12 @@ def other_objective(task: FewShotTask, provenance: Provenance) -> str | None:
     ):
         return f"for another objective: the metric, filter or generation of {task.name} changed"
     if provenance.helpers and provenance.helpers != helpers_hash(task):
-        return f"for another objective: code that judges the answers of {task.name} changed"
+        return f"for another objective: code that computes the metric of {task.name} changed"
     return None
 
 
 def has_metric(task: FewShotTask, name: str | None) -> bool:
+    """Return whether the task has the named metric. None stands for `acc`."""
     try:
         task.metric(name or "acc", [])
     except UsageError:

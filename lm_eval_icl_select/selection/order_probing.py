@@ -20,7 +20,7 @@ MAX_ORDERS_PROBED = 24
 
 
 def orders_to_probe(shots: Sequence[T], seed: int) -> list[list[T]]:
-    """Every order of up to four examples, or a seeded sample of orders. The given one is first."""
+    """Return every order of up to four examples, or else a seeded sample. `shots` is first."""
     if len(shots) <= 4:
         return [list(order) for order in permutations(shots)]
     indices = tuple(range(len(shots)))
@@ -34,7 +34,7 @@ def best_orders(
     prompts: Iterable[tuple[Sequence[T], int]],
     measure: Callable[[list[list[T]]], Iterable[Sequence[Sequence[float]]]],
 ) -> list[list[T]]:
-    """The best order of each prompt, which is given as its examples and its few-shot seed.
+    """Return the best order of each prompt, which is given as its examples and its few-shot seed.
 
     `measure` takes orders, and returns for each the log-likelihoods, with shape [rows, labels].
     """

@@ -1,4 +1,4 @@
-"""The only place that picks examples."""
+"""Pure functions that rank a pool and take k examples from the ranking."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 def ranked(
     examples: Sequence[ScoredExample], highest_first: bool, ordered_set: Sequence[str] | None = None
 ) -> list[ScoredExample]:
-    """In picking order: any `ordered_set`, then by score with ties by id, then the unscored."""
+    """Sort the examples: any `ordered_set` first, then by score (ties by id), then the unscored."""
     sign = -1 if highest_first else 1
     positions = {id: position for position, id in enumerate(ordered_set or ())}
 
@@ -30,14 +30,17 @@ def ranked(
 
 
 def random_ranking(pool: Sequence[Example], k: int, seed: int) -> list[Example]:
-    """The pool in an order drawn by the seed. The first k are balanced by label."""
+    """Return the pool in a seeded random order whose first k examples are balanced by label."""
     first = [pool[index] for index in BalancedSampler(pool, k)(Random(seed))]
     rest = sorted(set(pool) - set(first), key=lambda example: example.id)
     return [*first, *shuffled(rest, seed)]
 
 
 def take_balanced(ranking: Sequence[Example], k: int) -> list[Example]:
-    """Each label's best, then each one's second best, and so on, while a label has any left."""
+    """Take k examples in rounds: each label's best, then each label's second best, and so on.
+
+    The result keeps the order of `ranking`.
+    """
     seen = Counter[int | None]()
     rounds = []
     for position, example in enumerate(ranking):
@@ -49,7 +52,7 @@ def take_balanced(ranking: Sequence[Example], k: int) -> list[Example]:
 
 
 def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
-    """The pattern in the task's own spelling, whatever the case that it was typed in."""
+    """Return the pattern's labels as the task spells them, ignoring the case that was typed."""
     labels = {choice.casefold(): choice for choice in choices}
     if unknown := [name for name in pattern if name.casefold() not in labels]:
         raise UsageError(
@@ -60,7 +63,7 @@ def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
 
 
 def take_pattern(ranking: Sequence[Example], pattern: Sequence[str]) -> list[Example]:
-    """For each place, the best example left with that label."""
+    """For each label in the pattern, take the best remaining example that has that label."""
     remaining, taken = list(ranking), []
     for label in as_labels(pattern, ranking[0].choices):
         example = next((example for example in remaining if example.answer == label), None)

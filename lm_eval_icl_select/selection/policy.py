@@ -1,4 +1,8 @@
-"""Turning a score file and the options into the `ShotPolicy` of one evaluation."""
+"""Turning a score file and the options into the `ShotPolicy` of one evaluation.
+
+Start at `select`. It finds the score file, settles k and ranks the pool. It then either picks one
+fixed set of examples, or passes the ranking to the selector's per-query policy.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,7 @@ class Selection:
     """The rows that the policy may choose from, by example id, with the labels to show."""
     source: StoredScores | None = None
     repeats_of_test: int | None = None
+    """How many duplicates of test rows were left out of the pool and the dev set."""
 
     @property
     def shots(self) -> list[Row]:
@@ -45,7 +50,7 @@ class Selection:
         return [self.pool[example.id] for example in shots]
 
     def shots_for(self, query: Row) -> list[Row]:
-        """The examples for one query. The policy is not shown the query's answer."""
+        """Return the examples for one query. The policy is not shown the query's answer."""
         # A task with no choices keeps its target as the only choice.
         choices = query.example.choices if self.task.config.doc_to_choice is not None else ()
         examples = self.policy.shots_for(Example(query.example.text, choices, None))
@@ -74,7 +79,7 @@ class Selection:
 
 
 def check_options(task: FewShotTask, options: Options, k: int | None) -> int | None:
-    """Refuse options that cannot apply. Gives the k asked for, which a pattern may imply."""
+    """Raise for options that cannot apply. Return the requested k, which a pattern may imply."""
     if options.pattern or options.icl_balance or options.icl_order:
         require_fixed_shots(task, "icl_order, icl_balance or a label pattern")
     by_label = options.pattern or options.icl_balance or options.icl_order == "probe"
@@ -120,7 +125,7 @@ def select(lookup: ScoreLookup, seed: int, needs_labels: bool = True) -> Selecti
 def select_from(
     lookup: ScoreLookup, stored: StoredScores | None, seed: int, needs_labels: bool = True
 ) -> Selection:
-    """Select by the scores in `stored`. Only a selector that needs no scores may have None."""
+    """Select the examples by the scores in `stored`, which is None if the selector needs none."""
     builder, task = lookup.builder, lookup.builder.task
     scores = stored.scores if stored else None
     if stored:
@@ -156,7 +161,10 @@ def pick_shots(
     seed: int,
     needs_labels: bool = True,
 ) -> list[Row]:
-    """All of the choice that needs no model. `rows` is the pool, by id."""
+    """Return the k examples in prompt order, without calling the model or probing orders.
+
+    `rows` is the pool, by example id. If `needs_labels`, an unlabelled pick is an error.
+    """
     picked = _pick(lookup, _ranking(lookup, scores, rows, k, seed), k, seed)
     shots = [rows[example.id] for example in picked]
     if needs_labels:
@@ -187,6 +195,7 @@ def _best_order(builder: PromptBuilder, shots: list[Row], seed: int, dev: list[R
 
 
 def probe_rows(task: FewShotTask, scores: ScoreFile | None, rows: Mapping[str, Row]) -> list[Row]:
+    """Return the dev rows on which order probing compares orders. `rows` is the pool."""
     size = scores.made.dev if scores else task.splits.sizes.dev
     score_seed = scores.made.score_seed if scores else DEFAULT_SCORE_SEED
     if probes := task.splits.draw_dev(size, score_seed, list(rows.values())):
@@ -195,6 +204,7 @@ def probe_rows(task: FewShotTask, scores: ScoreFile | None, rows: Mapping[str, R
 
 
 def require_labels(task: FewShotTask, shots: Sequence[Row]) -> None:
+    """Raise a `UsageError` that lists the picked rows that have no label, if there are any."""
     lines = ""
     for row in shots:
         if row.example.label is None:
@@ -211,6 +221,7 @@ def require_labels(task: FewShotTask, shots: Sequence[Row]) -> None:
 def _ranking(
     lookup: ScoreLookup, scores: ScoreFile | None, rows: Mapping[str, Row], k: int, seed: int
 ) -> list[Example]:
+    """Return the examples that can be picked, best first. Raises if there are fewer than k."""
     selector = lookup.builder.task.selector
     if not (scores and selector.score):
         _require_enough(lookup, scores, k, len(rows))
@@ -231,6 +242,7 @@ def _ranking(
 
 
 def _pick(lookup: ScoreLookup, ranking: list[Example], k: int, seed: int) -> list[Example]:
+    """Take k examples from the ranking and order them, as the options ask."""
     task, options = lookup.builder.task, lookup.options
     if options.pattern:
         return picking.take_pattern(ranking, options.pattern)
@@ -257,6 +269,7 @@ def _log_caveats(lookup: ScoreLookup, scores: ScoreFile, k: int) -> None:
 
 
 def _require_enough(lookup: ScoreLookup, scores: ScoreFile | None, k: int, available: int) -> None:
+    """Raise, with the command that scores more, if fewer than k examples are available."""
     if k <= available:
         return
     task = lookup.builder.task

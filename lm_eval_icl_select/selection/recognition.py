@@ -1,7 +1,7 @@
-"""Recognise a model whose weights cannot be hashed, such as a server's, by its answers.
+"""Recognising a model whose weights cannot be hashed, such as a server's, by its answers.
 
-A name does not say which checkpoint stands behind it. So a few requests are stored with their
-answers, and are asked again before anything stored under that name is reused.
+A name does not say which checkpoint is being served. So a few reference requests are stored with
+their answers, and are sent again before anything stored under that name is reused.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ from lm_eval_icl_select.selection.reference_requests import Answers
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
 
-# Mean distances: nats for log-likelihoods, and the share that differ for texts (under 1 in 48).
+# The largest mean distance between answers of one model. For log-likelihoods it is in nats. For
+# texts it is the fraction that differ, and is under 1 in 48.
 _TOLERANCE = 0.02
 # A log's answers were given under full load, where batching rounds differently.
 _TOLERANCE_FOR_LOGS = 0.13
@@ -36,12 +37,15 @@ _UNSTORED = "new"
 
 
 def hides_weights(lm: LM, named: ModelIdentity) -> bool:
-    """Whether the model can be told from others of its name only by its answers."""
+    """Return whether only its answers can tell the model from others of the same name."""
     return lm is not None and not (named.has_weight_hash and backend_info(lm).runs_named_weights)
 
 
 def evaluated_identity(builder: PromptBuilder, named: ModelIdentity, store: Store) -> ModelIdentity:
-    """The identity under which to look for score files. It asks only if some may be its own."""
+    """Return the identity under which to look for score files.
+
+    The model is sent requests only if a stored file may belong to it.
+    """
     if not hides_weights(builder.lm, named):
         return named
     files = store.score_files(builder.task.name, named)
@@ -52,7 +56,13 @@ def evaluated_identity(builder: PromptBuilder, named: ModelIdentity, store: Stor
 
 
 class ModelRecogniser:
-    """Matches one loaded model against the stored models of its name."""
+    """A matcher of one loaded model against the stored models that have the same name.
+
+    Args:
+        builders: The model's prompt builder for each task of the command.
+        named: The model's identity as far as its name and files give it.
+        store: The folder of score files and run logs.
+    """
 
     def __init__(self, builders: list[PromptBuilder], named: ModelIdentity, store: Store) -> None:
         self._task_names = [builder.task.name for builder in builders]
@@ -71,7 +81,7 @@ class ModelRecogniser:
             raise errors[0]
 
     def stored_identity(self) -> ModelIdentity | None:
-        """The stored model that answers as this one does, if there is one."""
+        """Return the stored model that answers as this one does, if there is one."""
         candidates = self._candidates()
         unchecked = []
         for identity, references in candidates.items():
@@ -86,24 +96,26 @@ class ModelRecogniser:
         return next(iter(unchecked), None)
 
     def new_identity(self) -> ModelIdentity:
+        """Return an identity that holds a hash of this model's answers."""
         requests = self._fresh_requests(next(iter(self._builders)))
-        # The address only where it decides, so that a moved server gets the same identity.
+        # Only text answers need the address. Otherwise a moved server keeps its identity.
         address = self._address if isinstance(requests[0].answer, str) else None
         return self._named.with_answers(digest([[request.answer for request in requests], address]))
 
     def assumed_identity(self) -> ModelIdentity:
-        """With no request at all: the stored model at this address, or else a new one."""
+        """Return the stored model at this address, or else a new one, without any request."""
         for identity, references in self._candidates().items():
             if all(reference.address == self._address for reference in references):
                 return identity
         return self._named.with_answers(_UNSTORED)
 
     def reference(self, template: str, identity: ModelIdentity) -> ReferenceAnswers:
+        """Return this model's answers to the template's reference requests, for storing."""
         fresh, address = self._fresh_requests(template), self._address
         return ReferenceAnswers(model=identity, template=template, address=address, requests=fresh)
 
     def agrees_with(self, reference: ReferenceAnswers) -> bool | None:
-        """None if this model cannot be asked those requests."""
+        """Return whether the model gives the stored answers, or None if it cannot be asked."""
         is_same_address = reference.address == self._address
         is_our_task = reference.template in self._builders
         template = reference.template if is_our_task else next(iter(self._builders))
@@ -122,7 +134,10 @@ class ModelRecogniser:
             return None  # A user's class may need the rows of that other task.
 
     def askable(self, reference: ReferenceAnswers) -> list[ReferenceRequest]:
-        """A user's class is given each request's row, so those whose row has changed are lost."""
+        """Return the stored requests that can still be sent.
+
+        A user's `LM` class receives each request's row, so a request whose row changed is dropped.
+        """
         if backend_info(self._lm).is_server or reference.template not in self._builders:
             return reference.requests
         rows = reference_requests.rows_of(self._builders[reference.template], reference.requests)
@@ -130,6 +145,7 @@ class ModelRecogniser:
 
     @property
     def _address(self) -> str | None:
+        """A hash of the server's URL, or None if the model is not on a server."""
         if not backend_info(self._lm).is_server:
             return None
         # The path may hold a key, but may also be all that tells two deployments apart.
@@ -137,7 +153,7 @@ class ModelRecogniser:
         return digest([url.netloc.rpartition("@")[2], url.path.rstrip("/")])
 
     def _candidates(self) -> dict[ModelIdentity, list[ReferenceAnswers]]:
-        """The stored models of this name, each with its references, those of our tasks first."""
+        """Return the stored models of this name with their references, our tasks' first."""
         score_files = [
             file.scores
             for task_name in self._task_names
@@ -156,7 +172,7 @@ class ModelRecogniser:
         return candidates
 
     def _verdict(self, identity: ModelIdentity, references: list[ReferenceAnswers]) -> bool | None:
-        """None if nothing that is stored can tell."""
+        """Return whether this is the stored model, or None if nothing stored can tell."""
         verdicts = [self.agrees_with(reference) for reference in references[:1]]
         if not identity.weights.answers:
             # Logs with no reference beside them are checked against their own first answers.
@@ -179,7 +195,7 @@ class ModelRecogniser:
     def _agrees(
         self, builder: PromptBuilder, requests: Sequence[ReferenceRequest], tolerance: float
     ) -> bool:
-        """A model that disagrees with itself may differ from the stored answers by as much."""
+        """Return whether the answers match the stored ones, allowing for the model's own noise."""
         stored = [request.answer for request in requests]
         if _distance(stored, self._samples(builder, requests, 1)[0]) <= tolerance:
             return True
@@ -198,7 +214,7 @@ class ModelRecogniser:
     def _samples(
         self, builder: PromptBuilder, requests: Sequence[ReferenceRequest], times: int
     ) -> list[Answers]:
-        """Remembered, since every checkpoint of one name has the same requests."""
+        """Return `times` sets of answers. They are cached, as candidates share their requests."""
         key = digest([request.model_dump(exclude={"answer"}) for request in requests])
         samples = self._answers.setdefault(key, [])
         while len(samples) < times:
@@ -208,7 +224,7 @@ class ModelRecogniser:
 
 
 def _kind(request: ReferenceRequest) -> tuple[bool, bool]:
-    """A backend may take only chat messages, or only write text."""
+    """Return whether a request is a chat and is a log-likelihood. A backend may take one kind."""
     return request.is_json_chat, isinstance(request.argument, str)
 
 

@@ -27,7 +27,7 @@ Answers = list[float | str]
 
 
 def requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
-    """Short prompts that depend on the task alone, and not on a command's sizes."""
+    """Return short requests that depend on the task alone, and not on a command's sizes."""
     splits, count = builder.task.splits, _REQUESTS
     if builder.task.generates and not builder.backend.is_remote:
         count = _LOCAL_TEXT_REQUESTS
@@ -46,7 +46,7 @@ def requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
 
 
 def requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
-    """The first requests of a run of this task. Raises KeyError if it had other rows."""
+    """Return a logged run's first requests and answers. Raises KeyError if its rows are gone."""
     header, task = log.header, builder.task
     settings = header.settings
     if (
@@ -95,7 +95,7 @@ def _as_reference(
 
 
 def rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
-    """Each request's row, if the task still has it with the same label."""
+    """Return each request's row, or None if the task no longer has it with the same label."""
     splits, keys = builder.task.splits, [request.row for request in requests]
     matches = [*splits.find_in_dev_split(keys).values(), *splits.find_in_pool_split(keys).values()]
     # The last entry wins, so a dev row is preferred to a pool row, and either to a test row.
@@ -107,7 +107,7 @@ def rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> lis
 def as_prompts(
     builder: PromptBuilder, requests: Sequence[ReferenceRequest]
 ) -> list[list[Instance]]:
-    """One prompt for each request."""
+    """Convert stored requests to lm-eval's, with one prompt for each request."""
     prompts = []
     for request, row in zip(requests, rows_of(builder, requests), strict=True):
         context: Any = request.context
@@ -123,4 +123,5 @@ def as_prompts(
 
 
 def first_answer(repeats: Sequence[Any]) -> float | str:
+    """Return the text or the log-likelihood of a request's first repeat."""
     return repeats[0] if isinstance(repeats[0], str) else float(repeats[0][0])

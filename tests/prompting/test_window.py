@@ -17,7 +17,7 @@ def lengthen(toy, row, words):
 
 
 def test_the_default_becomes_the_largest_k_that_fits_and_both_commands_say_so(toy, caplog):
-    said = "the default of 4 examples does not fit the model's window. Using 3,"
+    said = "the default of 4 examples does not fit the model's context window. Using 3,"
     assert toy.score(fitting(3)).scores.num_fewshot == 3
     assert said in caplog.text
     for task in ("toy_influence", "toy_random"):
