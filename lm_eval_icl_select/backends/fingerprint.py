@@ -71,13 +71,11 @@ def public_name(source: str, has_hash: bool) -> str:
     return without_url_credentials(source)
 
 
-def _hash_weights(
-    sources: list[str], revision: str | None, arguments: dict[str, Any]
-) -> str | None:
+def _hash_weights(sources: list[str], revision: str | None, args: dict[str, Any]) -> str | None:
     hashes = []
     for source in sources:
-        folder = _folder_of(source, revision, arguments)
-        patterns = [arguments["gguf_file"]] if arguments.get("gguf_file") else _WEIGHT_FILES
+        folder = _folder_of(source, revision, args)
+        patterns = [args["gguf_file"]] if args.get("gguf_file") else _WEIGHT_FILES
         matches = (sorted(folder.glob(pattern)) for pattern in patterns) if folder else ()
         files = next(filter(None, matches), None)
         if files is None:
@@ -86,14 +84,14 @@ def _hash_weights(
     return digest(hashes)
 
 
-def _folder_of(source: str, revision: str | None, arguments: dict[str, Any]) -> Path | None:
-    subfolder = arguments.get("subfolder") or "."
+def _folder_of(source: str, revision: str | None, args: dict[str, Any]) -> Path | None:
+    subfolder = args.get("subfolder") or "."
     if Path(source).is_dir():
         return Path(source, subfolder)
     with suppress(ValueError):  # Raised for a name that cannot be a Hub id.
         for name in ("config.json", "adapter_config.json"):
             file = Path(subfolder, name).as_posix()
-            cached = try_to_load_from_cache(source, file, arguments.get("cache_dir"), revision)
+            cached = try_to_load_from_cache(source, file, args.get("cache_dir"), revision)
             if isinstance(cached, str):
                 return Path(cached).parent
     return None

@@ -28,29 +28,27 @@ def claim_cache(cache: CachingLM, builder: PromptBuilder, model: ModelIdentity) 
 def _other_owner(cache: CachingLM, builder: PromptBuilder, model: ModelIdentity) -> str | None:
     """Describe the other model that the cache belongs to, or return None if there is none."""
 
-    def stored_or_set(name: str, value: object) -> Any:
+    def setdefault(name: str, value: object) -> Any:
         return cache.dbdict.setdefault(f"lm_eval_icl_select.{name}", value)
 
     lm, backend = builder.lm, builder.backend
-    identity, dtype = stored_or_set("model", (model.model_dump_json(), backend.dtype))
+    identity, dtype = setdefault("model", (model.model_dump_json(), backend.dtype))
     owner = ModelIdentity.model_validate_json(identity)
     if not owner.same_as(model) or dtype != backend.dtype:
         return f"another model or dtype ({owner}, {dtype})"
     settings = model_settings(lm, builder.model_args, generates=True)
-    stored = ModelSettings.model_validate_json(
-        stored_or_set("settings", settings.model_dump_json())
-    )
+    stored = ModelSettings.model_validate_json(setdefault("settings", settings.model_dump_json()))
     if names := stored.differences(settings):
         return f"a model with another {', '.join(names)} in --model_args"
     tokens = list(backend.encode(_SAMPLE_TEXT)) if backend.has_tokenizer else None
-    if tokens != stored_or_set("tokens", tokens):
+    if tokens != setdefault("tokens", tokens):
         return "a model with another tokenizer or add_bos_token in --model_args"
     if not hides_weights(lm, model):
         return None
     recogniser = ModelRecogniser([builder], model, Store())
     if (reference := cache.dbdict.get("lm_eval_icl_select.reference")) is None:
         template = builder.task.template.name
-        stored_or_set("reference", recogniser.reference(template, model).model_dump_json())
+        setdefault("reference", recogniser.reference(template, model).model_dump_json())
     elif recogniser.agrees_with(ReferenceAnswers.model_validate_json(reference)) is False:
         return f"another model that is also called {model}"
     return None

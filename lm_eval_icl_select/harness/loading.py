@@ -63,14 +63,12 @@ class TaskLoader:
             self._manager = task_manager(include_path, metadata, built_in=True)
         self._ours = selection_entries(self._manager)
         names = [name for pattern in patterns for name in self._tasks_in(pattern)]
-        names = (
-            self._with_selectors(names, selectors) if selectors else self._drop_plain_tasks(names)
-        )
+        names = self._combine(names, selectors) if selectors else self._drop_plain_tasks(names)
         self.names = list(dict.fromkeys(names))
 
     def names_with(self, selector: str) -> list[str]:
         """Return the name of each template with `selector`, followed by `names`."""
-        return list(dict.fromkeys([*self._with_selectors(self.names, [selector]), *self.names]))
+        return list(dict.fromkeys([*self._combine(self.names, [selector]), *self.names]))
 
     def load(self, name: str) -> Loaded:
         """Load one of `names`. A group or a tag gives several tasks."""
@@ -95,7 +93,8 @@ class TaskLoader:
         """Return whether the name is an lm-eval task with no selector."""
         return name in self._manager.task_index and name not in self._ours
 
-    def _with_selectors(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
+    def _combine(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
+        """Return the name of each task's template with each of the selectors."""
         pairs = product(map(self._template, names), selectors)
         combined = [task_names.task_name(template, selector) for template, selector in pairs]
         if taken := [name for name in combined if self._is_plain(name)]:

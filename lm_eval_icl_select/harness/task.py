@@ -81,12 +81,10 @@ class SelectionTask(ConfigurableTask):
     def fewshot_docs(self) -> None:
         """Return None, because lm-eval would read the whole training split into a list."""
 
-    @property
-    def eval_docs(self) -> Any:
-        return self.few_shot.test_docs
-
     def test_docs(self) -> Any:
         return self.few_shot.test_docs
+
+    eval_docs = property(test_docs)
 
     def doc_to_text(self, doc: Any, doc_to_text: Any = None) -> Any:
         return render_once(doc, super().doc_to_text, doc_to_text or self.config.doc_to_text)

@@ -49,9 +49,7 @@ def prompt_format(
     if not apply_chat_template:
         return PromptFormat(system_instruction=system_instruction or None)
     if (source := lm.chat_template(True)) is None:
-        raise UsageError(
-            "This model's tokenizer has no chat template. Leave out --apply_chat_template."
-        )
+        raise UsageError("The tokenizer has no chat template. Leave out --apply_chat_template.")
     return PromptFormat(
         chat_template=digest([source, getattr(lm, "chat_template_args", None) or {}]),
         fewshot_as_multiturn=fewshot_as_multiturn,

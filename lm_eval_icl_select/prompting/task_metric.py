@@ -81,9 +81,7 @@ class TaskMetric(Metric):
 
     def items(self, measurement: Measurement) -> list[Any]:
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
-        return [
-            self._compute_item(query, tuple(map(tuple, responses))) for query, responses in answers
-        ]
+        return [self._compute_item(row, tuple(map(tuple, repeats))) for row, repeats in answers]
 
     def aggregate(self, items: Sequence[Any]) -> float:
         return float(self._aggregation(list(items)))
@@ -121,9 +119,7 @@ class TaskMetric(Metric):
         @functools.lru_cache(_CACHE_SIZE)
         def compute(query: int, responses: tuple[tuple[Any, ...], ...]) -> Any:
             doc = self.rows[query]
-            requests = [
-                Instance("loglikelihood", doc, (), 0, resps=list(values)) for values in responses
-            ]
+            requests = [Instance("loglikelihood", doc, (), 0, resps=[*item]) for item in responses]
             self.pipeline.apply(requests)
             filtered = [request.filtered_resps[self.pipeline.name] for request in requests]
             return self.item_from_results(self.task.lm_eval_task.process_results(doc, filtered))

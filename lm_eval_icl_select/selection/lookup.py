@@ -76,11 +76,8 @@ class ScoreLookup:
         group = task.requested_as if task.requested_as != task.name else None
 
         def has_other_overrides(file: StoredScores) -> bool:
-            provenance = file.scores.made
-            return provenance.part_of != group and provenance.task_config not in (
-                None,
-                config_hash(task),
-            )
+            part_of, task_config = file.scores.made.part_of, file.scores.made.task_config
+            return part_of != group and task_config not in (None, config_hash(task))
 
         files = Store(self.options.icl_dir).score_files(task.name, self.model)
         files = [file for file in files if file.scores.identity.same_as(self.model)]
@@ -167,10 +164,9 @@ class ScoreLookup:
         """Return a file of a selector that shares runs with ours. Scoring as it did is free."""
         template = self.builder.task.template
         needs = set(SELECTORS[template.selector].needs)
-        for name, selector in SELECTORS.items():
-            if needs.intersection(selector.needs):
-                sibling = task_name(template.name, name)
-                for file in store.score_files(sibling, self.model, skip_damaged=True):
-                    if file.scores.identity.may_be_same_as(self.model):
-                        return file.scores
+        names = (name for name in SELECTORS if needs.intersection(SELECTORS[name].needs))
+        for sibling in (task_name(template.name, name) for name in names):
+            for file in store.score_files(sibling, self.model, skip_damaged=True):
+                if file.scores.identity.may_be_same_as(self.model):
+                    return file.scores
         return None

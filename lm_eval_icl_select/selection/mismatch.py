@@ -41,10 +41,8 @@ def other_objective(task: FewShotTask, provenance: Provenance) -> str | None:
     if not has_metric(task, provenance.metric):
         return f"for the metric {provenance.metric or 'acc'}, which {task.name} does not have here"
     generations = (task.config.generation_kwargs, task.generation_with(provenance.gen_kwargs))
-    if all(
-        provenance.objective != objective_hash(task, provenance.metric, settings)
-        for settings in generations
-    ):
+    hashes = (objective_hash(task, provenance.metric, settings) for settings in generations)
+    if provenance.objective not in hashes:
         return f"for another objective: the metric, filter or generation of {task.name} changed"
     if provenance.helpers and provenance.helpers != helpers_hash(task):
         return f"for another objective: code that computes the metric of {task.name} changed"
@@ -65,20 +63,14 @@ def _is_predict_only(task: FewShotTask) -> bool:
 
 
 def _other_generation(task: FewShotTask, provenance: Provenance) -> str | None:
-    if provenance.objective is None:
+    objective, new = provenance.objective, task.config.generation_kwargs or {}
+    if objective is None:
         return None
-    current, stored = (
-        task.config.generation_kwargs or {},
-        task.generation_with(provenance.gen_kwargs),
-    )
-    if not _is_predict_only(task) and provenance.objective == objective_hash(
-        task, provenance.metric, current
-    ):
+    if not _is_predict_only(task) and objective == objective_hash(task, provenance.metric, new):
         return None
-    names = [name for name in {**current, **stored} if current.get(name) != stored.get(name)]
-    changes = (
-        f"{name} was {stored.get(name)!r} and is now {current.get(name)!r}" for name in names
-    )
+    old = task.generation_with(provenance.gen_kwargs)
+    names = [name for name in {**new, **old} if new.get(name) != old.get(name)]
+    changes = (f"{name} was {old.get(name)!r} and is now {new.get(name)!r}" for name in names)
     return f"with other --gen_kwargs: {', '.join(changes)}" if names else None
 
 

@@ -46,9 +46,8 @@ def take_balanced(ranking: Sequence[Example], k: int) -> list[Example]:
     for position, example in enumerate(ranking):
         rounds.append((seen[example.label], position))
         seen[example.label] += 1
-    return [
-        ranking[position] for position in sorted(position for _, position in sorted(rounds)[:k])
-    ]
+    taken = sorted(position for _, position in sorted(rounds)[:k])
+    return [ranking[position] for position in taken]
 
 
 def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:

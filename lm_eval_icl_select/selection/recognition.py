@@ -23,7 +23,6 @@ from lm_eval_icl_select.core.identity import ModelIdentity, ReferenceAnswers, Re
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.selection import reference_requests
-from lm_eval_icl_select.selection.reference_requests import Answers
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
 
@@ -34,6 +33,8 @@ _TOLERANCE = 0.02
 _TOLERANCE_FOR_LOGS = 0.13
 _SAMPLES_WHEN_IN_DOUBT, _NOISE_FACTOR = 3, 3
 _UNSTORED = "new"
+
+Answers = list[float | str]
 
 
 def hides_weights(lm: LM, named: ModelIdentity) -> bool:
@@ -201,10 +202,8 @@ class ModelRecogniser:
             return True
         samples = self._samples(builder, requests, _SAMPLES_WHEN_IN_DOUBT)
         noise = fmean(_distance(first, second) for first, second in combinations(samples, 2))
-        return (
-            fmean(_distance(stored, sample) for sample in samples)
-            <= tolerance + _NOISE_FACTOR * noise
-        )
+        distance = fmean(_distance(stored, sample) for sample in samples)
+        return distance <= tolerance + _NOISE_FACTOR * noise
 
     def _fresh_requests(self, template: str) -> list[ReferenceRequest]:
         builder, requests = self._builders[template], self._requests[template]
@@ -228,8 +227,7 @@ def _kind(request: ReferenceRequest) -> tuple[bool, bool]:
     return request.is_json_chat, isinstance(request.argument, str)
 
 
-def _distance(first: Answers, second: Answers) -> float:
-    def between(ours: Any, theirs: Any) -> float:
-        return float(ours != theirs) if isinstance(ours, str) else float(abs(ours - theirs))
-
-    return fmean(map(between, first, second))
+def _distance(first: Sequence[Any], second: Sequence[Any]) -> float:
+    """Return the fraction of texts that differ, or the mean gap between log-likelihoods."""
+    pairs = zip(first, second, strict=False)
+    return fmean(old != new if isinstance(old, str) else abs(old - new) for old, new in pairs)

@@ -1,4 +1,4 @@
-"""Reference requests: the few short prompts by whose answers recognition.py identifies a model."""
+"""Reference requests: the short prompts by whose answers recognition.py identifies a model."""
 
 from __future__ import annotations
 
@@ -22,8 +22,6 @@ REFERENCE_DOC_ID = -1
 _REQUESTS, _SHOTS, _CHOICES_PER_ROW = 8, 2, 2
 # Two checkpoints often write the same texts, so more are asked for where they cost no money.
 _LOCAL_TEXT_REQUESTS = 48
-
-Answers = list[float | str]
 
 
 def requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
@@ -69,7 +67,7 @@ def requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
     shots = [pool[index] for index in measurement.shots]
     for position, query in enumerate(measurement.queries[:_REQUESTS]):
         prompt = builder.build(shots[: measurement.shown[position]], queries[query])
-        answers: Answers = list(measurement.values[position])
+        answers: list[float | str] = list(measurement.values[position])
         if not answers and measurement.responses:  # A generated text has no log-likelihood.
             answers = [first_answer(measurement.responses[position][0])]
         for request, answer in zip(prompt.choices[:_CHOICES_PER_ROW], answers, strict=False):
@@ -104,12 +102,10 @@ def rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> lis
     return [known.get((request.row, request.label)) for request in requests]
 
 
-def as_prompts(
-    builder: PromptBuilder, requests: Sequence[ReferenceRequest]
-) -> list[list[Instance]]:
+def as_prompts(builder: PromptBuilder, stored: Sequence[ReferenceRequest]) -> list[list[Instance]]:
     """Convert stored requests to lm-eval's, with one prompt for each request."""
     prompts = []
-    for request, row in zip(requests, rows_of(builder, requests), strict=True):
+    for request, row in zip(stored, rows_of(builder, stored), strict=True):
         context: Any = request.context
         if request.is_json_chat:
             from lm_eval.models.api_models import JsonChatStr
