@@ -2,8 +2,8 @@ import pytest
 
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.selection.order_probing import orders_to_probe
 from lm_eval_icl_select.selection.picking import (
-    orders_to_probe,
     random_ranking,
     ranked,
     take_balanced,
