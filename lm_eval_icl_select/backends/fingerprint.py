@@ -1,4 +1,4 @@
-"""Work out which model a loaded backend holds, without asking the network."""
+"""Identifying the model that a loaded backend holds, without using the network."""
 
 from __future__ import annotations
 
@@ -23,17 +23,20 @@ _NAMING_ARGUMENTS = ("pretrained", "model", "model_path", "model_id", "path", "l
 
 
 def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
-    """`model_args` names the model when the backend keeps no record of it."""
+    """Return the model's name and the hashes of its weights.
+
+    `model_args` supplies the name when the backend keeps no record of it.
+    """
     backend = backend_info(lm)
-    known = backend.arguments
-    if any(isinstance(known.get(name), str) for name in ("pretrained", "model")):
+    arguments = backend.arguments
+    if any(isinstance(arguments.get(name), str) for name in ("pretrained", "model")):
         model_args = {k: v for k, v in model_args.items() if k not in _NAMING_ARGUMENTS}
-    known = {**model_args, **known}
-    sources = (known[name] for name in _NAMING_ARGUMENTS if isinstance(known.get(name), str))
-    source = next(sources, None)
-    revision = None if known.get("revision") in (None, "main") else str(known["revision"])
+    arguments = {**model_args, **arguments}
+    sources = (arguments.get(name) for name in _NAMING_ARGUMENTS)
+    source = next((value for value in sources if isinstance(value, str)), None)
+    revision = None if arguments.get("revision") in (None, "main") else str(arguments["revision"])
     lora = getattr(getattr(lm, "lora_request", None), "lora_path", None)
-    adapter = known.get("peft") or known.get("delta") or lora
+    adapter = arguments.get("peft") or arguments.get("delta") or lora
 
     if backend.in_memory_name:
         # Passed as an object, it may have been trained since it left its files.
@@ -41,35 +44,38 @@ def identify(lm: LM, model_args: Mapping[str, Any]) -> ModelIdentity:
     elif source is None or (backend.is_server and not Path(source).is_dir()):
         files = None  # A server's weights need not be the cached ones of that name.
     else:
-        files = _hash_weights([source, adapter] if adapter else [source], revision, known)
+        files = _hash_weights([source, adapter] if adapter else [source], revision, arguments)
     weights = Weights(
         files=files,
         # Adding delta weights rounds, so there the signs do depend on the dtype.
-        signs=None if known.get("delta") else backend.hash_loaded_weights(signs_only=True),
+        signs=None if arguments.get("delta") else backend.hash_loaded_weights(signs_only=True),
         revision=revision,
-        adapter=adapter and public_name(adapter, has_hash=bool(files)),
+        adapter=public_name(adapter, has_hash=bool(files)) if adapter else adapter,
     )
     name = public_name(source or type(lm).__name__, has_hash=bool(files or weights.signs))
     return ModelIdentity(name=name, weights=weights)
 
 
 def hash_folder(source: str) -> str | None:
-    """Hash of the weights in a local folder. None for a name on the Hub."""
+    """Return a hash of the weights in a local folder, or None for a name on the Hub."""
     return _hash_weights([source], None, {}) if Path(source).is_dir() else None
 
 
 def public_name(source: str, has_hash: bool) -> str:
-    """A local path says nothing on another machine, and the hash tells such models apart."""
+    """Return a name that is safe to store: a URL without credentials, or a folder's last part.
+
+    A local path means nothing on another machine, so it is dropped if a hash identifies the model.
+    """
     if has_hash and Path(source).expanduser().exists():
         return Path(source).expanduser().resolve().name
     return without_url_credentials(source)
 
 
-def _hash_weights(sources: list[str], revision: str | None, known: dict[str, Any]) -> str | None:
+def _hash_weights(sources: list[str], revision: str | None, args: dict[str, Any]) -> str | None:
     hashes = []
     for source in sources:
-        folder = _folder_of(source, revision, known)
-        patterns = [known["gguf_file"]] if known.get("gguf_file") else _WEIGHT_FILES
+        folder = _folder_of(source, revision, args)
+        patterns = [args["gguf_file"]] if args.get("gguf_file") else _WEIGHT_FILES
         matches = (sorted(folder.glob(pattern)) for pattern in patterns) if folder else ()
         files = next(filter(None, matches), None)
         if files is None:
@@ -78,14 +84,14 @@ def _hash_weights(sources: list[str], revision: str | None, known: dict[str, Any
     return digest(hashes)
 
 
-def _folder_of(source: str, revision: str | None, known: dict[str, Any]) -> Path | None:
-    subfolder = known.get("subfolder") or "."
+def _folder_of(source: str, revision: str | None, args: dict[str, Any]) -> Path | None:
+    subfolder = args.get("subfolder") or "."
     if Path(source).is_dir():
         return Path(source, subfolder)
     with suppress(ValueError):  # Raised for a name that cannot be a Hub id.
         for name in ("config.json", "adapter_config.json"):
             file = Path(subfolder, name).as_posix()
-            cached = try_to_load_from_cache(source, file, known.get("cache_dir"), revision)
+            cached = try_to_load_from_cache(source, file, args.get("cache_dir"), revision)
             if isinstance(cached, str):
                 return Path(cached).parent
     return None
@@ -100,4 +106,5 @@ def _sha256(file: Path) -> str:
 
 @functools.cache
 def _read_sha256(file: Path, *_version: int) -> str:
+    """Hash a file. `_version` is only part of the cache key, so a changed file is read again."""
     return sha256_of_file(file)

@@ -1,4 +1,4 @@
-"""Load any of the harness's backends.
+"""Loading any of lm-eval's backends, with defaults that suit scoring.
 
 This file sets `_rank` and `_world_size`, private names of lm-eval.
 """
@@ -13,12 +13,8 @@ from typing import TypeAlias
 from lm_eval.api.model import LM, CachingLM
 from lm_eval.api.registry import model_registry
 
+from lm_eval_icl_select._util import redaction
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select._util.redaction import (
-    is_argument_name,
-    runs_into_another_argument,
-    without_url_credentials,
-)
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.registry import register_shared_backend
@@ -28,24 +24,25 @@ from lm_eval_icl_select.errors import UsageError
 Model: TypeAlias = LM | ModelSpec
 """A model as the commands take it: already loaded, or to be loaded."""
 
-_BATCHING_THEMSELVES = ("vllm", "sglang")
-_SERVED = ("local-completions", "local-chat-completions")
+_INFERENCE_ENGINES = ("vllm", "sglang")
+_LOCAL_SERVERS = ("local-completions", "local-chat-completions")
 # The waits between eight tries add up to half a minute, which outlasts a quick restart.
-_TRIES = 8
-_CONCURRENT = 16
+_MAX_RETRIES = 8
+_NUM_CONCURRENT = 16
 _HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
 
 
 def with_defaults(spec: ModelSpec) -> ModelSpec:
-    """For `hf`, choose the best device present, and float32 if that is a CPU.
+    """Return the spec with defaults for what the user left out.
 
-    For other backends, send enough at once to keep them busy.
+    `hf` gets the best device present, and float32 if that is a CPU. Other backends get a batch
+    size or a concurrency that keeps them busy.
     """
     _check_arguments(spec)
-    if spec.model in _SERVED:
-        defaults = {"num_concurrent": _CONCURRENT, "max_retries": _TRIES}
+    if spec.model in _LOCAL_SERVERS:
+        defaults = {"num_concurrent": _NUM_CONCURRENT, "max_retries": _MAX_RETRIES}
         return replace(spec, model_args={**defaults, **spec.model_args})
-    if spec.model in _BATCHING_THEMSELVES and "batch_size" not in spec.model_args:
+    if spec.model in _INFERENCE_ENGINES and "batch_size" not in spec.model_args:
         return replace(spec, batch_size=spec.batch_size or "auto")
     if spec.model not in _HUGGING_FACE:
         return spec
@@ -67,16 +64,17 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
 
 
 def load_model(model: LM | ModelSpec) -> LM:
-    """The backend to score with. `hf` becomes `hf-shared`."""
+    """Return the backend to score with, loading it if necessary. `hf` becomes `hf-shared`."""
     if not isinstance(model, ModelSpec):
-        # Not through `--use_cache`, whose keys leave out which model answered.
+        # Bypass `--use_cache`, whose keys leave out which model answered.
         return _with_shared_prefixes(model.lm if isinstance(model, CachingLM) else model)
     register_shared_backend()
     _check_arguments(model)
     if model.model not in model_registry:
         raise UsageError(
-            f"Unknown --model {without_url_credentials(model.model)!r}. Name a backend, such as "
-            "hf, vllm or local-completions, and give the model as --model_args pretrained=NAME."
+            f"Unknown --model {redaction.without_url_credentials(model.model)!r}. Name a backend, "
+            "such as hf, vllm or local-completions, and give the model as --model_args "
+            "pretrained=NAME."
         )
     # As in lm_eval, `hf` takes "cuda" to mean a GPU if there is one.
     device = model.device or ("cuda:0" if model.model in _HUGGING_FACE else None)
@@ -88,16 +86,16 @@ def load_model(model: LM | ModelSpec) -> LM:
 
 
 def _check_arguments(spec: ModelSpec) -> None:
-    """Refuse typing slips. The messages quote no value, because it may hold a key."""
+    """Raise for mistyped arguments. The messages quote no value, because it may hold a key."""
     fix = "Write --model_args as name=value pairs with a comma between them."
-    if not all(map(is_argument_name, spec.model_args)):
+    if not all(map(redaction.is_argument_name, spec.model_args)):
         raise UsageError(f"A name in --model_args cannot be that of an argument. {fix}")
     flags = {"device": spec.device, "batch_size": spec.batch_size}
     for name, value in (*spec.model_args.items(), *flags.items()):
-        if runs_into_another_argument(name, value):
+        if redaction.runs_into_another_argument(name, value):
             raise UsageError(f"The value of `{name}` runs into another argument. {fix}")
     url = str(spec.model_args.get("base_url", "http://"))
-    if spec.model in _SERVED and not url.strip().lower().startswith(("http://", "https://")):
+    if spec.model in _LOCAL_SERVERS and not url.strip().lower().startswith(("http://", "https://")):
         raise UsageError("Start base_url with http:// or https:// in --model_args.")
 
 
@@ -108,7 +106,7 @@ def check_replicable(spec: ModelSpec) -> None:
             "tp_plan makes all processes one model, and here each runs a model of its own. "
             "For a model that needs several GPUs, set parallelize=True instead."
         )
-    if spec.model in _BATCHING_THEMSELVES:
+    if spec.model in _INFERENCE_ENGINES:
         raise UsageError(
             f"{spec.model} spreads itself over the GPUs. Start one process, and set its parallel "
             "sizes in --model_args."
@@ -116,18 +114,18 @@ def check_replicable(spec: ModelSpec) -> None:
 
 
 def seed_sampling(seed: int) -> None:
-    """So that what is sampled does not depend on what this process did before."""
+    """Seed torch, so that sampled answers do not depend on what this process did before."""
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
 
 
 def single_process_copy(lm: LM) -> LM:
-    """A backend that takes itself for the only process, so that lm-eval gives it every row."""
+    """Return a backend whose world size is 1, so that lm-eval gives it every row."""
     if lm.world_size == 1:
         return lm
-    own = copy.copy(lm)
-    own._rank, own._world_size = 0, 1
-    return own
+    copied = copy.copy(lm)
+    copied._rank, copied._world_size = 0, 1
+    return copied
 
 
 def _with_shared_prefixes(lm: LM) -> LM:

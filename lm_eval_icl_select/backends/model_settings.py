@@ -14,7 +14,7 @@ from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.identity import ModelSettings
 from lm_eval_icl_select.core.specs import CREDENTIAL_NAME
 
-_HARMLESS = frozenset(
+_NO_EFFECT_ON_ANSWERS = frozenset(
     {
         # Where and how fast it runs
         "attn_implementation", "batch_size", "block_size", "cache_dir", "chunked_prefill_size",
@@ -57,11 +57,14 @@ _DEFAULT_MAX_GEN_TOKS, _DEFAULT_SEED = 256, 1234
 
 
 def model_settings(lm: LM, arguments: Mapping[str, Any] | None, generates: bool) -> ModelSettings:
-    """`arguments` is `--model_args`, or None for a model that came loaded."""
+    """Return the settings that may change the model's answers, other than its weights.
+
+    `arguments` is `--model_args`, or None if the caller passed a model that was already loaded.
+    """
     known = _known_settings(lm, arguments or {}, generates)
-    kept = getattr(lm, "model_args", None)  # vLLM and SGLang keep theirs.
-    if isinstance(kept, dict):
-        arguments = {**kept, **(arguments or {})}
+    engine_arguments = getattr(lm, "model_args", None)  # vLLM and SGLang keep theirs.
+    if isinstance(engine_arguments, dict):
+        arguments = {**engine_arguments, **(arguments or {})}
     if arguments is None:
         return ModelSettings(known=known)
     unknown = {
@@ -73,18 +76,18 @@ def model_settings(lm: LM, arguments: Mapping[str, Any] | None, generates: bool)
 
 
 def sampling_seed(lm: LM, arguments: Mapping[str, Any] | None) -> int | None:
-    """The seed that a server or vLLM generates with, unless it is lm-eval's default."""
+    """Return the seed that a server or vLLM samples with, or None for lm-eval's default."""
     seed = getattr(lm, "_seed", None) or (arguments or {}).get("seed")
     return seed if isinstance(seed, int) and seed != _DEFAULT_SEED else None
 
 
 def _is_unknown(name: str) -> bool:
-    is_listed = name in _HARMLESS or name in _COVERED_ELSEWHERE
+    is_listed = name in _NO_EFFECT_ON_ANSWERS or name in _COVERED_ELSEWHERE
     return not (is_listed or name.startswith("icl_") or CREDENTIAL_NAME.search(name))
 
 
 def _known_settings(lm: LM, arguments: Mapping[str, Any], generates: bool) -> dict[str, str]:
-    """Read from the backend, so that a loaded model equals one named on the command line."""
+    """Read settings from the backend, so that they do not depend on how the model was loaded."""
     attributes = vars(lm)
 
     def value_of(name: str) -> Any:
@@ -103,5 +106,5 @@ def _known_settings(lm: LM, arguments: Mapping[str, Any], generates: bool) -> di
 
 
 def _stable_repr(value: object) -> str:
-    """Most objects' `repr` holds an address, which would differ in each process."""
+    """Return `repr(value)` without memory addresses, which differ in each process."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -1,4 +1,4 @@
-"""Ask a backend, and pass on only answers that can be trusted."""
+"""Sending requests to a backend, and checking that its answers are valid."""
 
 from __future__ import annotations
 
@@ -30,25 +30,29 @@ NO_LOGLIKELIHOODS = (
 
 
 def respond(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[list[Any]]]:
-    """By prompt, request and repeat: a text, or a log-likelihood and whether it is greedy."""
+    """Return the model's responses, indexed by prompt, request and repeat.
+
+    Each is a generated text, or a log-likelihood and whether the continuation is the greedy one.
+    """
     requests = [request for prompt in prompts for request in prompt for _ in range(request.repeats)]
     generates = requests[0].request_type == "generate_until"
     answers = answers_to(lm, requests)
-    each = iter(answers) if generates else ((float(value), bool(best)) for value, best in answers)
-    responses = [[list(islice(each, request.repeats)) for request in prompt] for prompt in prompts]
+    if not generates:
+        answers = [(float(value), bool(is_greedy)) for value, is_greedy in answers]
+    stream = iter(answers)
+    responses = [[[*islice(stream, request.repeats)] for request in prompt] for prompt in prompts]
     if not generates:
         check_answers(loglikelihoods(responses))
     return responses
 
 
 def answers_to(lm: LM, requests: list[Instance], show_progress: bool = False) -> list[Any]:
-    """The backend's answer to each request, all of one type. A failure raises `ModelError`."""
+    """Return the answer to each request, all of one request type. A failure is a `ModelError`."""
     if not backend_info(lm).is_server:
         return _call(lm, requests)
-    title = "Requesting API"
     with (
         as_model_error("The model failed", _CHECK_THE_SERVER, api_client.connection_arguments(lm)),
-        tqdm(desc=title, total=len(requests), disable=not show_progress) as bar,
+        tqdm(desc="Requesting API", total=len(requests), disable=not show_progress) as bar,
     ):
         needs_probe = not api_client.counts_reply_tokens(lm) and lm not in _SERVERS_CHECKED
         if needs_probe and requests[0].request_type != "generate_until":
@@ -75,20 +79,17 @@ def _call(
             raise
         raise UsageError(NO_LOGLIKELIHOODS) from None
     if len(answers) != len(requests):
-        raise ModelError(
-            f"The backend gave {len(answers)} answers to {len(requests)} requests. "
-            + _CHECK_THE_SERVER
-        )
+        cause = f"The backend gave {len(answers)} answers to {len(requests)} requests."
+        raise ModelError(f"{cause} {_CHECK_THE_SERVER}")
     check_answered(answers)
     return answers
 
 
 def check_answered(answers: Sequence[Any]) -> None:
-    """Refuse what backends put in the place of an answer that they did not get."""
+    """Raise for the placeholders that backends return when a request has failed."""
     if failed := sum(answer is None for answer in answers):
-        raise ModelError(
-            f"The backend failed on {failed} of {len(answers)} requests. {_CHECK_THE_SERVER}"
-        )
+        cause = f"The backend failed on {failed} of {len(answers)} requests."
+        raise ModelError(f"{cause} {_CHECK_THE_SERVER}")
     # lm-eval sums no log-probabilities at all to the integer 0, and any others to a float.
     values = (answer[0] for answer in answers if isinstance(answer, tuple))
     if any(type(value) is int and not value for value in values):
@@ -96,11 +97,12 @@ def check_answered(answers: Sequence[Any]) -> None:
 
 
 def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
-    """The log-likelihood of each request of each prompt."""
+    """Return the log-likelihood of each request of each prompt."""
     return loglikelihoods(respond(lm, prompts))
 
 
 def loglikelihoods(responses: Sequence[Sequence[Sequence[Any]]]) -> list[list[float]]:
+    """Return the log-likelihoods in the result of `respond`, by prompt and request."""
     return [
         [repeats[0][0] for repeats in prompt if not isinstance(repeats[0], str)]
         for prompt in responses

@@ -14,7 +14,7 @@ from importlib import import_module
 from lm_eval_icl_select.errors import UsageError
 
 REQUIREMENT = "lm-eval>=0.4.12,<0.5"
-_OLDEST, _TOO_NEW = (0, 4, 12), (0, 5)
+_MIN_VERSION, _FIRST_UNSUPPORTED = (0, 4, 12), (0, 5)
 
 # The parameters of what we wrap, override or call. `...` stands for any further ones.
 SIGNATURES = {
@@ -47,32 +47,33 @@ def check_supported() -> None:
 
 
 def version_problem() -> str | None:
-    """One line with the cause and the fix, or None if the version is supported."""
+    """Return one line with the cause and the fix, or None if lm-eval's version is supported."""
     release = tuple(map(int, re.findall(r"\d+", _version())[:3]))
-    return None if _OLDEST <= release < _TOO_NEW else unsupported()
+    return None if _MIN_VERSION <= release < _FIRST_UNSUPPORTED else unsupported()
 
 
 def signature_problem(module_name: str) -> str | None:
-    """The same for the signatures in a module that has been imported."""
+    """Return the cause and the fix if an imported module differs from `SIGNATURES`, or None."""
     for path, expected in SIGNATURES.get(module_name, {}).items():
         try:
             function = reduce(getattr, path.split("."), sys.modules[module_name])
-            found = list(inspect.signature(function).parameters)  # type: ignore[arg-type]
+            actual = list(inspect.signature(function).parameters)  # type: ignore[arg-type]
         except (AttributeError, TypeError, ValueError):
             return unsupported(f"it has no {path}")
         names = expected.split()
         if names[-1] == "...":
-            found = [*found[: len(names) - 1], "..."]
-        if found != names:
+            actual = [*actual[: len(names) - 1], "..."]
+        if actual != names:
             return unsupported(f"its {path} takes other arguments")
     return None
 
 
 def unsupported(detail: str | None = None) -> str:
+    """Return the message for an unsupported lm-eval. Without `detail`, its version is the cause."""
     cause = f"lm_eval_icl_select does not work with the installed lm-eval {_version()}"
     if detail is None:
         return f"{cause}. Install one that it supports: pip install '{REQUIREMENT}'"
-    # This one is within the requirement, so pip would keep it.
+    # The installed version meets the requirement, so a plain `pip install` would keep it.
     return (
         f"{cause} ({detail}). Install one that it was tested with: "
         "pip install --force-reinstall --no-deps lm-eval==0.4.13"

@@ -1,9 +1,10 @@
-"""Turn `--tasks` into loaded tasks, with the names and globs that `lm_eval` takes."""
+"""Loading the tasks of `icl-select --tasks`, with the names and globs that `lm_eval` takes."""
 
 from __future__ import annotations
 
 import glob
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,15 +17,12 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness.catalog import explain_plus_on_template, selection_entries
 from lm_eval_icl_select.harness.registration import register
 from lm_eval_icl_select.prompting.task import FewShotTask
-from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.selectors.task_names import (
-    explain_unknown,
-    explain_unknown_selector,
-    task_name,
-)
+from lm_eval_icl_select.selectors import SELECTORS, task_names
 
 
 class Loaded(NamedTuple):
+    """The tasks and the lm-eval groups that one name stands for."""
+
     tasks: list[FewShotTask]
     groups: list[Any]
 
@@ -34,6 +32,7 @@ def task_manager(
     metadata: dict[str, Any] | None = None,
     built_in: bool = False,
 ) -> Any:
+    """Return a `TaskManager` with our tasks, and with lm-eval's own only if `built_in`."""
     register()
     return TaskManager(include_path=include_path, include_defaults=built_in, metadata=metadata)
 
@@ -45,7 +44,7 @@ def load_tasks(spec: ScoreSpec) -> list[FewShotTask]:
 
 
 class TaskLoader:
-    """Resolves a spec's task names at once, and loads a task's data only when asked.
+    """A loader that resolves a spec's task names at once, and loads their data on request.
 
     If the spec has selectors, the names are the named tasks' templates with each selector.
     `options` holds further `icl_` options to load the tasks with.
@@ -57,22 +56,22 @@ class TaskLoader:
         self._gen_kwargs = spec.gen_kwargs
         for selector in selectors:
             if selector not in SELECTORS:
-                raise UsageError(explain_unknown_selector(selector))
+                raise UsageError(task_names.explain_unknown_selector(selector))
         self._manager = task_manager(include_path, metadata)
         # Indexing the built-in tasks takes seconds, so it is done only if one may be meant.
         if not all(map(self._needs_no_built_in, patterns)):
             self._manager = task_manager(include_path, metadata, built_in=True)
         self._ours = selection_entries(self._manager)
         names = [name for pattern in patterns for name in self._tasks_in(pattern)]
-        names = self._crossed(names, selectors) if selectors else self._with_a_selector(names)
+        names = self._combine(names, selectors) if selectors else self._drop_plain_tasks(names)
         self.names = list(dict.fromkeys(names))
 
     def names_with(self, selector: str) -> list[str]:
-        """`names`, after each of their templates with `selector`."""
-        return list(dict.fromkeys([*self._crossed(self.names, [selector]), *self.names]))
+        """Return the name of each template with `selector`, followed by `names`."""
+        return list(dict.fromkeys([*self._combine(self.names, [selector]), *self.names]))
 
     def load(self, name: str) -> Loaded:
-        """A group or a tag gives several tasks."""
+        """Load one of `names`. A group or a tag gives several tasks."""
         with as_model_error(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
             loaded = self._manager.load([name])
         tasks = [task.few_shot for task in loaded["tasks"].values()]
@@ -91,16 +90,19 @@ class TaskLoader:
         return f"{name if self._is_plain(name) else name.rpartition('+')[0]}+"
 
     def _is_plain(self, name: str) -> bool:
+        """Return whether the name is an lm-eval task with no selector."""
         return name in self._manager.task_index and name not in self._ours
 
-    def _crossed(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
-        crossed = [task_name(self._template(name), one) for name in names for one in selectors]
-        if taken := [name for name in crossed if self._is_plain(name)]:
+    def _combine(self, names: Sequence[str], selectors: Sequence[str]) -> list[str]:
+        """Return the name of each task's template with each of the selectors."""
+        pairs = product(map(self._template, names), selectors)
+        combined = [task_names.task_name(template, selector) for template, selector in pairs]
+        if taken := [name for name in combined if self._is_plain(name)]:
             raise UsageError(f"Another task has taken the name {taken[0]}. Rename that one.")
-        return crossed
+        return combined
 
-    def _with_a_selector(self, names: Sequence[str]) -> list[str]:
-        """Plain tasks are passed over, so that one `--tasks` serves `lm_eval` too."""
+    def _drop_plain_tasks(self, names: Sequence[str]) -> list[str]:
+        """Skip the tasks with no selector, so that one `--tasks` value serves `lm_eval` too."""
         plain = [name for name in names if self._is_plain(name)]
         if len(plain) == len(names):
             raise UsageError(
@@ -108,16 +110,15 @@ class TaskLoader:
                 "--selectors."
             )
         if plain:
-            logger.info(
-                "Passing over %s: a task with no selector is for lm_eval.", ", ".join(plain)
-            )
+            logger.info("Skipping %s: a task with no selector is for lm_eval.", ", ".join(plain))
         return [name for name in names if name not in plain]
 
     def _tasks_in(self, pattern: str) -> Iterator[str]:
+        """Yield the task names that a name, a tag or a glob stands for."""
         base, _, selector = pattern.rpartition("+")
         if base in self._manager.task_index and not glob.has_magic(selector):
             if selector not in SELECTORS and pattern not in self._manager.task_index:
-                raise UsageError(f"In {pattern}: {explain_unknown_selector(selector)}")
+                raise UsageError(f"In {pattern}: {task_names.explain_unknown_selector(selector)}")
             yield pattern
             return
         may_match = glob.has_magic(pattern) or base
@@ -136,7 +137,7 @@ class TaskLoader:
 
     def _explain_unknown(self, pattern: str) -> str:
         base, _, selector = pattern.rpartition("+")
-        if (meant := task_name(base, selector)) in self._ours:
+        if (meant := task_names.task_name(base, selector)) in self._ours:
             return explain_plus_on_template(pattern, meant)
         if base:
             return (
@@ -144,4 +145,4 @@ class TaskLoader:
                 "folder with --include_path, and check that its YAML can be read."
             )
         templates = {entry.template for entry in self._ours.values() if entry.selector}
-        return explain_unknown(pattern, templates)
+        return task_names.explain_unknown(pattern, templates)

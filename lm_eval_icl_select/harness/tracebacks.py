@@ -28,35 +28,34 @@ def print_our_errors_briefly() -> None:
 
 @cache
 def explain_at_exit(problem: str) -> None:
-    """For an lm-eval that we cannot extend: print `problem` if one of our names ends the command.
+    """Print `problem` in place of the traceback if `lm_eval` fails on one of our names.
 
-    Nothing in such an lm-eval is patched, so it rejects our names as it would any unknown name.
+    This is for an lm-eval that could not be patched, and so rejects our names as unknown.
     """
-    _replace_traceback(
-        lambda error: problem if _names_ours(error) or _comes_from_ours(error) else None
-    )
+    _replace_traceback(lambda error: problem if _is_about_us(error) else None)
 
 
 def _replace_traceback(message_for: Callable[[BaseException], str | None]) -> None:
+    """In `lm_eval`, print `message_for(error)` for an uncaught error, unless it is None."""
     # The command is `python PATH/lm_eval`, or `python [-u] -m lm_eval`.
     if not any(Path(word).name in ("lm_eval", "lm-eval") for word in sys.orig_argv[1:4]):
         return
     previous = sys.excepthook
 
-    def report(
-        kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         with suppress(Exception):  # The program's own error must be shown whatever happens here.
             if message := message_for(error):
                 print(f"\nError: {message}", file=sys.stderr)
                 return
         previous(kind, error, trace)
 
-    sys.excepthook = report
+    sys.excepthook = hook
 
 
-def _names_ours(error: BaseException) -> bool:
-    """Whether it is lm-eval's error for an unknown name, and the name is one of ours."""
+def _is_about_us(error: BaseException) -> bool:
+    """Return whether our code raised the error, or lm-eval rejected one of our names with it."""
+    if _comes_from_ours(error):
+        return True
     if not isinstance(error, KeyError | ValueError):
         return False
     raised_in = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
@@ -73,11 +72,8 @@ def _is_our_task(name: str) -> bool:
     base, _, selector = name.rpartition("+")
     if base:
         return bool(fnmatch.filter(SELECTORS, selector))
-    return name.startswith(tag_name("paper_")) or any(
-        name in (tag_name(template), task_name(template, "*"))
-        or name in [task_name(template, selector) for selector in SELECTORS]
-        for template in _templates()
-    )
+    names = {task_name(template, end) for template in _templates() for end in ("*", *SELECTORS)}
+    return name.startswith(tag_name("paper_")) or name in (*names, *map(tag_name, _templates()))
 
 
 @cache
@@ -91,7 +87,7 @@ def _templates() -> list[str]:
 
 
 def _comes_from_ours(error: BaseException | None) -> bool:
-    """Whether it was raised in our task class or backend, which a YAML may name by its path."""
+    """Return whether our task class or backend raised the error. A YAML may name either."""
     if error is None:
         return False
     modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]

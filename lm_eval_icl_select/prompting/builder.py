@@ -1,4 +1,7 @@
-"""Build prompts. Scoring and evaluation both come here, so their prompts are the same bytes."""
+"""`PromptBuilder`, which turns examples and a query into lm-eval requests.
+
+Scoring and evaluation both use it, so the prompt that is evaluated is the one that was measured.
+"""
 
 from __future__ import annotations
 
@@ -25,28 +28,28 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 
 @dataclass(frozen=True)
 class Prompt:
+    """The requests for one query, and how many examples their context shows."""
+
     requests: list[Instance]
     shots: int
     context: Any = None
-    """Text, or one text for each choice where the choices are contexts."""
+    """The text before the answer. In a task such as WinoGrande, one text for each choice."""
     choice_count: int = 1
 
     @property
     def choices(self) -> list[Instance]:
-        """Without the further requests of a metric such as `acc_mutual_info`."""
+        """The request for each choice, without the extra ones that `acc_mutual_info` adds."""
         return self.requests[: self.choice_count]
 
 
 def prompt_format(
     lm: LM, apply_chat_template: bool, fewshot_as_multiturn: bool, system_instruction: str | None
 ) -> PromptFormat:
+    """Return the `PromptFormat` that lm-eval's three prompt flags give with this model."""
     if not apply_chat_template:
         return PromptFormat(system_instruction=system_instruction or None)
-    source = lm.chat_template(True)
-    if source is None:
-        raise UsageError(
-            "This model's tokenizer has no chat template. Leave out --apply_chat_template."
-        )
+    if (source := lm.chat_template(True)) is None:
+        raise UsageError("The tokenizer has no chat template. Leave out --apply_chat_template.")
     return PromptFormat(
         chat_template=digest([source, getattr(lm, "chat_template_args", None) or {}]),
         fewshot_as_multiturn=fewshot_as_multiturn,
@@ -55,19 +58,19 @@ def prompt_format(
 
 
 def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
-    """Changes with anything in the template: instruction, wording, separators or choices."""
+    """Return a hash that changes with the instruction, wording, separators or choices."""
     shot = query = min(rows, key=lambda row: row.key)
     if not task.splits.pool_can_be_queries:
         query = min(task.splits.test, key=lambda row: row.key)
 
     def masked(row: Row) -> Row:
-        """With the first choice as its answer, because a changed label is no changed template."""
+        """Give the row its first choice as the answer, so that labels do not affect the hash."""
         return row.relabelled(0) if task.shows_choices else row
 
     context = context_of(task, [masked(shot)], query, PromptFormat(), None)
-    requests = _prompt(task, query, context, 1, PromptFormat()).requests
-    # How the answer is generated is no part of the prompt.
-    texts = [[one for one in request.args if isinstance(one, str)] for request in requests]
+    requests = _requests(task, query, context, is_chat=False)
+    # Generation settings are not part of the prompt, so only the texts are hashed.
+    texts = [[part for part in request.args if isinstance(part, str)] for request in requests]
     if task.is_plus:  # Its few-shot templates may treat each row in its own way.
         texts.append(sorted(task.as_shown(masked(row)) for row in rows))
     return digest(texts)
@@ -75,12 +78,14 @@ def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """The prompt builder for one task, model and prompt format."""
+
     task: FewShotTask
     lm: LM
-    """None for an export, which then knows of no window."""
+    """None for an export without a model, in which case every prompt fits."""
     format: PromptFormat
     model_args: Mapping[str, Any] | None = field(default=None, repr=False)
-    """None for a model that came loaded."""
+    """`--model_args`, or None if the caller passed a model that was already loaded."""
 
     @cached_property
     def model_settings(self) -> ModelSettings:
@@ -91,40 +96,33 @@ class PromptBuilder:
         return backend_info(self.lm)
 
     def build(self, shots: Sequence[Row], query: Row) -> Prompt:
-        """The prompt with as many of the first `shots` as fit. Nothing is ever cut."""
+        """Return the prompt with as many of the first `shots` as fit. No text is truncated."""
         for count in range(len(shots), -1, -1):
             prompt = self._render(shots[:count], query)
             if self.fits(prompt.requests):
                 return prompt
-        raise self._too_long(query)
+        raise self.too_long_error(query)
 
     def whole_example(self, row: Row) -> Prompt:
-        """A request for the likelihood of the example itself, with no context or chat template."""
+        """Return a request for the example's own likelihood, with no context or chat template."""
         text = self.task.as_shown(row)
         limit = self.backend.token_limit
         if limit is not None and self.backend.answer_length(text) >= limit:
-            raise self._too_long(row)
-        metadata = (self.task.name, 0, 1)
-        return Prompt([Instance("loglikelihood", row, ("", text), 0, metadata)], 0)
+            raise self.too_long_error(row)
+        return Prompt([Instance("loglikelihood", row, ("", text), 0, (self.task.name, 0, 1))], 0)
 
-    def check_test_rows(self, rows: Sequence[Row]) -> None:
-        """Raise for the first test row that does not fit the window even with no examples."""
-        if self.backend.token_limit is None:
-            return
-        for doc_id, row in enumerate(rows):
-            if not self.fits(self.render([], row)):
-                raise self._too_long(row, f"The test row with doc_id {doc_id}")
-
-    def _too_long(self, query: Row, name: str = "A row") -> WindowError:
-        place = f" ({query[LOCATION_COLUMN]} of its file)" if LOCATION_COLUMN in query else ""
+    def too_long_error(self, query: Row, name: str = "A row") -> WindowError:
+        """Return the error for a row that does not fit the context window by itself."""
+        location = f" ({query[LOCATION_COLUMN]} of its file)" if LOCATION_COLUMN in query else ""
         return WindowError(
-            f"{name} of {self.task.template.title}{place} does not fit the model's "
+            f"{name} of {self.task.template.title}{location} does not fit the model's "
             f"{self.lm.max_length} tokens even with no examples: {query.example.text[:80]!r}... "
-            "Shorten or remove the row, use a model with a longer window, or raise max_length in "
-            "--model_args if the model allows more."
+            "Shorten or remove the row, use a model with a longer context window, or raise "
+            "max_length in --model_args if the model allows more."
         )
 
     def render(self, shots: Sequence[Row], query: Row) -> list[Instance]:
+        """Return the requests for the prompt with all `shots`, whether or not it fits."""
         return self._render(shots, query).requests
 
     def _render(self, shots: Sequence[Row], query: Row) -> Prompt:
@@ -133,31 +131,32 @@ class PromptBuilder:
         else:
             chat = self.lm.apply_chat_template if self.format.chat_template else None
             context = context_of(self.task, shots, query, self.format, chat)
-        return _prompt(self.task, query, context, len(shots), self.format)
+        requests = _requests(self.task, query, context, self.format.chat_template is not None)
+        return Prompt(requests, len(shots), context, len(query.example.choices))
 
     @cached_property
     def _plain_contexts(self) -> PlainContexts:
         return PlainContexts(self.task, self.format)
 
     def fits(self, requests: Sequence[Instance]) -> bool:
-        """Whether the backend takes the requests of one prompt without cutting any."""
-        backend, limit, (context, *arguments) = (
-            self.backend,
-            self.backend.token_limit,
-            requests[0].args,
-        )
+        """Return whether the backend takes one prompt's requests without truncating any."""
+        backend, limit = self.backend, self.backend.token_limit
+        context, *arguments = requests[0].args
         if requests[0].request_type == "generate_until":
             if limit is None or not isinstance(context, str):
                 return True
             return len(backend.encode(context)) <= backend.generation_limit(arguments[0])
         if not isinstance(context, str):
             raise UsageError(NO_LOGLIKELIHOODS)
-        if limit is None:
-            return True
-        return all(len(backend.encode("".join(request.args))) <= limit for request in requests)
+        texts = ("".join(request.args) for request in requests)
+        return limit is None or all(len(backend.encode(text)) <= limit for text in texts)
+
+    def query_fits(self, query: Row) -> bool:
+        """Return whether the query fits the context window with no examples."""
+        return self.fits(self.render([], query))
 
     def tokenisation(self, texts: Iterable[str]) -> Tokenisation | None:
-        """How the backend tokenises `texts`, and starts a prompt. None with no tokenizer."""
+        """Describe how `texts` are tokenised and a prompt begins. None with no tokenizer."""
         if not self.backend.has_tokenizer:
             return None
         encode = self.backend.encode
@@ -172,19 +171,15 @@ class PromptBuilder:
         return Tokenisation(texts=digest(ids), bos_tokens=bos_tokens)
 
     def tokenizer_hash(self, rows: Sequence[Row]) -> str | None:
-        """A hash that changes if the backend tokenises these rows differently."""
+        """Return a hash of the token ids of these rows, or None with no tokenizer."""
         if not self.backend.has_tokenizer:
             return None
         texts = (" ".join([row.example.text, *row.example.choices]) for row in rows)
         return digest([list(self.backend.encode(text)) for text in texts])
 
 
-def _prompt(
-    task: FewShotTask, query: Row, context: Any, shots: int, format: PromptFormat
-) -> Prompt:
-    metadata, chat = (task.name, 0, task.config.repeats), format.chat_template is not None
-    made = task.lm_eval_task.construct_requests(
-        query, context, metadata=metadata, apply_chat_template=chat
+def _requests(task: FewShotTask, query: Row, context: Any, is_chat: bool) -> list[Instance]:
+    requests = task.lm_eval_task.construct_requests(
+        query, context, metadata=(task.name, 0, task.config.repeats), apply_chat_template=is_chat
     )
-    requests = made if isinstance(made, list) else [made]
-    return Prompt(requests, shots, context, len(query.example.choices))
+    return requests if isinstance(requests, list) else [requests]

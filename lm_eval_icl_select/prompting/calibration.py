@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.backends.requests import ask
@@ -15,7 +16,7 @@ CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")
 
 
 def content_free_rows(task: FewShotTask, rows: Sequence[Row]) -> list[Row]:
-    """For each list of choices in `rows`, a row with its inputs replaced by each blank."""
+    """Return a row with each content-free input, for each distinct list of choices in `rows`."""
     blanks = []
     for row in {row.example.choices: row for row in rows}.values():
         inputs = [column for column in row if _is_input(task, row, column)]
@@ -30,19 +31,22 @@ def content_free_rows(task: FewShotTask, rows: Sequence[Row]) -> list[Row]:
 
 
 def _is_input(task: FewShotTask, row: Row, column: str) -> bool:
-    """Found by trying, since a template may be a function."""
+    """Return whether blanking the column changes the question and keeps the choices.
+
+    This is found by trial, because a template may be a function.
+    """
     try:
-        tried = [_blanked(task, row, [column], text).example for text in CONTENT_FREE_INPUTS]
+        examples = [_blanked(task, row, [column], text).example for text in CONTENT_FREE_INPUTS]
     except RowError:
         return False
-    keeps_choices = all(one.choices == row.example.choices for one in tried)
-    return keeps_choices and any(one.text != row.example.text for one in tried)
+    keeps_choices = all(example.choices == row.example.choices for example in examples)
+    return keeps_choices and any(example.text != row.example.text for example in examples)
 
 
 def _blanked(task: FewShotTask, row: Row, columns: Sequence[str], text: str) -> Row:
     def blank(value: object) -> object:
         if isinstance(value, list):
-            return [blank(one) for one in value]
+            return [blank(item) for item in value]
         return text if isinstance(value, str) else value
 
     return Row({**row, **{column: blank(row[column]) for column in columns}}, task.to_example)
@@ -51,7 +55,7 @@ def _blanked(task: FewShotTask, row: Row, columns: Sequence[str], text: str) -> 
 def contextual_calibrators(
     builder: PromptBuilder, prompts: Sequence[tuple[Sequence[Row], Row]]
 ) -> list[Calibrator]:
-    """A calibrator for each prompt, given as the examples that it shows and its query.
+    """Return a calibrator for each prompt, given as the examples that it shows and its query.
 
     Prompts with the same examples and the same choices share one, so the model is asked once.
     """
@@ -64,7 +68,6 @@ def contextual_calibrators(
             for blank in content_free_rows(builder.task, [query])
         ]
         answers = iter(ask(builder.lm, requests))
-    calibrators = {
-        key: Calibrator.contextual([next(answers) for _ in CONTENT_FREE_INPUTS]) for key in distinct
-    }
+    count = len(CONTENT_FREE_INPUTS)
+    calibrators = {key: Calibrator.contextual(list(islice(answers, count))) for key in distinct}
     return [calibrators[key] for key in keys]

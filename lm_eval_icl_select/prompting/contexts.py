@@ -1,4 +1,7 @@
-"""All that comes before the model's answer, as the harness's own `fewshot_context` gives it."""
+"""A prompt's context (the text before the answer), as lm-eval's `fewshot_context` builds it.
+
+The prompt prefix is the part that all queries share: the instruction and the examples.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,11 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.rendering import columns_in
 from lm_eval_icl_select.prompting.task import FewShotTask
 
+Messages = list[dict[str, str]]
+
 
 class FixedSampler(ContextSampler):
-    """Gives the examples that it was last told to."""
+    """A few-shot sampler for lm-eval that returns the rows in `shots`, and draws nothing."""
 
     shots: Sequence[Row] = ()
 
@@ -34,7 +39,11 @@ class FixedSampler(ContextSampler):
 
 
 class PlainContexts:
-    """With no chat template, a context is three parts end to end. Each is rendered once."""
+    """A fast builder of contexts that have no chat template.
+
+    Such a context is the instruction, the examples and the question, joined end to end. Each of
+    the three is rendered once and reused.
+    """
 
     def __init__(self, task: FewShotTask, format: PromptFormat) -> None:
         self._task, self._format = task, format
@@ -42,82 +51,85 @@ class PlainContexts:
         self._examples = ""
 
     def __call__(self, shots: Sequence[Row], query: Row) -> str:
-        instruction, question = self._parts(query)
-        return instruction + self.examples_in(shots, query) + question
+        return self.prefix(shots, query) + self._parts(query)[1]
 
-    def opening(self, shots: Sequence[Row], query: Row) -> str:
+    def prefix(self, shots: Sequence[Row], query: Row) -> str:
+        """Return the instruction followed by the examples."""
         return self._parts(query)[0] + self.examples_in(shots, query)
 
     def _parts(self, query: Row) -> tuple[str, str]:
-        task, key = self._task, ("parts", self._format.system_instruction)
+        """Return the query's instruction and question, which are cached on the row."""
+        task, system = self._task, self._format.system_instruction
+        key = ("parts", system)
         if key not in query.rendered:
             description = task.lm_eval_task.resolve_field(query, task.config.description) or ""
-            instruction = maybe_delimit(key[1], description, task.config.fewshot_delimiter)
-            query.rendered[key] = instruction, self._whole((), query).removeprefix(instruction)
+            instruction = maybe_delimit(system, description, task.config.fewshot_delimiter)
+            query.rendered[key] = instruction, self._context((), query).removeprefix(instruction)
         parts: tuple[str, str] = query.rendered[key]
         return parts
 
     def examples_in(self, shots: Sequence[Row], query: Row) -> str:
-        # By identity: a row with a false label is equal to the true one.
+        """Return the text of the examples. The text of the last call is cached."""
+        # Compared by identity, because a relabelled row is equal to the original.
         if [*map(id, shots)] != [*map(id, self._shots)]:
             instruction, question = self._parts(query)
-            whole = self._whole(shots, query)
+            context = self._context(shots, query)
             self._shots = list(shots)
-            self._examples = whole[len(instruction) : len(whole) - len(question)]
+            self._examples = context[len(instruction) : len(context) - len(question)]
         return self._examples
 
-    def _whole(self, shots: Sequence[Row], query: Row) -> str:
-        made = context_of(self._task, shots, query, self._format, None)
-        return str(made[0] if self._task.choices_are_contexts else made)
+    def _context(self, shots: Sequence[Row], query: Row) -> str:
+        context = context_of(self._task, shots, query, self._format, None)
+        return str(context[0] if self._task.choices_are_contexts else context)
 
 
-def prefix_messages(
-    task: FewShotTask, shots: Sequence[Row], format: PromptFormat
-) -> list[dict[str, str]]:
-    """The instruction and the examples: all that comes before the question.
+def prefix_messages(task: FewShotTask, shots: Sequence[Row], format: PromptFormat) -> Messages:
+    """Return the prompt prefix as chat messages.
 
     In single-turn chat the examples are the start of one user message, which the question ends.
     """
     query = _any_question(task, shots)
     multiturn = format.model_copy(update={"fewshot_as_multiturn": True})
-    made = context_of(task, shots, query, multiturn, lambda messages, **_: messages)
-    messages: list[dict[str, str]] = made[0] if task.choices_are_contexts else made
+    context = context_of(task, shots, query, multiturn, lambda messages, **_: messages)
+    messages: Messages = context[0] if task.choices_are_contexts else context
     system = [message for message in messages if message["role"] == "system"]
     if is_single_turn(format):
         examples = PlainContexts(task, format).examples_in(shots, query)
-        turns = [{"role": "user", "content": examples}]
-    else:
-        question = max(index for index, turn in enumerate(messages) if turn["role"] == "user")
-        turns = messages[len(system) : question]
-    return system + turns
+        return [*system, {"role": "user", "content": examples}]
+    question = max(index for index, turn in enumerate(messages) if turn["role"] == "user")
+    return system + messages[len(system) : question]
 
 
 def is_single_turn(format: PromptFormat) -> bool:
+    """Return whether the format is a chat with all examples in one user message."""
     return format.chat_template is not None and not format.fewshot_as_multiturn
 
 
 def prefix_text(task: FewShotTask, shots: Sequence[Row], format: PromptFormat) -> str:
-    """The same with no chat template."""
-    return PlainContexts(task, format).opening(shots, _any_question(task, shots))
+    """Return the prompt prefix as plain text, with no chat template."""
+    return PlainContexts(task, format).prefix(shots, _any_question(task, shots))
 
 
 def has_fixed_prefix(task: FewShotTask) -> bool:
-    """False if the instruction changes with the question."""
+    """Return whether the task's instruction is the same for every question."""
     return not columns_in(task.config.description, task.lm_eval_task.features)
 
 
 def prompt_prefix(
     task: FewShotTask, shots: Sequence[Row], format: PromptFormat, lm: LM | None = None
 ) -> str | None:
-    """Text, or with a chat template a JSON list of the messages that `lm` is shown."""
+    """Return the prompt prefix to store, or None if it varies or an example has no label.
+
+    The prefix is plain text or, with a chat template, a JSON list of the messages that `lm` sees.
+    """
     if not has_fixed_prefix(task) or any(row.example.label is None for row in shots):
         return None
     if format.chat_template is None:
         return prefix_text(task, shots, format)
     messages = prefix_messages(task, shots, format)
-    if lm is not None and messages and messages[0]["role"] == "system":
-        with_system = shows_system_message(lm.apply_chat_template)
-        messages = messages if with_system else messages[1:]
+    has_system = bool(messages) and messages[0]["role"] == "system"
+    if has_system and lm is not None and not shows_system_message(lm.apply_chat_template):
+        messages = messages[1:]
     return json.dumps(messages, ensure_ascii=False, indent=1)
 
 
@@ -132,6 +144,7 @@ def context_of(
     format: PromptFormat,
     chat_template: Callable[..., Any] | None,
 ) -> Any:
+    """Return the context that lm-eval builds for the query with exactly these examples."""
     task.lm_eval_task.sampler.shots = shots
     return ConfigurableTask.fewshot_context(
         task.lm_eval_task,

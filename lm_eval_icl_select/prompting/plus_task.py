@@ -28,12 +28,12 @@ DEFAULT_NUM_FEWSHOT = 5
 # Other splits that a task does not name, such as a hidden test set, are left alone.
 _USUAL_SPARE_SPLITS = ("train", "validation", "dev")
 _TEMPLATES = ("doc_to_text", "doc_to_choice", "doc_to_target", "gen_prefix")
-# Of a spare split whose columns differ from the others', to see whether the template can use it.
+# If a spare split has different columns from the others, the template is tried on this many rows.
 _ROWS_TRIED = 50
 
 
 class PlusTask(FewShotTask):
-    """A task that keeps its own test set. Pool and dev are drawn from its other splits."""
+    """A task that keeps its own test set. The pool and the dev set come from its other splits."""
 
     is_plus = True
     _is_loaded = False
@@ -43,7 +43,7 @@ class PlusTask(FewShotTask):
     ) -> None:
         _check_config(config, selector)
         config = with_prefix_free_choices(config)
-        # A task that pins zero shots gives way, since naming a selector asks for examples.
+        # `num_fewshot: 0` in the YAML is overridden, since naming a selector asks for examples.
         k = config.get("num_fewshot") or DEFAULT_NUM_FEWSHOT
         template = Template(name=f"{config['task']}+", selector=selector, num_fewshot=k)
         self._alias = f"{config.get('task_alias') or config['task']}+{selector}"
@@ -67,45 +67,40 @@ class PlusTask(FewShotTask):
                 "of the test set for that, give --set_aside N to icl-select, and --metadata "
                 "icl_set_aside=N to lm_eval."
             )
-        can_ask = shots is dev or not (self.has_fixed_samples or self._has_own_processing)
+        can_query = shots is dev or not (self.has_fixed_samples or self._has_fewshot_processing)
         test = Documents([self._test])
 
         def unfit_for_pool(row: Row) -> bool:
-            is_unfit_question = can_ask and self.question_shows_missing_value(row)
+            is_unfit_question = can_query and self.question_shows_missing_value(row)
             return is_unfit_question or self.shot_shows_missing_value(row)
 
         def table(rows: Documents, render: Render, is_unfit: Callable[[Row], bool]) -> SplitTable:
             return SplitTable(rows, self._input_columns(rows), (), render, is_unfit)
 
-        pool = table(shots, self.to_example if can_ask else self.to_shot, unfit_for_pool)
-        dev_table = None
-        if dev is not None:
-            dev_table = table(dev, self.to_example, self.question_shows_missing_value)
+        pool = table(shots, self.to_example if can_query else self.to_shot, unfit_for_pool)
+        is_unfit_query = self.question_shows_missing_value
+        dev_table = None if dev is None else table(dev, self.to_example, is_unfit_query)
         splits = TaskSplits(
             self.template.title,
             self.template.num_fewshot,
             pool,
             pool if shots is dev else dev_table,
             table(test, self.to_example, self._lacks_value),
-            pool_can_be_queries=can_ask,
+            pool_can_be_queries=can_query,
             allows_unlabelled=self.options.icl_unlabelled,
             has_choices=self.config.doc_to_choice is not None,
         )
         sources = [source for source in (shots, dev, test) if source is not None]
-        return share_splits(
-            splits,
-            self.config,
-            [self.template.name, self.template.num_fewshot, self.options.icl_unlabelled],
-            sources,
-        )
+        settings = [self.template.name, self.template.num_fewshot, self.options.icl_unlabelled]
+        return share_splits(splits, self.config, settings, sources)
 
     @property
     def test_docs(self) -> datasets.Dataset:
         if len(self._test):
             return self._test
-        # The harness looks at one row as it builds a task, and scoring needs no test set.
-        if not self._is_loaded and (stand_in := self._sources()[0]):
-            return datasets.Dataset.from_list([stand_in[0]])
+        # lm-eval looks at one row as it builds a task, and scoring needs no test set.
+        if not self._is_loaded and (pool_rows := self._sources()[0]):
+            return datasets.Dataset.from_list([pool_rows[0]])
         raise UsageError(
             f"{self.name} has no row to test on. Check its data. If that is your own file, "
             "fill in the labels of some rows other than the candidate examples."
@@ -129,30 +124,28 @@ class PlusTask(FewShotTask):
 
     @cached_property
     def _test(self) -> datasets.Dataset:
+        """The evaluated split, without the rows that are set aside."""
         rows = self._evaluated.rows
         if not self._set_aside:
             return rows
-        return rows.select(sorted(set(range(len(rows))) - {*self._set_aside}))
+        return rows.select(sorted(set(range(len(rows))) - set(self._set_aside)))
 
     @cached_property
     def _spare_splits(self) -> list[str]:
+        """The names of the splits, other than the evaluated one, that may supply rows."""
+        config, dataset = self.config, self.lm_eval_task.dataset
+
         def spare(*names: str | None) -> list[str]:
             others = (name for name in dict.fromkeys(names) if name != self._evaluated_split)
-            return [
-                name for name in others if name and len(self.lm_eval_task.dataset.get(name, ()))
-            ]
+            return [name for name in others if name and len(dataset.get(name, ()))]
 
-        config = self.config
         named = spare(self.fewshot_config.split, config.training_split, config.validation_split)
-        is_enough = (
-            sum(len(self.lm_eval_task.dataset[name]) for name in named)
-            >= DEFAULT_POOL + DEFAULT_DEV
-        )
+        is_enough = sum(len(dataset[name]) for name in named) >= DEFAULT_POOL + DEFAULT_DEV
         return named if is_enough else spare(*named, *_USUAL_SPARE_SPLITS)
 
     @cached_property
     def _set_aside(self) -> list[int]:
-        """Places in the evaluated split. They depend on the rows' content, and on no seed."""
+        """The indices of the evaluated rows to set aside. They depend on content, not on a seed."""
         count = self.options.icl_set_aside
         if not count:
             return []
@@ -166,28 +159,28 @@ class PlusTask(FewShotTask):
         return [*map(int, table.order("set aside")[:count])]
 
     def _sources(self) -> tuple[Documents | None, Documents | None]:
-        """The rows that examples may come from, and those that dev may. Often they are one."""
+        """Return the rows to draw the pool from, and those for the dev set. Often both are one."""
         shots, process = self.fewshot_config, self.config.process_docs
-        aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []
-        dev = _joined([*aside, *self._processed(self._spare_splits, process, self.to_example)])
+        set_aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []
+        dev = _joined([*set_aside, *self._processed(self._spare_splits, process, self.to_example)])
         if self.has_fixed_samples:
             with default_seeds():
                 samples = shots.samples() if callable(shots.samples) else shots.samples
             return Documents([list(samples)]), dev
-        if shots.split in self._spare_splits and (
-            self._has_own_processing or self._few_shot_only_templates
-        ):
-            # Only that split is known to hold what they need, such as worked solutions.
-            return _joined(self._processed([shots.split], shots.process_docs, self.to_shot)), dev
-        if self._has_own_processing and self._spare_splits:
-            parts = self._processed(self._spare_splits, shots.process_docs, self.to_shot)
-            return _joined(parts), dev
-        return dev, dev
+        is_special = self._has_fewshot_processing or self._few_shot_only_templates
+        if shots.split in self._spare_splits and is_special:
+            # Only that split is known to hold what the examples need, such as worked solutions.
+            names = [shots.split]
+        elif self._has_fewshot_processing and self._spare_splits:
+            names = self._spare_splits
+        else:
+            return dev, dev
+        return _joined(self._processed(names, shots.process_docs, self.to_shot)), dev
 
     def _processed(
         self, names: Sequence[str], process: ProcessDocs | None, render: Render
     ) -> list[datasets.Dataset]:
-        """The splits after `process`. One that the template cannot use is left out, and named."""
+        """Return the named splits after `process`. An unusable one is skipped with a warning."""
         parts, failures = {}, {}
         for name in names:
             try:
@@ -211,57 +204,52 @@ class PlusTask(FewShotTask):
         return usable
 
     def _why_unusable(self, part: datasets.Dataset, render: Render) -> str | None:
-        tested = self._evaluated.rows.features
+        """Return why the template cannot use this split, or None if it can."""
         for column in columns_in(self.config.doc_to_target, part.column_names):
-            names = [
-                getattr(features.get(column), "names", None) for features in (part.features, tested)
-            ]
-            if all(names) and names[0] != names[1]:
+            classes = getattr(part.features.get(column), "names", None)
+            test_classes = getattr(self._evaluated.rows.features.get(column), "names", None)
+            if classes and test_classes and classes != test_classes:
                 return f"its column {column} numbers the classes differently"
         for index in range(0, len(part), len(part) // _ROWS_TRIED + 1):
             with suppress(UsageError):
                 if render(part[index]).label is not None or self.options.icl_unlabelled:
                     return None
-        return (
-            f"the template finds no question and answer in its columns, {', '.join(part.features)}"
-        )
+        columns = ", ".join(part.features)
+        return f"the template finds no question and answer in its columns, {columns}"
 
     def _lacks_value(self, doc: dict[str, Any]) -> bool:
         lacks_answer = shows_missing_value(doc, self.config.doc_to_target)
         return lacks_answer or self.question_shows_missing_value(doc)
 
     @property
-    def _has_own_processing(self) -> bool:
+    def _has_fewshot_processing(self) -> bool:
+        """Whether `fewshot_config` has a `process_docs` that differs from the task's."""
         shots = self.fewshot_config
         return shots.split is not None and shots.process_docs is not self.config.process_docs
 
     @property
     def _few_shot_only_templates(self) -> list[object]:
-        pairs = (
-            (getattr(self.fewshot_config, key), getattr(self.config, key)) for key in _TEMPLATES
-        )
-        return [shown for shown, asked in pairs if shown != asked]
+        """The templates in `fewshot_config` that differ from the task's."""
+        shots, config = self.fewshot_config, self.config
+        pairs = ((getattr(shots, key), getattr(config, key)) for key in _TEMPLATES)
+        return [for_shots for for_shots, for_queries in pairs if for_shots != for_queries]
 
     def _input_columns(self, rows: Documents) -> list[str]:
-        """The columns that a row's key is hashed from."""
+        """Return the columns that a row's key is hashed from."""
         config, available = self.config, rows.column_names
-        templates = [
-            config.doc_to_text,
-            config.doc_to_choice,
-            config.description,
-            config.gen_prefix,
-        ]
-        templates += self._few_shot_only_templates
-        read = {name for template in templates for name in columns_in(template, available)}
-        return sorted(read.intersection(available) or available)
+        templates = [config.doc_to_text, config.doc_to_choice, config.description]
+        templates += [config.gen_prefix, *self._few_shot_only_templates]
+        used = {name for template in templates for name in columns_in(template, available)}
+        return sorted(used.intersection(available) or available)
 
 
 def _joined(parts: Sequence[datasets.Dataset]) -> Documents | None:
-    filled = [part for part in parts if len(part)]
-    return Documents(filled) if filled else None
+    non_empty = [part for part in parts if len(part)]
+    return Documents(non_empty) if non_empty else None
 
 
 def _check_config(config: dict[str, Any], selector: str) -> None:
+    """Raise a `UsageError` if this kind of task cannot take a selector."""
     name = f"{config['task']}+{selector}"
     if isinstance(template := config.get("icl"), dict):
         raise UsageError(

@@ -23,11 +23,13 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.storage.run_log import Measurement
 
 _ACCURACIES = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
-_JUDGEMENTS_REMEMBERED = 20_000
+_CACHE_SIZE = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskMetric(Metric):
+    """A metric that the task's YAML declares, together with one filter pipeline."""
+
     task: FewShotTask
     rows: Sequence[Row]
     key: str
@@ -58,14 +60,17 @@ class TaskMetric(Metric):
     def identity(self) -> object:
         config = self.task.config
         metrics, filters = config.metric_list or (), config.filter_list or ()
-        own = [one for one in metrics if one["metric"] == self.key] or metrics
-        steps = [one for one in filters if one["name"] == self.pipeline.name]
-        return [self.name, digest([own, steps, config.process_results], default=_as_source)]
+        definition = [entry for entry in metrics if entry["metric"] == self.key] or metrics
+        steps = [entry for entry in filters if entry["name"] == self.pipeline.name]
+        return [self.name, digest([definition, steps, config.process_results], default=_as_source)]
 
     def item_from_results(self, results: Mapping[str, Any]) -> Any:
-        """A function named as a metric may give its figures under names of their own."""
-        declared = [one["metric"] for one in self.task.config.metric_list or ()]
-        is_function = any(getattr(one, "__name__", None) == self.key for one in declared)
+        """Return this metric's value from the `process_results` of one row.
+
+        A metric that is a function may report its values under other names.
+        """
+        declared = [entry["metric"] for entry in self.task.config.metric_list or ()]
+        is_function = any(getattr(entry, "__name__", None) == self.key for entry in declared)
         names = [self.key, *(name for name in results if is_function and name not in declared)]
         if (name := next((name for name in names if name in results), None)) is None:
             raise UsageError(
@@ -76,7 +81,7 @@ class TaskMetric(Metric):
 
     def items(self, measurement: Measurement) -> list[Any]:
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
-        return [self._judge(query, tuple(map(tuple, responses))) for query, responses in answers]
+        return [self._compute_item(row, tuple(map(tuple, repeats))) for row, repeats in answers]
 
     def aggregate(self, items: Sequence[Any]) -> float:
         return float(self._aggregation(list(items)))
@@ -85,70 +90,76 @@ class TaskMetric(Metric):
         if self.task.generates:
             return [[self.sign * self.aggregate([item])] for item in self.items(measurement)]
         answers = zip(measurement.queries, measurement.responses or (), strict=True)
-        return [self._as_compared(query, responses) for query, responses in answers]
+        return [self._choice_scores(query, responses) for query, responses in answers]
 
     def item_for_choice(self, query: int, choice: int) -> Any:
         count = len(self.queries[query].choices)
-        answers = [(-1e-3 if one == choice else -1e3, one == choice) for one in range(count)]
+        answers = [(-1e-3 if index == choice else -1e3, index == choice) for index in range(count)]
         if "acc_mutual_info" in self.task.lm_eval_task.aggregation():
             answers += [(-1.0, False)] * count
-        return self._judge(query, tuple((answer,) for answer in answers))
+        return self._compute_item(query, tuple((answer,) for answer in answers))
 
     @property
     def _aggregation(self) -> Any:
         return self.task.lm_eval_task.aggregation().get(self.key, mean)
 
-    def _as_compared(self, query: int, responses: Sequence[Sequence[Any]]) -> list[float]:
-        """The figures whose largest is the metric's prediction."""
-        choices, values = self.queries[query].choices, [one[0][0] for one in responses]
+    def _choice_scores(self, query: int, responses: Sequence[Sequence[Any]]) -> list[float]:
+        """Return a score for each choice. The metric predicts the choice with the highest."""
+        choices, values = self.queries[query].choices, [repeats[0][0] for repeats in responses]
         if self.key == "acc_mutual_info":
-            return [
-                value - bare for value, bare in zip(values, values[len(choices) :], strict=False)
-            ]
-        lengths = {"acc_norm": map(len, choices), "acc_bytes": (len(x.encode()) for x in choices)}
+            unconditional = values[len(choices) :]
+            return [value - base for value, base in zip(values, unconditional, strict=False)]
+        lengths = {"acc_norm": map(len, choices), "acc_bytes": map(len, map(str.encode, choices))}
         divisors = lengths.get(self.key, [1] * len(choices))
         return [value / max(divisor, 1) for value, divisor in zip(values, divisors, strict=False)]
 
     @cached_property
-    def _judge(self) -> Callable[[int, tuple[tuple[Any, ...], ...]], Any]:
-        # Remembered, because judging an answer may mean running it.
-        @functools.lru_cache(_JUDGEMENTS_REMEMBERED)
-        def judge(query: int, responses: tuple[tuple[Any, ...], ...]) -> Any:
+    def _compute_item(self) -> Callable[[int, tuple[tuple[Any, ...], ...]], Any]:
+        # Cached, because computing the metric may run the model's answer as code.
+        @functools.lru_cache(_CACHE_SIZE)
+        def compute(query: int, responses: tuple[tuple[Any, ...], ...]) -> Any:
             doc = self.rows[query]
-            requests = [Instance("loglikelihood", doc, (), 0, resps=list(one)) for one in responses]
+            requests = [Instance("loglikelihood", doc, (), 0, resps=[*item]) for item in responses]
             self.pipeline.apply(requests)
             filtered = [request.filtered_resps[self.pipeline.name] for request in requests]
             return self.item_from_results(self.task.lm_eval_task.process_results(doc, filtered))
 
-        return judge
+        return compute
 
 
 def _as_source(value: Any) -> object:
-    """The same in every process, which a function's `repr` is not."""
+    """Return a form of `value` that is the same in every process, unlike a function's `repr`."""
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     try:
         return inspect.getsource(value)
     except (TypeError, OSError):
-        return getattr(value, "__qualname__", type(value).__qualname__)
+        return qualified_name(value)
+
+
+def qualified_name(value: Any) -> str:
+    """Return the name of a function or a class, or else the name of the value's type."""
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
 def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Metric:
-    """`name` is as in lm-eval's results: a metric, perhaps with a comma and a filter."""
+    """Return the metric called `name` in lm-eval's results: `metric` or `metric,filter`.
+
+    If `name` is None, return the task's first metric.
+    """
     queries, keys = [row.example for row in rows], list(task.lm_eval_task.aggregation())
     pipelines = {pipeline.name: pipeline for pipeline in task.lm_eval_task._filters}
     has_one_answer = task.has_choices and not task.lm_eval_task.multiple_target
     if name == Probability.name and has_one_answer and name not in keys:
         return Probability(queries)
     key, _, filter = (name or next(iter(keys), "")).partition(",")
-    has_functions = any(callable(one["metric"]) for one in task.config.metric_list or ())
+    has_functions = any(callable(entry["metric"]) for entry in task.config.metric_list or ())
     if not (key in keys or has_functions) or (filter and filter not in pipelines):
-        known = ", ".join([*keys, *[Probability.name] * has_one_answer])
-        filters = f" A filter may follow a comma: {', '.join(pipelines)}." * (len(pipelines) > 1)
-        raise UsageError(
-            f"{task.name} has no metric {name or 'at all'!r}. Give --metric one of {known}."
-            f"{filters}"
-        )
+        known = ", ".join([*keys, Probability.name] if has_one_answer else keys)
+        fix = f"Give --metric one of {known}."
+        if len(pipelines) > 1:
+            fix += f" A filter may follow a comma: {', '.join(pipelines)}."
+        raise UsageError(f"{task.name} has no metric {name or 'at all'!r}. {fix}")
     if key == "bypass":
         raise UsageError(f"{task.name} only collects outputs. Give it a metric to select by.")
     pipeline = pipelines[filter or next(iter(pipelines))]

@@ -1,8 +1,8 @@
-"""Find the score file for an evaluation, and make sure that it describes this evaluation."""
+"""`ScoreLookup`, which finds an evaluation's score file and checks that the file still applies."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -22,12 +22,12 @@ from lm_eval_icl_select.storage.store import Store
 
 
 def serves(scores: ScoreFile, k: int | None) -> bool:
-    """Whether the file can give k examples. A ranking serves any k, a whole prompt only its own."""
+    """Return whether the file can give k examples: a ranking can, a whole prompt only at its k."""
     return k in (None, scores.num_fewshot) or not scores.ordered_set
 
 
 def at_k_first(files: Iterable[StoredScores], k: int | None) -> list[StoredScores]:
-    """The files that were scored at k, and then the others, each in their given order."""
+    """Return the files that were scored at k, and then the others, keeping their order."""
     return sorted(files, key=lambda file: file.scores.num_fewshot != k)
 
 
@@ -43,22 +43,26 @@ class ScoreLookup:
     """A further condition on the file, such as having been made with a command's flags."""
 
     def find(self) -> StoredScores | None:
-        """The file in use. Only `random` may have none."""
+        """Return the score file to use, or None if the selector needs no scores and has no file.
+
+        Raises:
+            ScoresError: No file applies. The message says why, and gives the command to run.
+        """
         if self.options.icl_scores:
-            return self._named(read_scores(Path(self.options.icl_scores).expanduser()))
+            return self._check_named_file(read_scores(Path(self.options.icl_scores).expanduser()))
         task, store = self.builder.task, Store(self.options.icl_dir)
         if (stored := self.in_use()) or task.selector.score is None:
             return stored
-        everyone = store.score_files(task.name, self.model)
+        all_files = store.score_files(task.name, self.model)
         # Another setting changes a server's answers too, so it is the likelier cause.
-        namesakes = [file for file in everyone if file.scores.identity.may_be_same_as(self.model)]
-        for file in self.own_files() or namesakes:
+        same_name = [file for file in all_files if file.scores.identity.may_be_same_as(self.model)]
+        for file in self.own_files() or same_name:
             if cause := mismatch(self.builder, file.scores):
                 self.rows(file)  # A changed template or row would be the cause behind it.
                 self.refuse(f"{file.path} was made {cause}.", like=file.scores)
         missing = f"There is no score file for {task.name} and {self.model} in {store.root}."
-        if everyone:
-            other = (namesakes or everyone)[0]
+        if all_files:
+            other = (same_name or all_files)[0]
             missing += (
                 f" {other.path} was made for another model, {other.scores.identity}"
                 f"{self._how_it_differs(other.scores.identity)}. To use it all the same, name it "
@@ -67,25 +71,26 @@ class ScoreLookup:
         self.refuse(missing, like=self._scores_of_sibling(store))
 
     def own_files(self) -> list[StoredScores]:
-        """This model's files for the task, in the order in which they are considered."""
+        """Return this model's files for the task, in order of preference."""
         task = self.builder.task
         group = task.requested_as if task.requested_as != task.name else None
 
         def has_other_overrides(file: StoredScores) -> bool:
-            made = file.scores.made
-            return made.part_of != group and made.task_config not in (None, config_hash(task))
+            part_of, task_config = file.scores.made.part_of, file.scores.made.task_config
+            return part_of != group and task_config not in (None, config_hash(task))
 
         files = Store(self.options.icl_dir).score_files(task.name, self.model)
-        own = [f for f in files if f.scores.identity.same_as(self.model) and self.accepts(f.scores)]
-        return at_k_first(sorted(own, key=has_other_overrides), self.explicit_k)
+        files = [file for file in files if file.scores.identity.same_as(self.model)]
+        files = [file for file in files if self.accepts(file.scores)]
+        return at_k_first(sorted(files, key=has_other_overrides), self.explicit_k)
 
     def in_use(self) -> StoredScores | None:
-        """The first file that suits the evaluation, at the k asked for if there is one."""
+        """Return the first file that suits the evaluation, preferring the requested k."""
         suitable = (file for file in self.own_files() if not mismatch(self.builder, file.scores))
         return next(suitable, None)
 
     def is_current(self, stored: StoredScores) -> bool:
-        """Whether the task's template and data are still those that the file was made with."""
+        """Return whether the task's template and data are those that the file was made with."""
         try:
             self.rows(stored)
         except ScoresError:
@@ -93,60 +98,60 @@ class ScoreLookup:
         return True
 
     def rows(self, stored: StoredScores) -> dict[str, Row]:
-        """The row of each example in the file, by id, as long as none of them has changed."""
+        """Return the task's row for each example id in the file. Raises if any has changed."""
         scores, task = stored.scores, self.builder.task
-        reads_labels = task.draws_by_label
-
-        def still_there(found: Mapping[str, list[Row]], key: str, answer: str | None) -> Row:
-            rows = found.get(key, [])
-            row = next((row for row in rows if row.example.answer == answer), None)
-            if rows and not reads_labels:
-                row = row if row and answer is not None else rows[0]
-            if not rows:
-                refuse("other data: a row that it was measured on is gone or changed")
-            if row is None and task.has_choices and answer not in rows[0].example.choices:
-                refuse(f"another template: {answer!r} is no longer a choice")
-            if row is None:
-                refuse(f"other data: the label of {rows[0].example.text[:60]!r} has changed")
-            if task.splits.is_in_test_set(row):
-                refuse(
-                    f"other data: {row.example.text[:60]!r} is a test row, or a near copy of one"
-                )
-            return row
 
         def refuse(cause: str) -> NoReturn:
-            self.refuse(f"{stored.path} was made for {cause}.", like=scores)
-
-        found = task.splits.find_in_pool_split([example.row for example in scores.examples])
-        rows = {one.id: still_there(found, one.row, one.answer) for one in scores.examples}
-        reworded = any(row.example.id != id for id, row in rows.items())
-        if reworded or template_hash(task, list(rows.values())) != scores.template:
-            refuse(f"another template: the prompts of {task.name} now read differently")
-        if edited := [one.id for one in scores.examples if one.text != rows[one.id].example.text]:
-            refuse(f"other data: the text of {edited[0]} was edited there. Edit the data instead")
-        if cause := other_objective(task, scores.made):
             self.refuse(f"{stored.path} was made {cause}.", like=scores)
-        found = task.splits.find_in_dev_split(list(scores.dev_rows))
+
+        def current_row(matches: Sequence[Row], answer: str | None) -> Row:
+            if not matches:
+                refuse("for other data: a row that it was measured on is gone or changed")
+            row = next((row for row in matches if row.example.answer == answer), None)
+            if not task.draws_by_label and (not row or answer is None):
+                row = matches[0]
+            text = repr((row or matches[0]).example.text[:60])
+            if row is None and task.has_choices and answer not in matches[0].example.choices:
+                refuse(f"for another template: {answer!r} is no longer a choice")
+            if row is None:
+                refuse(f"for other data: the label of {text} has changed")
+            if task.splits.is_in_test_set(row):
+                refuse(f"for other data: {text} is a test row, or a near copy of one")
+            return row
+
+        pool = task.splits.find_in_pool_split([example.row for example in scores.examples])
+        rows = {old.id: current_row(pool.get(old.row, []), old.answer) for old in scores.examples}
+        is_reworded = any(row.example.id != id for id, row in rows.items())
+        if is_reworded or template_hash(task, list(rows.values())) != scores.template:
+            refuse(f"for another template: the prompts of {task.name} now read differently")
+        if ids := [old.id for old in scores.examples if old.text != rows[old.id].example.text]:
+            refuse(f"for other data: the text of {ids[0]} was edited there. Edit the data instead")
+        if cause := other_objective(task, scores.made):
+            refuse(cause)
+        dev = task.splits.find_in_dev_split(list(scores.dev_rows))
         for key, answer in scores.dev_rows.items():
-            still_there(found, key, answer)
+            current_row(dev.get(key, []), answer)
         return rows
 
     def refuse(self, cause: str, like: ScoreFile | None, **changes: object) -> NoReturn:
-        """Raise with the command that scores for this evaluation, at the settings of `like`."""
+        """Raise a `ScoresError` with `cause` and the command that scores for this evaluation.
+
+        The command repeats the settings of `like`, except for the flags in `changes`.
+        """
         line = score_command(self.builder, self.model, self.options, self.explicit_k, like, changes)
         raise ScoresError(f"{cause}\nTo score for this evaluation, run:\n{line}")
 
-    def _named(self, stored: StoredScores) -> StoredScores:
+    def _check_named_file(self, stored: StoredScores) -> StoredScores:
+        """Return the file that `icl_scores` names, after checking its selector and format."""
         scores, selector = stored.scores, self.builder.task.template.selector
         if scores.selector != selector:
             raise ScoresError(
                 f"{stored.path} holds the scores of {scores.selector}, not of {selector}. "
                 f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
             )
-        # Another model's file was never going to describe this one, whatever its chat template.
-        if scores.identity.may_be_same_as(self.model) and (
-            cause := other_format(self.builder, scores)
-        ):
+        # Only this model's own file must match: another model has another chat template anyway.
+        cause = other_format(self.builder, scores)
+        if cause and scores.identity.may_be_same_as(self.model):
             self.refuse(f"{stored.path} was made {cause}.", like=scores)
         return stored
 
@@ -156,17 +161,12 @@ class ScoreLookup:
         return " with other weights" if str(other) == str(self.model) else ""
 
     def _scores_of_sibling(self, store: Store) -> ScoreFile | None:
-        """A file of a selector that shares this one's runs: at its settings, scoring is free."""
+        """Return a file of a selector that shares runs with ours. Scoring as it did is free."""
         template = self.builder.task.template
         needs = set(SELECTORS[template.selector].needs)
-        files = (
-            stored.scores
-            for name in SELECTORS
-            if needs & set(SELECTORS[name].needs)
-            for stored in store.score_files(
-                task_name(template.name, name), self.model, skip_damaged=True
-            )
-        )
-        return next(
-            (scores for scores in files if scores.identity.may_be_same_as(self.model)), None
-        )
+        names = (name for name in SELECTORS if needs.intersection(SELECTORS[name].needs))
+        for sibling in (task_name(template.name, name) for name in names):
+            for file in store.score_files(sibling, self.model, skip_damaged=True):
+                if file.scores.identity.may_be_same_as(self.model):
+                    return file.scores
+        return None

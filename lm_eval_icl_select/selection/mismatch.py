@@ -1,4 +1,7 @@
-"""Why a score file of the right model does not describe an evaluation."""
+"""The reasons why a score file of the right model may not apply to an evaluation.
+
+Each reason completes the sentence "FILE was made ...". None means that there is no difference.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from lm_eval_icl_select.storage.score_file import Provenance, ScoreFile
 
 
 def mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
-    """Ends a sentence that starts with the file and "was made". None if the file suits."""
+    """Return the first reason why `scores` does not apply, or None if it does."""
     return (
         other_format(builder, scores)
         or other_objective(builder.task, scores.made)
@@ -21,29 +24,33 @@ def mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
 
 
 def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
+    """Return a reason if the chat template or the system instruction differs."""
     # The file of `random` is only a pool, which suits any format.
     if not scores.made.runs or scores.prompt_format == builder.format:
         return None
     return f"with {scores.prompt_format}, and this evaluation has {builder.format}"
 
 
-def other_objective(task: FewShotTask, made: Provenance) -> str | None:
-    """Whether the task itself has changed, whatever `--gen_kwargs` either command had."""
-    if (
-        made.objective is None or "bypass" in task.lm_eval_task.aggregation()
-    ):  # As with --predict_only.
+def other_objective(task: FewShotTask, provenance: Provenance) -> str | None:
+    """Return a reason if the task's metric or YAML generation settings have changed.
+
+    `--gen_kwargs` is ignored here, and is compared in `_other_generation`.
+    """
+    if provenance.objective is None or _is_predict_only(task):
         return None
-    if not has_metric(task, made.metric):
-        return f"for the metric {made.metric or 'acc'}, which {task.name} does not have here"
-    generations = (task.config.generation_kwargs, task.generation_with(made.gen_kwargs))
-    if all(made.objective != objective_hash(task, made.metric, form) for form in generations):
+    if not has_metric(task, provenance.metric):
+        return f"for the metric {provenance.metric or 'acc'}, which {task.name} does not have here"
+    generations = (task.config.generation_kwargs, task.generation_with(provenance.gen_kwargs))
+    hashes = (objective_hash(task, provenance.metric, settings) for settings in generations)
+    if provenance.objective not in hashes:
         return f"for another objective: the metric, filter or generation of {task.name} changed"
-    if made.helpers and made.helpers != helpers_hash(task):
-        return f"for another objective: code that judges the answers of {task.name} changed"
+    if provenance.helpers and provenance.helpers != helpers_hash(task):
+        return f"for another objective: code that computes the metric of {task.name} changed"
     return None
 
 
 def has_metric(task: FewShotTask, name: str | None) -> bool:
+    """Return whether the task has the named metric. None stands for `acc`."""
     try:
         task.metric(name or "acc", [])
     except UsageError:
@@ -51,42 +58,41 @@ def has_metric(task: FewShotTask, name: str | None) -> bool:
     return True
 
 
-def _other_generation(task: FewShotTask, made: Provenance) -> str | None:
-    if made.objective is None:
-        return None
-    ours, theirs = task.config.generation_kwargs or {}, task.generation_with(made.gen_kwargs)
-    if "bypass" not in task.lm_eval_task.aggregation() and made.objective == objective_hash(
-        task, made.metric, ours
-    ):
-        return None
-    differences = [
-        f"{name} was {theirs.get(name)!r} and is now {ours.get(name)!r}"
-        for name in {**ours, **theirs}
-        if ours.get(name) != theirs.get(name)
-    ]
-    return f"with other --gen_kwargs: {', '.join(differences)}" if differences else None
+def _is_predict_only(task: FewShotTask) -> bool:
+    return "bypass" in task.lm_eval_task.aggregation()
 
 
-def _other_model_settings(builder: PromptBuilder, made: Provenance) -> str | None:
-    if builder.lm is None or made.model_settings is None:
+def _other_generation(task: FewShotTask, provenance: Provenance) -> str | None:
+    objective, new = provenance.objective, task.config.generation_kwargs or {}
+    if objective is None:
         return None
-    names = made.model_settings.differences(builder.model_settings)
+    if not _is_predict_only(task) and objective == objective_hash(task, provenance.metric, new):
+        return None
+    old = task.generation_with(provenance.gen_kwargs)
+    names = [name for name in {**new, **old} if new.get(name) != old.get(name)]
+    changes = (f"{name} was {old.get(name)!r} and is now {new.get(name)!r}" for name in names)
+    return f"with other --gen_kwargs: {', '.join(changes)}" if names else None
+
+
+def _other_model_settings(builder: PromptBuilder, provenance: Provenance) -> str | None:
+    if builder.lm is None or provenance.model_settings is None:
+        return None
+    names = provenance.model_settings.differences(builder.model_settings)
     if names == ["generation_config"]:
         return "with another generation_config of the model"
     return f"with another {', '.join(names)} in --model_args" if names else None
 
 
 def _other_tokenisation(builder: PromptBuilder, scores: ScoreFile) -> str | None:
-    theirs = scores.made.tokenisation
-    ours = theirs and builder.tokenisation(example.text for example in scores.examples)
-    if theirs is None or ours is None:
+    stored, texts = scores.made.tokenisation, (example.text for example in scores.examples)
+    if stored is None or (current := builder.tokenisation(texts)) is None:
         return None
-    if ours.texts != theirs.texts:
+    if current.texts != stored.texts:
         return "with another tokenisation: check tokenizer and add_bos_token in --model_args"
-    if ours.bos_tokens is None or theirs.bos_tokens in (None, ours.bos_tokens):
+    if current.bos_tokens is None or stored.bos_tokens in (None, current.bos_tokens):
         return None
-    needs_more = (theirs.bos_tokens or 0) > ours.bos_tokens
+    needs_more = (stored.bos_tokens or 0) > current.bos_tokens
     return (
-        f"with {theirs.bos_tokens} BOS tokens before each prompt, and this evaluation has "
-        f"{ours.bos_tokens}. To match it, set add_bos_token={needs_more} in --model_args"
+        f"with {stored.bos_tokens} BOS tokens before each prompt, and this evaluation has "
+        f"{current.bos_tokens}. To match it, set add_bos_token={needs_more} in --model_args"
     )

@@ -1,4 +1,4 @@
-"""The only place that picks examples."""
+"""Pure functions that rank a pool and take k examples from the ranking."""
 
 from __future__ import annotations
 
@@ -18,38 +18,40 @@ T = TypeVar("T")
 def ranked(
     examples: Sequence[ScoredExample], highest_first: bool, ordered_set: Sequence[str] | None = None
 ) -> list[ScoredExample]:
-    """In picking order: any `ordered_set`, then by score with ties by id, then the unscored."""
-    sign, first = -1 if highest_first else 1, {id: at for at, id in enumerate(ordered_set or ())}
-    return sorted(
-        examples,
-        key=lambda one: (
-            first.get(one.id, len(first)),
-            one.score is None,
-            sign * (one.score or 0),
-            one.id,
-        ),
-    )
+    """Sort the examples: any `ordered_set` first, then by score (ties by id), then the unscored."""
+    sign = -1 if highest_first else 1
+    positions = {id: position for position, id in enumerate(ordered_set or ())}
+
+    def sort_key(example: ScoredExample) -> tuple[int, bool, float, str]:
+        position = positions.get(example.id, len(positions))
+        return position, example.score is None, sign * (example.score or 0), example.id
+
+    return sorted(examples, key=sort_key)
 
 
 def random_ranking(pool: Sequence[Example], k: int, seed: int) -> list[Example]:
-    """The pool in an order drawn by the seed. The first k are balanced by label."""
+    """Return the pool in a seeded random order whose first k examples are balanced by label."""
     first = [pool[index] for index in BalancedSampler(pool, k)(Random(seed))]
     rest = sorted(set(pool) - set(first), key=lambda example: example.id)
     return [*first, *shuffled(rest, seed)]
 
 
 def take_balanced(ranking: Sequence[Example], k: int) -> list[Example]:
-    """Each label's best, then each one's second best, and so on, while a label has any left."""
+    """Take k examples in rounds: each label's best, then each label's second best, and so on.
+
+    The result keeps the order of `ranking`.
+    """
     seen = Counter[int | None]()
     rounds = []
-    for place, example in enumerate(ranking):
-        rounds.append((seen[example.label], place))
+    for position, example in enumerate(ranking):
+        rounds.append((seen[example.label], position))
         seen[example.label] += 1
-    return [ranking[place] for place in sorted(place for _, place in sorted(rounds)[:k])]
+    taken = sorted(position for _, position in sorted(rounds)[:k])
+    return [ranking[position] for position in taken]
 
 
 def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
-    """The pattern in the task's own spelling, whatever the case that it was typed in."""
+    """Return the pattern's labels as the task spells them, ignoring the case that was typed."""
     labels = {choice.casefold(): choice for choice in choices}
     if unknown := [name for name in pattern if name.casefold() not in labels]:
         raise UsageError(
@@ -60,26 +62,22 @@ def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
 
 
 def take_pattern(ranking: Sequence[Example], pattern: Sequence[str]) -> list[Example]:
-    """For each place, the best example left with that label."""
-    left, taken = list(ranking), []
+    """For each label in the pattern, take the best remaining example that has that label."""
+    remaining, taken = list(ranking), []
     for label in as_labels(pattern, ranking[0].choices):
-        example = next((one for one in left if one.answer == label), None)
+        example = next((example for example in remaining if example.answer == label), None)
         if example is None:
             raise UsageError(
                 f"icl_labels asks for more examples of {label} than can be picked. Change the "
                 "pattern, or score more examples with that label."
             )
-        left.remove(example)
+        remaining.remove(example)
         taken.append(example)
     return taken
 
 
 def shuffled(items: Sequence[T], seed: int) -> list[T]:
+    """Return a copy of the items in a seeded random order."""
     result = list(items)
     Random(seed).shuffle(result)
     return result
-
-
-def random_label(example: Example, seed: int) -> int:
-    """Any of its choices, the right one included."""
-    return Random(f"label {seed} {example.id}").randrange(len(example.choices))

@@ -1,91 +1,88 @@
-"""Recognise a model whose weights cannot be hashed, such as a server's, by its answers.
+"""Recognising a model whose weights cannot be hashed, such as a server's, by its answers.
 
-A name does not say which checkpoint stands behind it. So a few requests are stored with their
-answers, and are asked again before anything stored under that name is reused.
+A name does not say which checkpoint is being served. So a few reference requests are stored with
+their answers, and are sent again before anything stored under that name is reused.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from copy import deepcopy
 from itertools import combinations
 from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
-from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.requests import respond
-from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.identity import ModelIdentity, ReferenceAnswers, ReferenceRequest
-from lm_eval_icl_select.data.rows import Row
-from lm_eval_icl_select.errors import IclSelectError, UsageError
-from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
-from lm_eval_icl_select.prompting.objective import samples_answers
-from lm_eval_icl_select.storage.run_log import RunLog, read_log
+from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.prompting.builder import PromptBuilder
+from lm_eval_icl_select.selection import reference_requests
+from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
 
-REFERENCE_DOC_ID = -1
-"""The `doc_id` of these requests, which belong to no evaluation."""
-_REQUESTS, _SHOTS, _CHOICES_PER_ROW = 8, 2, 2
-# Two checkpoints often write the same texts, so more are asked for where they cost no money.
-_LOCAL_TEXT_REQUESTS = 48
-# Mean distances: nats for log-likelihoods, and the share that differ for texts (under 1 in 48).
+# The largest mean distance between answers of one model. For log-likelihoods it is in nats. For
+# texts it is the fraction that differ, and is under 1 in 48.
 _TOLERANCE = 0.02
 # A log's answers were given under full load, where batching rounds differently.
 _TOLERANCE_FOR_LOGS = 0.13
-_ASKS_WHEN_IN_DOUBT, _NOISE_ALLOWED = 3, 3
+_SAMPLES_WHEN_IN_DOUBT, _NOISE_FACTOR = 3, 3
 _UNSTORED = "new"
 
 Answers = list[float | str]
 
 
 def hides_weights(lm: LM, named: ModelIdentity) -> bool:
-    """Whether the model can be told from others of its name only by its answers."""
+    """Return whether only its answers can tell the model from others of the same name."""
     return lm is not None and not (named.has_weight_hash and backend_info(lm).runs_named_weights)
 
 
 def evaluated_identity(builder: PromptBuilder, named: ModelIdentity, store: Store) -> ModelIdentity:
-    """The identity under which to look for score files. It asks only if some may be its own."""
+    """Return the identity under which to look for score files.
+
+    The model is sent requests only if a stored file may belong to it.
+    """
     if not hides_weights(builder.lm, named):
         return named
     files = store.score_files(builder.task.name, named)
     if not any(file.scores.identity.may_be_same_as(named) for file in files):
         return named
-    return ModelRecogniser([builder], named, store).stored_identity() or named.with_answers(
-        _UNSTORED
-    )
+    stored = ModelRecogniser([builder], named, store).stored_identity()
+    return stored or named.with_answers(_UNSTORED)
 
 
 class ModelRecogniser:
-    """Matches one loaded model against the stored models of its name."""
+    """A matcher of one loaded model against the stored models that have the same name.
 
-    def __init__(
-        self, prompters: Sequence[PromptBuilder], named: ModelIdentity, store: Store
-    ) -> None:
-        """`prompters` has the model with each task of the command."""
-        self._task_names = [builder.task.name for builder in prompters]
-        self._lm, self._named, self._store = prompters[0].lm, named, store
+    Args:
+        builders: The model's prompt builder for each task of the command.
+        named: The model's identity as far as its name and files give it.
+        store: The folder of score files and run logs.
+    """
+
+    def __init__(self, builders: list[PromptBuilder], named: ModelIdentity, store: Store) -> None:
+        self._task_names = [builder.task.name for builder in builders]
+        self._lm, self._named, self._store = builders[0].lm, named, store
         self._answers: dict[str, list[Answers]] = {}
-        self._prompters: dict[str, PromptBuilder] = {}
+        self._builders: dict[str, PromptBuilder] = {}
         self._requests: dict[str, list[ReferenceRequest]] = {}
-        errors = []
-        for template, builder in {each.task.template.name: each for each in prompters}.items():
+        errors, by_template = [], {builder.task.template.name: builder for builder in builders}
+        for template, builder in by_template.items():
             try:
-                self._requests[template] = _requests_for(builder)
-                self._prompters[template] = builder
+                self._requests[template] = reference_requests.requests_for(builder)
+                self._builders[template] = builder
             except IclSelectError as error:  # That task fails by itself, and the others go on.
                 errors.append(error)
-        if not self._prompters:
+        if not self._builders:
             raise errors[0]
 
     def stored_identity(self) -> ModelIdentity | None:
-        """The stored model that answers as this one does, if there is one."""
+        """Return the stored model that answers as this one does, if there is one."""
         candidates = self._candidates()
         unchecked = []
         for identity, references in candidates.items():
@@ -100,52 +97,56 @@ class ModelRecogniser:
         return next(iter(unchecked), None)
 
     def new_identity(self) -> ModelIdentity:
-        requests = self._fresh_requests(next(iter(self._prompters)))
-        # The address only where it decides, so that a moved server gets the same identity.
+        """Return an identity that holds a hash of this model's answers."""
+        requests = self._fresh_requests(next(iter(self._builders)))
+        # Only text answers need the address. Otherwise a moved server keeps its identity.
         address = self._address if isinstance(requests[0].answer, str) else None
-        return self._named.with_answers(digest([[found.answer for found in requests], address]))
+        return self._named.with_answers(digest([[request.answer for request in requests], address]))
 
     def assumed_identity(self) -> ModelIdentity:
-        """With no request at all: the stored model at this address, or else a new one."""
+        """Return the stored model at this address, or else a new one, without any request."""
         for identity, references in self._candidates().items():
             if all(reference.address == self._address for reference in references):
                 return identity
         return self._named.with_answers(_UNSTORED)
 
     def reference(self, template: str, identity: ModelIdentity) -> ReferenceAnswers:
-        requests = self._fresh_requests(template)
-        return ReferenceAnswers(
-            model=identity, template=template, address=self._address, requests=requests
-        )
+        """Return this model's answers to the template's reference requests, for storing."""
+        fresh, address = self._fresh_requests(template), self._address
+        return ReferenceAnswers(model=identity, template=template, address=address, requests=fresh)
 
     def agrees_with(self, reference: ReferenceAnswers) -> bool | None:
-        """None if this model cannot be asked those requests."""
-        is_here = reference.address == self._address
-        is_own = reference.template in self._prompters
-        template = reference.template if is_own else next(iter(self._prompters))
+        """Return whether the model gives the stored answers, or None if it cannot be asked."""
+        is_same_address = reference.address == self._address
+        is_our_task = reference.template in self._builders
+        template = reference.template if is_our_task else next(iter(self._builders))
         if _kind(reference.requests[0]) != _kind(self._requests[template][0]):
-            return None if is_here else False
+            return None if is_same_address else False
         # Two checkpoints often write the same few labels, so texts alone cannot show a move.
-        if isinstance(reference.requests[0].answer, str) and not is_here:
+        if isinstance(reference.requests[0].answer, str) and not is_same_address:
             return False
         if not (requests := self.askable(reference)):
             return None
         try:
-            return self._agrees(self._prompters[template], requests, _TOLERANCE)
+            return self._agrees(self._builders[template], requests, _TOLERANCE)
         except Exception:
-            if is_own or backend_info(self._lm).is_server:
+            if is_our_task or backend_info(self._lm).is_server:
                 raise
             return None  # A user's class may need the rows of that other task.
 
     def askable(self, reference: ReferenceAnswers) -> list[ReferenceRequest]:
-        """A user's class is given each request's row, so those whose row has changed are lost."""
-        if backend_info(self._lm).is_server or reference.template not in self._prompters:
+        """Return the stored requests that can still be sent.
+
+        A user's `LM` class receives each request's row, so a request whose row changed is dropped.
+        """
+        if backend_info(self._lm).is_server or reference.template not in self._builders:
             return reference.requests
-        rows = _rows_of(self._prompters[reference.template], reference.requests)
+        rows = reference_requests.rows_of(self._builders[reference.template], reference.requests)
         return [request for request, row in zip(reference.requests, rows, strict=True) if row]
 
     @property
     def _address(self) -> str | None:
+        """A hash of the server's URL, or None if the model is not on a server."""
         if not backend_info(self._lm).is_server:
             return None
         # The path may hold a key, but may also be all that tells two deployments apart.
@@ -153,180 +154,80 @@ class ModelRecogniser:
         return digest([url.netloc.rpartition("@")[2], url.path.rstrip("/")])
 
     def _candidates(self) -> dict[ModelIdentity, list[ReferenceAnswers]]:
-        """The stored models of this name, each with its references, those of our tasks first."""
-        files = [
+        """Return the stored models of this name with their references, our tasks' first."""
+        score_files = [
             file.scores
             for task_name in self._task_names
             for file in self._store.score_files(task_name, self._named, skip_damaged=True)
         ]
         references = self._store.references(self._named)
-        references += [file.reference for file in files if file.reference]
+        references += [scores.reference for scores in score_files if scores.reference]
         candidates: dict[ModelIdentity, list[ReferenceAnswers]] = {}
-        for reference in sorted(
-            references, key=lambda found: found.template not in self._prompters
-        ):
+        references.sort(key=lambda reference: reference.template not in self._builders)
+        for reference in references:
             if reference.model.with_answers(None) == self._named:
                 candidates.setdefault(reference.model, []).append(reference)
-        if self._store.has_files_of(self._named) or self._named in (f.identity for f in files):
+        is_in_score_file = any(scores.identity == self._named for scores in score_files)
+        if self._store.has_files_of(self._named) or is_in_score_file:
             candidates.setdefault(self._named.with_answers(""), [])
         return candidates
 
     def _verdict(self, identity: ModelIdentity, references: list[ReferenceAnswers]) -> bool | None:
-        """None if nothing that is stored can tell."""
+        """Return whether this is the stored model, or None if nothing stored can tell."""
         verdicts = [self.agrees_with(reference) for reference in references[:1]]
         if not identity.weights.answers:
             # Logs with no reference beside them are checked against their own first answers.
-            for template in self._prompters.keys() - {found.template for found in references}:
-                builder = self._prompters[template]
-                if requests := next(self._logged_requests(builder), None):
+            for template in self._builders.keys() - {
+                reference.template for reference in references
+            }:
+                builder = self._builders[template]
+                if requests := self._logged_requests(builder):
                     verdicts.append(self._agrees(builder, requests, _TOLERANCE_FOR_LOGS))
         known = [verdict for verdict in verdicts if verdict is not None]
         return all(known) if known else None
 
-    def _logged_requests(self, builder: PromptBuilder) -> Iterator[list[ReferenceRequest]]:
+    def _logged_requests(self, builder: PromptBuilder) -> list[ReferenceRequest] | None:
         for path in self._store.logs_of(self._named, builder.task.template.name):
             with suppress(IclSelectError, KeyError), read_log(path) as log:
-                if log and (requests := _requests_in(log, builder)):
-                    yield requests
+                if log and (requests := reference_requests.requests_in(log, builder)):
+                    return requests
+        return None
 
     def _agrees(
         self, builder: PromptBuilder, requests: Sequence[ReferenceRequest], tolerance: float
     ) -> bool:
-        """A model that disagrees with itself may differ from the stored answers by as much."""
+        """Return whether the answers match the stored ones, allowing for the model's own noise."""
         stored = [request.answer for request in requests]
-        if _distance(stored, self._asked(builder, requests, 1)[0]) <= tolerance:
+        if _distance(stored, self._samples(builder, requests, 1)[0]) <= tolerance:
             return True
-        asks = self._asked(builder, requests, _ASKS_WHEN_IN_DOUBT)
-        noise = fmean(_distance(first, second) for first, second in combinations(asks, 2))
-        return fmean(_distance(stored, ask) for ask in asks) <= tolerance + _NOISE_ALLOWED * noise
+        samples = self._samples(builder, requests, _SAMPLES_WHEN_IN_DOUBT)
+        noise = fmean(_distance(first, second) for first, second in combinations(samples, 2))
+        distance = fmean(_distance(stored, sample) for sample in samples)
+        return distance <= tolerance + _NOISE_FACTOR * noise
 
     def _fresh_requests(self, template: str) -> list[ReferenceRequest]:
-        builder, requests = self._prompters[template], self._requests[template]
-        pairs = zip(requests, self._asked(builder, requests, 1)[0], strict=True)
+        builder, requests = self._builders[template], self._requests[template]
+        pairs = zip(requests, self._samples(builder, requests, 1)[0], strict=True)
         return [request.model_copy(update={"answer": answer}) for request, answer in pairs]
 
-    def _asked(
+    def _samples(
         self, builder: PromptBuilder, requests: Sequence[ReferenceRequest], times: int
     ) -> list[Answers]:
-        """Remembered, since every checkpoint of one name has the same requests."""
+        """Return `times` sets of answers. They are cached, as candidates share their requests."""
         key = digest([request.model_dump(exclude={"answer"}) for request in requests])
-        asks = self._answers.setdefault(key, [])
-        while len(asks) < times:
-            responses = respond(self._lm, _instances(builder, requests))
-            asks.append([_answer(response[0]) for response in responses])
-        return asks[:times]
-
-
-def _requests_for(builder: PromptBuilder) -> list[ReferenceRequest]:
-    """Short prompts that depend on the task alone, and not on a command's sizes."""
-    splits, count = builder.task.splits, _REQUESTS
-    if builder.task.generates and not builder.backend.is_remote:
-        count = _LOCAL_TEXT_REQUESTS
-    rows = splits.draw(_REQUESTS, count, DEFAULT_SCORE_SEED, not splits.allows_unlabelled)
-    shots = [row for row in rows.pool[-_SHOTS:] if row.example.label is not None]
-    queries = (rows.dev or (rows.pool if splits.pool_can_be_queries else splits.test))[:count]
-    fitting = [query for query in queries if builder.fits(builder.render([], query))]
-    requests = [
-        _stored(builder, query, request, answer=0.0)
-        for query in fitting or queries
-        for request in builder.build(shots, query).choices[:_CHOICES_PER_ROW]
-    ]
-    if not requests:
-        raise UsageError(f"{builder.task.name} has no labelled rows. Check its data.")
-    return requests[:count]
-
-
-def _requests_in(log: RunLog, builder: PromptBuilder) -> list[ReferenceRequest]:
-    """The first requests of a run of this task. Raises KeyError if it had other rows."""
-    header, task = log.header, builder.task
-    settings = header.settings
-    is_comparable = (
-        header.kind in ("subsets", "search", "zero_shot")
-        and settings["prompt_format"] == builder.format.model_dump()
-        and settings.get("generation") == task.config.generation_kwargs
-        and not samples_answers(task)
-    )
-    if not is_comparable:
-        return []
-    seed = settings.get("score_seed", DEFAULT_SCORE_SEED)
-    size = len(header.pool or header.queries)
-    drawn = task.splits.draw(size, len(header.queries), seed, stratified=bool(header.pool))
-    by_id = {row.example.id: row for row in (*drawn.pool, *drawn.dev)}
-    pool = [by_id[example.id] for example in header.pool]
-    queries = [by_id[example.id] for example in header.queries]
-    hashed = pool if pool and task.is_plus else [*pool, *queries]
-    if settings["template"] != template_hash(task, hashed):
-        return []
-    measurement, requests = log.measurement(0), []
-    shots = [pool[index] for index in measurement.shots]
-    for place, query in enumerate(measurement.queries[:_REQUESTS]):
-        prompt = builder.build(shots[: measurement.shown[place]], queries[query])
-        answers: Answers = list(measurement.values[place])
-        if not answers and measurement.responses:  # A generated text has no log-likelihood.
-            answers = [_answer(measurement.responses[place][0])]
-        for request, answer in zip(prompt.choices[:_CHOICES_PER_ROW], answers, strict=False):
-            requests.append(_stored(builder, queries[query], request, answer))
-    return requests[:_REQUESTS]
-
-
-def _stored(
-    builder: PromptBuilder, query: Row, request: Instance, answer: float | str
-) -> ReferenceRequest:
-    context, argument = request.args[:2]
-    if samples_answers(builder.task):
-        argument = {**argument, "do_sample": False, "temperature": 0.0}
-    is_json_chat = isinstance(context, tuple)
-    return ReferenceRequest(
-        row=query.key,
-        label=query.example.label,
-        context=context[0] if is_json_chat else context,
-        is_json_chat=is_json_chat,
-        argument=argument,
-        answer=answer,
-    )
-
-
-def _rows_of(builder: PromptBuilder, requests: Sequence[ReferenceRequest]) -> list[Row | None]:
-    """Each request's row, if the task still has it with the same label."""
-    splits, keys = builder.task.splits, [request.row for request in requests]
-    found = [splits.find_in_dev_split(keys), splits.find_in_pool_split(keys)]
-    rows = [row for by_key in found for same_key in by_key.values() for row in same_key]
-    known = {
-        (row.key, row.example.label): row
-        for row in (*splits.test[:_LOCAL_TEXT_REQUESTS], *rows[::-1])
-    }
-    return [known.get((request.row, request.label)) for request in requests]
-
-
-def _instances(
-    builder: PromptBuilder, requests: Sequence[ReferenceRequest]
-) -> list[list[Instance]]:
-    """One prompt for each request."""
-    prompts = []
-    for request, row in zip(requests, _rows_of(builder, requests), strict=True):
-        context: Any = request.context
-        if request.is_json_chat:
-            from lm_eval.models.api_models import JsonChatStr
-
-            context = JsonChatStr(context)
-        request_type = "loglikelihood" if isinstance(request.argument, str) else "generate_until"
-        arguments = (context, deepcopy(request.argument))
-        metadata = (builder.task.name, REFERENCE_DOC_ID, 1)
-        prompts.append([Instance(request_type, row or {}, arguments, 0, metadata)])
-    return prompts
+        samples = self._answers.setdefault(key, [])
+        while len(samples) < times:
+            responses = respond(self._lm, reference_requests.as_prompts(builder, requests))
+            samples.append([reference_requests.first_answer(response[0]) for response in responses])
+        return samples[:times]
 
 
 def _kind(request: ReferenceRequest) -> tuple[bool, bool]:
-    """A backend may take only chat messages, or only write text."""
+    """Return whether a request is a chat and is a log-likelihood. A backend may take one kind."""
     return request.is_json_chat, isinstance(request.argument, str)
 
 
-def _answer(repeats: Sequence[Any]) -> float | str:
-    return repeats[0] if isinstance(repeats[0], str) else float(repeats[0][0])
-
-
-def _distance(first: Answers, second: Answers) -> float:
-    def between(ours: Any, theirs: Any) -> float:
-        return float(ours != theirs) if isinstance(ours, str) else float(abs(ours - theirs))
-
-    return fmean(map(between, first, second))
+def _distance(first: Sequence[Any], second: Sequence[Any]) -> float:
+    """Return the fraction of texts that differ, or the mean gap between log-likelihoods."""
+    pairs = zip(first, second, strict=False)
+    return fmean(old != new if isinstance(old, str) else abs(old - new) for old, new in pairs)
