@@ -21,7 +21,7 @@ from lm_eval_icl_select.evaluation.results import evaluate_entries, evaluating_f
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import record_model, score_jobs
 from lm_eval_icl_select.scoring.plan import measuring_functions
-from lm_eval_icl_select.scoring.saving import save_beside
+from lm_eval_icl_select.scoring.saving import describe, save_beside
 from lm_eval_icl_select.storage.result_file import Result, read_result
 from lm_eval_icl_select.storage.score_file import StoredScores
 from lm_eval_icl_select.storage.store import Store
@@ -48,7 +48,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
     budget, store = Budget.starting_now(spec.scoring.budget), Store(spec.scoring.dir)
     if is_main_process():
         store.check_writable()
-        stem, page_path = _outputs(spec, store)
+        stem, page_path = _outputs(spec, store.root)
     plan = plan_comparison(model, spec)
     functions = measuring_functions(plan.jobs) | evaluating_functions(plan.entries)
     workers = WorkerPool(functions, plan.loaded.errors)
@@ -65,7 +65,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
         fail(failure)
     scored = {entry.first_job: entry.stored for entry in plan.entries if entry.stored}
     for stored in scored.values():
-        logger.info("%s: testing %s (%s)", stored.scores.task, stored.path, stored.scores.summary)
+        logger.info("%s: testing %s", stored.scores.task, describe(stored))
     save = partial(save_beside, is_one_of_several=spec.vary_score_seed)
     own: dict[Path, Result] = {}
     with workers.as_main_process():
@@ -76,11 +76,11 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
             else:
                 scored[job] = outcome
         ready = [entry for entry in plan.entries if scored.keys() >= set(entry.jobs.values())]
-        for entry, result in evaluate_entries(ready, scored, store, workers):
+        for entry, result in evaluate_entries(ready, scored, workers):
             if isinstance(result, IclSelectError):
                 fail(Failure(entry.task.name, entry.setting.num_fewshot, str(result)))
             else:
-                own[entry.path(store)] = result
+                own[entry.path] = result
 
     # Its own results count as the latest, even if another command has just written theirs.
     now = datetime.now(timezone.utc)
@@ -98,11 +98,9 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
     return Comparison(board, files, [*scored.values()], [*dict.fromkeys(failures)], page)
 
 
-def _outputs(spec: CompareSpec, store: Store) -> tuple[Path, Path]:
+def _outputs(spec: CompareSpec, root: Path) -> tuple[Path, Path]:
     """The leaderboard's files without their endings, and the report."""
-    folder, file = (
-        output_target(spec.output_path, *_ENDINGS) if spec.output_path else (store.root, None)
-    )
+    folder, file = output_target(spec.output_path, *_ENDINGS) if spec.output_path else (root, None)
     check_writable(folder)
     if file is None:
         return folder / "leaderboard", folder / REPORT_NAME

@@ -20,9 +20,8 @@ def demo(model: Model = SMALL_MODEL, dir: str | Path | None = None) -> Compariso
     alone = replace(spec.scoring, selectors="search", subsets=None)
     search = compare(model, replace(spec, scoring=alone, report=False))
     others = compare(model, spec)
-    return replace(
-        others, scores=search.scores + others.scores, failures=search.failures + others.failures
-    )
+    scores, failures = search.scores + others.scores, search.failures + others.failures
+    return replace(others, scores=scores, failures=failures)
 
 
 def demo_spec(dir: str | Path | None) -> CompareSpec:

@@ -12,7 +12,7 @@ from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, Failure, plan_comparison
 from lm_eval_icl_select.prompting.calibration import content_free_rows
-from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
+from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, estimate_usage
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs, plan_jobs
 from lm_eval_icl_select.scoring.results import scores_from_logs
@@ -21,10 +21,7 @@ from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.selection.order_probing import orders_to_probe
 from lm_eval_icl_select.selection.picking import shuffled
 from lm_eval_icl_select.storage.run_log import read_log
-from lm_eval_icl_select.storage.store import Store
 from lm_eval_icl_select.studies.running import plan_studies
-
-_PROMPTS_SAMPLED = 5
 
 
 @dataclass(frozen=True)
@@ -37,18 +34,17 @@ class Forecast:
 def estimate(model: Model, spec: ScoreSpec | CompareSpec | StudySpec) -> Forecast:
     """The cost of each run, with the evaluations of a comparison or study, and with no budget."""
     if isinstance(spec, ScoreSpec):
-        jobs = plan_jobs(model, spec, dry_run=True)
-        return Forecast(_scoring_costs(jobs), [])
+        return Forecast(_scoring_costs(plan_jobs(model, spec, dry_run=True)), [])
     if isinstance(spec, StudySpec):
         return Forecast(_study_costs(model, spec), [])
     plan = plan_comparison(model, spec, dry_run=True)
     costs, failures = [], list(plan.failures)
     for path, run in distinct_runs(plan.jobs).items():
         try:
-            costs.append(_run_cost(path, run, plan.entries[0].first_job.loaded))
+            costs.append(_run_cost(path, run, plan.loaded))
         except IclSelectError as error:
             failures.append(Failure(run.name, None, str(error)))
-    return Forecast([*costs, *_evaluation_costs(plan, Store(spec.scoring.dir))], failures)
+    return Forecast([*costs, *_evaluation_costs(plan)], failures)
 
 
 def _scoring_costs(jobs: Sequence[ScoringJob]) -> list[Cost]:
@@ -60,11 +56,8 @@ def _study_costs(model: Model, spec: StudySpec) -> list[Cost]:
     for context, design in plan_studies(model, spec, dry_run=True).items():
         costs += _scoring_costs(list(context.jobs.values()))
         with context.loaded.errors():
-            costs += [
-                cost
-                for evaluator, asks in design.work()
-                for cost in evaluator.remaining_costs(asks)
-            ]
+            for evaluator, prompts in design.work().items():
+                costs += evaluator.remaining_costs(prompts)
     return costs
 
 
@@ -73,24 +66,25 @@ def _run_cost(path: Path, run: Run, loaded: LoadedModel) -> Cost:
         return run.remaining_cost(log)
 
 
-def _evaluation_costs(plan: ComparisonPlan, store: Store) -> list[Cost]:
+def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
     groups = defaultdict(list)
     for entry in plan.entries:
         groups[entry.setting.template, entry.setting.num_fewshot].append(entry)
     costs = []
-    for (template, k), entries in groups.items():
+    for (_, k), entries in groups.items():
         total = left = 0
         for entry in entries:
-            jobs = set(entry.jobs.values())
             if entry.stored:
                 known = {entry.first_job: entry.stored.scores}
             else:
+                jobs = set(entry.jobs.values())
                 known = {job: scores_from_logs(job) for job in jobs if job.is_logged}
-            stored = entry.reusable(entry.result(store), known)
+            stored = entry.reusable(known)
             total += len(entry.distinct_seeds(entry.jobs))
             left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
 
         job, options = entries[0].first_job, entries[0].options
+        name = f"{job.task.template.title} test, {k}-shot"
         builder, rows = job.planner.builder, job.planner.rows
         queries = job.task.splits.test[: entries[0].setting.test_rows]
         if options.icl_calibrate:
@@ -99,11 +93,9 @@ def _evaluation_costs(plan: ComparisonPlan, store: Store) -> list[Cost]:
         if options.icl_order == "probe" and k > 1:
             parts.append(("order", rows.dev, len(orders_to_probe(range(k), 0))))
         for unit, asked, each in parts:
-            shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(_PROMPTS_SAMPLED))
+            shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(STEPS_SAMPLED))
             sample = [Step(one, range(len(asked))) for one in shots]
             with job.loaded.errors():
                 usage = estimate_usage(PromptScorer(builder, rows.pool, asked), sample, left * each)
-            costs.append(
-                Cost(f"{template} at k={k}", unit, total * each, (total - left) * each, *usage)
-            )
+            costs.append(Cost(name, unit, total * each, (total - left) * each, *usage))
     return costs

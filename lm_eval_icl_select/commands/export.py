@@ -6,7 +6,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
@@ -19,6 +18,7 @@ from lm_eval_icl_select.backends.system_role import (
 from lm_eval_icl_select.core.identity import PromptFormat
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ExportSpec
+from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.exporting.source import as_scored, export_lookup, model_to_evaluate
 from lm_eval_icl_select.exporting.standalone import exported_name, group_file, task_files
@@ -113,26 +113,28 @@ def _as_text(
     format: str, builder: PromptBuilder, choice: Selection, model: ModelSpec | None
 ) -> str:
     task = builder.task
-    if format != "jsonl" and not has_fixed_prefix(task):
+    if format == "jsonl":
+        return "".join(_json_line(row) for row in choice.shots)
+    if not has_fixed_prefix(task):
         raise UsageError(
-            f"The description of {task.name} changes with the question, so no one opening "
+            f"The description of {task.name} changes with the question, so no one prompt prefix "
             "serves them all. Use --format yaml or jsonl."
         )
     is_chat = builder.format.chat_template is not None
-    if format != "jsonl" and choice.source and is_chat != (format == "messages"):
+    if choice.source and is_chat != (format == "messages"):
+        template, measured = ("a", "messages") if is_chat else ("no", "text")
         logger.warning(
-            "The examples were scored with %s. --format %s gives the prompt that was measured.",
-            "a chat template" if is_chat else "no chat template",
-            "messages" if is_chat else "text",
+            f"The examples were scored with {template} chat template. --format {measured} gives "
+            "the prompt that was measured."
         )
     if format == "text":
         return prefix_text(task, choice.shots, builder.format)
-    if format == "messages":
-        return _json(_messages(builder, choice, model), indent=1)
-    return "".join(
-        _json({"id": one.id, "text": one.text, "answer": one.answer, "row": row})
-        for row, one in ((row, row.example) for row in choice.shots)
-    )
+    return _json(_messages(builder, choice, model), indent=1)
+
+
+def _json_line(row: Row) -> str:
+    example = row.example
+    return _json({"id": example.id, "text": example.text, "answer": example.answer, "row": row})
 
 
 def _messages(
@@ -172,8 +174,8 @@ def _was_shown_system_message(
     )
 
 
-def _json(value: object, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str, **layout) + "\n"
+def _json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str, indent=indent) + "\n"
 
 
 def _check_standalone(builder: PromptBuilder, choice: Selection) -> None:

@@ -44,8 +44,7 @@ def study(model: Model, spec: StudySpec) -> list[Study]:
         scored[job] = outcome
     studies = []
     for context in contexts:
-        context.end_planning(scored)
-        data = run_study(context)
+        data = run_study(context, scored)
         studies.append(Study(data, _save(data, spec, store, is_alone=len(contexts) == 1)))
     return studies
 

@@ -14,6 +14,7 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.workers import from_main_process
 from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.analysis.text import join_nonempty
 from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN
 from lm_eval_icl_select.core.options import Options
@@ -27,11 +28,10 @@ from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, samples_answers
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes, plan_job
+from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes, plan_job, show_planning
 from lm_eval_icl_select.selection.policy import check_options, with_random_labels
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
-from lm_eval_icl_select.storage.store import Store
 
 
 class Failure(NamedTuple):
@@ -60,16 +60,17 @@ class ComparisonEntry:
     def first_job(self) -> ScoringJob:
         return next(iter(self.jobs.values()))
 
-    def path(self, store: Store) -> Path:
-        return store.result_path(self.first_job.loaded.identity, self.task.name, self.setting)
+    @property
+    def path(self) -> Path:
+        planner = self.first_job.planner
+        return planner.store.result_path(planner.model, self.task.name, self.setting)
 
-    def result(self, store: Store) -> Result | None:
-        return read_result(path) if (path := self.path(store)).exists() else None
+    def result(self) -> Result | None:
+        return read_result(path) if (path := self.path).exists() else None
 
-    def reusable(
-        self, result: Result | None, scores: Mapping[ScoringJob, ScoreFile]
-    ) -> dict[int, Evaluation]:
+    def reusable(self, scores: Mapping[ScoringJob, ScoreFile]) -> dict[int, Evaluation]:
         """By seed, the stored evaluations of these scores that need nothing from the model."""
+        result = self.result()
         if result is None or self.task.selector.policy:  # No hash covers a policy's code.
             return {}
         current = {job: file.selection_hash for job, file in scores.items()}
@@ -129,10 +130,8 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
         )
     if options.icl_set_aside:
         scoring = replace(scoring, set_aside=options.icl_set_aside)
-        spec = replace(spec, scoring=scoring)
-    loader = TaskLoader(
-        scoring, options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True)
-    )
+    load_options = options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True)
+    loader = TaskLoader(scoring, load_options)
     templates: dict[object, dict[str, FewShotTask]] = defaultdict(dict)
     failures = []
     for name in loader.names_with("random"):
@@ -145,13 +144,12 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
     every_task = [task for tasks in templates.values() for task in tasks.values()]
     loaded = LoadedModel.load(model, scoring, every_task, dry_run)
     entries = []
-    for tasks, k in product(templates.values(), spec.ks):
+    for tasks, k in show_planning(list(product(templates.values(), spec.ks))):
         try:
             k = check_options(next(iter(tasks.values())), options, k)
             given = replace(scoring, num_fewshot=k, limit=spec.limit)
-            found = from_main_process(
-                partial(compared_selectors, list(tasks.values()), loaded, given)
-            )
+            find_selectors = partial(compared_selectors, list(tasks.values()), loaded, given)
+            found = from_main_process(find_selectors)
         except IclSelectError as error:
             failures += [Failure(task.name, k, str(error)) for task in tasks.values()]
             continue
@@ -184,10 +182,7 @@ def _entry(
     }
     job, template = next(iter(jobs.values())), task.template
     test = rows_on_test(task, spec.limit)
-    if options.icl_calibrate:
-        metric = Metric([row.example for row in test])
-    else:
-        metric = metric_on_test(task, scoring.metric, test)
+    metric = metric_on_test(task, scoring.metric, test, options.icl_calibrate)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(*asked_sizes(task, scoring), score_seed, True)
     setting = Setting(
@@ -223,18 +218,18 @@ def _in_own_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
     for entry in distinct:
         tables[entry.setting.table].add(entry.setting.hash)
 
-    def with_sizes(entry: ComparisonEntry) -> ComparisonEntry:
-        job = entry.first_job
-        pool, dev = asked_sizes(entry.task, job.spec)
-        words = [entry.setting.variant, f"pool {pool}", f"dev {dev}"]
-        if job.spec.seed_of_scoring != DEFAULT_SCORE_SEED:
-            words.append(f"score seed {job.spec.seed_of_scoring}")
-        variant = ", ".join(filter(None, words))
-        return replace(entry, setting=entry.setting.model_copy(update={"variant": variant}))
-
     return [
-        with_sizes(entry) if len(tables[entry.setting.table]) > 1 else entry for entry in distinct
+        _with_sizes(entry) if len(tables[entry.setting.table]) > 1 else entry for entry in distinct
     ]
+
+
+def _with_sizes(entry: ComparisonEntry) -> ComparisonEntry:
+    spec = entry.first_job.spec
+    pool, dev = asked_sizes(entry.task, spec)
+    variant = join_nonempty(entry.setting.variant, f"pool {pool}", f"dev {dev}")
+    if spec.seed_of_scoring != DEFAULT_SCORE_SEED:
+        variant += f", score seed {spec.seed_of_scoring}"
+    return replace(entry, setting=entry.setting.model_copy(update={"variant": variant}))
 
 
 def _content(rows: Iterable[Row]) -> str:

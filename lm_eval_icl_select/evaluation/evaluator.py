@@ -59,6 +59,10 @@ class Answers(NamedTuple):
         return self.raw.model_copy(update={"values": values, "responses": None})
 
 
+_LoggedParts = tuple[Measurement | None, Measurement | None]
+"""A prompt's raw answers and its bias. Each is None if the log lacks it."""
+
+
 @dataclass(eq=False)
 class CachedEvaluator:
     """Evaluates prompts on `rows`, asking the model only for what the run log lacks."""
@@ -74,7 +78,7 @@ class CachedEvaluator:
         """The answers to each prompt. New ones are stored as soon as they are measured."""
         with extend_log(self.path, self._header, wait=True) as log:
             for prompt in tqdm(prompts, desc=self.name, unit="prompt"):
-                answers = self._complete(prompt, *self._read(log, prompt))
+                answers = self._complete(prompt, self._read(log, prompt))
                 self._append(log, answers)
                 yield answers.final
 
@@ -85,7 +89,7 @@ class CachedEvaluator:
 
     def measure(self, prompt: PromptSpec) -> Answers:
         """The answers, without storing them. Any worker may call this."""
-        return self._complete(prompt, *self._peek(prompt))
+        return self._complete(prompt, self._peek(prompt))
 
     def store(self, answers: Answers) -> None:
         """Add a worker's answers to the log."""
@@ -131,24 +135,22 @@ class CachedEvaluator:
         shown += [[task.as_shown(row) for row in shots] for shots in prompt.shots_by_query]
         return digest([shown, prompt.seed] if samples_answers(task) else shown)
 
-    def _peek(self, prompt: PromptSpec) -> tuple[Measurement | None, Measurement | None]:
+    def _peek(self, prompt: PromptSpec) -> _LoggedParts:
         if is_main_process():  # The others never touch --dir.
             with suppress(StorageError), read_log(self.path) as log:  # `store` repairs a log.
                 if log:
                     return self._read(log, prompt)
         return None, None
 
-    def _read(
-        self, log: RunLog, prompt: PromptSpec
-    ) -> tuple[Measurement | None, Measurement | None]:
+    def _read(self, log: RunLog, prompt: PromptSpec) -> _LoggedParts:
         """The prompt's raw answers and bias, or None for each that the log lacks."""
         self._update_index(log)
 
-        def at(key: str) -> Measurement | None:
+        def logged(key: str) -> Measurement | None:
             return log.measurement(self._numbers[key]) if key in self._numbers else None
 
         key = self._key(prompt)
-        return at(key), at(f"{key} bias") if prompt.calibrated else None
+        return logged(key), logged(f"{key} bias") if prompt.calibrated else None
 
     def _update_index(self, log: RunLog | None) -> None:
         """Read what has been added since the last call, perhaps by another command."""
@@ -162,11 +164,9 @@ class CachedEvaluator:
         if new := [part for part in answers if part and part.prompt not in self._numbers]:
             log.write(len(log), *new)
 
-    def _complete(
-        self, prompt: PromptSpec, raw: Measurement | None, bias: Measurement | None
-    ) -> Answers:
+    def _complete(self, prompt: PromptSpec, logged: _LoggedParts) -> Answers:
         """Ask the model for the parts that are missing."""
-        key = self._key(prompt)
+        key, (raw, bias) = self._key(prompt), logged
         if raw is None:
             step = Step(range(len(prompt.shots)), range(len(self.rows)))
             raw = self._scorer(prompt).measure(step).model_copy(update={"prompt": key})
@@ -174,9 +174,8 @@ class CachedEvaluator:
             started = time.monotonic()
             selected = prompt.shots_by_query or [prompt.shots] * len(self.rows)
             shown = [shots[:count] for shots, count in zip(selected, raw.shown, strict=True)]
-            calibrators = contextual_calibrators(
-                self.planner.builder, list(zip(shown, self.rows, strict=True))
-            )
+            prompts = list(zip(shown, self.rows, strict=True))
+            calibrators = contextual_calibrators(self.planner.builder, prompts)
             changes = {
                 "prompt": f"{key} bias",
                 "values": [calibrator.log_bias for calibrator in calibrators],
@@ -189,11 +188,5 @@ class CachedEvaluator:
 
     def _scorer(self, prompt: PromptSpec) -> PromptScorer:
         builder = self.planner.builder
-        return PromptScorer(
-            builder,
-            prompt.shots,
-            self.rows,
-            builder.task.is_plus,
-            prompt.seed,
-            prompt.shots_by_query,
-        )
+        shots, is_plus = prompt.shots, builder.task.is_plus
+        return PromptScorer(builder, shots, self.rows, is_plus, prompt.seed, prompt.shots_by_query)

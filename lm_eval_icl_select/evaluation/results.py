@@ -23,7 +23,6 @@ from lm_eval_icl_select.scoring.plan import ScoringJob
 from lm_eval_icl_select.selection.policy import select_from
 from lm_eval_icl_select.storage.result_file import FORMAT, Evaluation, Result, write_result
 from lm_eval_icl_select.storage.score_file import StoredScores
-from lm_eval_icl_select.storage.store import Store
 
 
 class _Outcome(NamedTuple):
@@ -37,13 +36,10 @@ class _Outcome(NamedTuple):
 class _ResultWriter:
     """Keeps the result file of one comparison entry up to date."""
 
-    def __init__(
-        self, entry: ComparisonEntry, scored: Mapping[ScoringJob, StoredScores], store: Store
-    ) -> None:
-        self.entry, self._store = entry, store
+    def __init__(self, entry: ComparisonEntry, scored: Mapping[ScoringJob, StoredScores]) -> None:
+        self.entry = entry
         self._scores = {seed: scored[job] for seed, job in entry.jobs.items()}
-        current = {job: scored[job].scores for job in entry.jobs.values()}
-        reusable = entry.reusable(entry.result(store), current)
+        reusable = entry.reusable({job: scored[job].scores for job in entry.jobs.values()})
         self._evaluations = {seed: self._refreshed(seed, old) for seed, old in reusable.items()}
         self.missing = [seed for seed in entry.jobs if seed not in self._evaluations]
 
@@ -57,13 +53,14 @@ class _ResultWriter:
 
     def save(self) -> Result:
         """Merge with what the file holds now, since another command may be adding seeds."""
-        entry, path = self.entry, self.entry.path(self._store)
+        entry, path = self.entry, self.entry.path
         with locked(path, wait=True):
-            stored, kept = entry.result(self._store), []
+            stored, kept = entry.result(), []
             # Figures from other metric code are dropped. Their answers stay in the run log.
             if stored and stored.setting.helpers == entry.setting.helpers:
                 kept = stored.all_evaluations
             latest = {seed: old for seed, old in kept if seed not in entry.jobs} | self._evaluations
+            current = {(seed, evaluation.scores) for seed, evaluation in latest.items()}
             result = Result(
                 format=FORMAT,
                 task=entry.task.name,
@@ -74,11 +71,7 @@ class _ResultWriter:
                 higher_is_better=entry.metric.higher_is_better,
                 seeds=list(entry.jobs),
                 evaluations=latest,
-                earlier=[
-                    (seed, old)
-                    for seed, old in kept
-                    if seed not in latest or latest[seed].scores != old.scores
-                ],
+                earlier=[(seed, old) for seed, old in kept if (seed, old.scores) not in current],
             )
             write_result(path, result)
         return result
@@ -88,10 +81,8 @@ class _ResultWriter:
         entry, job = self.entry, self.entry.jobs[seed]
         prompt, shortened = entry.prompt(seed, stored.example_ids), stored.shortened_prompts
         if shortened is None:
-            rows = entry.evaluator.rows
-            shortened = sum(
-                job.planner.builder.build(prompt.shots, row).shots < job.k for row in rows
-            )
+            prompts = (job.planner.builder.build(prompt.shots, row) for row in entry.evaluator.rows)
+            shortened = sum(test_prompt.shots < job.k for test_prompt in prompts)
         # A task's own metric code may read files that no hash covers, so it is run again.
         if has_metric_code(entry.task) and (answers := entry.evaluator.logged(prompt)):
             return self._evaluation(seed, _Outcome(stored.example_ids, answers, shortened))
@@ -111,7 +102,7 @@ class _ResultWriter:
             example_ids=outcome.example_ids,
             predictions=[int(np.argmax(row)) for row in answers.values if entry.task.has_choices],
             right="".join(str(int(value)) for value in values) if is_binary else None,
-            shares=None if is_binary else values,
+            row_values=None if is_binary else values,
             prompt=job.prompt_prefix(shots) if shots else None,
             shortened_prompts=outcome.shortened_prompts,
         )
@@ -124,14 +115,13 @@ def evaluating_functions(entries: Sequence[ComparisonEntry]) -> dict[Hashable, C
 def evaluate_entries(
     entries: Sequence[ComparisonEntry],
     scored: Mapping[ScoringJob, StoredScores],
-    store: Store,
     workers: WorkerPool,
 ) -> Iterator[tuple[ComparisonEntry, Result | IclSelectError]]:
     """Each entry as soon as all its seeds are evaluated, or one has failed."""
     writers, failed = [], set[_ResultWriter]()
     for entry in entries:
         try:
-            writer = _ResultWriter(entry, scored, store)
+            writer = _ResultWriter(entry, scored)
             if not writer.missing:
                 # Saved so that the leaderboard shows this command's setting and seeds.
                 yield entry, _finished(writer.save())
@@ -167,12 +157,9 @@ def evaluate_entries(
 def _finished(result: Result) -> Result:
     evaluations = [result.evaluations[seed] for seed in result.seeds]
     if shortened := sum(evaluation.shortened_prompts or 0 for evaluation in evaluations):
-        logger.warning(
-            "%s: %d of %d test prompts lost whole examples to fit the model's window.",
-            result.task,
-            shortened,
-            len(evaluations) * result.setting.test_rows,
-        )
+        total = len(evaluations) * result.setting.test_rows
+        message = "%s: %d of %d test prompts lost whole examples to fit the context window."
+        logger.warning(message, result.task, shortened, total)
     return result
 
 
@@ -183,9 +170,8 @@ def _key(entry: ComparisonEntry) -> Hashable:
 def _evaluate_seed(entry: ComparisonEntry, seed: int, stored: StoredScores) -> _Outcome:
     """Select the examples as `lm_eval` would, and get the model's answers on the test rows."""
     job, rows = entry.jobs[seed], entry.evaluator.rows
-    selection = select_from(
-        replace(job.lookup, options=entry.options, explicit_k=job.k), stored, seed
-    )
+    lookup = replace(job.lookup, options=entry.options, explicit_k=job.k)
+    selection = select_from(lookup, stored, seed)
     selected = [selection.shots_for(row) for row in rows]
     by_query = selected if entry.task.selector.policy else ()
     prompt = PromptSpec(selection.shots, entry.options.icl_calibrate, seed, by_query)

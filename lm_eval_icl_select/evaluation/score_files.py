@@ -48,9 +48,8 @@ def compared_selectors(
         else:
             scoring = _with_stored_sizes(selecting[0], loaded, given)
         if not (scoring.metric or task.selector.has_metric):
-            scoring = replace(
-                scoring, metric=next((s.made.metric for s in known if s.made.metric), None)
-            )
+            metrics = (scores.made.metric for scores in known if scores.made.metric)
+            scoring = replace(scoring, metric=next(metrics, None))
         is_usable = file is not None and _can_be_tested(task, loaded, file)
         found.append(ComparedSelector(task.template.selector, scoring, file if is_usable else None))
     if not has_baseline:
@@ -75,9 +74,8 @@ def _stored_file(task: FewShotTask, loaded: LoadedModel, given: ScoreSpec) -> St
 
 def _with_stored_sizes(task: FewShotTask, loaded: LoadedModel, given: ScoreSpec) -> ScoreSpec:
     """For a new run, such as by another metric: the k, pool and dev of the file in use."""
-    file = _stored_file(
-        task, loaded, replace(given, metric=None, search_seed=None, warm_start=None)
-    )
+    any_run = replace(given, metric=None, search_seed=None, warm_start=None)
+    file = _stored_file(task, loaded, any_run)
     if file is None:
         return given
     sizes = filled_from(given, file.scores, task)

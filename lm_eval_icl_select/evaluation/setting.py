@@ -17,7 +17,11 @@ def rows_on_test(task: FewShotTask, limit: float | None) -> Sequence[Row]:
     return task.splits.test[: rows_after_limit(limit, len(task.test_docs))]
 
 
-def metric_on_test(task: FewShotTask, scored_by: str | None, rows: Sequence[Row]) -> Metric:
+def metric_on_test(
+    task: FewShotTask, scored_by: str | None, rows: Sequence[Row], calibrated: bool = False
+) -> Metric:
+    if calibrated:
+        return Metric([row.example for row in rows])
     return task.metric(None if scored_by == Probability.name else scored_by, rows)
 
 

@@ -79,10 +79,8 @@ def _files_of(task: FewShotTask) -> list[StoredScores]:
 
 def _has_chat_flags(format: PromptFormat, given: ScoreSpec) -> bool:
     """Whether the format has each chat flag that is given."""
-    is_same_chat = (
-        format.chat_template and format.fewshot_as_multiturn == given.fewshot_as_multiturn
-    )
-    has_chat = bool(is_same_chat) or not given.apply_chat_template
+    has_same_turns = format.fewshot_as_multiturn == given.fewshot_as_multiturn
+    has_chat = (bool(format.chat_template) and has_same_turns) or not given.apply_chat_template
     return has_chat and (given.system_instruction or None) in (None, format.system_instruction)
 
 

@@ -132,10 +132,8 @@ def _row_files(task: FewShotTask) -> dict[str, bytes]:
 def _code_files(code: CodeCopy) -> dict[str, bytes]:
     for path in code.withheld:
         logger.warning(
-            "%s may hold a secret, so it is not copied. If judging an answer needs it, copy it to "
-            "the same place under %s in the export.",
-            path,
-            code.folder,
+            f"{path} may hold a secret, so it is not copied. If the metric needs it, copy it to "
+            f"the same relative path under {code.folder} in the export."
         )
     return code.files()
 

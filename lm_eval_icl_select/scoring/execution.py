@@ -44,14 +44,11 @@ def score_jobs(
     waiting = {job: set(job.logs) for job in jobs}
     token_budgets: dict[Path, float] = {}
 
-    def kept(job: ScoringJob) -> Kept:
-        return keep(job, scores_from_logs(job, token_budgets))
-
     def finished() -> Iterator[tuple[ScoringJob, Kept | IclSelectError]]:
         for job in [job for job, paths in waiting.items() if not paths]:
             del waiting[job]
             try:
-                yield job, kept(job)
+                yield job, keep(job, scores_from_logs(job, token_budgets))
             except IclSelectError as error:
                 yield job, error
 
@@ -61,15 +58,15 @@ def score_jobs(
         token_budgets[path] = share.tokens
         try:
             with extend_log(path, run.header, is_comparison) as log, jobs[0].loaded.errors():
-                spent = replace(run, token_budget=share.tokens).collect(
-                    log, share.deadline, workers
-                )
+                limited_run = replace(run, token_budget=share.tokens)
+                spent = limited_run.collect(log, share.deadline, workers)
             budget = budget.after(spent)
         except KeyboardInterrupt:
             with read_log(path) as partial:
                 has_prompt = bool(partial) and run.header.kind == "search" and not is_comparison
             searches = [job for job, paths in waiting.items() if paths == {path} and has_prompt]
-            raise Interrupted([kept(job) for job in searches]) from None
+            saved = [keep(job, scores_from_logs(job, token_budgets)) for job in searches]
+            raise Interrupted(saved) from None
         except WorkerError:
             raise
         except IclSelectError as error:

@@ -17,12 +17,13 @@ from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.fingerprint import identify
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.loading import (
+    Model,
     check_replicable,
     load_model,
     single_process_copy,
     with_defaults,
 )
-from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat, ReferenceAnswers
+from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
@@ -58,23 +59,23 @@ class LoadedModel:
 
     @classmethod
     def load(
-        cls,
-        model: LM | ModelSpec,
-        spec: ScoreSpec,
-        tasks: Sequence[FewShotTask],
-        dry_run: bool = False,
+        cls, model: Model, spec: ScoreSpec, tasks: Sequence[FewShotTask], dry_run: bool = False
     ) -> LoadedModel:
         given = model if isinstance(model, ModelSpec) else None
-        if given and process_count() > 1:
-            check_replicable(given)
-        if given and dry_run:
-            lm = _load_without_requests(with_defaults(given))
+        if given:
+            if process_count() > 1:
+                check_replicable(given)
+            logger.info("Loading the model...")
+            model = with_defaults(given)
+        if isinstance(model, ModelSpec) and dry_run:
+            lm = _load_without_requests(model)
         else:
-            lm = single_process_copy(load_model(with_defaults(given) if given else model))
-        if Budget.starting_now(spec.budget).tokens < math.inf and not (
-            backend_info(lm).has_tokenizer
-            or (dry_run and given and given.model == "local-completions")
-        ):
+            lm = single_process_copy(load_model(model))
+        backend = backend_info(lm)
+        # In a dry run, the server's tokenizer exists but is not used.
+        has_server_tokenizer = dry_run and given is not None and given.model == "local-completions"
+        has_token_budget = Budget.starting_now(spec.budget).tokens < math.inf
+        if has_token_budget and not (backend.has_tokenizer or has_server_tokenizer):
             raise UsageError(
                 "This backend cannot count tokens. Give --budget as a time, like 10min."
             )
@@ -83,10 +84,8 @@ class LoadedModel:
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
-        flags, may_ask = (
-            given or model_spec_of(lm, named, None),
-            not (dry_run and backend_info(lm).is_remote),
-        )
+        flags = given or model_spec_of(lm, named, None)
+        may_ask = not (dry_run and backend.is_remote)
         loaded = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
         if process_count() > 1 and tasks:
             # Only the first process reads --dir, and all of them must plan under one identity.
@@ -108,18 +107,16 @@ class LoadedModel:
         options = Options.from_metadata({"icl_dir": self.scoring.dir, **self.scoring.task_metadata})
         return ScoreLookup(self.builder(task), self.identity, options, k)
 
-    def reference(self, template: str) -> ReferenceAnswers | None:
-        return Store(self.scoring.dir).reference(self.identity, template)
-
     def store_reference(self, template: str) -> None:
         """Before anything else is stored for `template`, so that it can be told whose that is."""
         if not hides_weights(self.lm, self.named):
             return
-        stored = self.reference(template)
+        store = Store(self.scoring.dir)
+        stored = store.reference(self.identity, template)
         if stored is None or not self._recogniser.askable(stored):
             with self.errors():
                 reference = self._recogniser.reference(template, self.identity)
-            path = Store(self.scoring.dir).reference_path(self.identity, template)
+            path = store.reference_path(self.identity, template)
             replace_file(path, (reference.model_dump_json(indent=1) + "\n").encode())
 
     def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
@@ -151,16 +148,12 @@ def _load_without_requests(spec: ModelSpec) -> LM:
     default = "auto" if spec.model == "local-completions" else None
     if spec.model_args.get("tokenizer_backend", default) not in ("auto", "remote"):
         return load_model(spec)
-
-    def with_tokenizer(backend: str) -> LM:
-        arguments = {**spec.model_args, "tokenizer_backend": backend}
-        return load_model(replace(spec, model_args=arguments))
-
+    arguments = {**spec.model_args, "tokenizer_backend": "huggingface"}
     try:
-        return with_tokenizer("huggingface")
+        return load_model(replace(spec, model_args=arguments))
     except ModelError:
         logger.warning(
             "A dry run does not use the server's tokenizer, so it cannot tell what is measured "
             "already. For exact counts, add tokenizer=NAME to --model_args."
         )
-        return with_tokenizer("none")
+        return load_model(replace(spec, model_args=arguments | {"tokenizer_backend": "none"}))

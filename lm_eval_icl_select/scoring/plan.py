@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.workers import is_main_process
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import ScoreSpec
@@ -32,6 +35,8 @@ from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +88,12 @@ class ScoringJob:
 def plan_jobs(model: Model, spec: ScoreSpec, dry_run: bool = False) -> list[ScoringJob]:
     tasks = load_tasks(spec)
     loaded = LoadedModel.load(model, spec, tasks, dry_run)
-    return [plan_job(task, loaded, spec) for task in tasks]
+    return [plan_job(task, loaded, spec) for task in show_planning(tasks)]
+
+
+def show_planning(tasks: Collection[T]) -> Iterable[T]:
+    """Iterate over `tasks`, with a progress bar if that takes more than two seconds."""
+    return tqdm(tasks, desc="Planning", unit="task", delay=2, disable=not is_main_process())
 
 
 def plan_job(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoringJob:
@@ -115,9 +125,8 @@ def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
     """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
     wanted = [pair for job in jobs for pair in job.logs.items()]
     longest = dict(sorted(wanted, key=lambda pair: pair[1].prompts))
-    return dict(
-        sorted(longest.items(), key=lambda pair: (pair[1].needs_other_run, pair[1].prompts))
-    )
+    in_order = sorted(longest.items(), key=lambda pair: (pair[1].needs_other_run, pair[1].prompts))
+    return dict(in_order)
 
 
 def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
@@ -140,7 +149,7 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
 
 def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
     task = builder.task
-    template, selector = task.template, task.selector
+    title, selector = task.template.title, task.selector
     pool, dev = asked_sizes(task, spec)
     rows = draw_rows(builder, pool, dev, spec.seed_of_scoring, task.draws_by_label)
     if not rows.pool:
@@ -148,12 +157,8 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
             f"{task.name} needs labelled examples, and has none. cbs_maxig needs no labels, "
             "and lists the rows worth labelling."
         )
-    if rows.repeats_of_test:
-        logger.info(
-            "%s: left out %d copies or near copies of test rows.",
-            template.title,
-            rows.repeats_of_test,
-        )
+    if duplicates := rows.repeats_of_test:
+        logger.info("%s: left out %d copies or near copies of test rows.", title, duplicates)
     if selector.uses_dev and not rows.dev:
         raise UsageError(
             f"{task.name}: a pool of {len(rows.pool)} leaves no rows for dev. "
@@ -161,13 +166,8 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
         )
     for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
         if found < wanted and (name == "pool" or selector.uses_dev):
-            logger.warning(
-                "%s: the %s set has %d rows, not %d: there are no more.",
-                template.title,
-                name,
-                found,
-                wanted,
-            )
+            message = "%s: the %s set has %d rows, not %d: there are no more."
+            logger.warning(message, title, name, found, wanted)
     return rows
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,7 @@ from lm_eval_icl_select.prompting.objective import helpers_hash
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.scoring.searching import SearchRun
-from lm_eval_icl_select.scoring.step_runner import (
-    Embedder,
-    PerplexityScorer,
-    PromptScorer,
-    Step,
-    StepRunner,
-)
+from lm_eval_icl_select.scoring.step_runner import Embedder, PerplexityScorer, PromptScorer, Step
 from lm_eval_icl_select.scoring.subsets import SubsetSampler
 from lm_eval_icl_select.search.policy import POLICY_VERSION, SearchPolicy
 from lm_eval_icl_select.search.problem import SearchProblem, search_queries
@@ -82,7 +76,7 @@ class RunPlanner:
             case "content_free":
                 blanks = content_free_rows(self.builder.task, pool)
                 scorer = PromptScorer(self.builder, (), blanks)
-        return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
+        return self._in_batches(need, self.settings(scorer.queries), scorer)
 
     def log_path(self, header: RunHeader) -> Path:
         return self.store.log_path(self.model, self.builder.task.template.name, header)
@@ -106,39 +100,31 @@ class RunPlanner:
 
     @cached_property
     def _model_settings(self) -> dict[str, Any]:
-        weights = [self.model.key, self.model.weights.signs]
         lm, settings = self.builder.lm, self.builder.model_settings
         seed = sampling_seed(lm, self.builder.model_args) if self.builder.task.generates else None
         arguments = {**(settings.unknown or {}), **settings.known}
         return {
-            "model": weights,
+            "model": [self.model.key, self.model.weights.signs],
             **self.builder.backend.numeric_settings(),
             **_if_set(arguments=digest(arguments) if arguments else None, sampling_seed=seed),
         }
 
     def _search(self, request: RunRequest) -> Run:
         task, subsets = self.builder.task, self._subsets(request.k, None)
-        queries = search_queries(
-            self.rows.pool if task.splits.pool_can_be_queries else (), self.rows.dev
-        )
+        pool_queries = self.rows.pool if task.splits.pool_can_be_queries else ()
+        queries = search_queries(pool_queries, self.rows.dev)
         metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
-        settings = {
-            **subsets.header.settings,
-            "policy": POLICY_VERSION,
-            "seed": request.search_seed,
-        }
-        settings |= _if_set(metric=metric.identity)
-
-        def header_with(settings: dict[str, Any]) -> RunHeader:
-            examples = [row.example for row in queries]
-            return RunHeader(
-                kind="search", settings=settings, pool=subsets.header.pool, queries=examples
-            )
-
-        header = header_with(settings | _start_of(request) | _if_set(helpers=helpers))
-        # Format 1 also has search logs whose ids say nothing of their start or of the helpers.
-        if not request.warm_start and self._is_same_search(header_with(settings), helpers):
-            header = header_with(settings)
+        settings = subsets.header.settings | _if_set(
+            policy=POLICY_VERSION, seed=request.search_seed, metric=metric.identity
+        )
+        examples = [row.example for row in queries]
+        new_header = partial(RunHeader, kind="search", pool=subsets.header.pool, queries=examples)
+        start = {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
+        header = new_header(settings=settings | _if_set(**start, helpers=helpers))
+        # Some format 1 search logs have ids that cover neither the warm start nor the helpers.
+        old_header = new_header(settings=settings)
+        if not request.warm_start and self._is_same_search(old_header, helpers):
+            header = old_header
         return SearchRun(
             f"{self.builder.task.template.title} search for {request.k}",
             header,
@@ -164,18 +150,11 @@ class RunPlanner:
 
     def _subsets(self, k: int, wanted: int | None) -> FixedRun:
         pool, dev = self.rows.pool, self.rows.dev
-        subsets = SubsetSampler([row.example for row in pool], k, self.score_seed)
-        header = RunHeader(
-            kind="subsets",
-            settings={
-                **self.settings([*pool, *dev]),
-                "k": k,
-                "score_seed": self.score_seed,
-                "token_limit": self.builder.backend.token_limit,
-            },
-            pool=[row.example for row in pool],
-            queries=[row.example for row in dev],
-        )
+        examples, queries = [row.example for row in pool], [row.example for row in dev]
+        subsets = SubsetSampler(examples, k, self.score_seed)
+        settings = self.settings([*pool, *dev]) | {"k": k, "score_seed": self.score_seed}
+        settings["token_limit"] = self.builder.backend.token_limit
+        header = RunHeader(kind="subsets", settings=settings, pool=examples, queries=queries)
         name = f"{self.builder.task.template.title} subsets of {k}"
         scorer, steps = self._scorer(dev), _OnAllQueries(subsets, len(dev))
         metric = self.builder.task.metric(self.metric, dev)
@@ -190,27 +169,23 @@ class RunPlanner:
         device = getattr(self.builder.lm, "device", None)
         embedder = Embedder(encoder, device and str(device), rows)
         settings = {"encoder": hash_folder(encoder) or encoder}
-        run = self._in_batches("embeddings", settings, embedder, rows)
+        run = self._in_batches("embeddings", settings, embedder)
         return replace(run, min_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
 
     def _in_batches(
-        self, kind: RunKind, settings: dict[str, Any], runner: StepRunner, rows: Sequence[Row]
+        self, kind: RunKind, settings: dict[str, Any], runner: PromptScorer | Embedder
     ) -> FixedRun:
-        queries = [row.example for row in rows]
+        queries = [row.example for row in runner.queries]
         if kind != "perplexity":
             queries = [replace(query, label=None) for query in queries]
         header = RunHeader(kind=kind, settings=settings, pool=[], queries=queries)
-        indices = range(len(rows))
+        indices = range(len(queries))
         steps = [
             Step((), indices[start : start + _QUERIES_PER_STEP])
             for start in indices[::_QUERIES_PER_STEP]
         ]
         name = f"{self.builder.task.template.title} {kind.replace('_', '-')}"
         return FixedRun(name, header, runner, steps, len(steps), "batch")
-
-
-def _start_of(request: RunRequest) -> dict[str, object]:
-    return {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
 
 
 def _if_set(**settings: object) -> dict[str, object]:

@@ -49,9 +49,8 @@ def scores_from_logs(
                 readings[need] = replace(run, token_budget=budget).read(log)
             recorded[need] = Recorded(run.header.queries, readings[need].measurements, run.metric)
         try:
-            scoring = (
-                score(Evidence(pool, recorded)) if score else Scoring([Estimate()] * len(pool))
-            )
+            evidence = Evidence(pool, recorded)
+            scoring = score(evidence) if score else Scoring([Estimate()] * len(pool))
             scores = _score_file(job, scoring, readings)
         except IclSelectError:
             raise
@@ -65,7 +64,7 @@ def scores_from_logs(
             "made": scores.made.model_copy(update={"fits_test": _fits_test(job, shots)}),
             "prompt": job.prompt_prefix(shots) if shots else None,
             "subset_metrics": _subset_metrics(job, recorded),
-            "reference": job.loaded.reference(job.task.template.name),
+            "reference": job.planner.store.reference(job.loaded.identity, job.task.template.name),
         }
     return scores.model_copy(update=extras)
 
@@ -88,11 +87,9 @@ def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
 def _fits_test(job: ScoringJob, shots: Sequence[Row] | None) -> bool | None:
     """Recorded so that an export can tell without loading the model."""
     builder = job.planner.builder
-    if (
-        not shots
-        or builder.backend.token_limit is None
-        or any(row.example.label is None for row in shots)
-    ):
+    if not shots or builder.backend.token_limit is None:
+        return None
+    if any(row.example.label is None for row in shots):
         return None
 
     def length(row: Row) -> int:
@@ -113,8 +110,7 @@ def _subset_metrics(job: ScoringJob, recorded: Mapping[Need, Recorded]) -> list[
 def _score_file(
     job: ScoringJob, scoring: Scoring, readings: Mapping[Need, RunSnapshot]
 ) -> ScoreFile:
-    task, rows = job.task, job.planner.rows
-    selector = task.selector
+    task, selector, rows = job.task, job.task.selector, job.planner.rows
     examples = [
         ScoredExample(
             id=row.example.id,
@@ -129,6 +125,9 @@ def _score_file(
         for row, estimate in zip(rows.pool, scoring.estimates, strict=True)
     ]
     ordered_set = [examples[index].id for index in scoring.ordered_set or ()] or None
+    score_name = selector.score_name
+    if score_name and job.metric:
+        score_name = score_name.replace("accuracy", job.metric.title)
     return ScoreFile(
         format=FORMAT,
         task=task.name,
@@ -136,8 +135,7 @@ def _score_file(
         model=job.loaded.identity.name,
         weights=job.loaded.identity.weights,
         num_fewshot=job.k,
-        score_name=selector.score_name
-        and selector.score_name.replace("accuracy", job.metric.title if job.metric else "accuracy"),
+        score_name=score_name,
         created=datetime.now(timezone.utc),
         prompt_format=job.loaded.format,
         template=template_hash(task, rows.pool),
@@ -157,8 +155,10 @@ def _provenance(
     subsets = progress["subsets"].steps if "subsets" in progress else None
     asked = asked_sizes(job.task, job.spec)
     has_length = job.task.selector.has_length
+    appearances = sum(example.count or 0 for example in examples)
     builder, search = job.planner.builder, readings.get("search")
     asks_model = bool(readings.keys() - {"embeddings"})
+    texts = (example.text for example in examples)
     generation = job.task.config.generation_kwargs
     more_dev = job.task.splits.draw_dev(asked.dev + 1, job.spec.seed_of_scoring, rows.pool)
     return Provenance(
@@ -170,7 +170,7 @@ def _provenance(
         dev=len(rows.dev),
         scored=sum(example.score is not None for example in examples),
         subsets=subsets,
-        coverage=subsets and sum(example.count or 0 for example in examples) / len(examples),
+        coverage=appearances / len(examples) if subsets else subsets,
         complete=all(reading.complete for reading in readings.values()),
         shortened_prompts=sum(one.shortened_prompts for one in progress.values()),
         reduced_from=default_k if job.spec.num_fewshot is None and job.k < default_k else None,
@@ -189,9 +189,7 @@ def _provenance(
         warm_start=job.spec.warm_start if search else None,
         gen_kwargs=job.task.gen_kwargs or None,
         model_settings=builder.model_settings if asks_model else None,
-        tokenisation=builder.tokenisation(example.text for example in examples)
-        if asks_model
-        else None,
+        tokenisation=builder.tokenisation(texts) if asks_model else None,
         helpers=helpers_hash(job.task) if job.metric else None,
         task_config=config_hash(job.task),
         has_spare_rows=len(more_dev) > asked.dev,

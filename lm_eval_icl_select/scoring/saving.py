@@ -36,22 +36,20 @@ def save_beside(job: ScoringJob, scores: ScoreFile, is_one_of_several: bool) -> 
     is_default = (scores.made.pool_flag, scores.made.score_seed) == defaults
     if not (before or job.task.selector.score or (is_default and job.spec.num_fewshot is None)):
         logger.warning(
-            "%s now draws from the pool compared here (%s). To go back to its default, delete %s",
-            scores.task,
-            scores.summary,
-            stored.path,
+            f"{scores.task} now draws from the pool compared here ({scores.summary}). To go back "
+            f"to its default, delete {stored.path}"
         )
     if in_use and in_use.path != stored.path and not is_one_of_several:
         logger.warning(
-            "%s: at k=%d lm_eval still uses %s (%s), and not the scores compared here (%s). %s",
-            scores.task,
-            job.k,
-            in_use.path,
-            in_use.scores.summary,
-            scores.summary,
-            _how_to_use(job, stored, "switch"),
+            f"{scores.task}: at k={job.k} lm_eval still uses {describe(in_use)}, and not the "
+            f"scores compared here ({scores.summary}). {_how_to_use(job, stored, 'switch')}"
         )
     return stored
+
+
+def describe(stored: StoredScores) -> str:
+    """Return a score file's path and summary, for a message."""
+    return f"{stored.path} ({stored.scores.summary})"
 
 
 def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
@@ -63,10 +61,9 @@ def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
 
 
 def _goes_further(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> bool:
-    is_longer = (
-        stored.scores.experiment == scores.experiment and stored.scores.length > scores.length
-    )
-    return is_longer and job.lookup.is_current(stored)
+    is_same_experiment = stored.scores.experiment == scores.experiment
+    is_longer = stored.scores.length > scores.length
+    return is_same_experiment and is_longer and job.lookup.is_current(stored)
 
 
 def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) -> None:
@@ -75,15 +72,10 @@ def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) ->
         new = after.get(k, old)
         if old.path != new.path and old.path not in reported:
             reported.add(old.path)
+            task = f"{job.task.name} at k={k}" if k else job.task.name
             logger.warning(
-                "%s%s now uses %s (%s) in place of %s (%s), which is kept. %s",
-                job.task.name,
-                f" at k={k}" if k else "",
-                new.path,
-                new.scores.summary,
-                old.path,
-                old.scores.summary,
-                _how_to_use(job, old, "go back"),
+                f"{task} now uses {describe(new)} in place of {describe(old)}, which is kept. "
+                f"{_how_to_use(job, old, 'go back')}"
             )
 
 
@@ -99,14 +91,6 @@ def _how_to_use(job: ScoringJob, stored: StoredScores, action: str) -> str:
     changes = {name: scores.flags[name] for name in ("subsets", "warm_start")}
     if not (made.complete and made.asked_subsets):
         changes["budget"] = made.budget  # With no length, a longer run would stay in use.
-    lookup = job.lookup
-    line = score_command(
-        lookup.builder,
-        lookup.model,
-        lookup.options,
-        scores.num_fewshot,
-        scores,
-        changes,
-        job.loaded.spec,
-    )
+    lookup, k, model = job.lookup, scores.num_fewshot, job.loaded.spec
+    line = score_command(lookup.builder, lookup.model, lookup.options, k, scores, changes, model)
     return f"To {action}, {by_name}, or run:\n{line}"

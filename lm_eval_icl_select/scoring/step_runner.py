@@ -6,7 +6,8 @@ import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from itertools import chain
+from typing import Any, NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.backends.failures import as_model_error
@@ -22,19 +23,6 @@ class Step(NamedTuple):
 
     shots: Sequence[int]
     queries: Sequence[int]
-
-
-class StepRunner(Protocol):
-    def measure(self, step: Step) -> Measurement: ...
-
-    def tokens(self, step: Step, /) -> int: ...
-
-    def requests(self, step: Step) -> list[Any]:
-        """Those that the step sends to the scored model."""
-
-    @property
-    def is_free(self) -> bool:
-        """Whether measuring costs only time, so that a dry run may try it."""
 
 
 @dataclass(frozen=True)
@@ -61,24 +49,33 @@ class PromptScorer:
             seed_sampling(of_steps if self.seed is None else self.seed)
         with self.builder.backend.caching_tokens():
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
-            tokens = self._cost(prompts)
-            responses = respond(self.builder.lm, [prompt.requests for prompt in prompts])
+            requests = [prompt.requests for prompt in prompts]
+            tokens = self.builder.backend.count_tokens(list(chain(*requests)))
+            responses = respond(self.builder.lm, requests)
         values, measurements, start = self._values(prompts, responses), [], 0
         for step in steps:
-            own = slice(start, start := start + len(step.queries))
-            shown = [prompt.shots for prompt in prompts[own]]
-            kept = responses[own] if self.keeps_responses else None
-            measurements.append(_measurement(step, shown, values[own], tokens, started, kept))
-            tokens, started = 0, time.monotonic()
+            end = start + len(step.queries)
+            measurement = Measurement(
+                shots=list(step.shots),
+                queries=list(step.queries),
+                shown=[prompt.shots for prompt in prompts[start:end]],
+                values=values[start:end],
+                responses=responses[start:end] if self.keeps_responses else None,
+                tokens=tokens,
+                seconds=time.monotonic() - started,
+            )
+            measurements.append(measurement)
+            start, tokens, started = end, 0, time.monotonic()
         return measurements
 
     def tokens(self, *steps: Step) -> int:
         with self.builder.backend.caching_tokens():
-            return self._cost([prompt for step in steps for prompt in self._prompts(step)])
+            return self.builder.backend.count_tokens(self.requests(*steps))
 
-    def requests(self, step: Step) -> list[Any]:
+    def requests(self, *steps: Step) -> list[Any]:
         with self.builder.backend.caching_tokens():
-            return [request for prompt in self._prompts(step) for request in prompt.requests]
+            prompts = [prompt for step in steps for prompt in self._prompts(step)]
+        return [request for prompt in prompts for request in prompt.requests]
 
     @property
     def is_free(self) -> bool:
@@ -91,10 +88,6 @@ class PromptScorer:
     def _values(self, prompts: Sequence[Prompt], responses: Sequence[Any]) -> list[list[float]]:
         answers = zip(prompts, loglikelihoods(responses), strict=True)
         return [values[: prompt.choice_count] for prompt, values in answers]
-
-    def _cost(self, prompts: Sequence[Prompt]) -> int:
-        requests = [request for prompt in prompts for request in prompt.requests]
-        return self.builder.backend.count_tokens(requests)
 
 
 class PerplexityScorer(PromptScorer):
@@ -117,13 +110,17 @@ class Embedder:
     encoder: str
     device: str | None
     queries: Sequence[Row]
+    is_free = True
 
     def measure(self, step: Step) -> Measurement:
         encoder = _load_encoder(self.encoder, self.device)
         started = time.monotonic()
         texts = [self.queries[index].example.text for index in step.queries]
         values = encoder.encode(texts, show_progress_bar=False).tolist()
-        return _measurement(step, [0] * len(texts), values, 0, started)
+        shown, seconds = [0] * len(texts), time.monotonic() - started
+        return Measurement(
+            shots=[], queries=[*step.queries], shown=shown, values=values, tokens=0, seconds=seconds
+        )
 
     def tokens(self, step: Step) -> int:
         return 0
@@ -131,9 +128,9 @@ class Embedder:
     def requests(self, step: Step) -> list[Any]:
         return []
 
-    @property
-    def is_free(self) -> bool:
-        return True
+
+StepRunner = PromptScorer | Embedder
+"""Anything that can measure a step and price it."""
 
 
 @functools.lru_cache(maxsize=1)
@@ -143,22 +140,3 @@ def _load_encoder(name: str, device: str | None) -> Any:
         from sentence_transformers import SentenceTransformer
 
         return SentenceTransformer(name, device=device)
-
-
-def _measurement(
-    step: Step,
-    shown: list[int],
-    values: list[list[float]],
-    tokens: int,
-    started: float,
-    responses: Any = None,
-) -> Measurement:
-    return Measurement(
-        shots=list(step.shots),
-        queries=list(step.queries),
-        shown=shown,
-        values=values,
-        responses=responses,
-        tokens=tokens,
-        seconds=time.monotonic() - started,
-    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, model_validator
 
@@ -39,7 +39,7 @@ class Setting(BaseModel, frozen=True):
         return digest(self.model_dump(exclude={"helpers"}))
 
 
-class Evaluation(BaseModel, frozen=True):
+class Evaluation(BaseModel, frozen=True, populate_by_name=True):
     scores: str
     """Hash of the scores that picked the examples."""
     scoring_tokens: int
@@ -48,7 +48,7 @@ class Evaluation(BaseModel, frozen=True):
     predictions: list[int]
     """Empty for a task with no choices."""
     right: str | None = Field(None, pattern="^[01]+$")
-    shares: list[FiniteFloat] | None = None
+    row_values: Annotated[list[FiniteFloat] | None, Field(alias="shares")] = None
     """In place of `right`, for a metric that is more than right or wrong. It is their mean."""
     prompt: str | None = None
     """All that came before the question."""
@@ -57,7 +57,7 @@ class Evaluation(BaseModel, frozen=True):
 
     @property
     def outcomes(self) -> list[float]:
-        return self.shares or [float(one) for one in self.right or ""]
+        return self.row_values or [float(digit) for digit in self.right or ""]
 
 
 class Result(BaseModel, frozen=True):
@@ -77,8 +77,10 @@ class Result(BaseModel, frozen=True):
     @model_validator(mode="after")
     def _covers_the_rows(self) -> Result:
         evaluations = self.evaluations.values()
-        lengths = {len(x) for one in evaluations for x in (one.predictions, one.right) if x}
-        if lengths - {self.setting.test_rows} or not all(one.outcomes for one in evaluations):
+        lengths = {
+            len(rows) for run in evaluations for rows in (run.predictions, run.right) if rows
+        }
+        if lengths - {self.setting.test_rows} or not all(run.outcomes for run in evaluations):
             raise ValueError("an evaluation does not cover the test rows")
         return self
 
@@ -98,4 +100,4 @@ def read_result(path: Path) -> Result:
 
 
 def write_result(path: Path, result: Result) -> None:
-    replace_file(path, (result.model_dump_json() + "\n").encode())
+    replace_file(path, (result.model_dump_json(by_alias=True) + "\n").encode())

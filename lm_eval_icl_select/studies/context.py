@@ -64,46 +64,39 @@ class StudyContext:
 
     def __init__(self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask]) -> None:
         self.loaded, self.spec, self.seeds = loaded, spec, spec.seed_values
-        self._random = next(task for task in tasks if task.template.selector == "random")
-        self.tasks = [task for task in tasks if task is not self._random]
-        self.score_index = ScoreIndex(loaded, spec, [*self.tasks, self._random])
+        self.task = next(task for task in tasks if task.template.selector == "random")
+        self.template, self.title = self.task.template.name, self.task.template.title
+        self.tasks = [task for task in tasks if task is not self.task]
+        self.score_index = ScoreIndex(loaded, spec, [*self.tasks, self.task])
         self.jobs: dict[object, ScoringJob] = {}
         self.selection_hashes: dict[str, None] = {}
-        self._scored: Mapping[ScoringJob, ScoreFile] | None = None
+        self.scored: Mapping[ScoringJob, ScoreFile] | None = None
         self._pools, self._metrics = set[object](), set[str]()
-        self.random = self.scored_anew(self._random, num_fewshot=1)  # Its pool serves any k.
+        self.random = self.scored_anew(self.task, num_fewshot=1)  # Its pool serves any k.
         (self.random_job,) = self.jobs.values()
-
-    def end_planning(self, scored: Mapping[ScoringJob, ScoreFile]) -> None:
-        self._scored = scored
-
-    @property
-    def template(self) -> str:
-        return self._random.template.name
-
-    @property
-    def title(self) -> str:
-        return self._random.template.title
+        self.scoring = self.random_job.spec
 
     @cached_property
     def k(self) -> int:
-        stored_k = self.score_index.settings(self._random).num_fewshot
-        return self.k_or(stored_k or self._random.template.num_fewshot)
+        stored_k = self.score_index.settings(self.task).num_fewshot
+        return self.k_or(stored_k or self.task.template.num_fewshot)
 
     @property
     def notes(self) -> list[str]:
-        pools = (
-            "The selectors were not all scored on one pool and dev set. --pool and --dev set those."
-        )
-        metrics = (
-            f"Selectors were scored by {' and '.join(sorted(self._metrics))}. --metric sets one."
-        )
-        return [pools] * (len(self._pools) > 1) + [metrics] * (len(self._metrics) > 1)
+        notes = []
+        if len(self._pools) > 1:
+            notes.append(
+                "The selectors were not all scored on one pool and dev set. --pool and --dev set "
+                "those."
+            )
+        if len(self._metrics) > 1:
+            metrics = " and ".join(sorted(self._metrics))
+            notes.append(f"Selectors were scored by {metrics}. --metric sets one.")
+        return notes
 
     def k_or(self, default: int) -> int:
-        return resolve_num_fewshot(
-            self.random_job.planner.builder, max(self.spec.ks, default=None), default
-        )
+        requested = max(self.spec.ks, default=None)
+        return resolve_num_fewshot(self.random_job.planner.builder, requested, default)
 
     def selecting_tasks(self) -> list[FewShotTask]:
         if not self.tasks:
@@ -115,9 +108,7 @@ class StudyContext:
 
     def ranking_sources(self, k: int | None = None) -> list[SelectorScores]:
         """Of the selectors that score each example, and not a whole prompt."""
-        whole = [
-            one for one in self.selecting_tasks() if SELECTORS[one.template.selector].picks_set
-        ]
+        whole = [task for task in self.selecting_tasks() if task.selector.picks_set]
         names = ", ".join(task.name for task in whole)
         if whole == self.tasks:
             raise UsageError(
@@ -150,8 +141,8 @@ class StudyContext:
         if key not in self.jobs:
             self.jobs[key] = self.job(task, **changes)
         job = self.jobs[key]
-        if self._scored is not None:
-            scores = self._scored[job]
+        if self.scored is not None:
+            scores = self.scored[job]
         elif job.is_logged:
             scores = scores_from_logs(job)
         else:
@@ -167,7 +158,7 @@ class StudyContext:
 
     @cached_property
     def test(self) -> CachedEvaluator:
-        return self.evaluator("test", rows_on_test(self._random, self.spec.limit))
+        return self.evaluator("test", rows_on_test(self.task, self.spec.limit))
 
     def _noted(self, source: SelectorScores) -> SelectorScores:
         made = source.scores.made

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.analysis.uncertainty import MeanEstimate, Table, between_seeds, paired
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
@@ -51,6 +50,11 @@ def versus_random(
     return Contrast(name, arms, random, 1 / picks, random)
 
 
+def random_arm(context: StudyContext, k: int) -> Arm:
+    """Return the baseline arm, which has k random examples at each seed."""
+    return Arm("random", "", context.random.prompts(k, context.seeds))
+
+
 @dataclass(frozen=True)
 class Experiment:
     context: StudyContext
@@ -58,28 +62,22 @@ class Experiment:
     arms: Sequence[Arm]
     contrasts: Sequence[Contrast]
     x_name: str | None = None
-    notes: Sequence[str] = field(default=())
+    notes: Sequence[str] = ()
 
-    def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]:
-        """All that may be asked. Any order of a prompt costs the same, so none is probed here."""
-        for evaluator, arms in self._to_probe().items():
-            yield (
-                evaluator,
-                [
-                    PromptSpec(order)
-                    for orders in starmap(orders_to_probe, self._seeded(arms))
-                    for order in orders
-                ],
-            )
-        asks = [
-            PromptSpec(shots[::-1] if arm.probes else shots, seed=seed)
-            for arm in self.arms
-            for shots, seed in zip(arm.prompts, self.context.seeds, strict=True)
-        ]
-        yield self.context.test, asks
+    def work(self) -> dict[CachedEvaluator, list[PromptSpec]]:
+        probed: dict[CachedEvaluator, list[PromptSpec]] = defaultdict(list)
+        tested = []
+        for arm in self.arms:
+            for shots, seed in zip(arm.prompts, self.context.seeds, strict=True):
+                if arm.probes:
+                    probed[arm.probes] += map(PromptSpec, orders_to_probe(shots, seed))
+                tested.append(PromptSpec(shots[::-1] if arm.probes else shots, seed=seed))
+        return {**probed, self.context.test: tested}
 
     def run(self) -> StudyResults:
-        context, prompts, metric = self.context, self._probed_prompts(), self._metric()
+        context, prompts = self.context, {arm: self._ordered_prompts(arm) for arm in self.arms}
+        calibrated = any(arm.calibrated for arm in self.arms)
+        metric = metric_on_test(context.task, context.scoring.metric, context.test.rows, calibrated)
         asks = [
             PromptSpec(shots, arm.calibrated, seed)
             for arm in self.arms
@@ -91,53 +89,35 @@ class Experiment:
             shortened += sum(shown < len(answer.shots) for shown in answer.shown)
         whole = np.reshape(outcomes, (len(self.arms), len(context.seeds), -1))
         tables = dict(zip(self.arms, whole, strict=True))
-        is_share_right = metric.is_binary(np.unique(whole))
+        is_binary = metric.is_binary(np.unique(whole))
+        notes = list(self.notes)
+        if shortened:
+            notes.append(f"{shortened:,} prompts lost examples to fit the context window.")
         return StudyResults(
             level_name=self.level_name,
             x_name=self.x_name,
             value_name=metric.heading,
-            is_share_right=is_share_right,
+            is_share_right=is_binary,
             num_fewshot=sorted({len(ask.shots) for ask in asks}),
             rows=len(context.test.rows),
             split="test",
             seeds=context.seeds,
-            points=[self._point(arm, prompts[arm], tables[arm], is_share_right) for arm in tables],
-            findings=[_finding(contrast, tables, is_share_right) for contrast in self.contrasts],
-            notes=[
-                *self.notes,
-                *[f"{shortened:,} prompts lost examples to fit the window."] * bool(shortened),
-            ],
+            points=[self._point(arm, prompts[arm], tables[arm], is_binary) for arm in tables],
+            findings=[_finding(contrast, tables, is_binary) for contrast in self.contrasts],
+            notes=notes,
         )
 
-    def _metric(self) -> Metric:
-        rows = self.context.test.rows
-        if any(arm.calibrated for arm in self.arms):
-            return Metric([row.example for row in rows])
-        return metric_on_test(
-            self.context.random_job.task, self.context.random_job.spec.metric, rows
-        )
-
-    def _to_probe(self) -> dict[CachedEvaluator, list[Arm]]:
-        evaluators = dict.fromkeys(arm.probes for arm in self.arms if arm.probes)
-        return {
-            evaluator: [arm for arm in self.arms if arm.probes is evaluator]
-            for evaluator in evaluators
-        }
-
-    def _seeded(self, arms: Sequence[Arm]) -> list[tuple[Sequence[Row], int]]:
-        return [pair for arm in arms for pair in zip(arm.prompts, self.context.seeds, strict=True)]
-
-    def _probed_prompts(self) -> dict[Arm, Sequence[Sequence[Row]]]:
-        prompts = {arm: arm.prompts for arm in self.arms}
-        for evaluator, arms in self._to_probe().items():
-            best = iter(best_orders(self._seeded(arms), partial(_loglikelihoods, evaluator)))
-            prompts |= {arm: [next(best) for _ in self.context.seeds] for arm in arms}
-        return prompts
+    def _ordered_prompts(self, arm: Arm) -> Sequence[Sequence[Row]]:
+        if arm.probes is None:
+            return arm.prompts
+        seeded = list(zip(arm.prompts, self.context.seeds, strict=True))
+        return best_orders(seeded, partial(_loglikelihoods, arm.probes))
 
     def _point(
-        self, arm: Arm, prompts: Sequence[Sequence[Row]], table: Table, is_share_right: bool
+        self, arm: Arm, prompts: Sequence[Sequence[Row]], table: Table, is_binary: bool
     ) -> Point:
-        mean, seeds = MeanEstimate.of(table, is_share_right), self.context.seeds
+        mean, seeds = MeanEstimate.of(table, is_binary), self.context.seeds
+        ids = [[row.example.id for row in shots] for shots in prompts]
         return Point(
             series=arm.series,
             level=arm.level,
@@ -145,10 +125,7 @@ class Experiment:
             mean=mean.value,
             interval=mean.interval(lowest=0),
             by_seed=dict(zip(seeds, table.mean(axis=1).tolist(), strict=True)),
-            example_ids={
-                seed: [row.example.id for row in shots]
-                for seed, shots in zip(seeds, prompts, strict=True)
-            },
+            example_ids=dict(zip(seeds, ids, strict=True)),
             text=arm.text,
         )
 
@@ -157,17 +134,14 @@ def _loglikelihoods(evaluator: CachedEvaluator, orders: list[list[Row]]) -> list
     return [answer.values for answer in evaluator.answers([PromptSpec(order) for order in orders])]
 
 
-def _finding(contrast: Contrast, tables: dict[Arm, Table], is_share_right: bool) -> Finding:
+def _finding(contrast: Contrast, tables: dict[Arm, Table], is_binary: bool) -> Finding:
     def mean_of(arms: Sequence[Arm]) -> Table:
         return np.asarray(np.mean([tables[arm] for arm in arms], axis=0))
 
-    selection_variance = (
-        contrast.selection_variance
-        and contrast.selection_variance * between_seeds(mean_of(contrast.chance))
-    )
-    difference = paired(
-        mean_of(contrast.arms), mean_of(contrast.baseline), selection_variance, is_share_right
-    )
+    variance = contrast.selection_variance
+    if variance:
+        variance *= between_seeds(mean_of(contrast.chance))
+    difference = paired(mean_of(contrast.arms), mean_of(contrast.baseline), variance, is_binary)
     return Finding(
         name=contrast.name,
         difference=difference.mean.value,

@@ -10,7 +10,13 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.advice import largest_pool
 from lm_eval_icl_select.studies.context import SelectorScores, StudyContext
-from lm_eval_icl_select.studies.experiment import Arm, Contrast, Experiment, versus_random
+from lm_eval_icl_select.studies.experiment import (
+    Arm,
+    Contrast,
+    Experiment,
+    random_arm,
+    versus_random,
+)
 
 _QUINTILES = ("bottom", "second", "middle", "fourth", "top")
 _BUDGET_DIVISORS = (16, 8, 4, 2, 1)
@@ -32,51 +38,38 @@ def quintiles(context: StudyContext) -> Experiment:
             for place, name in enumerate(_QUINTILES)
         }
         parts["any"] = sorted(ranking, key=lambda row: row.example.id)
-        own = {
-            name: Arm(
-                source.name,
-                name,
-                [
-                    source.labelled(Random(f"{name} {seed}").sample(rows, k))
-                    for seed in context.seeds
-                ],
-            )
-            for name, rows in parts.items()
-        }
+        own = {}
+        for name, rows in parts.items():
+            draws = (Random(f"{name} {seed}").sample(rows, k) for seed in context.seeds)
+            own[name] = Arm(source.name, name, [source.labelled(shots) for shots in draws])
         arms += own.values()
         # Every seed draws from the same two fifths, and so shares the luck of what fell in them.
-        selection_variance, name = 2 * k / len(parts["top"]), f"{source.name}: top vs bottom"
-        contrasts.append(
-            Contrast(name, [own["top"]], [own["bottom"]], selection_variance, [own["any"]])
-        )
+        variance, name = 2 * k / len(parts["top"]), f"{source.name}: top vs bottom"
+        contrasts.append(Contrast(name, [own["top"]], [own["bottom"]], variance, [own["any"]]))
     return Experiment(context, "Quintile", arms, contrasts)
 
 
 def shots(context: StudyContext) -> Experiment:
     """Section 4.4: one ranking at each k. A selector of whole prompts is scored at each."""
-    ks = (
-        context.spec.ks
-        if len(context.spec.ks) > 1
-        else [*_powers_of_two_below(context.k), context.k]
-    )
+    ks = context.spec.ks
+    if len(ks) < 2:
+        ks = [2**power for power in range((context.k - 1).bit_length())] + [context.k]
     tasks = context.selecting_tasks()
     arms, contrasts = [], []
     for k in ks:
         random = Arm("random", str(k), context.random.prompts(k, context.seeds), x=k)
         for task in tasks:
             source = context.source(task, k if task.selector.picks_set else None)
-            arms.append(Arm(source.name, str(k), source.prompts(k, context.seeds), x=k))
-            contrasts.append(
-                versus_random(f"{source.name} vs random at k={k}", [arms[-1]], [random])
-            )
+            arm = Arm(source.name, str(k), source.prompts(k, context.seeds), x=k)
+            arms.append(arm)
+            contrasts.append(versus_random(f"{source.name} vs random at k={k}", [arm], [random]))
         arms.append(random)
-    name = "Examples in the prompt"
-    return Experiment(context, "k", arms, contrasts, x_name=name)
+    return Experiment(context, "k", arms, contrasts, x_name="Examples in the prompt")
 
 
 def budget(context: StudyContext) -> Experiment:
     """Section 4.1: the picks after a sixteenth of the scoring, an eighth, and so on."""
-    random, arms = _random(context), []
+    random, arms = random_arm(context, context.k), []
     for task in context.selecting_tasks():
         for level, source in _by_budget(context, task).items():
             prompts, tokens = source.prompts(context.k, context.seeds), source.scores.made.tokens
@@ -89,7 +82,7 @@ def budget(context: StudyContext) -> Experiment:
 
 def transfer(context: StudyContext) -> Experiment:
     """Each model's picks, on this model."""
-    random, found = _random(context), []
+    random, found = random_arm(context, context.k), []
     for task in context.selecting_tasks():
         if not (others := context.score_index.of_other_models(task, context.k)):
             raise UsageError(
@@ -120,28 +113,15 @@ def _how_to_fill_quintiles(source: SelectorScores, k: int) -> str:
     return f"{fix}, or pass --num_fewshot {made.scored // 5}." if made.scored >= 5 else f"{fix}."
 
 
-def _random(context: StudyContext) -> Arm:
-    return Arm("random", "", context.random.prompts(context.k, context.seeds))
-
-
-def _powers_of_two_below(k: int) -> list[int]:
-    return [2**power for power in range((k - 1).bit_length())]
-
-
 def _by_budget(context: StudyContext, task: FewShotTask) -> dict[str, SelectorScores]:
     if not task.selector.has_length:
         return {"1": context.source(task)}
     job = context.job(task, num_fewshot=context.k)
     passes = max(run.prompts for run in job.runs.values()) / len(job.planner.rows.dev)
     levels = {max(math.ceil(passes / divisor), 2): divisor for divisor in _BUDGET_DIVISORS}
-    sources = {
-        f"1/{divisor}".removesuffix("/1"): context.scored_anew(
-            task, num_fewshot=context.k, subsets=subsets
-        )
-        for subsets, divisor in levels.items()
-    }
-    return {
-        level: source
-        for level, source in sources.items()
-        if source.scores.made.scored >= context.k or level == "1"
-    }
+    sources = {}
+    for subsets, divisor in levels.items():
+        source = context.scored_anew(task, num_fewshot=context.k, subsets=subsets)
+        if divisor == 1 or source.scores.made.scored >= context.k:
+            sources["1" if divisor == 1 else f"1/{divisor}"] = source
+    return sources

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, product
+from itertools import chain, islice, product
 from random import Random
 
 from lm_eval_icl_select.analysis.metrics import Metric
@@ -13,7 +13,13 @@ from lm_eval_icl_select.evaluation.setting import metric_on_test
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.selection.policy import probe_rows
 from lm_eval_icl_select.studies.context import StudyContext
-from lm_eval_icl_select.studies.experiment import Arm, Contrast, Experiment, versus_random
+from lm_eval_icl_select.studies.experiment import (
+    Arm,
+    Contrast,
+    Experiment,
+    random_arm,
+    versus_random,
+)
 
 _PATTERN_LENGTH = 4
 _PATTERNS = 16
@@ -23,8 +29,8 @@ _DRAWS_PER_PATTERN = 50
 
 def patterns(context: StudyContext) -> Experiment:
     """Figs. 1 and 4: each place takes the best example left with its label."""
-    names = context.random_job.task.splits.labels
-    if names is None or not context.random_job.task.shows_choices:
+    names = context.task.splits.labels
+    if names is None or not context.task.shows_choices:
         raise UsageError(
             f"The questions of {context.title} share no list of labels, so it has no patterns. "
             "Choose another task or study."
@@ -34,41 +40,33 @@ def patterns(context: StudyContext) -> Experiment:
     available = Counter(row.example.answer for row in random.rows.values())
     for source in sources:
         available &= Counter(row.example.answer for row in source.ranking())
-    chosen = _patterns(
-        names,
-        k,
-        available,
-        context.spec.count or _PATTERNS,
-        context.random_job.spec.seed_of_scoring,
-    )
+    count = context.spec.count or _PATTERNS
+    chosen = _patterns(names, k, available, count, context.scoring.seed_of_scoring)
     if not chosen:
         raise UsageError(
             f"{context.title} has too few labelled examples for {k}. Score a larger --pool."
         )
-    arms = {
-        source.name: [
-            Arm(source.name, "/".join(one), source.prompts(k, context.seeds, icl_labels=one))
-            for one in chosen
-        ]
-        for source in (*sources, random)
-    }
+    arms = defaultdict(list)
+    for source, pattern in product((*sources, random), chosen):
+        prompts = source.prompts(k, context.seeds, icl_labels=pattern)
+        arms[source.name].append(Arm(source.name, "/".join(pattern), prompts))
     contrasts = [
-        versus_random(f"{one.name} vs random, over the patterns", arms[one.name], arms["random"])
-        for one in sources
+        versus_random(f"{name} vs random, over the patterns", arms[name], arms["random"])
+        for name in (source.name for source in sources)
     ]
-    contrasts += _by_variety(arms, [len(set(one)) for one in chosen])
-    notes = [
-        f"These are {len(chosen)} of the {len(names) ** k:,} patterns, drawn from those that the "
-        "pool can fill. --count asks for more."
-    ] * (len(chosen) < len(names) ** k)
-    return Experiment(
-        context, "Pattern", [arm for own in arms.values() for arm in own], contrasts, notes=notes
-    )
+    contrasts += _by_variety(arms, [len(set(pattern)) for pattern in chosen])
+    notes = []
+    if len(chosen) < len(names) ** k:
+        notes.append(
+            f"These are {len(chosen)} of the {len(names) ** k:,} patterns, drawn from those that "
+            "the pool can fill. --count asks for more."
+        )
+    return Experiment(context, "Pattern", list(chain(*arms.values())), contrasts, notes=notes)
 
 
 def labels(context: StudyContext) -> Experiment:
     """Section 6.1: the same examples in the same order, with gold and with random labels."""
-    if not context.random_job.task.shows_choices:
+    if not context.task.shows_choices:
         raise UsageError(
             f"The examples of {context.title} do not end in one of several choices, so they cannot "
             "be given random labels. Choose another task or study."
@@ -86,18 +84,13 @@ def labels(context: StudyContext) -> Experiment:
 
 def top(context: StudyContext) -> Experiment:
     """Section 6.2: each of the first examples of the ranking, as a prompt of one."""
-    random, arms, contrasts = Arm("random", "", context.random.prompts(1, context.seeds)), [], []
+    task, random, arms, contrasts = context.task, random_arm(context, 1), [], []
     for source in context.ranking_sources():
         best = source.labelled(source.ranking()[: context.spec.count or _TOP_EXAMPLES])
         if not best:
             raise UsageError(f"{source.scores.task} has no scored example. Score it for longer.")
         own = [
-            Arm(
-                source.name,
-                str(rank),
-                [[row]] * len(context.seeds),
-                text=context.random_job.task.as_shown(row),
-            )
+            Arm(source.name, str(rank), [[row]] * len(context.seeds), text=task.as_shown(row))
             for rank, row in enumerate(best, 1)
         ]
         arms += own
@@ -108,7 +101,7 @@ def top(context: StudyContext) -> Experiment:
 
 def addons(context: StudyContext) -> Experiment:
     """Section 5.2: order probing, calibration, and both."""
-    task = context.random_job.task
+    task = context.task
     if not task.has_choices:
         raise UsageError(
             f"{context.title} is not multiple-choice, so it has no probabilities to calibrate or "
@@ -123,19 +116,16 @@ def addons(context: StudyContext) -> Experiment:
         others = [Arm(source.name, "calibration", prompts, calibrated=True)]
         if can_probe:
             dev = context.evaluator("dev", probe_rows(task, source.scores, source.rows))
-            others += [
-                Arm(source.name, "order probing", prompts, probes=dev),
-                Arm(source.name, "both", prompts, calibrated=True, probes=dev),
-            ]
+            others.append(Arm(source.name, "order probing", prompts, probes=dev))
+            others.append(Arm(source.name, "both", prompts, calibrated=True, probes=dev))
         arms += [plain, *others]
-        contrasts += [
-            Contrast(f"{one.series}: {one.level} vs neither", [one], [plain]) for one in others
-        ]
-    notes = ["Order probing needs two examples or more, and one list of labels."] * (not can_probe)
-    if metric_on_test(task, context.random_job.spec.metric, []).name != Metric.name:
-        notes.append(
-            "Calibration gives a choice and no more, so this is not the task's own metric."
-        )
+        for arm in others:
+            contrasts.append(Contrast(f"{arm.series}: {arm.level} vs neither", [arm], [plain]))
+    notes = []
+    if not can_probe:
+        notes.append("Order probing needs two examples or more, and one list of labels.")
+    if metric_on_test(task, context.scoring.metric, []).name != Metric.name:
+        notes.append("Calibration gives only a prediction, so this is not the task's own metric.")
     return Experiment(context, "Add-on", arms, contrasts, notes=notes)
 
 

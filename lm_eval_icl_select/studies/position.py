@@ -28,14 +28,15 @@ class PositionStudy:
     layout: PositionDesign
     dev: CachedEvaluator
 
-    def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]:
-        yield self.dev, self._asks()
+    def work(self) -> dict[CachedEvaluator, list[PromptSpec]]:
+        prompts = ([self.examples[index] for index in indices] for indices in self.layout.prompts())
+        return {self.dev: [PromptSpec(shots) for shots in prompts]}
 
     def run(self) -> StudyResults:
-        task, k = self.context.random_job.task, self.layout.positions.shape[1]
-        metric = task.metric(self.context.random_job.spec.metric, self.dev.rows)
+        task, k = self.context.task, self.layout.positions.shape[1]
+        metric = task.metric(self.context.scoring.metric, self.dev.rows)
         items, guesses, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
-        for answer in self.dev.answers(self._asks()):
+        for answer in self.dev.answers(self.work()[self.dev]):
             items.append(metric.items(answer))
             guesses.append(np.array([np.argmax(one) if one else 0 for one in answer.values]))
             fits &= np.array(answer.shown) == k
@@ -51,10 +52,14 @@ class PositionStudy:
         if task.has_choices and task.shows_choices and (labels := task.splits.labels):
             counts = [np.bincount(own[kept], minlength=len(labels)) for own in guesses]
             own_labels = np.array([row.example.label for row in self.examples])
-            trends["pull to its label"] = self.layout.label_bias(
-                np.divide(counts, len(kept)), own_labels
-            )
+            frequencies = np.divide(counts, len(kept))
+            trends["pull to its label"] = self.layout.label_bias(frequencies, own_labels)
         is_share_right = metric.is_binary(one for own in items for one in own)
+        notes = [
+            f"{len(self.examples)} examples in {len(items):,} prompts. The sizes include noise."
+        ]
+        if lost := len(self.dev.rows) - len(kept):
+            notes.append(f"{lost} dev rows are left out, since some of their prompts did not fit.")
         return StudyResults(
             level_name="Position",
             value_name="Effect" if is_share_right else f"Effect on {metric.name}",
@@ -65,34 +70,14 @@ class PositionStudy:
             seeds=[],
             points=[point for name, trend in trends.items() for point in _points(name, trend)],
             findings=[_finding(name, trend) for name, trend in trends.items()],
-            examples=[
-                PositionedExample(
-                    id=one.id, text=one.text, answer=one.answer, influences=own.tolist()
-                )
-                for one, own in zip(
-                    (row.example for row in self.examples), influence.by_example, strict=True
-                )
-            ],
-            notes=self._notes(len(items), len(kept)),
+            examples=list(map(_positioned, self.examples, influence.by_example.tolist())),
+            notes=notes,
         )
-
-    def _asks(self) -> list[PromptSpec]:
-        return [
-            PromptSpec([self.examples[number] for number in one]) for one in self.layout.prompts()
-        ]
-
-    def _notes(self, prompts: int, rows: int) -> list[str]:
-        lost = len(self.dev.rows) - rows
-        return [
-            f"{len(self.examples)} examples in {prompts:,} prompts. The sizes include noise.",
-            *[f"{lost} dev rows are left out, since some of their prompts did not fit."]
-            * bool(lost),
-        ]
 
 
 def position(context: StudyContext) -> PositionStudy:
     k = context.k_or(_POSITIONS)
-    rows, seed = context.random_job.planner.rows, context.random_job.spec.seed_of_scoring
+    rows, seed = context.random_job.planner.rows, context.scoring.seed_of_scoring
     labelled = [row for row in rows.pool if row.example.label is not None]
     examples = shuffled(labelled, seed)[: context.spec.count or _EXAMPLES]
     if k < 2 or len(examples) < 2 * k or not rows.dev:
@@ -104,8 +89,14 @@ def position(context: StudyContext) -> PositionStudy:
     if context.spec.limit is not None or context.spec.seeds != StudySpec.seeds:
         logger.info("position takes no --limit or seeds. --dev and --count set its size.")
     layout = PositionDesign.draw(len(examples), k, seed)
-    return PositionStudy(
-        context, examples[: len(examples) // k * k], layout, context.evaluator("dev", rows.dev)
+    used = examples[: len(examples) // k * k]
+    return PositionStudy(context, used, layout, context.evaluator("dev", rows.dev))
+
+
+def _positioned(row: Row, influences: list[float]) -> PositionedExample:
+    example = row.example
+    return PositionedExample(
+        id=example.id, text=example.text, answer=example.answer, influences=influences
     )
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from datetime import datetime, timezone
-from typing import Protocol
 
 from lm_eval_icl_select._util.workers import process_count
 from lm_eval_icl_select.analysis.uncertainty import holm
@@ -12,22 +11,20 @@ from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.setting import variant_of
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.scoring.plan import ScoringJob, show_planning
 from lm_eval_icl_select.selection.policy import require_fixed_shots
-from lm_eval_icl_select.storage.study_file import FORMAT, Finding, StudyFile, StudyResults
+from lm_eval_icl_select.storage.score_file import ScoreFile
+from lm_eval_icl_select.storage.study_file import FORMAT, Finding, StudyFile
 from lm_eval_icl_select.studies import influences, maxig, position
 from lm_eval_icl_select.studies.context import StudyContext
+from lm_eval_icl_select.studies.experiment import Experiment
 
-
-class Design(Protocol):
-    def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]: ...
-
-    def run(self) -> StudyResults: ...
-
+Design = Experiment | position.PositionStudy
+"""A planned study. `work()` lists the prompts that it may evaluate, and `run()` carries it out."""
 
 _DESIGNS: dict[str, Callable[[StudyContext], Design]] = {
     "quintiles": influences.quintiles,
@@ -57,22 +54,19 @@ def plan_studies(
     every_task = [task for tasks in templates.values() for task in tasks.values()]
     loaded = LoadedModel.load(model, spec.scoring, every_task, dry_run)
     with loaded.errors("Cannot build the prompts"):
-        contexts = [
-            StudyContext(loaded, spec, list(tasks.values())) for tasks in templates.values()
-        ]
+        groups = show_planning(templates.values())
+        contexts = (StudyContext(loaded, spec, list(tasks.values())) for tasks in groups)
         return {context: _DESIGNS[spec.name](context) for context in contexts}
 
 
-def run_study(context: StudyContext) -> StudyFile:
+def run_study(context: StudyContext, scored: Mapping[ScoringJob, ScoreFile]) -> StudyFile:
     """For a lab whose rehearsal has ended."""
+    context.scored = scored
     with context.loaded.errors():
         conclusions = _DESIGNS[context.spec.name](context).run()
-    changes = {
-        "findings": _corrected(conclusions.findings),
-        "notes": conclusions.notes + context.notes,
-    }
+    findings, notes = _corrected(conclusions.findings), conclusions.notes + context.notes
     return StudyFile(
-        **dict(conclusions.model_copy(update=changes)),
+        **dict(conclusions.model_copy(update={"findings": findings, "notes": notes})),
         format=FORMAT,
         name=context.spec.name,
         model=context.loaded.identity,

@@ -48,9 +48,8 @@ class ScoreIndex:
     def _leading(self) -> StoredScores | None:
         """Of the tasks named, or else of another selector, or for `transfer` of another model."""
         named = [task.name for task in self._tasks if task.template.selector != "random"]
-        found = self._newest(named) or self._newest(
-            [task_name(self._template, x) for x in SELECTORS]
-        )
+        all_selectors = [task_name(self._template, selector) for selector in SELECTORS]
+        found = self._newest(named) or self._newest(all_selectors)
         if found is None and self._spec.name == "transfer":
             found = self._newest(named, is_own=False)
         if found:
@@ -61,11 +60,9 @@ class ScoreIndex:
         """At the k asked for if there is one, and rather of a selector that has a metric."""
 
         def preference(one: StoredScores) -> tuple[bool, bool, object]:
-            return (
-                one.scores.num_fewshot == self._k,
-                SELECTORS[one.scores.selector].has_metric,
-                one.scores.precedence,
-            )
+            scores = one.scores
+            has_metric = SELECTORS[scores.selector].has_metric
+            return scores.num_fewshot == self._k, has_metric, scores.precedence
 
         files = (one for task in tasks for one in self._files(task) if self._is_own(one) == is_own)
         return max(files, key=preference, default=None)
