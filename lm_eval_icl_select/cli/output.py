@@ -26,6 +26,8 @@ def show_costs(costs: Sequence[Cost], budget: str | int | None) -> None:
     table = new_table("Run", "Remaining", "Already done", "Requests", "Tokens", "Estimated time")
     for cost in costs:
         remaining = pluralize(cost.steps - cost.logged, cost.unit)
+        if cost.is_approximate and cost.steps > cost.logged:
+            remaining = f"about {remaining}"
         table.add_row(cost.run, remaining, f"{cost.logged:,}", *_usage_cells([cost]))
     if len(costs) != 1:
         table.add_row("Total", "", "", *_usage_cells(costs))

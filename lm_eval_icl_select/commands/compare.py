@@ -59,7 +59,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
 
     def fail(failure: Failure) -> None:
         failures.append(failure)
-        logger.warning("%s failed. The rest go on, and the cause is given last.", failure.where)
+        logger.warning("%s failed. Continuing; the cause is shown at the end.", failure.where)
 
     for failure in plan.failures:
         fail(failure)

@@ -188,16 +188,16 @@ def _check_standalone(builder: PromptBuilder, choice: Selection) -> None:
     elif scores and scores.made.runs and k > scores.num_fewshot:
         raise UsageError(
             f"{builder.task.name} was scored at k={scores.num_fewshot}, so only the model "
-            f"can tell whether {k} examples fit its window. Name it with --model_args."
+            f"can tell whether {k} examples fit its context window. Name it with --model_args."
         )
     elif scores and scores.made.fits_test is not None and k <= scores.num_fewshot:
         is_too_long = not scores.made.fits_test
     else:
         is_too_long = bool(scores and scores.made.shortened_prompts)
-        logger.info("To check that every test prompt fits the model's window, give --model_args.")
+        logger.info("To check that every test prompt fits the context window, give --model_args.")
     if is_too_long:
         raise UsageError(
-            f"With {k} examples, some prompts of {builder.task.name} do not fit the model's "
+            f"With {k} examples, some prompts of {builder.task.name} do not fit the context "
             "window, and a standalone task would cut them. Use a smaller --num_fewshot, with "
             "--model_args so that every test prompt is checked."
         )

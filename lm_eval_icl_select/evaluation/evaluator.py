@@ -77,7 +77,7 @@ class CachedEvaluator:
     def answers(self, prompts: Sequence[PromptSpec]) -> Iterator[Measurement]:
         """The answers to each prompt. New ones are stored as soon as they are measured."""
         with extend_log(self.path, self._header, wait=True) as log:
-            for prompt in tqdm(prompts, desc=self.name, unit="prompt"):
+            for prompt in tqdm(prompts, desc=self.name, unit="evaluation"):
                 answers = self._complete(prompt, self._read(log, prompt))
                 self._append(log, answers)
                 yield answers.final
@@ -111,7 +111,7 @@ class CachedEvaluator:
             steps = [Step(range(k * i, k * i + k), queries) for i in range(len(sample))]
             usage = estimate_usage(scorer, steps, len(missing))
             logged = len(distinct) - len(missing)
-            yield Cost(f"{self.name} at k={k}", "prompt", len(distinct), logged, *usage)
+            yield Cost(f"{self.name}, {k}-shot", "evaluation", len(distinct), logged, *usage)
 
     @property
     def path(self) -> Path:

@@ -32,6 +32,7 @@ class Cost:
     unit: str
     """What one step is called, such as "subset"."""
     steps: int
+    """The number of steps in the whole run."""
     logged: int
     """The number of steps that are measured already. The fields below cover the other steps."""
     tokens: int
@@ -39,6 +40,9 @@ class Cost:
     seconds: float | None
     """The estimated time. None for a server, which a dry run does not call."""
     requests: int
+    """The number of requests to the model."""
+    is_approximate: bool = False
+    """Whether `steps` and `logged` are estimates, as they are for a search."""
 
 
 def estimate_usage(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:

@@ -132,7 +132,7 @@ def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
 def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
     if task.is_unsafe and not spec.confirm_run_unsafe_code:
         raise UsageError(
-            f"{task.name} is marked as unsafe: judging an answer runs it as code. As with "
+            f"{task.name} is marked as unsafe: its metric runs answers as code. As with "
             "lm_eval, pass --confirm_run_unsafe_code to allow that."
         )
     if spec.metric:

@@ -29,6 +29,7 @@ from lm_eval_icl_select.scoring.subsets import SubsetSampler
 from lm_eval_icl_select.search.policy import POLICY_VERSION, SearchPolicy
 from lm_eval_icl_select.search.problem import SearchProblem, search_queries
 from lm_eval_icl_select.selectors.base import Need
+from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.run_log import RunHeader, RunKind, read_log
 from lm_eval_icl_select.storage.store import Store
 
@@ -126,7 +127,7 @@ class RunPlanner:
         if not request.warm_start and self._is_same_search(old_header, helpers):
             header = old_header
         return SearchRun(
-            f"{self.builder.task.template.title} search for {request.k}",
+            f"{task_name(task.template.name, 'search')}, {request.k}-shot",
             header,
             self._scorer(queries),
             SearchPolicy(SearchProblem(header.pool, metric), request.k, request.search_seed),
@@ -155,7 +156,7 @@ class RunPlanner:
         settings = self.settings([*pool, *dev]) | {"k": k, "score_seed": self.score_seed}
         settings["token_limit"] = self.builder.backend.token_limit
         header = RunHeader(kind="subsets", settings=settings, pool=examples, queries=queries)
-        name = f"{self.builder.task.template.title} subsets of {k}"
+        name = f"{self.builder.task.template.title} subsets, {k}-shot"
         scorer, steps = self._scorer(dev), _OnAllQueries(subsets, len(dev))
         metric = self.builder.task.metric(self.metric, dev)
         return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset", metric=metric)

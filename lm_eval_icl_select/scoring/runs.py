@@ -88,6 +88,6 @@ class Run(ABC):
 
     def _budget_too_small(self, tokens: int) -> UsageError:
         return UsageError(
-            f"--budget is too small to score any example: the {self.name} run needs about "
+            f"--budget is too small to score any example: the run ({self.name}) needs about "
             f"{tokens:,} tokens for that, and a command's runs share the budget equally. Raise it."
         )

@@ -111,7 +111,10 @@ class SearchRun(Run):
         done = state.spent / self._pass_cost
         remaining = max(self.passes - done, 0) if self._next_round(state)[0] else 0
         usage = estimate_usage(self.scorer, self.full_passes, remaining)
-        return Cost(self.name, "dev pass", round(done) + math.ceil(remaining), round(done), *usage)
+        dev_size = len(self.full_passes[0].queries)
+        logged = round(done * dev_size)
+        total = logged + math.ceil(remaining * dev_size)
+        return Cost(self.name, "prompt", total, logged, *usage, is_approximate=True)
 
     def _search(self, log: RunLog, deadline: float) -> None:
         """Measure and log rounds until the policy stops or a limit is reached."""

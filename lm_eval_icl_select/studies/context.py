@@ -116,7 +116,7 @@ class StudyContext:
                 f"prompt. Use a selector that ranks, as in {task_name(self.template, 'influence')}."
             )
         if whole:
-            logger.info("Passing over %s: %s needs a ranking of examples.", names, self.spec.name)
+            logger.info("Skipping %s: %s needs a ranking of examples.", names, self.spec.name)
         return [self.source(task, k) for task in self.tasks if task not in whole]
 
     def source(self, task: FewShotTask, k: int | None = None) -> SelectorScores:

@@ -126,7 +126,7 @@ def addons(context: StudyContext) -> Experiment:
         notes.append("Order probing needs two examples or more, and one list of labels.")
     if metric_on_test(task, context.scoring.metric, []).name != Metric.name:
         notes.append("Calibration gives only a prediction, so this is not the task's own metric.")
-    return Experiment(context, "Add-on", arms, contrasts, notes=notes)
+    return Experiment(context, "Option", arms, contrasts, notes=notes)
 
 
 def _by_variety(arms: Mapping[str, Sequence[Arm]], varieties: Sequence[int]) -> Iterator[Contrast]:
