@@ -21,7 +21,7 @@ from lm_eval_icl_select.evaluation.results import evaluate_entries, evaluating_f
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import record_model, score_jobs
 from lm_eval_icl_select.scoring.plan import measuring_functions
-from lm_eval_icl_select.scoring.saving import describe, save_beside
+from lm_eval_icl_select.scoring.saving import describe, save_for_comparison
 from lm_eval_icl_select.storage.result_file import Result, read_result
 from lm_eval_icl_select.storage.score_file import StoredScores
 from lm_eval_icl_select.storage.store import Store
@@ -66,8 +66,8 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
     scored = {entry.first_job: entry.stored for entry in plan.entries if entry.stored}
     for stored in scored.values():
         logger.info("%s: testing %s", stored.scores.task, describe(stored))
-    save = partial(save_beside, is_one_of_several=spec.vary_score_seed)
-    own: dict[Path, Result] = {}
+    save = partial(save_for_comparison, varies_score_seed=spec.vary_score_seed)
+    new_results: dict[Path, Result] = {}
     with workers.as_main_process():
         record_model(list(scored))
         for job, outcome in score_jobs(plan.jobs, save, budget, workers, is_comparison=True):
@@ -80,14 +80,14 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
             if isinstance(result, IclSelectError):
                 fail(Failure(entry.task.name, entry.setting.num_fewshot, str(result)))
             else:
-                own[entry.path] = result
+                new_results[entry.path] = result
 
-    # Its own results count as the latest, even if another command has just written theirs.
+    # This call's results count as the latest, even if another command has just written some.
     now = datetime.now(timezone.utc)
-    results = [result.model_copy(update={"updated": now}) for result in own.values()]
+    results = [result.model_copy(update={"updated": now}) for result in new_results.values()]
     for path in store.paths_of("results"):
         try:
-            if path not in own:
+            if path not in new_results:
                 results.append(read_result(path))
         except IclSelectError as error:
             if all(failure.message != str(error) for failure in failures):

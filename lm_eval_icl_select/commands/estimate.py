@@ -72,7 +72,7 @@ def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
         groups[entry.setting.template, entry.setting.num_fewshot].append(entry)
     costs = []
     for (_, k), entries in groups.items():
-        total = left = 0
+        total = remaining = 0
         for entry in entries:
             if entry.stored:
                 known = {entry.first_job: entry.stored.scores}
@@ -81,7 +81,7 @@ def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
                 known = {job: scores_from_logs(job) for job in jobs if job.is_logged}
             stored = entry.reusable(known)
             total += len(entry.distinct_seeds(entry.jobs))
-            left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
+            remaining += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
 
         job, options = entries[0].first_job, entries[0].options
         name = f"{job.task.template.title} test, {k}-shot"
@@ -92,10 +92,16 @@ def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
         parts = [("evaluation", queries, 1)]
         if options.icl_order == "probe" and k > 1:
             parts.append(("order", rows.dev, len(orders_to_probe(range(k), 0))))
-        for unit, asked, each in parts:
+        for unit, part_rows, per_evaluation in parts:
             shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(STEPS_SAMPLED))
-            sample = [Step(one, range(len(asked))) for one in shots]
+            sample = [Step(indices, range(len(part_rows))) for indices in shots]
             with job.loaded.errors():
-                usage = estimate_usage(PromptScorer(builder, rows.pool, asked), sample, left * each)
-            costs.append(Cost(name, unit, total * each, (total - left) * each, *usage))
+                usage = estimate_usage(
+                    PromptScorer(builder, rows.pool, part_rows), sample, remaining * per_evaluation
+                )
+            costs.append(
+                Cost(
+                    name, unit, total * per_evaluation, (total - remaining) * per_evaluation, *usage
+                )
+            )
     return costs

@@ -65,7 +65,7 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
 
     loader = TaskLoader(replace(scoring, selectors=()), options)
     loaded = {name: loader.load(name) for name in loader.names}
-    tasks = [as_scored(task, members_of) for found in loaded.values() for task in found.tasks]
+    tasks = [as_scored(task, members_of) for named in loaded.values() for task in named.tasks]
     if spec.format != "yaml" and len(tasks) > 1:
         raise UsageError(
             f"--format {spec.format} holds the prompt of one task. Name one, such as "
@@ -73,22 +73,23 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
         )
     loaded_model = None if model is None else LoadedModel.load(model, scoring, tasks)
     lookups = [export_lookup(task, loaded_model, scoring) for task in tasks]
+    needs_labels = spec.format != "jsonl"
     with as_model_error("Cannot pick the examples", "Check the task and the model.", {}):
-        choices = [select(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
-    for file in filter(None, (choice.source for choice in choices)):
+        selections = [select(lookup, spec.seed, needs_labels=needs_labels) for lookup in lookups]
+    for file in filter(None, (selection.source for selection in selections)):
         logger.info("%s: exporting %s (%s)", file.scores.task, file.path, file.scores.summary)
-    first, source = lookups[0], choices[0].source
+    first, source = lookups[0], selections[0].source
     result = Exported(
         text=None,
         files=[],
         tasks=[],
         model=source.scores.model if source else None,
         prompt_format=first.builder.format,
-        model_spec=model_to_evaluate(model, lookups, choices),
+        model_spec=model_to_evaluate(model, lookups, selections),
         runs_unsafe_code=any(task.is_unsafe for task in tasks),
     )
     if spec.format != "yaml":
-        text = _as_text(spec.format, first.builder, choices[0], result.model_spec)
+        text = _as_text(spec.format, first.builder, selections[0], result.model_spec)
         paths = [Path(spec.output_path).expanduser()] if spec.output_path else []
         for path in paths:
             _check_not_a_source(path, tasks)
@@ -96,40 +97,40 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
         return replace(result, text=text, files=paths)
 
     files: dict[str, bytes] = {}
-    for lookup, choice in zip(lookups, choices, strict=True):
-        _check_standalone(lookup.builder, choice)
-        files |= task_files(lookup.builder.task, choice.shots, _comment(lookup, choice))
+    for lookup, selection in zip(lookups, selections, strict=True):
+        _check_standalone(lookup.builder, selection)
+        files |= task_files(lookup.builder.task, selection.shots, _comment(lookup, selection))
     names = []
-    for one in loaded.values():
-        for group in one.groups:
+    for named in loaded.values():
+        for group in named.groups:
             files |= group_file(group, f"The group {group.name}, exported by icl-select.")
-        names += [one.groups[0].name] if one.groups else [task.name for task in one.tasks]
+        names += [named.groups[0].name] if named.groups else [task.name for task in named.tasks]
     _check_not_a_source(path := Path(spec.output_path or DEFAULT_FOLDER).expanduser(), tasks)
     paths = _write(files, path)
     return replace(result, files=paths, tasks=[*map(exported_name, names)])
 
 
 def _as_text(
-    format: str, builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+    format: str, builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> str:
     task = builder.task
     if format == "jsonl":
-        return "".join(_json_line(row) for row in choice.shots)
+        return "".join(_json_line(row) for row in selection.shots)
     if not has_fixed_prefix(task):
         raise UsageError(
             f"The description of {task.name} changes with the question, so no one prompt prefix "
             "serves them all. Use --format yaml or jsonl."
         )
     is_chat = builder.format.chat_template is not None
-    if choice.source and is_chat != (format == "messages"):
+    if selection.source and is_chat != (format == "messages"):
         template, measured = ("a", "messages") if is_chat else ("no", "text")
         logger.warning(
             f"The examples were scored with {template} chat template. --format {measured} gives "
             "the prompt that was measured."
         )
     if format == "text":
-        return prefix_text(task, choice.shots, builder.format)
-    return _json(_messages(builder, choice, model), indent=1)
+        return prefix_text(task, selection.shots, builder.format)
+    return _json(_messages(builder, selection, model), indent=1)
 
 
 def _json_line(row: Row) -> str:
@@ -138,14 +139,14 @@ def _json_line(row: Row) -> str:
 
 
 def _messages(
-    builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+    builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> list[dict[str, str]]:
     """As the model was shown them."""
-    messages = prefix_messages(builder.task, choice.shots, builder.format)
+    messages = prefix_messages(builder.task, selection.shots, builder.format)
     if is_single_turn(builder.format):
         logger.info("This chat is single-turn: append the question to the last message.")
     has_system = bool(messages) and messages[0]["role"] == "system"
-    if has_system and not _was_shown_system_message(builder, choice, model):
+    if has_system and not _was_shown_system_message(builder, selection, model):
         logger.warning(
             "This model's chat template takes no system message, so the examples were measured "
             "without the description and the system instruction. They are left out here too."
@@ -155,7 +156,7 @@ def _messages(
 
 
 def _was_shown_system_message(
-    builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+    builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> bool:
     if builder.format.chat_template is None:
         return True
@@ -165,7 +166,7 @@ def _was_shown_system_message(
         is_shown = tokenizer_shows_system_message(model.model_args, builder.format)
         if is_shown is not None:
             return is_shown
-    scores = choice.source.scores if choice.source else None
+    scores = selection.source.scores if selection.source else None
     if scores and scores.prompt and scores.prompt_format == builder.format:
         return any(message["role"] == "system" for message in json.loads(scores.prompt))
     raise UsageError(
@@ -178,13 +179,13 @@ def _json(value: object, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, default=str, indent=indent) + "\n"
 
 
-def _check_standalone(builder: PromptBuilder, choice: Selection) -> None:
+def _check_standalone(builder: PromptBuilder, selection: Selection) -> None:
     """Where we would drop whole examples, plain lm-eval cuts the prompt and does not say so."""
-    test, k = builder.task.splits.test, len(choice.shots)
+    test, k = builder.task.splits.test, len(selection.shots)
     builder.task.test_docs  # noqa: B018 (It raises if there is no test row.)
-    scores = choice.source.scores if choice.source else None
+    scores = selection.source.scores if selection.source else None
     if builder.lm is not None:
-        is_too_long = any(builder.build(choice.shots, row).shots < k for row in test)
+        is_too_long = any(builder.build(selection.shots, row).shots < k for row in test)
     elif scores and scores.made.runs and k > scores.num_fewshot:
         raise UsageError(
             f"{builder.task.name} was scored at k={scores.num_fewshot}, so only the model "
@@ -211,8 +212,8 @@ def _check_not_a_source(path: Path, tasks: Sequence[FewShotTask]) -> None:
             raise UsageError(f"{task.name} is read from {path}. Give another --output_path.")
 
 
-def _comment(lookup: ScoreLookup, choice: Selection) -> str:
-    scored = f", scored for {choice.source.scores.identity}" if choice.source else ""
+def _comment(lookup: ScoreLookup, selection: Selection) -> str:
+    scored = f", scored for {selection.source.scores.identity}" if selection.source else ""
     return f"The examples of {lookup.builder.task.name}{scored}. Exported by icl-select."
 
 

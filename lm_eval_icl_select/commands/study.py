@@ -45,31 +45,37 @@ def study(model: Model, spec: StudySpec) -> list[Study]:
     studies = []
     for context in contexts:
         data = run_study(context, scored)
-        studies.append(Study(data, _save(data, spec, store, is_alone=len(contexts) == 1)))
+        studies.append(Study(data, _save(data, spec, store, is_only_study=len(contexts) == 1)))
     return studies
 
 
-def _save(data: StudyFile, spec: StudySpec, store: Store, is_alone: bool) -> list[Path]:
+def _save(data: StudyFile, spec: StudySpec, store: Store, is_only_study: bool) -> list[Path]:
     stored, contents = store.study_path(data), _data_files(data)
     if spec.output_path:
         replace_file(stored, contents[".json"])
         folder, file = output_target(spec.output_path, *_ENDINGS)
-        stem = folder / _output_name(data, file, is_alone)
+        stem = folder / _output_name(data, file, is_only_study)
         formats = [spec.figures, file.suffix[1:].lower() if file else None]
     else:
         stem = stored.with_suffix("")
-        # One of ours that is there already would otherwise show an earlier run.
-        drawn = [one for one in FIGURE_FORMATS if stored.with_suffix(f".{one}").exists()]
-        formats = [spec.figures, *drawn]
-    contents |= {f".{x}": render(study_chart(data), x) for x in FIGURE_FORMATS if x in formats}
+        # Redraw existing figures, which would otherwise show an earlier run.
+        existing = [
+            format for format in FIGURE_FORMATS if stored.with_suffix(f".{format}").exists()
+        ]
+        formats = [spec.figures, *existing]
+    contents |= {
+        f".{format}": render(study_chart(data), format)
+        for format in FIGURE_FORMATS
+        if format in formats
+    }
     files = {stem.with_name(stem.name + ending): content for ending, content in contents.items()}
     for path, content in files.items():
         replace_file(path, content)
     return list(files)
 
 
-def _output_name(data: StudyFile, file: Path | None, is_alone: bool) -> str:
-    if file and is_alone:
+def _output_name(data: StudyFile, file: Path | None, is_only_study: bool) -> str:
+    if file and is_only_study:
         return file.stem
     return f"{file.stem if file else data.name}-{file_name(data.template.removesuffix('+'))}"
 

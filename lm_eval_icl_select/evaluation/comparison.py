@@ -23,12 +23,16 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, UsageError
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.score_files import ComparedSelector, compared_selectors
-from lm_eval_icl_select.evaluation.setting import metric_on_test, rows_on_test, variant_of
+from lm_eval_icl_select.evaluation.setting import (
+    describe_variant,
+    evaluated_rows,
+    evaluation_metric,
+)
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, samples_answers
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes, plan_job, show_planning
+from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job, requested_sizes, show_planning
 from lm_eval_icl_select.selection.policy import check_options, with_random_labels
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
@@ -147,13 +151,13 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
     for tasks, k in show_planning(list(product(templates.values(), spec.ks))):
         try:
             k = check_options(next(iter(tasks.values())), options, k)
-            given = replace(scoring, num_fewshot=k, limit=spec.limit)
-            find_selectors = partial(compared_selectors, list(tasks.values()), loaded, given)
-            found = from_main_process(find_selectors)
+            spec_at_k = replace(scoring, num_fewshot=k, limit=spec.limit)
+            find_selectors = partial(compared_selectors, list(tasks.values()), loaded, spec_at_k)
+            selectors = from_main_process(find_selectors)
         except IclSelectError as error:
             failures += [Failure(task.name, k, str(error)) for task in tasks.values()]
             continue
-        for compared in found:
+        for compared in selectors:
             task = tasks[compared.selector]
             try:
                 entries.append(_entry(task, loaded, spec, options, compared))
@@ -162,7 +166,7 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
     # Entries with one log share its evaluator, so that the log is indexed only once.
     evaluators = {entry.evaluator.path: entry.evaluator for entry in entries}
     entries = [replace(entry, evaluator=evaluators[entry.evaluator.path]) for entry in entries]
-    return ComparisonPlan(_in_own_tables(entries), list(dict.fromkeys(failures)), loaded)
+    return ComparisonPlan(_in_separate_tables(entries), list(dict.fromkeys(failures)), loaded)
 
 
 def _entry(
@@ -181,15 +185,15 @@ def _entry(
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template
-    test = rows_on_test(task, spec.limit)
-    metric = metric_on_test(task, scoring.metric, test, options.icl_calibrate)
+    test = evaluated_rows(task, spec.limit)
+    metric = evaluation_metric(task, scoring.metric, test, options.icl_calibrate)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
-    rows = task.splits.draw(*asked_sizes(task, scoring), score_seed, True)
+    rows = task.splits.draw(*requested_sizes(task, scoring), score_seed, True)
     setting = Setting(
         model_key=loaded.identity.key,
         template=template.name,
         num_fewshot=job.k,
-        variant=variant_of(job, options),
+        variant=describe_variant(job, options),
         metric=CALIBRATED_ACCURACY if options.icl_calibrate else metric.name,
         test_rows=len(test),
         varies_score_seed=spec.vary_score_seed,
@@ -211,7 +215,7 @@ def _entry(
     return ComparisonEntry(task, setting, options, metric, evaluator, by_seed, stored)
 
 
-def _in_own_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
+def _in_separate_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
     """Name the sizes of entries that would otherwise compete for one table."""
     distinct = {(entry.task.name, entry.setting.hash): entry for entry in entries}.values()
     tables = defaultdict(set)
@@ -225,7 +229,7 @@ def _in_own_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
 
 def _with_sizes(entry: ComparisonEntry) -> ComparisonEntry:
     spec = entry.first_job.spec
-    pool, dev = asked_sizes(entry.task, spec)
+    pool, dev = requested_sizes(entry.task, spec)
     variant = join_nonempty(entry.setting.variant, f"pool {pool}", f"dev {dev}")
     if spec.seed_of_scoring != DEFAULT_SCORE_SEED:
         variant += f", score seed {spec.seed_of_scoring}"

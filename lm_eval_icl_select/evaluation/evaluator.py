@@ -136,7 +136,7 @@ class CachedEvaluator:
         return digest([shown, prompt.seed] if samples_answers(task) else shown)
 
     def _peek(self, prompt: PromptSpec) -> _LoggedParts:
-        if is_main_process():  # The others never touch --dir.
+        if is_main_process():  # Other processes never touch --dir.
             with suppress(StorageError), read_log(self.path) as log:  # `store` repairs a log.
                 if log:
                     return self._read(log, prompt)

@@ -59,7 +59,9 @@ class _ResultWriter:
             # Figures from other metric code are dropped. Their answers stay in the run log.
             if stored and stored.setting.helpers == entry.setting.helpers:
                 kept = stored.all_evaluations
-            latest = {seed: old for seed, old in kept if seed not in entry.jobs} | self._evaluations
+            latest = {
+                seed: evaluation for seed, evaluation in kept if seed not in entry.jobs
+            } | self._evaluations
             current = {(seed, evaluation.scores) for seed, evaluation in latest.items()}
             result = Result(
                 format=FORMAT,
@@ -71,7 +73,11 @@ class _ResultWriter:
                 higher_is_better=entry.metric.higher_is_better,
                 seeds=list(entry.jobs),
                 evaluations=latest,
-                earlier=[(seed, old) for seed, old in kept if (seed, old.scores) not in current],
+                earlier=[
+                    (seed, evaluation)
+                    for seed, evaluation in kept
+                    if (seed, evaluation.scores) not in current
+                ],
             )
             write_result(path, result)
         return result
@@ -137,9 +143,9 @@ def evaluate_entries(
     total = sum(len(writer.entry.jobs) for writer in writers)
     done = total - sum(len(writer.missing) for writer in writers)
     with tqdm(desc="Evaluating", total=total, initial=done, unit="seed") as bar:
-        while wave := list(islice(work, workers.size)):
-            outcomes = workers.map([writer.work_item(seeds[0]) for writer, seeds in wave])
-            for (writer, seeds), outcome in zip(wave, outcomes, strict=True):
+        while batch := list(islice(work, workers.size)):
+            outcomes = workers.map([writer.work_item(seeds[0]) for writer, seeds in batch])
+            for (writer, seeds), outcome in zip(batch, outcomes, strict=True):
                 try:
                     if isinstance(outcome, IclSelectError):
                         raise outcome

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.stored_flags import filled_from, lookup_by_flags
+from lm_eval_icl_select.scoring.stored_flags import lookup_by_flags, with_stored_flags
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
@@ -26,7 +26,7 @@ class ComparedSelector(NamedTuple):
 
 
 def compared_selectors(
-    tasks: Sequence[FewShotTask], loaded: LoadedModel, given: ScoreSpec
+    tasks: Sequence[FewShotTask], loaded: LoadedModel, spec: ScoreSpec
 ) -> list[ComparedSelector]:
     """`tasks` are of one template.
 
@@ -36,50 +36,52 @@ def compared_selectors(
     has_baseline = 0 < len(selecting) < len(tasks)
     selecting = selecting or list(tasks)
     files = {
-        task.name: None if given.has_explicit_length else _stored_file(task, loaded, given)
+        task.name: None if spec.has_explicit_length else _stored_file(task, loaded, spec)
         for task in selecting
     }
-    known = [file.scores for file in files.values() if file]
-    found = []
+    stored_scores = [file.scores for file in files.values() if file]
+    compared = []
     for task in selecting:
-        file, scoring = files[task.name], given
-        if like := file.scores if file else _closest(task, known):
-            scoring = filled_from(given, like, task)
+        file, scoring = files[task.name], spec
+        if reference := file.scores if file else _closest(task, stored_scores):
+            scoring = with_stored_flags(spec, reference, task)
         else:
-            scoring = _with_stored_sizes(selecting[0], loaded, given)
+            scoring = _with_stored_sizes(selecting[0], loaded, spec)
         if not (scoring.metric or task.selector.has_metric):
-            metrics = (scores.made.metric for scores in known if scores.made.metric)
+            metrics = (scores.made.metric for scores in stored_scores if scores.made.metric)
             scoring = replace(scoring, metric=next(metrics, None))
         is_usable = file is not None and _can_be_tested(task, loaded, file)
-        found.append(ComparedSelector(task.template.selector, scoring, file if is_usable else None))
+        compared.append(
+            ComparedSelector(task.template.selector, scoring, file if is_usable else None)
+        )
     if not has_baseline:
-        return found
+        return compared
     # Once for each set of rows, since planning it again would repeat its warnings.
-    by_rows = {_rows_and_metric(other.scoring): other.scoring for other in found}
-    return [*(ComparedSelector("random", scoring) for scoring in by_rows.values()), *found]
+    by_rows = {_rows_and_metric(other.scoring): other.scoring for other in compared}
+    return [*(ComparedSelector("random", scoring) for scoring in by_rows.values()), *compared]
 
 
 def _rows_and_metric(scoring: ScoreSpec) -> object:
     return scoring.num_fewshot, scoring.pool, scoring.dev, scoring.score_seed, scoring.metric
 
 
-def _stored_file(task: FewShotTask, loaded: LoadedModel, given: ScoreSpec) -> StoredScores | None:
+def _stored_file(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> StoredScores | None:
     """The file in use that agrees with the flags, or else one for other model settings."""
-    if not Store(given.dir).score_files(task.name, loaded.named, True):
+    if not Store(spec.dir).score_files(task.name, loaded.named, True):
         return None  # Without recognising the model, which may cost requests.
-    lookup, k = lookup_by_flags(loaded, task, given, given.num_fewshot), given.num_fewshot
+    lookup, k = lookup_by_flags(loaded, task, spec, spec.num_fewshot), spec.num_fewshot
     files = [lookup.in_use(), *lookup.own_files()]
     return next((file for file in files if file and k in (None, file.scores.num_fewshot)), None)
 
 
-def _with_stored_sizes(task: FewShotTask, loaded: LoadedModel, given: ScoreSpec) -> ScoreSpec:
+def _with_stored_sizes(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoreSpec:
     """For a new run, such as by another metric: the k, pool and dev of the file in use."""
-    any_run = replace(given, metric=None, search_seed=None, warm_start=None)
+    any_run = replace(spec, metric=None, search_seed=None, warm_start=None)
     file = _stored_file(task, loaded, any_run)
     if file is None:
-        return given
-    sizes = filled_from(given, file.scores, task)
-    return replace(given, num_fewshot=sizes.num_fewshot, pool=sizes.pool, dev=sizes.dev)
+        return spec
+    sizes = with_stored_flags(spec, file.scores, task)
+    return replace(spec, num_fewshot=sizes.num_fewshot, pool=sizes.pool, dev=sizes.dev)
 
 
 def _can_be_tested(task: FewShotTask, loaded: LoadedModel, file: StoredScores) -> bool:
@@ -88,8 +90,8 @@ def _can_be_tested(task: FewShotTask, loaded: LoadedModel, file: StoredScores) -
     return loaded.lookup(task).is_current(file)
 
 
-def _closest(task: FewShotTask, known: Sequence[ScoreFile]) -> ScoreFile | None:
+def _closest(task: FewShotTask, stored_scores: Sequence[ScoreFile]) -> ScoreFile | None:
     """Rather one of a selector that shares this one's runs."""
     needs = set(task.selector.needs)
-    sharing = (scores for scores in known if needs & set(SELECTORS[scores.selector].needs))
-    return next(sharing, next(iter(known), None))
+    sharing = (scores for scores in stored_scores if needs & set(SELECTORS[scores.selector].needs))
+    return next(sharing, next(iter(stored_scores), None))

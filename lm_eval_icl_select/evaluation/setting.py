@@ -13,11 +13,11 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.plan import ScoringJob
 
 
-def rows_on_test(task: FewShotTask, limit: float | None) -> Sequence[Row]:
+def evaluated_rows(task: FewShotTask, limit: float | None) -> Sequence[Row]:
     return task.splits.test[: rows_after_limit(limit, len(task.test_docs))]
 
 
-def metric_on_test(
+def evaluation_metric(
     task: FewShotTask, scored_by: str | None, rows: Sequence[Row], calibrated: bool = False
 ) -> Metric:
     if calibrated:
@@ -25,7 +25,7 @@ def metric_on_test(
     return task.metric(None if scored_by == Probability.name else scored_by, rows)
 
 
-def variant_of(job: ScoringJob, options: Options) -> str:
+def describe_variant(job: ScoringJob, options: Options) -> str:
     format, task, words = job.loaded.format, job.task, []
     if job.spec.metric and task.metric(job.spec.metric, []).name != task.metric(None, []).name:
         words.append(f"scored by {job.spec.metric}")

@@ -28,22 +28,24 @@ _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -> FewShotTask:
     """The task with its group's overrides, if it was scored only with those."""
-    files = [file.scores.made for file in _files_of(task)]
-    if task.requested_as != task.name or not files:
+    provenances = [file.scores.made for file in _files_of(task)]
+    if task.requested_as != task.name or not provenances:
         return task
-    for made in files:
-        is_alike = made.task_config in (None, config_hash(task)) and not other_objective(task, made)
-        if is_alike or made.part_of is None:
+    for provenance in provenances:
+        is_alike = provenance.task_config in (None, config_hash(task)) and not other_objective(
+            task, provenance
+        )
+        if is_alike or provenance.part_of is None:
             return task
-    group = str(files[0].part_of)
+    group = str(provenances[0].part_of)
     logger.info("%s was scored as part of %s, and has that group's settings.", task.name, group)
     return next((member for member in load(group) if member.name == task.name), task)
 
 
-def export_lookup(task: FewShotTask, loaded: LoadedModel | None, given: ScoreSpec) -> ScoreLookup:
+def export_lookup(task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec) -> ScoreLookup:
     """With no model, it is for the model and settings that the task was scored with."""
     require_fixed_shots(task, "an export")
-    options, k = task.options, check_options(task, task.options, given.num_fewshot)
+    options, k = task.options, check_options(task, task.options, spec.num_fewshot)
     if options.icl_calibrate:
         raise UsageError("icl_calibrate changes no prompt, so it cannot be exported. Leave it out.")
     if loaded:
@@ -51,7 +53,7 @@ def export_lookup(task: FewShotTask, loaded: LoadedModel | None, given: ScoreSpe
     if options.icl_order == "probe":
         raise UsageError("icl_order=probe asks the model. Name it with --model_args.")
     files = _files_of(task)
-    files = [file for file in files if _has_chat_flags(file.scores.prompt_format, given)] or files
+    files = [file for file in files if _has_chat_flags(file.scores.prompt_format, spec)] or files
     files = [file for file in files if file.scores.num_fewshot == k] or files
     identity = files[0].scores.identity if files else ModelIdentity(name="MODEL")
     format = files[0].scores.prompt_format if files else PromptFormat()
@@ -62,11 +64,11 @@ def export_lookup(task: FewShotTask, loaded: LoadedModel | None, given: ScoreSpe
                 f"{other.identity} with {other.prompt_format}. Give the --model_args and chat "
                 f"flags of one, or its file, as in --metadata icl_scores={files[0].path}."
             )
-    if not _has_chat_flags(format, given):
-        if given.apply_chat_template:
+    if not _has_chat_flags(format, spec):
+        if spec.apply_chat_template:
             raise UsageError("--apply_chat_template needs the model. Name it with --model_args.")
-        format = PromptFormat(system_instruction=given.system_instruction)
-    if files and not given.gen_kwargs:
+        format = PromptFormat(system_instruction=spec.system_instruction)
+    if files and not spec.gen_kwargs:
         task.apply_gen_kwargs(files[0].scores.made.gen_kwargs)
     return ScoreLookup(PromptBuilder(task, None, format), identity, options, k)
 
@@ -77,27 +79,27 @@ def _files_of(task: FewShotTask) -> list[StoredScores]:
     return Store(task.options.icl_dir).score_files(task.name, None)
 
 
-def _has_chat_flags(format: PromptFormat, given: ScoreSpec) -> bool:
+def _has_chat_flags(format: PromptFormat, spec: ScoreSpec) -> bool:
     """Whether the format has each chat flag that is given."""
-    has_same_turns = format.fewshot_as_multiturn == given.fewshot_as_multiturn
-    has_chat = (bool(format.chat_template) and has_same_turns) or not given.apply_chat_template
-    return has_chat and (given.system_instruction or None) in (None, format.system_instruction)
+    has_same_turns = format.fewshot_as_multiturn == spec.fewshot_as_multiturn
+    has_chat = (bool(format.chat_template) and has_same_turns) or not spec.apply_chat_template
+    return has_chat and (spec.system_instruction or None) in (None, format.system_instruction)
 
 
 def model_to_evaluate(
-    given: Model | None, lookups: Sequence[ScoreLookup], choices: Sequence[Selection]
+    named: Model | None, lookups: Sequence[ScoreLookup], selections: Sequence[Selection]
 ) -> ModelSpec | None:
     """The model that was named, or else the one that was scored, as it was loaded then."""
-    if isinstance(given, ModelSpec):
-        return _for_plain_lm_eval(with_defaults(given))
-    for lookup, choice in zip(lookups, choices, strict=True):
-        if choice.source is None:
+    if isinstance(named, ModelSpec):
+        return _for_plain_lm_eval(with_defaults(named))
+    for lookup, selection in zip(lookups, selections, strict=True):
+        if selection.source is None:
             continue
-        scores, template = choice.source.scores, lookup.builder.task.template.name
+        scores, template = selection.source.scores, lookup.builder.task.template.name
         try:
             path = Store(lookup.options.icl_dir).flags_path(scores.identity, template)
             model = _for_plain_lm_eval(read_flags(path).model_spec)
-        except StorageError:  # The score file has travelled without its logs.
+        except StorageError:  # The score file was copied without its logs.
             model = ModelSpec.named(scores.model)
         # The flags may leave the dtype to our default, or be those of a later run.
         if model.model == "hf" and scores.made.dtype in _DTYPES:

@@ -64,7 +64,7 @@ def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[st
     for writes_rows in (False, True) if task.loads_without_plugin else (True,):
         code = CodeCopy(name, source.resolve().parent if source.is_file() else None)
         try:
-            config = _with_names(_config(task, shots, written, writes_rows), written, code)
+            config = _with_function_names(_config(task, shots, written, writes_rows), written, code)
             files = _row_files(task) if writes_rows else {}
             files[f"{name}.yaml"] = as_yaml(config, comment).encode()
             cause = _difference(task, shots, files, code, writes_rows)
@@ -94,16 +94,16 @@ def group_file(group: Any, comment: str) -> dict[str, bytes]:
     aggregates = [asdict(aggregate) for aggregate in group.aggregate_metric_list or ()]
     config |= {"aggregate_metric_list": aggregates} if aggregates else {}
     code = CodeCopy(name, None)
-    text = as_yaml(_with_names(config, {}, code), comment)
+    text = as_yaml(_with_function_names(config, {}, code), comment)
     return {f"{name}.yaml": text.encode(), **_code_files(code)}
 
 
 def _config(
     task: FewShotTask, shots: Sequence[Row], written: Mapping[str, Any], writes_rows: bool
 ) -> dict[str, Any]:
-    name, given = exported_name(task.name), task.given_config
+    name, task_config = exported_name(task.name), task.given_config
     left_out = {"task", "task_alias", "metadata", "num_fewshot", "fewshot_split", "fewshot_config"}
-    config = {"task": name, **{key: given[key] for key in given if key not in left_out}}
+    config = {"task": name, **{key: task_config[key] for key in task_config if key not in left_out}}
     if writes_rows:
         config = {key: value for key, value in config.items() if key not in _DATA_KEYS}
         config |= {"custom_dataset": Function(f"{name}_data.load"), "test_split": "test"}
@@ -122,7 +122,10 @@ def _config(
 
 def _row_files(task: FewShotTask) -> dict[str, bytes]:
     name = exported_name(task.name)
-    rows = (json.dumps(_plain(row), ensure_ascii=False, default=str) for row in task.splits.test)
+    rows = (
+        json.dumps(_without_location(row), ensure_ascii=False, default=str)
+        for row in task.splits.test
+    )
     return {
         f"{name}_data.jsonl": "".join(f"{row}\n" for row in rows).encode(),
         f"{name}_data.py": _LOADER.encode(),
@@ -140,33 +143,41 @@ def _code_files(code: CodeCopy) -> dict[str, bytes]:
 
 def _examples(task: FewShotTask, shots: Sequence[Row]) -> dict[str, Any]:
     templates = {key: getattr(task.fewshot_config, key) for key in _FEW_SHOT_KEYS}
-    own = {key: one for key, one in templates.items() if one != getattr(task.config, key)}
-    samples, target = [_plain(row) for row in shots], task.fewshot_config.doc_to_target
+    overrides = {
+        key: value for key, value in templates.items() if value != getattr(task.config, key)
+    }
+    samples, target = [_without_location(row) for row in shots], task.fewshot_config.doc_to_target
     answers = [task.lm_eval_task.doc_to_target(row, target) for row in shots]
     if answers != [ConfigurableTask.doc_to_target(task.lm_eval_task, row, target) for row in shots]:
-        own["doc_to_target"] = "{{shown_answer}}"
-        samples = [{**row, "shown_answer": one} for row, one in zip(samples, answers, strict=True)]
-    return {"sampler": "first_n", **own, "samples": samples}
+        overrides["doc_to_target"] = "{{shown_answer}}"
+        samples = [
+            {**row, "shown_answer": value} for row, value in zip(samples, answers, strict=True)
+        ]
+    return {"sampler": "first_n", **overrides, "samples": samples}
 
 
-def _plain(row: Row) -> dict[str, Any]:
+def _without_location(row: Row) -> dict[str, Any]:
     return {key: value for key, value in row.items() if key != LOCATION_COLUMN}
 
 
 def _own_metadata(written: Mapping[str, Any]) -> dict[str, Any]:
     """As in the YAML. The loaded task's also holds `model_args`, and so any API key."""
-    own = written["metadata"] if isinstance(written.get("metadata"), dict) else {}
-    return {key: value for key, value in own.items() if not str(key).startswith("icl_")}
+    metadata = written["metadata"] if isinstance(written.get("metadata"), dict) else {}
+    return {key: value for key, value in metadata.items() if not str(key).startswith("icl_")}
 
 
-def _with_names(value: Any, written: Any, code: CodeCopy) -> Any:
+def _with_function_names(value: Any, written: Any, code: CodeCopy) -> Any:
     """Replace each function by its name. `written` is the same part of the YAML, unresolved."""
     if isinstance(value, Mapping):
         known = written if isinstance(written, Mapping) else {}
-        return {key: _with_names(item, known.get(key), code) for key, item in value.items()}
+        return {
+            key: _with_function_names(item, known.get(key), code) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         known = dict(enumerate(written)) if isinstance(written, list) else {}
-        return [_with_names(item, known.get(index), code) for index, item in enumerate(value)]
+        return [
+            _with_function_names(item, known.get(index), code) for index, item in enumerate(value)
+        ]
     return code.add_function(value, written) if callable(value) else value
 
 
@@ -186,20 +197,20 @@ def _difference(
             Path(folder, name).write_bytes(content)
         yaml_path = Path(folder, f"{exported_name(task.name)}.yaml")
         if code:
-            found, opened = check.describe_in_new_process(
+            actual, opened = check.describe_in_new_process(
                 yaml_path, secrets, Path(folder, code.folder), code.root
             )
             for name in opened:
                 code.add_data(name)
         else:
-            found = check.describe_export(yaml_path, secrets)
+            actual = check.describe_export(yaml_path, secrets)
     test = task.splits.test
     prompts = (
         context_of(task, shots, row, PromptFormat(), None)
         for row in test[: check.WHOLE_PROMPTS_CHECKED]
     )
-    expected = check.describe(task.lm_eval_task, map(_plain, test), prompts)
-    if (found.rendered, found.prompts) != (expected.rendered, expected.prompts):
+    expected = check.describe(task.lm_eval_task, map(_without_location, test), prompts)
+    if (actual.rendered, actual.prompts) != (expected.rendered, expected.prompts):
         return "its prompts would differ"
     # A metric may read a column that no prompt shows.
-    return None if writes_rows or found.rows == expected.rows else "its test rows would differ"
+    return None if writes_rows or actual.rows == expected.rows else "its test rows would differ"

@@ -16,7 +16,7 @@ from lm_eval_icl_select.storage.flags_file import Flags, last_flags, write_flags
 from lm_eval_icl_select.storage.run_log import extend_log, read_log
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
-Kept = TypeVar("Kept")
+Saved = TypeVar("Saved")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -29,11 +29,11 @@ class Interrupted(KeyboardInterrupt):
 
 def score_jobs(
     jobs: Sequence[ScoringJob],
-    keep: Callable[[ScoringJob, ScoreFile], Kept],
+    save: Callable[[ScoringJob, ScoreFile], Saved],
     budget: Budget,
     workers: WorkerPool,
     is_comparison: bool = False,
-) -> Iterator[tuple[ScoringJob, Kept | IclSelectError]]:
+) -> Iterator[tuple[ScoringJob, Saved | IclSelectError]]:
     """Each job as soon as its runs are done, or one of them has failed.
 
     A comparison waits for a log that another command is writing. After Ctrl-C it keeps no score
@@ -44,17 +44,17 @@ def score_jobs(
     waiting = {job: set(job.logs) for job in jobs}
     token_budgets: dict[Path, float] = {}
 
-    def finished() -> Iterator[tuple[ScoringJob, Kept | IclSelectError]]:
+    def finished() -> Iterator[tuple[ScoringJob, Saved | IclSelectError]]:
         for job in [job for job, paths in waiting.items() if not paths]:
             del waiting[job]
             try:
-                yield job, keep(job, scores_from_logs(job, token_budgets))
+                yield job, save(job, scores_from_logs(job, token_budgets))
             except IclSelectError as error:
                 yield job, error
 
     yield from finished()
-    for place, (path, run) in enumerate(runs.items()):
-        share = budget.share(len(runs) - place)
+    for index, (path, run) in enumerate(runs.items()):
+        share = budget.share(len(runs) - index)
         token_budgets[path] = share.tokens
         try:
             with extend_log(path, run.header, is_comparison) as log, jobs[0].loaded.errors():
@@ -65,7 +65,7 @@ def score_jobs(
             with read_log(path) as partial:
                 has_prompt = bool(partial) and run.header.kind == "search" and not is_comparison
             searches = [job for job, paths in waiting.items() if paths == {path} and has_prompt]
-            saved = [keep(job, scores_from_logs(job, token_budgets)) for job in searches]
+            saved = [save(job, scores_from_logs(job, token_budgets)) for job in searches]
             raise Interrupted(saved) from None
         except WorkerError:
             raise

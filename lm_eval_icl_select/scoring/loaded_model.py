@@ -54,41 +54,43 @@ class LoadedModel:
     """None for a model that came loaded."""
     scoring: ScoreSpec
     tasks: Sequence[FewShotTask]
-    may_ask: bool
+    may_send_requests: bool
     """False for a server in a dry run, where a request may cost money."""
 
     @classmethod
     def load(
         cls, model: Model, spec: ScoreSpec, tasks: Sequence[FewShotTask], dry_run: bool = False
     ) -> LoadedModel:
-        given = model if isinstance(model, ModelSpec) else None
-        if given:
+        model_spec = model if isinstance(model, ModelSpec) else None
+        if model_spec:
             if process_count() > 1:
-                check_replicable(given)
+                check_replicable(model_spec)
             logger.info("Loading the model...")
-            model = with_defaults(given)
+            model = with_defaults(model_spec)
         if isinstance(model, ModelSpec) and dry_run:
             lm = _load_without_requests(model)
         else:
             lm = single_process_copy(load_model(model))
         backend = backend_info(lm)
         # In a dry run, the server's tokenizer exists but is not used.
-        has_server_tokenizer = dry_run and given is not None and given.model == "local-completions"
+        has_server_tokenizer = (
+            dry_run and model_spec is not None and model_spec.model == "local-completions"
+        )
         has_token_budget = Budget.starting_now(spec.budget).tokens < math.inf
         if has_token_budget and not (backend.has_tokenizer or has_server_tokenizer):
             raise UsageError(
                 "This backend cannot count tokens. Give --budget as a time, like 10min."
             )
-        model_args = given.model_args if given else None
+        model_args = model_spec.model_args if model_spec else None
         named = identify(lm, model_args or {})
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
-        flags = given or model_spec_of(lm, named, None)
-        may_ask = not (dry_run and backend.is_remote)
-        loaded = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
+        flags = model_spec or model_spec_of(lm, named, None)
+        may_send_requests = not (dry_run and backend.is_remote)
+        loaded = cls(lm, named, format, flags, model_args, spec, tasks, may_send_requests)
         if process_count() > 1 and tasks:
-            # Only the first process reads --dir, and all of them must plan under one identity.
+            # Only the main process reads --dir, and all processes must plan under one identity.
             vars(loaded)["identity"] = from_main_process(lambda: loaded.identity)
         return loaded
 
@@ -126,8 +128,8 @@ class LoadedModel:
 
     @cached_property
     def _recogniser(self) -> ModelRecogniser:
-        prompters = [self.builder(task) for task in self.tasks]
-        return ModelRecogniser(prompters, self.named, Store(self.scoring.dir))
+        builders = [self.builder(task) for task in self.tasks]
+        return ModelRecogniser(builders, self.named, Store(self.scoring.dir))
 
     @cached_property
     def _recognised(self) -> ModelIdentity | IclSelectError:
@@ -136,7 +138,7 @@ class LoadedModel:
             return self.named
         try:
             with self.errors():
-                if not self.may_ask:
+                if not self.may_send_requests:
                     return self._recogniser.assumed_identity()
                 return self._recogniser.stored_identity() or self._recogniser.new_identity()
         except IclSelectError as error:

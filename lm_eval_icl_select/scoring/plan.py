@@ -112,7 +112,7 @@ def plan_job(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> Scoring
     return ScoringJob(loaded, spec, planner, k, runs)
 
 
-def asked_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:
+def requested_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:
     return Sizes(spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev)
 
 
@@ -123,8 +123,8 @@ def measuring_functions(jobs: Sequence[ScoringJob]) -> dict[Hashable, Callable[.
 
 def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
     """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
-    wanted = [pair for job in jobs for pair in job.logs.items()]
-    longest = dict(sorted(wanted, key=lambda pair: pair[1].prompts))
+    logs = [pair for job in jobs for pair in job.logs.items()]
+    longest = dict(sorted(logs, key=lambda pair: pair[1].prompts))
     in_order = sorted(longest.items(), key=lambda pair: (pair[1].needs_other_run, pair[1].prompts))
     return dict(in_order)
 
@@ -150,7 +150,7 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
 def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
     task = builder.task
     title, selector = task.template.title, task.selector
-    pool, dev = asked_sizes(task, spec)
+    pool, dev = requested_sizes(task, spec)
     rows = draw_rows(builder, pool, dev, spec.seed_of_scoring, task.draws_by_label)
     if not rows.pool:
         raise UsageError(
@@ -164,17 +164,17 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
             f"{task.name}: a pool of {len(rows.pool)} leaves no rows for dev. "
             f"{how_to_get_dev_rows(task)}"
         )
-    for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
-        if found < wanted and (name == "pool" or selector.uses_dev):
+    for name, wanted, drawn in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
+        if drawn < wanted and (name == "pool" or selector.uses_dev):
             message = "%s: the %s set has %d rows, not %d: there are no more."
-            logger.warning(message, title, name, found, wanted)
+            logger.warning(message, title, name, drawn, wanted)
     return rows
 
 
 def _check_pool(task: FewShotTask, rows: DrawnRows, k: int) -> None:
-    least = smallest_pool(task, k)
-    if len(rows.pool) < least:
+    minimum = smallest_pool(task, k)
+    if len(rows.pool) < minimum:
         raise UsageError(
-            f"{task.name}: prompts of {k} examples need a pool of at least {least}, and it "
+            f"{task.name}: prompts of {k} examples need a pool of at least {minimum}, and it "
             f"has {len(rows.pool)}. {how_to_fill_prompts(task, k)}"
         )

@@ -35,7 +35,7 @@ from lm_eval_icl_select.storage.store import Store
 
 # A multiple of three, so that a step holds all the content-free inputs of a list of choices.
 _QUERIES_PER_STEP = 24
-_SEARCH_SHARE = 1 / 5
+_SEARCH_COST_FRACTION = 1 / 5
 _PASSES_SAMPLED = 10
 
 
@@ -66,7 +66,7 @@ class RunPlanner:
                 return replace(self._subsets(request.k, request.subsets), min_steps=2)
             case "search":
                 return self._search(request)
-            case "one_shot":  # Each example once is what subsets of one are, so they share a log.
+            case "one_shot":  # The same as subsets of one example, so the two share a log.
                 return self._subsets(1, len(pool))
             case "embeddings":
                 return self._embeddings(request.encoder)
@@ -132,7 +132,7 @@ class RunPlanner:
             self._scorer(queries),
             SearchPolicy(SearchProblem(header.pool, metric), request.k, request.search_seed),
             full_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
-            passes=request.subsets or _SEARCH_SHARE * subsets.length,
+            passes=request.subsets or _SEARCH_COST_FRACTION * subsets.length,
             metric=metric,
             subsets_log=self.log_path(subsets.header),
             warm_start=request.warm_start or 0,
@@ -146,8 +146,8 @@ class RunPlanner:
             if not log or log.measurement(0).round == 0:
                 return False
         files = self.store.score_files(self.builder.task.name, self.model, skip_damaged=True)
-        made = (file.scores.made for file in files if header.id in file.scores.made.runs)
-        return all(provenance.helpers in (None, helpers) for provenance in made)
+        provenances = (file.scores.made for file in files if header.id in file.scores.made.runs)
+        return all(provenance.helpers in (None, helpers) for provenance in provenances)
 
     def _subsets(self, k: int, wanted: int | None) -> FixedRun:
         pool, dev = self.rows.pool, self.rows.dev

@@ -20,7 +20,7 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.prompting.builder import template_hash
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, objective_hash
-from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes
+from lm_eval_icl_select.scoring.plan import ScoringJob, requested_sizes
 from lm_eval_icl_select.scoring.runs import RunSnapshot
 from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selection.policy import pick_shots
@@ -38,7 +38,7 @@ def scores_from_logs(
     """`token_budgets` says, for a log's path, how much of that log to read."""
     name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
     score = SELECTORS[name].score
-    readings, recorded = {}, {}
+    snapshots, recorded = {}, {}
     with ExitStack() as stack:
         for need, run in job.runs.items():
             path = job.planner.log_path(run.header)
@@ -46,15 +46,15 @@ def scores_from_logs(
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
             with job.loaded.errors():
                 budget = (token_budgets or {}).get(path, math.inf)
-                readings[need] = replace(run, token_budget=budget).read(log)
-            recorded[need] = Recorded(run.header.queries, readings[need].measurements, run.metric)
+                snapshots[need] = replace(run, token_budget=budget).read(log)
+            recorded[need] = Recorded(run.header.queries, snapshots[need].measurements, run.metric)
         try:
             evidence = Evidence(pool, recorded)
             scoring = score(evidence) if score else Scoring([Estimate()] * len(pool))
-            scores = _score_file(job, scoring, readings)
+            scores = _score_file(job, scoring, snapshots)
         except IclSelectError:
             raise
-        except Exception as error:  # It may be someone else's code.
+        except Exception as error:  # The selector may come from another package.
             raise UsageError(
                 f"The selector {name} failed: {type(error).__name__}: {error}\nIts runs are kept. "
                 "Report this to its authors, or choose another selector."
@@ -108,7 +108,7 @@ def _subset_metrics(job: ScoringJob, recorded: Mapping[Need, Recorded]) -> list[
 
 
 def _score_file(
-    job: ScoringJob, scoring: Scoring, readings: Mapping[Need, RunSnapshot]
+    job: ScoringJob, scoring: Scoring, snapshots: Mapping[Need, RunSnapshot]
 ) -> ScoreFile:
     task, selector, rows = job.task, job.task.selector, job.planner.rows
     examples = [
@@ -139,7 +139,7 @@ def _score_file(
         created=datetime.now(timezone.utc),
         prompt_format=job.loaded.format,
         template=template_hash(task, rows.pool),
-        made=_provenance(job, readings, examples),
+        made=_provenance(job, snapshots, examples),
         diagnostics=dict(scoring.diagnostics),
         ordered_set=ordered_set,
         examples=ranked(examples, selector.highest_first, ordered_set),
@@ -148,19 +148,19 @@ def _score_file(
 
 
 def _provenance(
-    job: ScoringJob, readings: Mapping[Need, RunSnapshot], examples: list[ScoredExample]
+    job: ScoringJob, snapshots: Mapping[Need, RunSnapshot], examples: list[ScoredExample]
 ) -> Provenance:
     default_k, rows = job.task.template.num_fewshot, job.planner.rows
-    progress = {need: reading.progress for need, reading in readings.items()}
+    progress = {need: snapshot.progress for need, snapshot in snapshots.items()}
     subsets = progress["subsets"].steps if "subsets" in progress else None
-    asked = asked_sizes(job.task, job.spec)
+    requested = requested_sizes(job.task, job.spec)
     has_length = job.task.selector.has_length
     appearances = sum(example.count or 0 for example in examples)
-    builder, search = job.planner.builder, readings.get("search")
-    asks_model = bool(readings.keys() - {"embeddings"})
+    builder, search = job.planner.builder, snapshots.get("search")
+    asks_model = bool(snapshots.keys() - {"embeddings"})
     texts = (example.text for example in examples)
     generation = job.task.config.generation_kwargs
-    more_dev = job.task.splits.draw_dev(asked.dev + 1, job.spec.seed_of_scoring, rows.pool)
+    more_dev = job.task.splits.draw_dev(requested.dev + 1, job.spec.seed_of_scoring, rows.pool)
     return Provenance(
         version=version("lm_eval_icl_select"),
         dtype=backend_info(job.loaded.lm).dtype,
@@ -171,18 +171,18 @@ def _provenance(
         scored=sum(example.score is not None for example in examples),
         subsets=subsets,
         coverage=appearances / len(examples) if subsets else subsets,
-        complete=all(reading.complete for reading in readings.values()),
-        shortened_prompts=sum(one.shortened_prompts for one in progress.values()),
+        complete=all(snapshot.complete for snapshot in snapshots.values()),
+        shortened_prompts=sum(totals.shortened_prompts for totals in progress.values()),
         reduced_from=default_k if job.spec.num_fewshot is None and job.k < default_k else None,
-        tokens=sum(one.tokens for one in progress.values()),
+        tokens=sum(totals.tokens for totals in progress.values()),
         runs=[run.header.id for run in job.runs.values()],
         metric=_metric_name(job),
         objective=objective_hash(job.task, job.metric.name, generation) if job.metric else None,
         part_of=job.task.requested_as if job.task.requested_as != job.task.name else None,
         set_aside=job.task.set_aside or None,
         repeats_of_test=rows.repeats_of_test,
-        asked_pool=asked.pool,
-        asked_dev=asked.dev,
+        asked_pool=requested.pool,
+        asked_dev=requested.dev,
         asked_subsets=job.spec.subsets if has_length and job.spec.subsets != subsets else None,
         search_seed=job.spec.seed_of_search if search else None,
         budget=search.budget if search else None,
@@ -192,7 +192,7 @@ def _provenance(
         tokenisation=builder.tokenisation(texts) if asks_model else None,
         helpers=helpers_hash(job.task) if job.metric else None,
         task_config=config_hash(job.task),
-        has_spare_rows=len(more_dev) > asked.dev,
+        has_spare_rows=len(more_dev) > requested.dev,
     )
 
 

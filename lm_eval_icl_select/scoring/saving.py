@@ -17,7 +17,7 @@ def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
     """For `score`, whose result becomes the prompt in use."""
     before = _in_use(job)
     at_k = before.get(job.k)
-    if at_k and not job.spec.has_explicit_length and _goes_further(job, at_k, scores):
+    if at_k and not job.spec.has_explicit_length and _is_longer_run(job, at_k, scores):
         logger.info("%s: keeping the longer run in use (%s).", scores.task, at_k.scores.summary)
         scores = at_k.scores.model_copy(update={"is_chosen": True, "created": scores.created})
     stored = job.planner.store.save(scores)
@@ -25,7 +25,9 @@ def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
     return stored
 
 
-def save_beside(job: ScoringJob, scores: ScoreFile, is_one_of_several: bool) -> StoredScores:
+def save_for_comparison(
+    job: ScoringJob, scores: ScoreFile, varies_score_seed: bool
+) -> StoredScores:
     """For `compare`, whose result is used only where no file is, or that file is out of date."""
     before = _in_use(job)
     at_k = before.get(job.k)
@@ -39,10 +41,10 @@ def save_beside(job: ScoringJob, scores: ScoreFile, is_one_of_several: bool) -> 
             f"{scores.task} now draws from the pool compared here ({scores.summary}). To go back "
             f"to its default, delete {stored.path}"
         )
-    if in_use and in_use.path != stored.path and not is_one_of_several:
+    if in_use and in_use.path != stored.path and not varies_score_seed:
         logger.warning(
             f"{scores.task}: at k={job.k} lm_eval still uses {describe(in_use)}, and not the "
-            f"scores compared here ({scores.summary}). {_how_to_use(job, stored, 'switch')}"
+            f"scores compared here ({scores.summary}). {_switch_advice(job, stored, 'switch')}"
         )
     return stored
 
@@ -60,7 +62,7 @@ def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
     return {}
 
 
-def _goes_further(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> bool:
+def _is_longer_run(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> bool:
     is_same_experiment = stored.scores.experiment == scores.experiment
     is_longer = stored.scores.length > scores.length
     return is_same_experiment and is_longer and job.lookup.is_current(stored)
@@ -68,29 +70,29 @@ def _goes_further(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> b
 
 def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) -> None:
     after, reported = _in_use(job), set()
-    for k, old in before.items():
-        new = after.get(k, old)
-        if old.path != new.path and old.path not in reported:
-            reported.add(old.path)
+    for k, previous in before.items():
+        current = after.get(k, previous)
+        if previous.path != current.path and previous.path not in reported:
+            reported.add(previous.path)
             task = f"{job.task.name} at k={k}" if k else job.task.name
             logger.warning(
-                f"{task} now uses {describe(new)} in place of {describe(old)}, which is kept. "
-                f"{_how_to_use(job, old, 'go back')}"
+                f"{task} now uses {describe(current)} in place of {describe(previous)}, which is kept. "
+                f"{_switch_advice(job, previous, 'go back')}"
             )
 
 
-def _how_to_use(job: ScoringJob, stored: StoredScores, action: str) -> str:
-    scores, made = stored.scores, stored.scores.made
+def _switch_advice(job: ScoringJob, stored: StoredScores, action: str) -> str:
+    scores, provenance = stored.scores, stored.scores.made
     by_name = f"give lm_eval --metadata icl_scores={stored.path}"
-    if made.search_seed is None:
-        can_repeat = made.complete or bool(made.subsets)
+    if provenance.search_seed is None:
+        can_repeat = provenance.complete or bool(provenance.subsets)
     else:
-        can_repeat = bool(made.budget or (made.complete and made.asked_subsets))
+        can_repeat = bool(provenance.budget or (provenance.complete and provenance.asked_subsets))
     if not can_repeat:
         return f"To {action}, {by_name}"
     changes = {name: scores.flags[name] for name in ("subsets", "warm_start")}
-    if not (made.complete and made.asked_subsets):
-        changes["budget"] = made.budget  # With no length, a longer run would stay in use.
+    if not (provenance.complete and provenance.asked_subsets):
+        changes["budget"] = provenance.budget  # With no length, a longer run would stay in use.
     lookup, k, model = job.lookup, scores.num_fewshot, job.loaded.spec
     line = score_command(lookup.builder, lookup.model, lookup.options, k, scores, changes, model)
     return f"To {action}, {by_name}, or run:\n{line}"

@@ -45,8 +45,8 @@ class PromptScorer:
         """In one call, so that prompts share a common start. The first has the cost."""
         started = time.monotonic()
         if self.builder.task.generates:
-            of_steps = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
-            seed_sampling(of_steps if self.seed is None else self.seed)
+            step_hash = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
+            seed_sampling(step_hash if self.seed is None else self.seed)
         with self.builder.backend.caching_tokens():
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
             requests = [prompt.requests for prompt in prompts]

@@ -17,54 +17,57 @@ from lm_eval_icl_select.storage.store import Store
 
 
 def lookup_by_flags(
-    loaded: LoadedModel, task: FewShotTask, given: ScoreSpec, k: int | None
+    loaded: LoadedModel, task: FewShotTask, spec: ScoreSpec, k: int | None
 ) -> ScoreLookup:
     """The lookup that `lm_eval` would do, limited to files that agree with the flags given."""
     return replace(
         loaded.lookup(task, k),
-        accepts=lambda scores: serves(scores, k) and agrees(given, scores, task),
+        accepts=lambda scores: serves(scores, k) and matches_flags(spec, scores, task),
     )
 
 
-def agrees(given: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool:
+def matches_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool:
     """Whether the file was made with each flag that is given, apart from k and the length."""
-    made = scores.made
-    metric = given.metric and task.metric(given.metric, []).name
+    provenance = scores.made
+    metric = spec.metric and task.metric(spec.metric, []).name
     return (
-        given.pool in (None, made.pool_flag)
-        and given.dev in (None, made.dev_flag)
-        and given.score_seed in (None, made.score_seed)
-        and task.set_aside == (made.set_aside or 0)
-        and (not scores.is_search or given.search_seed in (None, made.search_seed))
-        and (not scores.is_search or given.warm_start in (None, made.warm_start))
-        and (not SELECTORS[scores.selector].has_metric or metric in (None, made.metric or "acc"))
+        spec.pool in (None, provenance.pool_flag)
+        and spec.dev in (None, provenance.dev_flag)
+        and spec.score_seed in (None, provenance.score_seed)
+        and task.set_aside == (provenance.set_aside or 0)
+        and (not scores.is_search or spec.search_seed in (None, provenance.search_seed))
+        and (not scores.is_search or spec.warm_start in (None, provenance.warm_start))
         and (
-            made.encoder is None
-            or public_name(given.encoder, True) in (DEFAULT_ENCODER, made.encoder)
+            not SELECTORS[scores.selector].has_metric
+            or metric in (None, provenance.metric or "acc")
+        )
+        and (
+            provenance.encoder is None
+            or public_name(spec.encoder, True) in (DEFAULT_ENCODER, provenance.encoder)
         )
     )
 
 
-def filled_from(given: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> ScoreSpec:
+def with_stored_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> ScoreSpec:
     """`given`, with the flags that it leaves out as they are in `scores`, of any selector."""
-    made, selector = scores.made, task.selector
-    length = made.asked_subsets if scores.selector == task.template.selector else None
+    provenance, selector = scores.made, task.selector
+    length = provenance.asked_subsets if scores.selector == task.template.selector else None
     if "subsets" in selector.needs:
-        length = made.subsets
-    if given.budget or (length or 0) < 2 or not scores.is_usable:
+        length = provenance.subsets
+    if spec.budget or (length or 0) < 2 or not scores.is_usable:
         length = None
-    encoder = given.encoder
+    encoder = spec.encoder
     if encoder == DEFAULT_ENCODER:
-        flags_path = Store(given.dir).flags_path(scores.identity, task.template.name)
-        encoder = encoder_path(flags_path, made.encoder) or DEFAULT_ENCODER
+        flags_path = Store(spec.dir).flags_path(scores.identity, task.template.name)
+        encoder = encoder_path(flags_path, provenance.encoder) or DEFAULT_ENCODER
     return replace(
-        given,
+        spec,
         num_fewshot=scores.num_fewshot,
-        pool=given.pool or made.pool_flag,
-        dev=given.dev or made.dev_flag,
-        subsets=given.subsets or length,
-        metric=given.metric or (made.metric if has_metric(task, made.metric) else None),
-        score_seed=made.score_seed,
-        search_seed=made.search_seed if given.search_seed is None else given.search_seed,
+        pool=spec.pool or provenance.pool_flag,
+        dev=spec.dev or provenance.dev_flag,
+        subsets=spec.subsets or length,
+        metric=spec.metric or (provenance.metric if has_metric(task, provenance.metric) else None),
+        score_seed=provenance.score_seed,
+        search_seed=provenance.search_seed if spec.search_seed is None else spec.search_seed,
         encoder=encoder,
     )

@@ -12,7 +12,7 @@ from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator
-from lm_eval_icl_select.evaluation.setting import rows_on_test
+from lm_eval_icl_select.evaluation.setting import evaluated_rows
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import resolve_num_fewshot
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
@@ -44,7 +44,7 @@ class SelectorScores:
         selector = SELECTORS[self.name]
         highest_first = selector.higher_is_better if best_first else selector.highest_first
         order = ranked(self.scores.examples, highest_first)
-        return [self.rows[one.id] for one in order if one.score is not None]
+        return [self.rows[example.id] for example in order if example.score is not None]
 
     def prompts(self, k: int, seeds: Sequence[int], **non_default: Any) -> list[list[Row]]:
         """What `lm_eval` would show at each seed."""
@@ -72,14 +72,14 @@ class StudyContext:
         self.selection_hashes: dict[str, None] = {}
         self.scored: Mapping[ScoringJob, ScoreFile] | None = None
         self._pools, self._metrics = set[object](), set[str]()
-        self.random = self.scored_anew(self.task, num_fewshot=1)  # Its pool serves any k.
+        self.random = self.scores_from_runs(self.task, num_fewshot=1)  # Its pool serves any k.
         (self.random_job,) = self.jobs.values()
         self.scoring = self.random_job.spec
 
     @cached_property
     def k(self) -> int:
         stored_k = self.score_index.settings(self.task).num_fewshot
-        return self.k_or(stored_k or self.task.template.num_fewshot)
+        return self.resolve_k(stored_k or self.task.template.num_fewshot)
 
     @property
     def notes(self) -> list[str]:
@@ -94,7 +94,7 @@ class StudyContext:
             notes.append(f"Selectors were scored by {metrics}. --metric sets one.")
         return notes
 
-    def k_or(self, default: int) -> int:
+    def resolve_k(self, default: int) -> int:
         requested = max(self.spec.ks, default=None)
         return resolve_num_fewshot(self.random_job.planner.builder, requested, default)
 
@@ -108,16 +108,16 @@ class StudyContext:
 
     def ranking_sources(self, k: int | None = None) -> list[SelectorScores]:
         """Of the selectors that score each example, and not a whole prompt."""
-        whole = [task for task in self.selecting_tasks() if task.selector.picks_set]
-        names = ", ".join(task.name for task in whole)
-        if whole == self.tasks:
+        unranked = [task for task in self.selecting_tasks() if task.selector.picks_set]
+        names = ", ".join(task.name for task in unranked)
+        if unranked == self.tasks:
             raise UsageError(
                 f"{self.spec.name} needs a ranking of the examples, and {names} picks a whole "
                 f"prompt. Use a selector that ranks, as in {task_name(self.template, 'influence')}."
             )
-        if whole:
+        if unranked:
             logger.info("Skipping %s: %s needs a ranking of examples.", names, self.spec.name)
-        return [self.source(task, k) for task in self.tasks if task not in whole]
+        return [self.source(task, k) for task in self.tasks if task not in unranked]
 
     def source(self, task: FewShotTask, k: int | None = None) -> SelectorScores:
         """The scores in use that agree with the flags, or else new ones."""
@@ -128,14 +128,14 @@ class StudyContext:
                 return self.stored(task, stored)
             if (lookup := self.loaded.lookup(task)).own_files():
                 lookup.find()  # If they are all for other settings, it raises and names those.
-        return self.scored_anew(task, **({"num_fewshot": k} if selector.picks_set else {}))
+        return self.scores_from_runs(task, **({"num_fewshot": k} if selector.picks_set else {}))
 
     def stored(self, task: FewShotTask, stored: StoredScores) -> SelectorScores:
         lookup = self.loaded.lookup(task)
         self.selection_hashes[stored.scores.selection_hash] = None
-        return self._noted(SelectorScores(lookup, stored.scores, lookup.rows(stored)))
+        return self._record_settings(SelectorScores(lookup, stored.scores, lookup.rows(stored)))
 
-    def scored_anew(self, task: FewShotTask, **changes: Any) -> SelectorScores:
+    def scores_from_runs(self, task: FewShotTask, **changes: Any) -> SelectorScores:
         """From the logs, and never saved, since that would change what `lm_eval` uses."""
         key = (task.name, *sorted(changes.items()))
         if key not in self.jobs:
@@ -150,7 +150,7 @@ class StudyContext:
             if any(example.answer is None for example in scores.examples):
                 cause = f"{task.name} has unlabelled rows, so its picks must be labelled first."
                 job.lookup.refuse(cause, like=scores)
-        return self._noted(SelectorScores(job.lookup, scores, job.pool))
+        return self._record_settings(SelectorScores(job.lookup, scores, job.pool))
 
     def job(self, task: FewShotTask, **changes: Any) -> ScoringJob:
         spec = replace(self.score_index.settings(task), limit=self.spec.limit, **changes)
@@ -158,13 +158,13 @@ class StudyContext:
 
     @cached_property
     def test(self) -> CachedEvaluator:
-        return self.evaluator("test", rows_on_test(self.task, self.spec.limit))
+        return self.evaluator("test", evaluated_rows(self.task, self.spec.limit))
 
-    def _noted(self, source: SelectorScores) -> SelectorScores:
-        made = source.scores.made
-        self._pools.add((made.pool_flag, made.dev_flag, made.score_seed))
+    def _record_settings(self, source: SelectorScores) -> SelectorScores:
+        provenance = source.scores.made
+        self._pools.add((provenance.pool_flag, provenance.dev_flag, provenance.score_seed))
         if SELECTORS[source.name].has_metric:
-            self._metrics.add(made.metric or "acc")
+            self._metrics.add(provenance.metric or "acc")
         return source
 
     def evaluator(self, split: str, rows: Iterable[Row]) -> CachedEvaluator:

@@ -13,7 +13,7 @@ import numpy as np
 from lm_eval_icl_select.analysis.uncertainty import MeanEstimate, Table, between_seeds, paired
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
-from lm_eval_icl_select.evaluation.setting import metric_on_test
+from lm_eval_icl_select.evaluation.setting import evaluation_metric
 from lm_eval_icl_select.selection.order_probing import best_orders, orders_to_probe
 from lm_eval_icl_select.storage.study_file import Finding, Point, StudyResults
 from lm_eval_icl_select.studies.context import StudyContext
@@ -77,19 +77,21 @@ class Experiment:
     def run(self) -> StudyResults:
         context, prompts = self.context, {arm: self._ordered_prompts(arm) for arm in self.arms}
         calibrated = any(arm.calibrated for arm in self.arms)
-        metric = metric_on_test(context.task, context.scoring.metric, context.test.rows, calibrated)
-        asks = [
+        metric = evaluation_metric(
+            context.task, context.scoring.metric, context.test.rows, calibrated
+        )
+        specs = [
             PromptSpec(shots, arm.calibrated, seed)
             for arm in self.arms
             for shots, seed in zip(prompts[arm], context.seeds, strict=True)
         ]
         outcomes, shortened = [], 0
-        for answer in context.test.answers(asks):
+        for answer in context.test.answers(specs):
             outcomes.append(np.array(metric.row_values(metric.items(answer))))
             shortened += sum(shown < len(answer.shots) for shown in answer.shown)
-        whole = np.reshape(outcomes, (len(self.arms), len(context.seeds), -1))
-        tables = dict(zip(self.arms, whole, strict=True))
-        is_binary = metric.is_binary(np.unique(whole))
+        values = np.reshape(outcomes, (len(self.arms), len(context.seeds), -1))
+        tables = dict(zip(self.arms, values, strict=True))
+        is_binary = metric.is_binary(np.unique(values))
         notes = list(self.notes)
         if shortened:
             notes.append(f"{shortened:,} prompts lost examples to fit the context window.")
@@ -98,7 +100,7 @@ class Experiment:
             x_name=self.x_name,
             value_name=metric.heading,
             is_share_right=is_binary,
-            num_fewshot=sorted({len(ask.shots) for ask in asks}),
+            num_fewshot=sorted({len(spec.shots) for spec in specs}),
             rows=len(context.test.rows),
             split="test",
             seeds=context.seeds,

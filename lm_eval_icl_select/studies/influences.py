@@ -34,18 +34,22 @@ def quintiles(context: StudyContext) -> Experiment:
                 f"fill a prompt of {k}. {_how_to_fill_quintiles(source, k)}"
             )
         parts = {
-            name: ranking[len(ranking) * place // 5 : len(ranking) * (place + 1) // 5]
-            for place, name in enumerate(_QUINTILES)
+            name: ranking[len(ranking) * index // 5 : len(ranking) * (index + 1) // 5]
+            for index, name in enumerate(_QUINTILES)
         }
         parts["any"] = sorted(ranking, key=lambda row: row.example.id)
-        own = {}
+        by_quintile = {}
         for name, rows in parts.items():
             draws = (Random(f"{name} {seed}").sample(rows, k) for seed in context.seeds)
-            own[name] = Arm(source.name, name, [source.labelled(shots) for shots in draws])
-        arms += own.values()
-        # Every seed draws from the same two fifths, and so shares the luck of what fell in them.
+            by_quintile[name] = Arm(source.name, name, [source.labelled(shots) for shots in draws])
+        arms += by_quintile.values()
+        # All seeds draw from the same two quintiles, so they share one selection variance.
         variance, name = 2 * k / len(parts["top"]), f"{source.name}: top vs bottom"
-        contrasts.append(Contrast(name, [own["top"]], [own["bottom"]], variance, [own["any"]]))
+        contrasts.append(
+            Contrast(
+                name, [by_quintile["top"]], [by_quintile["bottom"]], variance, [by_quintile["any"]]
+            )
+        )
     return Experiment(context, "Quintile", arms, contrasts)
 
 
@@ -82,18 +86,20 @@ def budget(context: StudyContext) -> Experiment:
 
 def transfer(context: StudyContext) -> Experiment:
     """Each model's picks, on this model."""
-    random, found = random_arm(context, context.k), []
+    random, sources = random_arm(context, context.k), []
     for task in context.selecting_tasks():
         if not (others := context.score_index.of_other_models(task, context.k)):
             raise UsageError(
                 f"transfer needs another model's scores for {task.name} at k={context.k}, and "
                 "there are none in --dir with these flags. Run icl-select score with another model."
             )
-        own = context.score_index.in_use(task, context.k)
-        found += [(context.stored(task, one), one is own) for one in filter(None, [own, *others])]
-    names = model_names({one.scores.identity.key: str(one.scores.identity) for one, _ in found})
+        own_file = context.score_index.in_use(task, context.k)
+        for file in filter(None, [own_file, *others]):
+            sources.append((context.stored(task, file), file is own_file))
+    identities = (source.scores.identity for source, _ in sources)
+    names = model_names({identity.key: str(identity) for identity in identities})
     arms = []
-    for source, is_own in found:
+    for source, is_own in sources:
         name = "this model" if is_own else names[source.scores.identity.key]
         arms.append(Arm(source.name, name, source.prompts(context.k, context.seeds)))
     contrasts = [
@@ -103,14 +109,18 @@ def transfer(context: StudyContext) -> Experiment:
 
 
 def _how_to_fill_quintiles(source: SelectorScores, k: int) -> str:
-    made = source.scores.made
-    if made.pool >= 5 * k:
+    provenance = source.scores.made
+    if provenance.pool >= 5 * k:
         fix = "Score it with more --subsets and no --budget"
     elif largest_pool(source.lookup.builder.task, 5 * k) >= 5 * k:
         fix = f"Score a --pool of {5 * k} or more"
     else:
         fix = f"Add rows to its data until a pool of {5 * k} can be drawn"
-    return f"{fix}, or pass --num_fewshot {made.scored // 5}." if made.scored >= 5 else f"{fix}."
+    return (
+        f"{fix}, or pass --num_fewshot {provenance.scored // 5}."
+        if provenance.scored >= 5
+        else f"{fix}."
+    )
 
 
 def _by_budget(context: StudyContext, task: FewShotTask) -> dict[str, SelectorScores]:
@@ -121,7 +131,7 @@ def _by_budget(context: StudyContext, task: FewShotTask) -> dict[str, SelectorSc
     levels = {max(math.ceil(passes / divisor), 2): divisor for divisor in _BUDGET_DIVISORS}
     sources = {}
     for subsets, divisor in levels.items():
-        source = context.scored_anew(task, num_fewshot=context.k, subsets=subsets)
+        source = context.scores_from_runs(task, num_fewshot=context.k, subsets=subsets)
         if divisor == 1 or source.scores.made.scored >= context.k:
             sources["1" if divisor == 1 else f"1/{divisor}"] = source
     return sources

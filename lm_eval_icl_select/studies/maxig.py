@@ -9,7 +9,7 @@ from random import Random
 
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.evaluation.setting import metric_on_test
+from lm_eval_icl_select.evaluation.setting import evaluation_metric
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.selection.policy import probe_rows
 from lm_eval_icl_select.studies.context import StudyContext
@@ -35,7 +35,7 @@ def patterns(context: StudyContext) -> Experiment:
             f"The questions of {context.title} share no list of labels, so it has no patterns. "
             "Choose another task or study."
         )
-    k = context.k_or(_PATTERN_LENGTH)
+    k = context.resolve_k(_PATTERN_LENGTH)
     sources, random = context.ranking_sources(k), context.random
     available = Counter(row.example.answer for row in random.rows.values())
     for source in sources:
@@ -54,7 +54,7 @@ def patterns(context: StudyContext) -> Experiment:
         versus_random(f"{name} vs random, over the patterns", arms[name], arms["random"])
         for name in (source.name for source in sources)
     ]
-    contrasts += _by_variety(arms, [len(set(pattern)) for pattern in chosen])
+    contrasts += _diversity_contrasts(arms, [len(set(pattern)) for pattern in chosen])
     notes = []
     if len(chosen) < len(names) ** k:
         notes.append(
@@ -89,13 +89,13 @@ def top(context: StudyContext) -> Experiment:
         best = source.labelled(source.ranking()[: context.spec.count or _TOP_EXAMPLES])
         if not best:
             raise UsageError(f"{source.scores.task} has no scored example. Score it for longer.")
-        own = [
+        ranked_arms = [
             Arm(source.name, str(rank), [[row]] * len(context.seeds), text=task.as_shown(row))
             for rank, row in enumerate(best, 1)
         ]
-        arms += own
-        name = f"{source.name}: its top {len(own)} vs random"
-        contrasts.append(versus_random(name, own, [random], len(own)))
+        arms += ranked_arms
+        name = f"{source.name}: its top {len(ranked_arms)} vs random"
+        contrasts.append(versus_random(name, ranked_arms, [random], len(ranked_arms)))
     return Experiment(context, "Rank", [*arms, random], contrasts)
 
 
@@ -124,19 +124,29 @@ def addons(context: StudyContext) -> Experiment:
     notes = []
     if not can_probe:
         notes.append("Order probing needs two examples or more, and one list of labels.")
-    if metric_on_test(task, context.scoring.metric, []).name != Metric.name:
+    if evaluation_metric(task, context.scoring.metric, []).name != Metric.name:
         notes.append("Calibration gives only a prediction, so this is not the task's own metric.")
     return Experiment(context, "Option", arms, contrasts, notes=notes)
 
 
-def _by_variety(arms: Mapping[str, Sequence[Arm]], varieties: Sequence[int]) -> Iterator[Contrast]:
+def _diversity_contrasts(
+    arms: Mapping[str, Sequence[Arm]], label_counts: Sequence[int]
+) -> Iterator[Contrast]:
     """Fixed before any answer is seen. The best pattern against the worst would flatter noise."""
-    most, fewest = max(varieties), min(varieties)
+    most, fewest = max(label_counts), min(label_counts)
     if most == fewest:
         return
-    for name, own in arms.items():
-        varied = [arm for arm, variety in zip(own, varieties, strict=True) if variety == most]
-        plain = [arm for arm, variety in zip(own, varieties, strict=True) if variety == fewest]
+    for name, selector_arms in arms.items():
+        varied = [
+            arm
+            for arm, label_count in zip(selector_arms, label_counts, strict=True)
+            if label_count == most
+        ]
+        plain = [
+            arm
+            for arm, label_count in zip(selector_arms, label_counts, strict=True)
+            if label_count == fewest
+        ]
         yield Contrast(f"{name}: {most} different labels vs {fewest}", varied, plain)
 
 
@@ -146,5 +156,5 @@ def _patterns(
     random = Random(f"patterns {seed}")
     drawn = (tuple(random.choices(names, k=k)) for _ in range(_DRAWS_PER_PATTERN * count))
     candidates = product(names, repeat=k) if len(names) ** k <= count else dict.fromkeys(drawn)
-    possible = (one for one in candidates if Counter[str | None](one) <= available)
-    return sorted(islice(possible, count), key=lambda one: [*map(names.index, one)])
+    possible = (pattern for pattern in candidates if Counter[str | None](pattern) <= available)
+    return sorted(islice(possible, count), key=lambda pattern: [*map(names.index, pattern)])

@@ -35,10 +35,12 @@ class PositionStudy:
     def run(self) -> StudyResults:
         task, k = self.context.task, self.layout.positions.shape[1]
         metric = task.metric(self.context.scoring.metric, self.dev.rows)
-        items, guesses, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
+        items, predictions, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
         for answer in self.dev.answers(self.work()[self.dev]):
             items.append(metric.items(answer))
-            guesses.append(np.array([np.argmax(one) if one else 0 for one in answer.values]))
+            predictions.append(
+                np.array([np.argmax(value) if value else 0 for value in answer.values])
+            )
             fits &= np.array(answer.shown) == k
         # A prompt that lost its last example would credit a position that it did not have.
         if not len(kept := np.flatnonzero(fits)):
@@ -46,15 +48,20 @@ class PositionStudy:
                 f"No dev row of {self.context.title} had room for every prompt of {k} examples. "
                 "Pass a smaller --num_fewshot."
             )
-        worth = [metric.sign * metric.aggregate([own[row] for row in kept]) for own in items]
-        influence = self.layout.influence(np.array(worth))
+        performance = [
+            metric.sign * metric.aggregate([per_prompt[row] for row in kept])
+            for per_prompt in items
+        ]
+        influence = self.layout.influence(np.array(performance))
         trends = {"size of influence": influence}
         if task.has_choices and task.shows_choices and (labels := task.splits.labels):
-            counts = [np.bincount(own[kept], minlength=len(labels)) for own in guesses]
-            own_labels = np.array([row.example.label for row in self.examples])
+            counts = [
+                np.bincount(per_prompt[kept], minlength=len(labels)) for per_prompt in predictions
+            ]
+            example_labels = np.array([row.example.label for row in self.examples])
             frequencies = np.divide(counts, len(kept))
-            trends["pull to its label"] = self.layout.label_bias(frequencies, own_labels)
-        is_share_right = metric.is_binary(one for own in items for one in own)
+            trends["pull to its label"] = self.layout.label_bias(frequencies, example_labels)
+        is_binary = metric.is_binary(value for per_prompt in items for value in per_prompt)
         notes = [
             f"{len(self.examples)} examples in {len(items):,} prompts. The sizes include noise."
         ]
@@ -62,8 +69,8 @@ class PositionStudy:
             notes.append(f"{lost} dev rows are left out, since some of their prompts did not fit.")
         return StudyResults(
             level_name="Position",
-            value_name="Effect" if is_share_right else f"Effect on {metric.name}",
-            is_share_right=is_share_right,
+            value_name="Effect" if is_binary else f"Effect on {metric.name}",
+            is_share_right=is_binary,
             num_fewshot=[k],
             rows=len(kept),
             split="dev",
@@ -76,7 +83,7 @@ class PositionStudy:
 
 
 def position(context: StudyContext) -> PositionStudy:
-    k = context.k_or(_POSITIONS)
+    k = context.resolve_k(_POSITIONS)
     rows, seed = context.random_job.planner.rows, context.scoring.seed_of_scoring
     labelled = [row for row in rows.pool if row.example.label is not None]
     examples = shuffled(labelled, seed)[: context.spec.count or _EXAMPLES]
@@ -101,8 +108,10 @@ def _positioned(row: Row, influences: list[float]) -> PositionedExample:
 
 
 def _points(name: str, trend: PositionTrend) -> Iterator[Point]:
-    for place, (mean, width) in enumerate(zip(trend.means, trend.half_widths, strict=True), 1):
-        yield Point(series=name, level=str(place), mean=mean, interval=(mean - width, mean + width))
+    for number, (mean, width) in enumerate(zip(trend.means, trend.half_widths, strict=True), 1):
+        yield Point(
+            series=name, level=str(number), mean=mean, interval=(mean - width, mean + width)
+        )
 
 
 def _finding(name: str, trend: PositionTrend) -> Finding:

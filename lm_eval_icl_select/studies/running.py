@@ -11,7 +11,7 @@ from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.evaluation.setting import variant_of
+from lm_eval_icl_select.evaluation.setting import describe_variant
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
@@ -64,7 +64,7 @@ def run_study(context: StudyContext, scored: Mapping[ScoringJob, ScoreFile]) -> 
     context.scored = scored
     with context.loaded.errors():
         conclusions = _DESIGNS[context.spec.name](context).run()
-    findings, notes = _corrected(conclusions.findings), conclusions.notes + context.notes
+    findings, notes = _holm_corrected(conclusions.findings), conclusions.notes + context.notes
     return StudyFile(
         **dict(conclusions.model_copy(update={"findings": findings, "notes": notes})),
         format=FORMAT,
@@ -72,13 +72,13 @@ def run_study(context: StudyContext, scored: Mapping[ScoringJob, ScoreFile]) -> 
         model=context.loaded.identity,
         template=context.template,
         selectors=sorted({point.series for point in conclusions.points if point.example_ids}),
-        variant=variant_of(context.random_job, Options()),
+        variant=describe_variant(context.random_job, Options()),
         scores=list(context.selection_hashes),
         created=datetime.now(timezone.utc),
     )
 
 
-def _corrected(findings: list[Finding]) -> list[Finding]:
+def _holm_corrected(findings: list[Finding]) -> list[Finding]:
     for field in ("p_value", "prompt_p_value"):
         raw = [getattr(finding, field) for finding in findings]
         if None not in raw:

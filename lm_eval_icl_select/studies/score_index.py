@@ -10,7 +10,11 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.specs import ScoreSpec, StudySpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.stored_flags import agrees, filled_from, lookup_by_flags
+from lm_eval_icl_select.scoring.stored_flags import (
+    lookup_by_flags,
+    matches_flags,
+    with_stored_flags,
+)
 from lm_eval_icl_select.selection.lookup import at_k_first, serves
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
@@ -27,11 +31,11 @@ class ScoreIndex:
 
     def settings(self, task: FewShotTask) -> ScoreSpec:
         """The flags given, and for the others those of the task's file or of the leading one."""
-        given, needs = self._given, task.selector.needs
-        like = self._newest([task.name]) if needs else None
-        if (stored := like or self._leading) is None:
-            return replace(given, num_fewshot=self._k)
-        return filled_from(given, stored.scores, task)
+        spec, needs = self._given, task.selector.needs
+        task_file = self._newest([task.name]) if needs else None
+        if (stored := task_file or self._reference_file) is None:
+            return replace(spec, num_fewshot=self._k)
+        return with_stored_flags(spec, stored.scores, task)
 
     def in_use(self, task: FewShotTask, k: int) -> StoredScores | None:
         return lookup_by_flags(self._loaded, task, self._given, k).in_use()
@@ -45,36 +49,41 @@ class ScoreIndex:
         return list(by_model.values())
 
     @cached_property
-    def _leading(self) -> StoredScores | None:
+    def _reference_file(self) -> StoredScores | None:
         """Of the tasks named, or else of another selector, or for `transfer` of another model."""
         named = [task.name for task in self._tasks if task.template.selector != "random"]
         all_selectors = [task_name(self._template, selector) for selector in SELECTORS]
-        found = self._newest(named) or self._newest(all_selectors)
-        if found is None and self._spec.name == "transfer":
-            found = self._newest(named, is_own=False)
-        if found:
-            logger.info("Flags that were not given are as in %s", found.path)
-        return found
+        file = self._newest(named) or self._newest(all_selectors)
+        if file is None and self._spec.name == "transfer":
+            file = self._newest(named, is_own=False)
+        if file:
+            logger.info("Flags that were not given are as in %s", file.path)
+        return file
 
     def _newest(self, tasks: Sequence[str], is_own: bool = True) -> StoredScores | None:
         """At the k asked for if there is one, and rather of a selector that has a metric."""
 
-        def preference(one: StoredScores) -> tuple[bool, bool, object]:
-            scores = one.scores
+        def preference(file: StoredScores) -> tuple[bool, bool, object]:
+            scores = file.scores
             has_metric = SELECTORS[scores.selector].has_metric
             return scores.num_fewshot == self._k, has_metric, scores.precedence
 
-        files = (one for task in tasks for one in self._files(task) if self._is_own(one) == is_own)
+        files = (
+            file
+            for task in tasks
+            for file in self._files(task)
+            if self._matches_evaluation(file) == is_own
+        )
         return max(files, key=preference, default=None)
 
     def _files(self, task: str) -> list[StoredScores]:
         """Every model's that agree with the flags given, by precedence."""
         files = self._store.score_files(task, self._loaded.identity)
-        return [one for one in files if agrees(self._given, one.scores, self._tasks[0])]
+        return [file for file in files if matches_flags(self._given, file.scores, self._tasks[0])]
 
     def _is_of_model(self, stored: StoredScores) -> bool:
         return stored.scores.identity.same_as(self._loaded.identity)
 
-    def _is_own(self, stored: StoredScores) -> bool:
+    def _matches_evaluation(self, stored: StoredScores) -> bool:
         builder = self._loaded.builder(self._tasks[0])
         return self._is_of_model(stored) and not mismatch(builder, stored.scores)
