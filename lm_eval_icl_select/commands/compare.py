@@ -1,4 +1,4 @@
-"""`icl-select compare`."""
+"""`icl-select compare`: test selected examples against random ones, and write the leaderboard."""
 
 from __future__ import annotations
 
@@ -31,19 +31,38 @@ _ENDINGS = ("json", "md", "csv", "html")
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `compare` or `demo`."""
+
     leaderboard: Leaderboard
-    """Of all that the folder holds, not of this call alone."""
+    """The leaderboard of all the results in the run directory, including earlier calls'."""
     files: list[Path]
+    """The leaderboard's JSON, Markdown and CSV files."""
     scores: list[StoredScores]
+    """The score files that were tested."""
     failures: list[Failure]
+    """The tasks that could not be scored or evaluated, with the causes."""
     report: Path | None = None
+    """The HTML report, or None if none was written."""
 
 
 def compare(model: Model, spec: CompareSpec) -> Comparison:
-    """Test the prompts in use against random examples, and score what is missing.
+    """Evaluate each selector's examples and random examples on the test set, over several seeds.
 
-    A task that fails is listed, and the others go on. Of several processes, all but the first
-    give an empty comparison.
+    It tests the score files in use, and scores only what is missing. A task that fails is listed in
+    `failures`, and the others continue. An interrupted call resumes.
+
+    Args:
+        model: The model to load, as a `ModelSpec`, or an lm-eval `LM` that is loaded already.
+        spec: The tasks, seeds and output path, and the settings for any scoring.
+
+    Returns:
+        The leaderboard and the written files. Under torchrun, other ranks return an empty one.
+
+    Raises:
+        UsageError: A task name or a setting that all tasks share is invalid.
+        ModelError: The model fails to load.
+        StorageError: The run directory or the output path cannot be written.
+        WorkerError: Another process of a distributed run has stopped.
     """
     budget, store = Budget.starting_now(spec.scoring.budget), Store(spec.scoring.dir)
     if is_main_process():
@@ -99,7 +118,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
 
 
 def _outputs(spec: CompareSpec, root: Path) -> tuple[Path, Path]:
-    """The leaderboard's files without their endings, and the report."""
+    """Return the leaderboard's path without an extension, and the report's path."""
     folder, file = output_target(spec.output_path, *_ENDINGS) if spec.output_path else (root, None)
     check_writable(folder)
     if file is None:
@@ -108,6 +127,7 @@ def _outputs(spec: CompareSpec, root: Path) -> tuple[Path, Path]:
 
 
 def _report(spec: CompareSpec, path: Path) -> Path | None:
+    """Write the HTML report and return its path, or warn and return None."""
     try:
         if path != Path(spec.output_path or "").expanduser():
             check_replaceable(path)
@@ -118,6 +138,7 @@ def _report(spec: CompareSpec, path: Path) -> Path | None:
 
 
 def _save(board: Leaderboard, stem: Path) -> list[Path]:
+    """Write the leaderboard as JSON, Markdown and CSV, and return the paths."""
     texts = {
         stem.with_name(f"{stem.name}.json"): board.model_dump_json(indent=1) + "\n",
         stem.with_name(f"{stem.name}.md"): as_markdown(board),

@@ -1,4 +1,4 @@
-"""`icl-select demo`: `compare` on the messages that ship with the package."""
+"""`icl-select demo`: run `compare` on the data set that ships with the package."""
 
 from __future__ import annotations
 
@@ -15,8 +15,21 @@ _SELECTORS = ("influence", "influence_neg", "best_set", "cbs_maxig")
 
 
 def demo(model: Model = SMALL_MODEL, dir: str | Path | None = None) -> Comparison:
+    """Compare five selectors with random examples on a small bundled classification task.
+
+    Args:
+        model: A `ModelSpec` or a loaded lm-eval `LM`. Default: a small model that runs on a CPU.
+        dir: The run directory. Default: `demo` inside the usual one.
+
+    Returns:
+        The comparison, as from `compare`.
+
+    Raises:
+        ModelError: The model fails to load.
+        StorageError: The run directory cannot be written.
+    """
     spec = demo_spec(dir)
-    # By itself, since it runs at its default cost and the others stop at fewer subsets.
+    # `search` runs separately, at its default cost. The others stop at fewer subsets.
     alone = replace(spec.scoring, selectors="search", subsets=None)
     search = compare(model, replace(spec, scoring=alone, report=False))
     others = compare(model, spec)
@@ -25,6 +38,7 @@ def demo(model: Model = SMALL_MODEL, dir: str | Path | None = None) -> Compariso
 
 
 def demo_spec(dir: str | Path | None) -> CompareSpec:
+    """Return the settings that the demo uses for every selector but `search`."""
     # In a folder of its own, so that it stays off the user's leaderboard.
     folder = dir or Store().root / "demo"
     return CompareSpec(ScoreSpec("icl_demo", _SELECTORS, subsets=72, dir=folder), seeds=3)

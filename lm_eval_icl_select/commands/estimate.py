@@ -1,4 +1,4 @@
-"""`--dry_run`: what a command would still cost. It writes nothing, and never calls a server."""
+"""`--dry_run`: estimate the remaining cost of a command."""
 
 from __future__ import annotations
 
@@ -26,13 +26,34 @@ from lm_eval_icl_select.studies.running import plan_studies
 
 @dataclass(frozen=True)
 class Forecast:
+    """The result of `estimate`."""
+
     costs: list[Cost]
+    """The remaining cost of each scoring run, and of each group of evaluations."""
     failures: list[Failure]
     """The tasks and runs of a comparison that cannot work as given."""
 
 
 def estimate(model: Model, spec: ScoreSpec | CompareSpec | StudySpec) -> Forecast:
-    """The cost of each run, with the evaluations of a comparison or study, and with no budget."""
+    """Estimate the tokens, requests and time that `score`, `compare` or `study` would still need.
+
+    It writes nothing and never calls a server. A local model is timed on a few prompts. The
+    estimate ignores the budget, and leaves out what is stored already.
+
+    Args:
+        model: The model to load, as a `ModelSpec`, or an lm-eval `LM` that is loaded already.
+        spec: The spec of the command to estimate.
+
+    Returns:
+        The costs. For a comparison, tasks that cannot work are listed in `failures`.
+
+    Raises:
+        UsageError: A task or setting is invalid.
+        ScoresError: A study needs a score file that is out of date.
+        WindowError: The prompts do not fit the model's context window.
+        ModelError: The model fails to load or to answer.
+        StorageError: A stored file is damaged.
+    """
     if isinstance(spec, ScoreSpec):
         return Forecast(_scoring_costs(plan_jobs(model, spec, dry_run=True)), [])
     if isinstance(spec, StudySpec):
@@ -67,6 +88,10 @@ def _run_cost(path: Path, run: Run, loaded: LoadedModel) -> Cost:
 
 
 def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
+    """Return the cost of the missing evaluations, for each template and k.
+
+    The examples are not known before scoring, so random prompts of the same k stand in for them.
+    """
     groups = defaultdict(list)
     for entry in plan.entries:
         groups[entry.setting.template, entry.setting.num_fewshot].append(entry)

@@ -1,4 +1,4 @@
-"""`icl-select export`."""
+"""`icl-select export`: write the selected examples for use without this package."""
 
 from __future__ import annotations
 
@@ -40,22 +40,42 @@ DEFAULT_FOLDER = "icl_export"
 
 @dataclass(frozen=True)
 class Exported:
+    """The result of `export`."""
+
     text: str | None
-    """For every format but `yaml`."""
+    """The exported text. None for the `yaml` format."""
     files: list[Path]
+    """The files that were written. Empty for a text format with no output path."""
     tasks: list[str]
-    """For `yaml`: the names to give `lm_eval`."""
+    """For `yaml`, the task names to give `lm_eval`. Otherwise empty."""
     model: str | None
+    """The name of the model that the examples were scored for. None if there is no score file."""
     prompt_format: PromptFormat
-    """What the examples were scored with."""
+    """The chat template and system instruction that the examples were scored with."""
     model_spec: ModelSpec | None = None
-    """How plain `lm_eval` loads that model. None if none was scored or named."""
+    """How plain `lm_eval` loads the model. None if no model was scored or named."""
     runs_unsafe_code: bool = False
     """Whether `lm_eval` needs `--confirm_run_unsafe_code`."""
 
 
 def export(spec: ExportSpec, model: Model | None = None) -> Exported:
-    """The examples that `lm_eval` would use. With no model, that of the task's score files."""
+    """Export the examples that `lm_eval` would use, as a standalone task or as text.
+
+    Args:
+        spec: The tasks, the format and the output path.
+        model: The model whose score files to use, as a `ModelSpec` or a loaded `LM`. With None, no
+            model is loaded, and the task must have been scored for only one.
+
+    Returns:
+        The exported text, or the written files and the names of their tasks.
+
+    Raises:
+        UsageError: The task cannot be exported in this format, a prompt does not fit the context
+            window, or a check needs the model and none was given.
+        ScoresError: A score file is missing or out of date, or several models have one.
+        ModelError: The model fails to load.
+        StorageError: A file cannot be read or written.
+    """
     scoring = spec.scoring
     options = {"icl_dir": scoring.dir, **spec.metadata}
     options = {key: value for key, value in options.items() if value is not None}
@@ -113,6 +133,7 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
 def _as_text(
     format: str, builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> str:
+    """Return the examples in the `text`, `messages` or `jsonl` format."""
     task = builder.task
     if format == "jsonl":
         return "".join(_json_line(row) for row in selection.shots)
@@ -141,7 +162,7 @@ def _json_line(row: Row) -> str:
 def _messages(
     builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> list[dict[str, str]]:
-    """As the model was shown them."""
+    """Return the prompt prefix as the chat messages that the model was shown."""
     messages = prefix_messages(builder.task, selection.shots, builder.format)
     if is_single_turn(builder.format):
         logger.info("This chat is single-turn: append the question to the last message.")
@@ -158,6 +179,7 @@ def _messages(
 def _was_shown_system_message(
     builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> bool:
+    """Whether the chat template kept the system message when the examples were scored."""
     if builder.format.chat_template is None:
         return True
     if builder.lm is not None:
@@ -180,7 +202,7 @@ def _json(value: object, indent: int | None = None) -> str:
 
 
 def _check_standalone(builder: PromptBuilder, selection: Selection) -> None:
-    """Where we would drop whole examples, plain lm-eval cuts the prompt and does not say so."""
+    """Raise if a test prompt is too long, since plain lm-eval would silently truncate it."""
     test, k = builder.task.splits.test, len(selection.shots)
     builder.task.test_docs  # noqa: B018 (It raises if there is no test row.)
     scores = selection.source.scores if selection.source else None
@@ -205,6 +227,7 @@ def _check_standalone(builder: PromptBuilder, selection: Selection) -> None:
 
 
 def _check_not_a_source(path: Path, tasks: Sequence[FewShotTask]) -> None:
+    """Raise if writing to `path` would overwrite a task's YAML or its data file."""
     for task in tasks:
         source = Path(task.config.metadata.get("config_source", "inline"))
         data = (task.config.dataset_kwargs or {}).get("table", {}).get("path", source.name)
@@ -218,7 +241,7 @@ def _comment(lookup: ScoreLookup, selection: Selection) -> str:
 
 
 def _write(files: dict[str, bytes], path: Path) -> list[Path]:
-    """The first of the paths is in the folder itself, which `--include_path` must name."""
+    """Write the files, and return their paths. The first is in the folder for `--include_path`."""
     folder, file = output_target(path, "yaml")
     paths = {name: folder / name for name in sorted(files, key=lambda name: "/" in name)}
     if file:

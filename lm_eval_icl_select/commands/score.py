@@ -1,4 +1,4 @@
-"""`icl-select score`."""
+"""`icl-select score`: measure the candidate examples, and write a score file for each task."""
 
 from __future__ import annotations
 
@@ -16,9 +16,23 @@ from lm_eval_icl_select.storage.store import Store
 
 
 def score(model: Model, spec: ScoreSpec) -> list[StoredScores]:
-    """Measure what the tasks' selectors need and the logs lack, and write a score file for each.
+    """Score the candidate examples of each task, and write its score file.
 
-    Of several processes, only the first gives them.
+    Only what the run logs lack is sent to the model, so an interrupted call resumes. Each new file
+    becomes the one that `lm_eval` uses for its task and model.
+
+    Args:
+        model: The model to load, as a `ModelSpec`, or an lm-eval `LM` that is loaded already.
+        spec: The tasks, sizes and budget.
+
+    Returns:
+        One score file for each task, with its path. Under torchrun, other ranks return `[]`.
+
+    Raises:
+        UsageError: A task or setting is invalid, or the budget is too small to score anything.
+        WindowError: The prompts do not fit the model's context window.
+        ModelError: The model fails to load or to answer.
+        StorageError: A stored file is damaged or in use, or a file cannot be written.
     """
     budget, store = Budget.starting_now(spec.budget), Store(spec.dir)
     if is_main_process():
@@ -31,7 +45,7 @@ def score(model: Model, spec: ScoreSpec) -> list[StoredScores]:
     written = {}
     with workers.as_main_process():
         for path in distinct_runs(jobs):
-            check_not_locked(path)  # A clash should not appear hours into the command.
+            check_not_locked(path)  # Fail now if a log is in use, and not hours later.
         for job, outcome in score_jobs(jobs, save_and_use, budget, workers):
             if isinstance(outcome, IclSelectError):
                 raise outcome

@@ -1,4 +1,4 @@
-"""`icl-select study`."""
+"""`icl-select study`: run one of the papers' experiments, and write its data and figure."""
 
 from __future__ import annotations
 
@@ -25,12 +25,34 @@ _ENDINGS = ("json", "csv", *FIGURE_FORMATS)
 
 @dataclass(frozen=True)
 class Study:
+    """The result of `study` for one template."""
+
     data: StudyFile
+    """The measured points, the statistical comparisons and the settings."""
     files: list[Path]
+    """The JSON, CSV and figure files that were written."""
 
 
 def study(model: Model, spec: StudySpec) -> list[Study]:
-    """One for each template. It resumes, and changes no score file and no leaderboard."""
+    """Run one of the papers' experiments, scoring first if it needs scores that are not stored.
+
+    An interrupted call resumes. It changes no score file and no leaderboard.
+
+    Args:
+        model: The model to load, as a `ModelSpec`, or an lm-eval `LM` that is loaded already.
+        spec: The study's name, tasks, seeds and output path.
+
+    Returns:
+        One result for each template among the tasks.
+
+    Raises:
+        UsageError: The study does not apply to a task or selector, a setting is invalid, or the
+            call is under a launcher such as torchrun.
+        ScoresError: A score file is out of date or was made with other settings.
+        WindowError: The prompts do not fit the model's context window.
+        ModelError: The model fails to load or to answer.
+        StorageError: A stored file is damaged or in use, or a file cannot be written.
+    """
     budget, store = Budget.starting_now(spec.scoring.budget), Store(spec.scoring.dir)
     store.check_writable()
     if spec.output_path:
@@ -50,6 +72,7 @@ def study(model: Model, spec: StudySpec) -> list[Study]:
 
 
 def _save(data: StudyFile, spec: StudySpec, store: Store, is_only_study: bool) -> list[Path]:
+    """Write a study's data files and figures, and return their paths."""
     stored, contents = store.study_path(data), _data_files(data)
     if spec.output_path:
         replace_file(stored, contents[".json"])
@@ -75,12 +98,14 @@ def _save(data: StudyFile, spec: StudySpec, store: Store, is_only_study: bool) -
 
 
 def _output_name(data: StudyFile, file: Path | None, is_only_study: bool) -> str:
+    """Return the files' stem. It names the template unless one study goes to a named file."""
     if file and is_only_study:
         return file.stem
     return f"{file.stem if file else data.name}-{file_name(data.template.removesuffix('+'))}"
 
 
 def _data_files(data: StudyFile) -> dict[str, bytes]:
+    """Return the content of each non-empty data file, by the ending of its name."""
     texts = {
         ".json": data.model_dump_json(indent=1) + "\n",
         ".csv": points_as_csv(data),

@@ -1,4 +1,4 @@
-"""What a comparison is made of: one entry for each task and k, with a job for each seed."""
+"""The plan of a comparison: one entry for each task and k, with a scoring job for each seed."""
 
 from __future__ import annotations
 
@@ -39,26 +39,34 @@ from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
 
 class Failure(NamedTuple):
+    """An error that stopped one task, while the others continued."""
+
     task: str
+    """The name of the task or run."""
     num_fewshot: int | None
+    """The k that failed, or None if it is unknown or the error affects every k."""
     message: str
+    """The cause and the next step."""
 
     @property
     def where(self) -> str:
+        """The task and k, for a message."""
         return self.task if self.num_fewshot is None else f"{self.task} at k={self.num_fewshot}"
 
 
 @dataclass(frozen=True)
 class ComparisonEntry:
+    """One row of the leaderboard: a task and its selector under one setting, at every seed."""
+
     task: FewShotTask
     setting: Setting
     options: Options
     metric: Metric
     evaluator: CachedEvaluator
     jobs: dict[int, ScoringJob]
-    """By evaluation seed. One job serves them all, unless the score seed varies."""
+    """The job for each evaluation seed. They share one, unless the score seed varies."""
     stored: StoredScores | None
-    """The score file to test as it is. With None, the jobs are scored."""
+    """The score file to test. With None, the jobs are scored first."""
 
     @property
     def first_job(self) -> ScoringJob:
@@ -66,14 +74,16 @@ class ComparisonEntry:
 
     @property
     def path(self) -> Path:
+        """The path of the entry's result file."""
         planner = self.first_job.planner
         return planner.store.result_path(planner.model, self.task.name, self.setting)
 
     def result(self) -> Result | None:
+        """Read the entry's result file, or return None if there is none."""
         return read_result(path) if (path := self.path).exists() else None
 
     def reusable(self, scores: Mapping[ScoringJob, ScoreFile]) -> dict[int, Evaluation]:
-        """By seed, the stored evaluations of these scores that need nothing from the model."""
+        """Return, by seed, the stored evaluations of `scores` that need nothing from the model."""
         result = self.result()
         if result is None or self.task.selector.policy:  # No hash covers a policy's code.
             return {}
@@ -88,7 +98,7 @@ class ComparisonEntry:
         }
 
     def prompt(self, seed: int, example_ids: Sequence[str]) -> PromptSpec:
-        """The prompt that shows these examples at this seed."""
+        """Return the prompt that shows these examples at this seed."""
         shots = [self._pools[self.jobs[seed]][id] for id in example_ids]
         if self.options.icl_labels == "random":
             shots = with_random_labels(shots, seed)
@@ -100,7 +110,7 @@ class ComparisonEntry:
         return {job: job.lookup.rows(self.stored) if self.stored else job.pool for job in jobs}
 
     def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
-        """`seeds`, grouped where they give the same prompt."""
+        """Group together the seeds that give the same prompt."""
         selector = self.task.selector
         is_fixed = (
             (self.setting.num_fewshot == 1 or not self.options.shuffles(selector.keeps_order))
@@ -115,18 +125,21 @@ class ComparisonEntry:
 
 
 class ComparisonPlan(NamedTuple):
+    """The entries of a comparison, and the tasks that could not be planned."""
+
     entries: list[ComparisonEntry]
     failures: list[Failure]
     loaded: LoadedModel
 
     @property
     def jobs(self) -> list[ScoringJob]:
-        """Those that need scoring."""
+        """The jobs that need scoring."""
         entries = (entry for entry in self.entries if entry.stored is None)
         return list(dict.fromkeys(job for entry in entries for job in entry.jobs.values()))
 
 
 def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> ComparisonPlan:
+    """Load the tasks and the model, and plan an entry for each selector and k, and for `random`."""
     scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
     if options.icl_dir or options.icl_scores:
         raise UsageError(
@@ -176,6 +189,7 @@ def _entry(
     options: Options,
     compared: ComparedSelector,
 ) -> ComparisonEntry:
+    """Plan one entry: its scoring jobs, its test rows and the setting that identifies its result."""
     scoring = compared.scoring
     score_seeds = {
         seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
@@ -216,7 +230,7 @@ def _entry(
 
 
 def _in_separate_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
-    """Name the sizes of entries that would otherwise compete for one table."""
+    """Drop duplicate entries, and name the sizes of those that cannot share their table."""
     distinct = {(entry.task.name, entry.setting.hash): entry for entry in entries}.values()
     tables = defaultdict(set)
     for entry in distinct:
@@ -237,9 +251,10 @@ def _with_sizes(entry: ComparisonEntry) -> ComparisonEntry:
 
 
 def _content(rows: Iterable[Row]) -> str:
+    """Hash the rows' inputs and labels."""
     return digest([(row.key, row.example.label) for row in rows])
 
 
 def _whole_content(rows: Iterable[Row]) -> str:
-    """A task's own metrics may read any column."""
+    """Hash every column of the rows, since a task's own metric may read any of them."""
     return digest([{**row, LOCATION_COLUMN: None} for row in rows])

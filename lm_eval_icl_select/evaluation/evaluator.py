@@ -35,6 +35,7 @@ class PromptSpec(NamedTuple):
     """A prompt to evaluate."""
 
     shots: Sequence[Row]
+    """The examples, in order."""
     calibrated: bool = False
     seed: int | None = None
     """The few-shot seed. Only a task that samples its answers depends on it."""
@@ -43,11 +44,11 @@ class PromptSpec(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """What the log holds for one prompt."""
+    """The model's answers to one prompt, as the run log holds them."""
 
     raw: Measurement
     bias: Measurement | None
-    """For a calibrated prompt. Its values are each row's log bias."""
+    """Each row's log bias if the prompt is calibrated, and otherwise None."""
 
     @property
     def final(self) -> Measurement:
@@ -65,7 +66,7 @@ _LoggedParts = tuple[Measurement | None, Measurement | None]
 
 @dataclass(eq=False)
 class CachedEvaluator:
-    """Evaluates prompts on `rows`, asking the model only for what the run log lacks."""
+    """An evaluator of prompts on `rows`, which sends the model only what the run log lacks."""
 
     name: str
     planner: RunPlanner
@@ -73,9 +74,10 @@ class CachedEvaluator:
     _numbers: dict[str | None, int] = field(default_factory=dict)
     """Each logged prompt's measurement number, by the prompt's key."""
     _indexed: int = 0
+    """The number of log entries that `_numbers` covers."""
 
     def answers(self, prompts: Sequence[PromptSpec]) -> Iterator[Measurement]:
-        """The answers to each prompt. New ones are stored as soon as they are measured."""
+        """Yield the answers to each prompt. New ones are stored as soon as they are measured."""
         with extend_log(self.path, self._header, wait=True) as log:
             for prompt in tqdm(prompts, desc=self.name, unit="evaluation"):
                 answers = self._complete(prompt, self._read(log, prompt))
@@ -83,12 +85,12 @@ class CachedEvaluator:
                 yield answers.final
 
     def logged(self, prompt: PromptSpec) -> Answers | None:
-        """The answers if the log holds them all. This neither asks the model nor writes."""
+        """Return the answers if the log holds them all. This neither calls the model nor writes."""
         raw, bias = self._peek(prompt)
         return Answers(raw, bias) if raw and (bias or not prompt.calibrated) else None
 
     def measure(self, prompt: PromptSpec) -> Answers:
-        """The answers, without storing them. Any worker may call this."""
+        """Return the answers, measuring any that are missing. It stores nothing, so workers may."""
         return self._complete(prompt, self._peek(prompt))
 
     def store(self, answers: Answers) -> None:
@@ -97,7 +99,7 @@ class CachedEvaluator:
             self._append(log, answers)
 
     def remaining_costs(self, prompts: Sequence[PromptSpec]) -> Iterator[Cost]:
-        """One cost for each k. Calibration adds three queries to a prompt, and is not counted."""
+        """Yield one cost for each k. The three extra queries of calibration are not counted."""
         with read_log(self.path) as log:
             self._update_index(log)
         by_k: dict[int, dict[str, Sequence[Row]]] = defaultdict(dict)
@@ -130,12 +132,14 @@ class CachedEvaluator:
         return RunHeader(kind="prompts", settings=settings, pool=[], queries=queries)
 
     def _key(self, prompt: PromptSpec) -> str:
+        """Return the hash that identifies a prompt in the log."""
         task = self.planner.builder.task
         shown: list[object] = [task.as_shown(row) for row in prompt.shots]
         shown += [[task.as_shown(row) for row in shots] for shots in prompt.shots_by_query]
         return digest([shown, prompt.seed] if samples_answers(task) else shown)
 
     def _peek(self, prompt: PromptSpec) -> _LoggedParts:
+        """Read a prompt's logged parts without locking the log for writing."""
         if is_main_process():  # Other processes never touch --dir.
             with suppress(StorageError), read_log(self.path) as log:  # `store` repairs a log.
                 if log:
@@ -143,7 +147,7 @@ class CachedEvaluator:
         return None, None
 
     def _read(self, log: RunLog, prompt: PromptSpec) -> _LoggedParts:
-        """The prompt's raw answers and bias, or None for each that the log lacks."""
+        """Return a prompt's logged parts."""
         self._update_index(log)
 
         def logged(key: str) -> Measurement | None:

@@ -1,4 +1,4 @@
-"""Run the evaluations that a comparison lacks, and save each as it ends."""
+"""Running the evaluations that a comparison lacks, and saving each as it ends."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class _Outcome(NamedTuple):
 
 
 class _ResultWriter:
-    """Keeps the result file of one comparison entry up to date."""
+    """The writer of one comparison entry's result file. `missing` lists the seeds to evaluate."""
 
     def __init__(self, entry: ComparisonEntry, scored: Mapping[ScoringJob, StoredScores]) -> None:
         self.entry = entry
@@ -47,12 +47,12 @@ class _ResultWriter:
         return _key(self.entry), (seed, self._scores[seed])
 
     def add(self, seeds: Sequence[int], outcome: _Outcome) -> None:
-        """Take the outcome of `seeds`, which all give the same prompt."""
+        """Record the outcome of `seeds`, which all give the same prompt."""
         self.entry.evaluator.store(outcome.answers)
         self._evaluations |= dict.fromkeys(seeds, self._evaluation(seeds[0], outcome))
 
     def save(self) -> Result:
-        """Merge with what the file holds now, since another command may be adding seeds."""
+        """Write the result, merged with the file's content, since another command may add seeds."""
         entry, path = self.entry, self.entry.path
         with locked(path, wait=True):
             stored, kept = entry.result(), []
@@ -83,7 +83,7 @@ class _ResultWriter:
         return result
 
     def _refreshed(self, seed: int, stored: Evaluation) -> Evaluation:
-        """A stored evaluation, brought up to date without asking the model."""
+        """Bring a stored evaluation up to date, without calling the model."""
         entry, job = self.entry, self.entry.jobs[seed]
         prompt, shortened = entry.prompt(seed, stored.example_ids), stored.shortened_prompts
         if shortened is None:
@@ -96,6 +96,7 @@ class _ResultWriter:
         return stored.model_copy(update={"prompt": prefix, "shortened_prompts": shortened})
 
     def _evaluation(self, seed: int, outcome: _Outcome) -> Evaluation:
+        """Compute the metric of an outcome, and return it in its stored form."""
         entry, job, scores = self.entry, self.entry.jobs[seed], self._scores[seed].scores
         answers, shots = outcome.answers.final, entry.prompt(seed, outcome.example_ids).shots
         with job.loaded.errors("Cannot compute the metric"):
@@ -115,6 +116,7 @@ class _ResultWriter:
 
 
 def evaluating_functions(entries: Sequence[ComparisonEntry]) -> dict[Hashable, Callable[..., Any]]:
+    """Return the function that evaluates a seed of each entry, for `WorkerPool`."""
     return {_key(entry): partial(_evaluate_seed, entry) for entry in entries}
 
 
@@ -123,7 +125,7 @@ def evaluate_entries(
     scored: Mapping[ScoringJob, StoredScores],
     workers: WorkerPool,
 ) -> Iterator[tuple[ComparisonEntry, Result | IclSelectError]]:
-    """Each entry as soon as all its seeds are evaluated, or one has failed."""
+    """Yield each entry with its result or error, once all its seeds are evaluated or one fails."""
     writers, failed = [], set[_ResultWriter]()
     for entry in entries:
         try:
@@ -161,6 +163,7 @@ def evaluate_entries(
 
 
 def _finished(result: Result) -> Result:
+    """Return `result`, after warning of any prompts that lost examples."""
     evaluations = [result.evaluations[seed] for seed in result.seeds]
     if shortened := sum(evaluation.shortened_prompts or 0 for evaluation in evaluations):
         total = len(evaluations) * result.setting.test_rows

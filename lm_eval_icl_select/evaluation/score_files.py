@@ -1,4 +1,4 @@
-"""Which prompts a comparison tests: those in use, or else new ones, and `random` beside each."""
+"""Choosing the score files that a comparison tests, and the flags for any that it must make."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class ComparedSelector(NamedTuple):
     selector: str
     scoring: ScoreSpec
     stored: StoredScores | None = None
-    """The file to test as it is. With None, the selector is scored."""
+    """The score file to test. With None, the selector is scored first."""
 
 
 def compared_selectors(
     tasks: Sequence[FewShotTask], loaded: LoadedModel, spec: ScoreSpec
 ) -> list[ComparedSelector]:
-    """`tasks` are of one template.
+    """Return the selectors to compare on one template, with a `random` baseline for their rows.
 
     A selector with no score file takes the sizes of one that has, so that they share a table.
     """
@@ -66,7 +66,7 @@ def _rows_and_metric(scoring: ScoreSpec) -> object:
 
 
 def _stored_file(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> StoredScores | None:
-    """The file in use that agrees with the flags, or else one for other model settings."""
+    """Return the file in use that matches the flags, or else one for other model settings."""
     if not Store(spec.dir).score_files(task.name, loaded.named, True):
         return None  # Without recognising the model, which may cost requests.
     lookup, k = lookup_by_flags(loaded, task, spec, spec.num_fewshot), spec.num_fewshot
@@ -75,7 +75,7 @@ def _stored_file(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> Sto
 
 
 def _with_stored_sizes(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoreSpec:
-    """For a new run, such as by another metric: the k, pool and dev of the file in use."""
+    """Return `spec` with the k, pool and dev of the file in use, even one of another metric."""
     any_run = replace(spec, metric=None, search_seed=None, warm_start=None)
     file = _stored_file(task, loaded, any_run)
     if file is None:
@@ -85,13 +85,14 @@ def _with_stored_sizes(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) 
 
 
 def _can_be_tested(task: FewShotTask, loaded: LoadedModel, file: StoredScores) -> bool:
+    """Whether the file is usable, and matches the model's settings and the task's current data."""
     if not file.scores.is_usable or mismatch(loaded.builder(task), file.scores):
         return False
     return loaded.lookup(task).is_current(file)
 
 
 def _closest(task: FewShotTask, stored_scores: Sequence[ScoreFile]) -> ScoreFile | None:
-    """Rather one of a selector that shares this one's runs."""
+    """Return the scores to take flags from, preferring a selector that shares the task's runs."""
     needs = set(task.selector.needs)
     sharing = (scores for scores in stored_scores if needs & set(SELECTORS[scores.selector].needs))
     return next(sharing, next(iter(stored_scores), None))

@@ -1,4 +1,4 @@
-"""What an evaluation is measured on and by, and its name among the others."""
+"""The test rows, the metric and the variant name of an evaluation."""
 
 from __future__ import annotations
 
@@ -14,18 +14,25 @@ from lm_eval_icl_select.scoring.plan import ScoringJob
 
 
 def evaluated_rows(task: FewShotTask, limit: float | None) -> Sequence[Row]:
+    """Return the test rows that `--limit` keeps."""
     return task.splits.test[: rows_after_limit(limit, len(task.test_docs))]
 
 
 def evaluation_metric(
     task: FewShotTask, scored_by: str | None, rows: Sequence[Row], calibrated: bool = False
 ) -> Metric:
+    """Return the metric to report on the test rows.
+
+    It is accuracy for calibrated answers. Otherwise it is the metric of scoring, or the task's
+    default if that was `probability`.
+    """
     if calibrated:
         return Metric([row.example for row in rows])
     return task.metric(None if scored_by == Probability.name else scored_by, rows)
 
 
 def describe_variant(job: ScoringJob, options: Options) -> str:
+    """Return the non-default settings in words, such as "chat, calibrate". The text is hashed."""
     format, task, words = job.loaded.format, job.task, []
     if job.spec.metric and task.metric(job.spec.metric, []).name != task.metric(None, []).name:
         words.append(f"scored by {job.spec.metric}")

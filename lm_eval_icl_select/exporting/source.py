@@ -1,4 +1,4 @@
-"""Which score file an export uses, and which model it was made for."""
+"""Finding the score file that an export uses, and the model that it was made for."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -> FewShotTask:
-    """The task with its group's overrides, if it was scored only with those."""
+    """Return the task with its group's overrides if it was scored only with those, or else as it
+    is.
+    """
     provenances = [file.scores.made for file in _files_of(task)]
     if task.requested_as != task.name or not provenances:
         return task
@@ -43,7 +45,7 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
 
 
 def export_lookup(task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec) -> ScoreLookup:
-    """With no model, it is for the model and settings that the task was scored with."""
+    """Return the task's score lookup. With no model, it uses the one that was scored."""
     require_fixed_shots(task, "an export")
     options, k = task.options, check_options(task, task.options, spec.num_fewshot)
     if options.icl_calibrate:
@@ -74,13 +76,14 @@ def export_lookup(task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec
 
 
 def _files_of(task: FewShotTask) -> list[StoredScores]:
+    """Return the task's score files for all models, or only the one that `icl_scores` names."""
     if task.options.icl_scores:
         return [read_scores(Path(task.options.icl_scores).expanduser())]
     return Store(task.options.icl_dir).score_files(task.name, None)
 
 
 def _has_chat_flags(format: PromptFormat, spec: ScoreSpec) -> bool:
-    """Whether the format has each chat flag that is given."""
+    """Whether `format` agrees with each chat flag that `spec` sets."""
     has_same_turns = format.fewshot_as_multiturn == spec.fewshot_as_multiturn
     has_chat = (bool(format.chat_template) and has_same_turns) or not spec.apply_chat_template
     return has_chat and (spec.system_instruction or None) in (None, format.system_instruction)
@@ -89,7 +92,7 @@ def _has_chat_flags(format: PromptFormat, spec: ScoreSpec) -> bool:
 def model_to_evaluate(
     named: Model | None, lookups: Sequence[ScoreLookup], selections: Sequence[Selection]
 ) -> ModelSpec | None:
-    """The model that was named, or else the one that was scored, as it was loaded then."""
+    """Return the model that was named, or else the scored one with its settings at that time."""
     if isinstance(named, ModelSpec):
         return _for_plain_lm_eval(with_defaults(named))
     for lookup, selection in zip(lookups, selections, strict=True):
@@ -109,7 +112,7 @@ def model_to_evaluate(
 
 
 def _with_settings(model: ModelSpec, settings: ModelSettings | None) -> ModelSpec:
-    """The flags on record are the last command's, which may have had other settings."""
+    """Restore the score file's generation settings, since the stored flags may be a later run's."""
     if settings is None:
         return model
     arguments = dict(model.model_args)
@@ -123,7 +126,10 @@ def _with_settings(model: ModelSpec, settings: ModelSettings | None) -> ModelSpe
 
 
 def _for_plain_lm_eval(model: ModelSpec) -> ModelSpec:
-    """`lm_eval` has no `hf-shared`, and fails on a device or batch size among the arguments."""
+    """Convert a spec for plain `lm_eval`.
+
+    It has no `hf-shared`, and fails on a device or batch size in `--model_args`.
+    """
     arguments = dict(model.model_args)
     device = arguments.pop("device", model.device)
     batch_size = arguments.pop("batch_size", model.batch_size)

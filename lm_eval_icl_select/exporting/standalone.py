@@ -1,4 +1,4 @@
-"""A task with its picked examples, as files that lm-eval reads without this package.
+"""Writing a task and its selected examples as files that lm-eval reads without this package.
 
 This file uses a private module of lm-eval. tests/harness/test_lm_eval_contract.py pins it.
 """
@@ -52,11 +52,12 @@ def load(**metadata):
 
 
 def exported_name(name: str) -> str:
+    """Return the name of the exported task or group, such as `piqa_search_export`."""
     return re.sub(r"[^\w-]+", "_", name) + "_export"
 
 
 def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[str, bytes]:
-    """By path in the export. They have been loaded, and seen to give the task's prompts."""
+    """Return the standalone task's files by relative path, after checking that its prompts match."""
     source = Path(task.given_config["metadata"].get("config_source", ""))
     written = load_yaml(source, resolve_func=False) if source.is_file() else {}
     name = exported_name(task.name)
@@ -87,6 +88,7 @@ def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[st
 
 
 def group_file(group: Any, comment: str) -> dict[str, bytes]:
+    """Return the files of an exported lm-eval group, by relative path."""
     config: dict[str, Any] = {
         "group": (name := exported_name(group.name)),
         "task": [exported_name(child) for child in group.child_names],
@@ -101,6 +103,10 @@ def group_file(group: Any, comment: str) -> dict[str, bytes]:
 def _config(
     task: FewShotTask, shots: Sequence[Row], written: Mapping[str, Any], writes_rows: bool
 ) -> dict[str, Any]:
+    """Return the exported task's config.
+
+    `written` is the source YAML, with functions unresolved.
+    """
     name, task_config = exported_name(task.name), task.given_config
     left_out = {"task", "task_alias", "metadata", "num_fewshot", "fewshot_split", "fewshot_config"}
     config = {"task": name, **{key: task_config[key] for key in task_config if key not in left_out}}
@@ -121,6 +127,7 @@ def _config(
 
 
 def _row_files(task: FewShotTask) -> dict[str, bytes]:
+    """Return a JSON Lines file of the test rows, and a module that loads it."""
     name = exported_name(task.name)
     rows = (
         json.dumps(_without_location(row), ensure_ascii=False, default=str)
@@ -133,6 +140,7 @@ def _row_files(task: FewShotTask) -> dict[str, bytes]:
 
 
 def _code_files(code: CodeCopy) -> dict[str, bytes]:
+    """Return the copied code, and warn of each file that was withheld."""
     for path in code.withheld:
         logger.warning(
             f"{path} may hold a secret, so it is not copied. If the metric needs it, copy it to "
@@ -142,6 +150,7 @@ def _code_files(code: CodeCopy) -> dict[str, bytes]:
 
 
 def _examples(task: FewShotTask, shots: Sequence[Row]) -> dict[str, Any]:
+    """Return the `fewshot_config` that shows exactly `shots`, in order."""
     templates = {key: getattr(task.fewshot_config, key) for key in _FEW_SHOT_KEYS}
     overrides = {
         key: value for key, value in templates.items() if value != getattr(task.config, key)
@@ -161,7 +170,7 @@ def _without_location(row: Row) -> dict[str, Any]:
 
 
 def _own_metadata(written: Mapping[str, Any]) -> dict[str, Any]:
-    """As in the YAML. The loaded task's also holds `model_args`, and so any API key."""
+    """Return the YAML's metadata. The loaded task's also holds `model_args`, and so any API key."""
     metadata = written["metadata"] if isinstance(written.get("metadata"), dict) else {}
     return {key: value for key, value in metadata.items() if not str(key).startswith("icl_")}
 
@@ -188,7 +197,10 @@ def _difference(
     code: CodeCopy,
     writes_rows: bool,
 ) -> str | None:
-    """How the exported task differs from ours, if it does. Adds to `code` the files it opens."""
+    """Load the export, and return how it differs from the task, or None if it does not.
+
+    The data files that the export opens are added to `code`.
+    """
     arguments = {} if writes_rows else task.config.dataset_kwargs or {}
     secrets = {key: arguments[key] for key in _SECRETS if key in arguments}
     with tempfile.TemporaryDirectory() as folder:

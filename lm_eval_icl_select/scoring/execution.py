@@ -1,4 +1,4 @@
-"""Fill the run logs that jobs need, within one budget."""
+"""Carrying out the runs of scoring jobs within one budget."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Saved = TypeVar("Saved")
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C. A search that was under way has left its best prompt so far in `written`."""
+    """Ctrl-C during scoring. `written` holds the saved best prompt of any search under way."""
 
     def __init__(self, written: list[Any]) -> None:
         super().__init__()
@@ -34,9 +34,12 @@ def score_jobs(
     workers: WorkerPool,
     is_comparison: bool = False,
 ) -> Iterator[tuple[ScoringJob, Saved | IclSelectError]]:
-    """Each job as soon as its runs are done, or one of them has failed.
+    """Carry out the jobs' runs, and yield each job as soon as its runs are done or one fails.
 
-    A comparison waits for a log that another command is writing. After Ctrl-C it keeps no score
+    A job comes with its error, or with the result of calling `save` on its scores. A run that
+    several jobs need is made once. Each run gets an equal share of the remaining budget.
+
+    A comparison waits for a log that another command is writing. After Ctrl-C it saves no score
     file, because the next comparison would test that file and not resume.
     """
     record_model(jobs)
@@ -79,7 +82,7 @@ def score_jobs(
 
 
 def record_model(jobs: Sequence[ScoringJob]) -> None:
-    """For each template, store how the model was named, and the answers that identify it."""
+    """For each template, store the model's flags and the answers that identify the model."""
     for template, job in {job.task.template.name: job for job in jobs}.items():
         job.loaded.store_reference(template)
         path = job.planner.store.flags_path(job.loaded.identity, template)

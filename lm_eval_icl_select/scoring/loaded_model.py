@@ -1,4 +1,4 @@
-"""The model that a command works on."""
+"""`LoadedModel`: the model that a command works on, with its identity and prompt format."""
 
 from __future__ import annotations
 
@@ -42,16 +42,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class LoadedModel:
-    """The loaded model, and how it is prompted."""
+    """A loaded model, with its identity and the way it is prompted."""
 
     lm: LM
     named: ModelIdentity
-    """As far as its name and its weight files tell."""
+    """The identity from the model's name and weight files alone, which needs no request."""
     format: PromptFormat
     spec: ModelSpec
-    """As given. For a model that came loaded, as far as it can be read from the model."""
+    """The flags that load the model. For an `LM` object, they are inferred from it."""
     model_args: Mapping[str, Any] | None
-    """None for a model that came loaded."""
+    """The user's `--model_args`. None if an `LM` object was passed."""
     scoring: ScoreSpec
     tasks: Sequence[FewShotTask]
     may_send_requests: bool
@@ -61,6 +61,7 @@ class LoadedModel:
     def load(
         cls, model: Model, spec: ScoreSpec, tasks: Sequence[FewShotTask], dry_run: bool = False
     ) -> LoadedModel:
+        """Load `model` if it is a spec, and check that it supports the budget and the chat flags."""
         model_spec = model if isinstance(model, ModelSpec) else None
         if model_spec:
             if process_count() > 1:
@@ -96,21 +97,30 @@ class LoadedModel:
 
     @cached_property
     def identity(self) -> ModelIdentity:
-        """Found on first use, since that may ask the model, and a mistake should cost nothing."""
+        """The identity that the model's files are stored under.
+
+        It is found on first use, because a server is recognised by sending it requests, and a usage
+        error should be raised before any is sent.
+        """
         if isinstance(self._recognised, IclSelectError):
             raise self._recognised
         return self._recognised
 
     def builder(self, task: FewShotTask) -> PromptBuilder:
+        """Return a prompt builder for `task` and this model."""
         return PromptBuilder(task, self.lm, self.format, self.model_args)
 
     def lookup(self, task: FewShotTask, k: int | None = None) -> ScoreLookup:
-        """As `lm_eval` would look for the task's score file, with no add-ons."""
+        """Return the score lookup that `lm_eval` would do for `task` with default options."""
         options = Options.from_metadata({"icl_dir": self.scoring.dir, **self.scoring.task_metadata})
         return ScoreLookup(self.builder(task), self.identity, options, k)
 
     def store_reference(self, template: str) -> None:
-        """Before anything else is stored for `template`, so that it can be told whose that is."""
+        """Store the answers that identify a model whose weights cannot be read, such as a server.
+
+        Call this before storing anything else for `template`, so that later commands can tell which
+        model those files belong to.
+        """
         if not hides_weights(self.lm, self.named):
             return
         store = Store(self.scoring.dir)
@@ -122,6 +132,7 @@ class LoadedModel:
             replace_file(path, (reference.model_dump_json(indent=1) + "\n").encode())
 
     def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
+        """Return a context that converts a backend's exception to a `ModelError`, hiding secrets."""
         resume = "What was measured is kept: the same command resumes."
         arguments = {**connection_arguments(self.lm), **self.spec.model_args}
         return as_model_error(what, resume, arguments)
@@ -133,7 +144,7 @@ class LoadedModel:
 
     @cached_property
     def _recognised(self) -> ModelIdentity | IclSelectError:
-        """An error is kept too, so that each task does not wait for a dead server again."""
+        """The identity, or the error in finding it, cached so that a dead server is tried once."""
         if not hides_weights(self.lm, self.named):
             return self.named
         try:
@@ -146,7 +157,7 @@ class LoadedModel:
 
 
 def _load_without_requests(spec: ModelSpec) -> LM:
-    """`local-completions` asks the server for its tokenizer, unless it is told to use another."""
+    """Load a model for a dry run, replacing a server's tokenizer with a local one or with none."""
     default = "auto" if spec.model == "local-completions" else None
     if spec.model_args.get("tokenizer_backend", default) not in ("auto", "remote"):
         return load_model(spec)

@@ -1,4 +1,7 @@
-"""Plan every task before any is measured, so that a mistake costs no model time."""
+"""`ScoringJob`, and the planning of one for each task.
+
+Every task is planned before any is measured, so that a mistake costs no model time.
+"""
 
 from __future__ import annotations
 
@@ -41,13 +44,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class ScoringJob:
-    """One task at one k and score seed, and the runs that its selector needs."""
+    """The scoring of one task at one k and score seed."""
 
     loaded: LoadedModel
     spec: ScoreSpec
     planner: RunPlanner
     k: int
     runs: dict[Need, Run]
+    """The run for each kind of evidence that the task's selector needs."""
 
     @property
     def task(self) -> FewShotTask:
@@ -55,16 +59,17 @@ class ScoringJob:
 
     @property
     def metric(self) -> Metric | None:
-        """None for a selector that ranks by no metric."""
+        """The metric that the selector ranks by, or None if it uses none."""
         return next((run.metric for run in self.runs.values() if run.metric), None)
 
     @property
     def logs(self) -> dict[Path, Run]:
+        """The job's runs, by the path of their logs."""
         return {self.planner.log_path(run.header): run for run in self.runs.values()}
 
     @property
     def is_logged(self) -> bool:
-        """Whether its scores need nothing more from the model."""
+        """Whether the logs are complete, so that the scores need nothing more from the model."""
         for path, run in self.logs.items():
             with read_log(path) as log:
                 if log is None or log.damaged() or not run.read(log).complete:
@@ -73,19 +78,22 @@ class ScoringJob:
 
     @property
     def pool(self) -> dict[str, Row]:
+        """The candidate examples, by id."""
         return {row.example.id: row for row in self.planner.rows.pool}
 
     @property
     def lookup(self) -> ScoreLookup:
-        """With no add-ons."""
+        """The score lookup that `lm_eval` would do for this task with default options."""
         return self.loaded.lookup(self.task)
 
     def prompt_prefix(self, shots: Sequence[Row]) -> str | None:
+        """Return the text that comes before the question, or None if it varies by question."""
         with self.loaded.errors("Cannot build the prompts"):
             return prompt_prefix(self.task, shots, self.loaded.format, self.loaded.lm)
 
 
 def plan_jobs(model: Model, spec: ScoreSpec, dry_run: bool = False) -> list[ScoringJob]:
+    """Load the tasks and the model, and plan one job for each task."""
     tasks = load_tasks(spec)
     loaded = LoadedModel.load(model, spec, tasks, dry_run)
     return [plan_job(task, loaded, spec) for task in show_planning(tasks)]
@@ -97,6 +105,7 @@ def show_planning(tasks: Collection[T]) -> Iterable[T]:
 
 
 def plan_job(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoringJob:
+    """Draw the task's pool and dev set, settle k, and plan the runs that its selector needs."""
     with loaded.errors("Cannot build the prompts"):
         _check_task(task, spec)
         builder = loaded.builder(task)
@@ -113,16 +122,22 @@ def plan_job(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> Scoring
 
 
 def requested_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:
+    """Return the requested pool and dev sizes. Fewer rows are drawn if too few are usable."""
     return Sizes(spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev)
 
 
 def measuring_functions(jobs: Sequence[ScoringJob]) -> dict[Hashable, Callable[..., Any]]:
+    """Return the function that measures a step of each fixed run, by run id, for `WorkerPool`."""
     runs = (run for job in jobs for run in job.runs.values())
     return {run.header.id: run.runner.measure for run in runs if isinstance(run, FixedRun)}
 
 
 def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
-    """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
+    """Return the longest run that the jobs need of each log, in the order to carry them out.
+
+    Smaller runs come first, so that their unused budget goes to the larger ones. A run that reads
+    another's log comes last.
+    """
     logs = [pair for job in jobs for pair in job.logs.items()]
     longest = dict(sorted(logs, key=lambda pair: pair[1].prompts))
     in_order = sorted(longest.items(), key=lambda pair: (pair[1].needs_other_run, pair[1].prompts))
@@ -130,6 +145,7 @@ def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
 
 
 def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
+    """Raise if the task cannot be scored with its selector and these flags."""
     if task.is_unsafe and not spec.confirm_run_unsafe_code:
         raise UsageError(
             f"{task.name} is marked as unsafe: its metric runs answers as code. As with "
@@ -148,6 +164,7 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
 
 
 def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
+    """Draw the pool and the dev set, and warn if they are smaller than requested."""
     task = builder.task
     title, selector = task.template.title, task.selector
     pool, dev = requested_sizes(task, spec)

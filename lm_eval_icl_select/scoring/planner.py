@@ -1,4 +1,7 @@
-"""For each thing that a selector may need: which steps measure it, and what identifies the run."""
+"""`RunPlanner`, which turns each need of a selector into a `Run`.
+
+A run's header holds everything that could change the model's answers, and is hashed into its id.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ _PASSES_SAMPLED = 10
 
 @dataclass(frozen=True)
 class RunRequest:
-    """What the user asked for. With no `subsets`, a run has its default length."""
+    """The user's settings for a run. With no `subsets`, the run has its default length."""
 
     k: int
     subsets: int | None
@@ -52,6 +55,8 @@ class RunRequest:
 
 @dataclass(frozen=True)
 class RunPlanner:
+    """The planner of runs for one task, model, pool and dev set."""
+
     builder: PromptBuilder
     model: ModelIdentity
     rows: DrawnRows
@@ -60,6 +65,7 @@ class RunPlanner:
     store: Store
 
     def plan(self, need: Need, request: RunRequest) -> Run:
+        """Return the run that measures `need`."""
         pool = self.rows.pool
         match need:
             case "subsets":
@@ -83,7 +89,7 @@ class RunPlanner:
         return self.store.log_path(self.model, self.builder.task.template.name, header)
 
     def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """All that decides the model's answers about `rows`, other than the rows."""
+        """Return everything but the rows themselves that affects the model's answers to `rows`."""
         config = self.builder.task.config
         # Only the pool is sure to suit the few-shot templates.
         shots = self.rows.pool if self.builder.task.is_plus else None
@@ -111,6 +117,7 @@ class RunPlanner:
         }
 
     def _search(self, request: RunRequest) -> Run:
+        """Plan a search. Its default length is a fraction of the cost of a subsets run."""
         task, subsets = self.builder.task, self._subsets(request.k, None)
         pool_queries = self.rows.pool if task.splits.pool_can_be_queries else ()
         queries = search_queries(pool_queries, self.rows.dev)
@@ -139,7 +146,7 @@ class RunPlanner:
         )
 
     def _is_same_search(self, header: RunHeader, helpers: str | None) -> bool:
-        """Whether that log exists, had no warm start, and was not guided by other code."""
+        """Whether this log exists, had no warm start, and was not made with other metric code."""
         if not is_main_process():
             return False
         with read_log(self.log_path(header)) as log, suppress(DamagedMeasurementError):
@@ -150,6 +157,7 @@ class RunPlanner:
         return all(provenance.helpers in (None, helpers) for provenance in provenances)
 
     def _subsets(self, k: int, wanted: int | None) -> FixedRun:
+        """Plan a run that measures random k-subsets of the pool on the whole dev set."""
         pool, dev = self.rows.pool, self.rows.dev
         examples, queries = [row.example for row in pool], [row.example for row in dev]
         subsets = SubsetSampler(examples, k, self.score_seed)
@@ -176,6 +184,7 @@ class RunPlanner:
     def _in_batches(
         self, kind: RunKind, settings: dict[str, Any], runner: PromptScorer | Embedder
     ) -> FixedRun:
+        """Plan a run that measures each of the runner's queries once, with no examples."""
         queries = [row.example for row in runner.queries]
         if kind != "perplexity":
             queries = [replace(query, label=None) for query in queries]
@@ -190,12 +199,14 @@ class RunPlanner:
 
 
 def _if_set(**settings: object) -> dict[str, object]:
-    """A setting that does not apply is left out, so that it leaves a run's id as it was."""
+    """Drop the settings that are None, so that one that does not apply changes no run's id."""
     return {name: value for name, value in settings.items() if value is not None}
 
 
 @dataclass(frozen=True)
 class _OnAllQueries:
+    """A re-iterable sequence of steps: each subset, on every query."""
+
     subsets: SubsetSampler
     query_count: int
 

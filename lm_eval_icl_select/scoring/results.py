@@ -1,4 +1,4 @@
-"""Turn a job's run logs into its score file."""
+"""Computing a job's score file from its run logs."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ _LONGEST_ROWS_CHECKED = 100
 def scores_from_logs(
     job: ScoringJob, token_budgets: Mapping[Path, float] | None = None
 ) -> ScoreFile:
-    """`token_budgets` says, for a log's path, how much of that log to read."""
+    """Pass the logged measurements to the job's selector, and return the score file, unsaved.
+
+    `token_budgets` limits how many tokens of each log are read, by the log's path.
+    """
     name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
     score = SELECTORS[name].score
     snapshots, recorded = {}, {}
@@ -70,13 +73,16 @@ def scores_from_logs(
 
 
 def placeholder_scores(job: ScoringJob, seed: object) -> ScoreFile:
-    """Made-up scores, to check and price a study before the real ones exist."""
+    """Return random scores, so that a study can be checked and priced before any scoring."""
     random = Random(repr(seed))
     return _score_file(job, Scoring([Estimate(random.random()) for _ in job.planner.rows.pool]), {})
 
 
 def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
-    """What `lm_eval` shows at its default seed. None if too few examples have a score."""
+    """Return the examples that `lm_eval` shows at its default seed, or None if there are none.
+
+    There are none for a per-query selector, or if too few examples have a score.
+    """
     if job.task.selector.policy or scores.made.scored < job.k:
         return None
     if len(scores.ordered_set or range(job.k)) != job.k:
@@ -85,7 +91,10 @@ def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
 
 
 def _fits_test(job: ScoringJob, shots: Sequence[Row] | None) -> bool | None:
-    """Recorded so that an export can tell without loading the model."""
+    """Whether the longest test prompts fit the context window, or None if that is unknown.
+
+    It is stored so that an export can tell without loading the model.
+    """
     builder = job.planner.builder
     if not shots or builder.backend.token_limit is None:
         return None
@@ -100,6 +109,7 @@ def _fits_test(job: ScoringJob, shots: Sequence[Row] | None) -> bool | None:
 
 
 def _subset_metrics(job: ScoringJob, recorded: Mapping[Need, Recorded]) -> list[float] | None:
+    """Return each subset's dev metric, for a task whose metric the report cannot recompute."""
     run = recorded.get("subsets")
     if run is None or not job.task.is_plus:
         return None
@@ -150,6 +160,7 @@ def _score_file(
 def _provenance(
     job: ScoringJob, snapshots: Mapping[Need, RunSnapshot], examples: list[ScoredExample]
 ) -> Provenance:
+    """Return the record of how the scores were made."""
     default_k, rows = job.task.template.num_fewshot, job.planner.rows
     progress = {need: snapshot.progress for need, snapshot in snapshots.items()}
     subsets = progress["subsets"].steps if "subsets" in progress else None
@@ -197,6 +208,6 @@ def _provenance(
 
 
 def _metric_name(job: ScoringJob) -> str | None:
-    """None if accuracy is both the metric and the task's default."""
+    """Return the metric's name, or None if accuracy is both the metric and the task's default."""
     names = {job.metric.name, job.task.metric(None, []).name} if job.metric else {"acc"}
     return job.metric.name if job.metric and names != {"acc"} else None

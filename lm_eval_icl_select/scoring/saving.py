@@ -1,4 +1,4 @@
-"""Save a job's scores, and say so if that changes the prompt that `lm_eval` uses."""
+"""Saving a job's score file, and warning when that changes the prompt that `lm_eval` uses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
 
 def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
-    """For `score`, whose result becomes the prompt in use."""
+    """Save the result of `score`, and make it the file that `lm_eval` uses.
+
+    If no length was asked for, a longer run of the same experiment stays in use.
+    """
     before = _in_use(job)
     at_k = before.get(job.k)
     if at_k and not job.spec.has_explicit_length and _is_longer_run(job, at_k, scores):
@@ -28,7 +31,7 @@ def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
 def save_for_comparison(
     job: ScoringJob, scores: ScoreFile, varies_score_seed: bool
 ) -> StoredScores:
-    """For `compare`, whose result is used only where no file is, or that file is out of date."""
+    """Save scores that `compare` made. `lm_eval` uses them only if it has no up-to-date file."""
     before = _in_use(job)
     at_k = before.get(job.k)
     is_outdated = at_k is not None and not (at_k.scores.is_usable and job.lookup.is_current(at_k))
@@ -55,7 +58,7 @@ def describe(stored: StoredScores) -> str:
 
 
 def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
-    """The files that `lm_eval` takes with no --num_fewshot, and with the job's."""
+    """Return the files that `lm_eval` uses, by k: with no --num_fewshot, and with the job's."""
     with suppress(StorageError):  # Scoring again is the way to repair a damaged file.
         files = {k: job.loaded.lookup(job.task, k).in_use() for k in (None, job.k)}
         return {k: file for k, file in files.items() if file and serves(file.scores, k)}
@@ -63,12 +66,14 @@ def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
 
 
 def _is_longer_run(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> bool:
+    """Whether `stored` is an up-to-date, longer run of the same experiment as `scores`."""
     is_same_experiment = stored.scores.experiment == scores.experiment
     is_longer = stored.scores.length > scores.length
     return is_same_experiment and is_longer and job.lookup.is_current(stored)
 
 
 def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) -> None:
+    """Warn for each file in `before` that `lm_eval` no longer uses."""
     after, reported = _in_use(job), set()
     for k, previous in before.items():
         current = after.get(k, previous)
@@ -82,6 +87,7 @@ def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) ->
 
 
 def _switch_advice(job: ScoringJob, stored: StoredScores, action: str) -> str:
+    """Return a sentence that says how to make `lm_eval` use `stored`."""
     scores, provenance = stored.scores, stored.scores.made
     by_name = f"give lm_eval --metadata icl_scores={stored.path}"
     if provenance.search_seed is None:

@@ -1,4 +1,4 @@
-"""The three ways to measure a step: score choices, score whole examples, or embed inputs."""
+"""Steps, and the three ways to measure one: answer prompts, score whole examples, or embed."""
 
 from __future__ import annotations
 
@@ -19,22 +19,28 @@ from lm_eval_icl_select.storage.run_log import Measurement
 
 
 class Step(NamedTuple):
-    """What is measured and stored as one: indices into a run's pool and queries."""
+    """The unit of measuring and logging: one list of examples, on some queries."""
 
     shots: Sequence[int]
+    """The examples, in order, as indices into the run's pool."""
     queries: Sequence[int]
+    """The queries, as indices into the run's queries."""
 
 
 @dataclass(frozen=True)
 class PromptScorer:
-    """For each query, the model's answer: its choices' log-likelihoods, or what it generates."""
+    """A step runner that gets the model's answer to each query.
+
+    The answer is the log-likelihood of each choice, or the generated text.
+    """
 
     builder: PromptBuilder
     pool: Sequence[Row]
     queries: Sequence[Row]
     keeps_responses: bool = False
+    """Whether to log the raw responses too, which a task's own metric needs."""
     seed: int | None = None
-    """For sampled answers. With None, the steps decide it."""
+    """The seed for sampled answers. With None, it is a hash of the steps."""
     shots_by_query: Sequence[Sequence[Row]] = ()
     """For a per-query selector: each query's examples, in place of those of the step."""
 
@@ -42,7 +48,10 @@ class PromptScorer:
         return self.measure_all([step])[0]
 
     def measure_all(self, steps: Sequence[Step]) -> list[Measurement]:
-        """In one call, so that prompts share a common start. The first has the cost."""
+        """Measure the steps in one model call, so that their prompts can share prefixes.
+
+        The first measurement carries the tokens and the time of all of them.
+        """
         started = time.monotonic()
         if self.builder.task.generates:
             step_hash = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
@@ -69,16 +78,19 @@ class PromptScorer:
         return measurements
 
     def tokens(self, *steps: Step) -> int:
+        """Return the number of tokens that measuring the steps together would compute."""
         with self.builder.backend.caching_tokens():
             return self.builder.backend.count_tokens(self.requests(*steps))
 
     def requests(self, *steps: Step) -> list[Any]:
+        """Return the requests that the steps would send to the model."""
         with self.builder.backend.caching_tokens():
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
         return [request for prompt in prompts for request in prompt.requests]
 
     @property
     def is_free(self) -> bool:
+        """Whether measuring costs only time, so that a dry run may try it."""
         return not self.builder.backend.is_remote
 
     def _prompts(self, step: Step) -> list[Prompt]:
@@ -91,7 +103,7 @@ class PromptScorer:
 
 
 class PerplexityScorer(PromptScorer):
-    """For each query, the log-likelihood of its text and answer, and their number of tokens."""
+    """A step runner that gets each whole example's log-likelihood and number of tokens."""
 
     def _prompts(self, step: Step) -> list[Prompt]:
         return [self.builder.whole_example(self.queries[index]) for index in step.queries]
@@ -105,7 +117,7 @@ class PerplexityScorer(PromptScorer):
 
 @dataclass(frozen=True)
 class Embedder:
-    """For each query, the sentence embedding of its input. It costs the scored model nothing."""
+    """A step runner that embeds each query's input. It sends nothing to the scored model."""
 
     encoder: str
     device: str | None

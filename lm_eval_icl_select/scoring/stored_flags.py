@@ -1,4 +1,4 @@
-"""Match a command's scoring flags with a score file, and take from it those that are left out."""
+"""Matching a command's flags with a score file, and filling in unset flags from that file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from lm_eval_icl_select.storage.store import Store
 def lookup_by_flags(
     loaded: LoadedModel, task: FewShotTask, spec: ScoreSpec, k: int | None
 ) -> ScoreLookup:
-    """The lookup that `lm_eval` would do, limited to files that agree with the flags given."""
+    """Return the lookup that `lm_eval` would do, limited to files that match the flags in `spec`."""
     return replace(
         loaded.lookup(task, k),
         accepts=lambda scores: serves(scores, k) and matches_flags(spec, scores, task),
@@ -27,7 +27,7 @@ def lookup_by_flags(
 
 
 def matches_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool:
-    """Whether the file was made with each flag that is given, apart from k and the length."""
+    """Whether `scores` was made with each flag that `spec` sets, apart from k and the length."""
     provenance = scores.made
     metric = spec.metric and task.metric(spec.metric, []).name
     return (
@@ -49,7 +49,7 @@ def matches_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool
 
 
 def with_stored_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> ScoreSpec:
-    """`given`, with the flags that it leaves out as they are in `scores`, of any selector."""
+    """Return `spec` with its unset flags taken from `scores`, which may be another selector's."""
     provenance, selector = scores.made, task.selector
     length = provenance.asked_subsets if scores.selector == task.template.selector else None
     if "subsets" in selector.needs:

@@ -14,23 +14,24 @@ FORMAT: Literal[1] = 1
 
 
 class Setting(BaseModel, frozen=True):
-    """What must be equal for two selectors' results to be compared."""
+    """The conditions of an evaluation. Two selectors are compared only if these are equal."""
 
     model_key: str
     template: str
     num_fewshot: int
     variant: str
-    """The add-ons and chat flags in use, in words. Empty if there are none."""
+    """The options and chat flags in use, in words. Empty if there are none."""
     metric: str
     test_rows: int
     varies_score_seed: bool
     details: dict[str, Any]
+    """The hashes of the rows, and all the settings that change the model's answers."""
     helpers: str | None = None
-    """Hash of the code that the task's judging functions call."""
+    """Hash of the code that the task's metric functions call."""
 
     @property
     def table(self) -> tuple[str, str, int, str]:
-        """The leaderboard has one table for each of these."""
+        """The key of the leaderboard table that this setting belongs to."""
         return self.model_key, self.template, self.num_fewshot, self.variant
 
     @property
@@ -40,27 +41,33 @@ class Setting(BaseModel, frozen=True):
 
 
 class Evaluation(BaseModel, frozen=True, populate_by_name=True):
+    """One prompt's results on the test rows, at one seed."""
+
     scores: str
     """Hash of the scores that picked the examples."""
     scoring_tokens: int
     scoring_complete: bool
     example_ids: list[str]
     predictions: list[int]
-    """Empty for a task with no choices."""
+    """The predicted choice for each test row. Empty for a task with no choices."""
     right: str | None = Field(None, pattern="^[01]+$")
+    """For a binary metric, one digit for each test row: 1 if correct, and otherwise 0."""
     row_values: Annotated[list[FiniteFloat] | None, Field(alias="shares")] = None
-    """In place of `right`, for a metric that is more than right or wrong. It is their mean."""
+    """For any other metric, the per-row values whose mean is the metric."""
     prompt: str | None = None
-    """All that came before the question."""
+    """The prompt prefix: all the text that came before the question."""
     shortened_prompts: int | None = None
     """Test prompts that lost examples to fit the context window."""
 
     @property
     def outcomes(self) -> list[float]:
+        """The metric's value for each test row."""
         return self.row_values or [float(digit) for digit in self.right or ""]
 
 
 class Result(BaseModel, frozen=True):
+    """The content of a result file: one selector's evaluations under one setting."""
+
     format: Literal[1]
     task: str
     selector: str
@@ -69,10 +76,11 @@ class Result(BaseModel, frozen=True):
     higher_is_better: bool = True
     updated: AwareDatetime
     seeds: list[int] = Field(min_length=1)
-    """Those that the latest command asked for. `evaluations` may hold fewer, or others too."""
+    """The seeds of the latest command. `evaluations` may hold fewer, or others too."""
     evaluations: dict[int, Evaluation]
+    """The latest evaluation at each seed."""
     earlier: list[tuple[int, Evaluation]] = []
-    """Evaluations of other score files, with their seeds. Those files bring them back."""
+    """Evaluations of other score files, with their seeds, for reuse if those are tested again."""
 
     @model_validator(mode="after")
     def _covers_the_rows(self) -> Result:
@@ -91,6 +99,7 @@ class Result(BaseModel, frozen=True):
 
     @property
     def is_finished(self) -> bool:
+        """Whether every seed of the latest command has been evaluated."""
         return all(seed in self.evaluations for seed in self.seeds)
 
 

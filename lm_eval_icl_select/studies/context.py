@@ -1,4 +1,4 @@
-"""What a study of one model and template draws on: scores, rows and the model's answers."""
+"""`StudyContext`: the scores, rows and evaluators that a study of one model and template uses."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from lm_eval_icl_select.studies.score_index import ScoreIndex
 
 @dataclass(frozen=True)
 class SelectorScores:
-    """One selector's scores, ready to pick from."""
+    """One selector's scores, with the rows that they refer to."""
 
     lookup: ScoreLookup
     scores: ScoreFile
@@ -40,26 +40,32 @@ class SelectorScores:
         return self.scores.selector
 
     def ranking(self, best_first: bool = False) -> list[Row]:
-        """The examples that have a score, as the selector picks them, or else the best first."""
+        """Return the scored examples in the selector's order, or with the most helpful first."""
         selector = SELECTORS[self.name]
         highest_first = selector.higher_is_better if best_first else selector.highest_first
         order = ranked(self.scores.examples, highest_first)
         return [self.rows[example.id] for example in order if example.score is not None]
 
     def prompts(self, k: int, seeds: Sequence[int], **non_default: Any) -> list[list[Row]]:
-        """What `lm_eval` would show at each seed."""
+        """Return the examples that `lm_eval` would show at each seed, with these `icl_` options."""
         lookup = replace(self.lookup, options=self.lookup.options.model_copy(update=non_default))
         check_options(lookup.builder.task, lookup.options, k)
         return [pick_shots(lookup, self.scores, self.rows, k, seed) for seed in seeds]
 
     def labelled(self, shots: list[Row]) -> list[Row]:
+        """Return `shots`, or raise if one of them has no label."""
         require_labels(self.lookup.builder.task, shots)
         return shots
 
 
 class StudyContext:
-    """A study is designed twice. The rehearsal gets made-up scores where real ones would need the
-    model, and so finds both its mistakes and the jobs to score before any time is spent.
+    """The input of a study's function, for one model and template.
+
+    The function is called twice. The first call gets placeholder scores where real ones would need
+    the model, so it raises its errors and fills `jobs` before any model time is spent. The jobs'
+    results are then put in `scored` for the second call.
+
+    `task` is the template with the `random` selector, and `tasks` holds the other selectors.
     """
 
     def __init__(self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask]) -> None:
@@ -78,11 +84,13 @@ class StudyContext:
 
     @cached_property
     def k(self) -> int:
+        """The number of examples: the requested one, or the score file's, or the template's."""
         stored_k = self.score_index.settings(self.task).num_fewshot
         return self.resolve_k(stored_k or self.task.template.num_fewshot)
 
     @property
     def notes(self) -> list[str]:
+        """Footnotes for the scoring settings in which the selectors differ."""
         notes = []
         if len(self._pools) > 1:
             notes.append(
@@ -95,10 +103,12 @@ class StudyContext:
         return notes
 
     def resolve_k(self, default: int) -> int:
+        """Return the requested k, or else `default`, reduced to fit the context window."""
         requested = max(self.spec.ks, default=None)
         return resolve_num_fewshot(self.random_job.planner.builder, requested, default)
 
     def selecting_tasks(self) -> list[FewShotTask]:
+        """Return `tasks`, or raise if there are none."""
         if not self.tasks:
             raise UsageError(
                 f"{self.spec.name} compares a selector with random. Name one, as in --tasks "
@@ -107,7 +117,7 @@ class StudyContext:
         return self.tasks
 
     def ranking_sources(self, k: int | None = None) -> list[SelectorScores]:
-        """Of the selectors that score each example, and not a whole prompt."""
+        """Return the scores of the selectors that rank examples, skipping those of whole prompts."""
         unranked = [task for task in self.selecting_tasks() if task.selector.picks_set]
         names = ", ".join(task.name for task in unranked)
         if unranked == self.tasks:
@@ -120,7 +130,7 @@ class StudyContext:
         return [self.source(task, k) for task in self.tasks if task not in unranked]
 
     def source(self, task: FewShotTask, k: int | None = None) -> SelectorScores:
-        """The scores in use that agree with the flags, or else new ones."""
+        """Return the scores in use that match the flags, or else new ones."""
         selector, k = task.selector, k or self.k
         if not self.spec.scoring.has_explicit_length:
             if stored := self.score_index.in_use(task, k):
@@ -131,12 +141,13 @@ class StudyContext:
         return self.scores_from_runs(task, **({"num_fewshot": k} if selector.picks_set else {}))
 
     def stored(self, task: FewShotTask, stored: StoredScores) -> SelectorScores:
+        """Return the scores of a stored file, and record that the study used it."""
         lookup = self.loaded.lookup(task)
         self.selection_hashes[stored.scores.selection_hash] = None
         return self._record_settings(SelectorScores(lookup, stored.scores, lookup.rows(stored)))
 
     def scores_from_runs(self, task: FewShotTask, **changes: Any) -> SelectorScores:
-        """From the logs, and never saved, since that would change what `lm_eval` uses."""
+        """Return new scores. They are never saved, since that would change what `lm_eval` uses."""
         key = (task.name, *sorted(changes.items()))
         if key not in self.jobs:
             self.jobs[key] = self.job(task, **changes)
@@ -153,14 +164,17 @@ class StudyContext:
         return self._record_settings(SelectorScores(job.lookup, scores, job.pool))
 
     def job(self, task: FewShotTask, **changes: Any) -> ScoringJob:
+        """Plan a scoring job for `task`, with `changes` to its flags."""
         spec = replace(self.score_index.settings(task), limit=self.spec.limit, **changes)
         return plan_job(task, self.loaded, spec)
 
     @cached_property
     def test(self) -> CachedEvaluator:
+        """The evaluator on the test rows."""
         return self.evaluator("test", evaluated_rows(self.task, self.spec.limit))
 
     def _record_settings(self, source: SelectorScores) -> SelectorScores:
+        """Record the settings of `source` for `notes`, and return it."""
         provenance = source.scores.made
         self._pools.add((provenance.pool_flag, provenance.dev_flag, provenance.score_seed))
         if SELECTORS[source.name].has_metric:

@@ -1,4 +1,4 @@
-"""A study that tries prompts on the test rows, over several seeds, and compares them."""
+"""`Experiment`: a study that evaluates prompts on the test rows and compares them over seeds."""
 
 from __future__ import annotations
 
@@ -21,32 +21,42 @@ from lm_eval_icl_select.studies.context import StudyContext
 
 @dataclass(frozen=True, eq=False)
 class Arm:
+    """One condition of an experiment, which becomes one point in its figure."""
+
     series: str
+    """The name of the selector."""
     level: str
+    """The value of what the study varies, such as the quintile."""
     prompts: Sequence[Sequence[Row]]
-    """One for each seed."""
+    """The examples to show at each seed."""
     x: float | None = None
+    """The level as a number, for a figure with a numeric axis."""
     text: str | None = None
+    """The example itself, for an arm that tests a single one."""
     calibrated: bool = False
     probes: CachedEvaluator | None = None
-    """Where each prompt's orders are tried, to keep the one with the most even predictions."""
+    """For order probing, the evaluator that finds each prompt's most balanced order."""
 
 
 class Contrast(NamedTuple):
-    """The mean of some arms, less the mean of others."""
+    """A statistical comparison: the mean of `arms` minus the mean of `baseline`."""
 
     name: str
     arms: Sequence[Arm]
     baseline: Sequence[Arm]
     selection_variance: float = 0.0
-    """How much the picks may owe to chance, in variances between the seeds of `chance`."""
+    """The variance due to which examples were picked, as a multiple of that of `chance`."""
     chance: Sequence[Arm] = ()
+    """Arms of random examples, whose variance between seeds is the unit of the above."""
 
 
 def versus_random(
     name: str, arms: Sequence[Arm], random: Sequence[Arm], picks: int = 1
 ) -> Contrast:
-    """A useless selector's mean over `picks` prompts varies as that of so many random ones."""
+    """Return a contrast of `arms`, which hold `picks` selected prompts, with random examples.
+
+    Under the null hypothesis, their mean varies as the mean of `picks` random prompts does.
+    """
     return Contrast(name, arms, random, 1 / picks, random)
 
 
@@ -57,14 +67,22 @@ def random_arm(context: StudyContext, k: int) -> Arm:
 
 @dataclass(frozen=True)
 class Experiment:
+    """A study that evaluates its arms on the test rows, and tests its contrasts."""
+
     context: StudyContext
     level_name: str
+    """The heading for the arms' levels."""
     arms: Sequence[Arm]
     contrasts: Sequence[Contrast]
     x_name: str | None = None
+    """The label of the numeric axis, if the figure has one."""
     notes: Sequence[str] = ()
 
     def work(self) -> dict[CachedEvaluator, list[PromptSpec]]:
+        """Return the prompts that `run` may evaluate, by evaluator, for a cost estimate.
+
+        All orders of a prompt cost the same, so the reversed one stands in for the probed one.
+        """
         probed: dict[CachedEvaluator, list[PromptSpec]] = defaultdict(list)
         tested = []
         for arm in self.arms:
@@ -75,6 +93,7 @@ class Experiment:
         return {**probed, self.context.test: tested}
 
     def run(self) -> StudyResults:
+        """Evaluate every arm, and compute the contrasts."""
         context, prompts = self.context, {arm: self._ordered_prompts(arm) for arm in self.arms}
         calibrated = any(arm.calibrated for arm in self.arms)
         metric = evaluation_metric(
@@ -110,6 +129,7 @@ class Experiment:
         )
 
     def _ordered_prompts(self, arm: Arm) -> Sequence[Sequence[Row]]:
+        """Return the arm's prompts, each in its best order if the arm uses order probing."""
         if arm.probes is None:
             return arm.prompts
         seeded = list(zip(arm.prompts, self.context.seeds, strict=True))

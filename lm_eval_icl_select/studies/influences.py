@@ -1,4 +1,4 @@
-"""The trials of Nguyen and Wong 2023: quintiles, shots, budget and transfer."""
+"""The studies from Nguyen and Wong 2023: quintiles, shots, budget and transfer."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _BUDGET_DIVISORS = (16, 8, 4, 2, 1)
 
 
 def quintiles(context: StudyContext) -> Experiment:
-    """Fig. 1 and Table 4: k examples drawn from each fifth of the ranking."""
+    """Test k examples drawn from each quintile of the ranking (Fig. 1 and Table 4)."""
     arms: list[Arm] = []
     k, contrasts = context.k, []
     for source in context.ranking_sources():
@@ -54,7 +54,7 @@ def quintiles(context: StudyContext) -> Experiment:
 
 
 def shots(context: StudyContext) -> Experiment:
-    """Section 4.4: one ranking at each k. A selector of whole prompts is scored at each."""
+    """Test one ranking at each k (section 4.4). A selector of whole prompts is scored at each k."""
     ks = context.spec.ks
     if len(ks) < 2:
         ks = [2**power for power in range((context.k - 1).bit_length())] + [context.k]
@@ -72,7 +72,7 @@ def shots(context: StudyContext) -> Experiment:
 
 
 def budget(context: StudyContext) -> Experiment:
-    """Section 4.1: the picks after a sixteenth of the scoring, an eighth, and so on."""
+    """Test the examples selected after 1/16 of the scoring, after 1/8, and so on (section 4.1)."""
     random, arms = random_arm(context, context.k), []
     for task in context.selecting_tasks():
         for level, source in _by_budget(context, task).items():
@@ -85,7 +85,7 @@ def budget(context: StudyContext) -> Experiment:
 
 
 def transfer(context: StudyContext) -> Experiment:
-    """Each model's picks, on this model."""
+    """Test the examples that were selected for each model on this model."""
     random, sources = random_arm(context, context.k), []
     for task in context.selecting_tasks():
         if not (others := context.score_index.of_other_models(task, context.k)):
@@ -124,6 +124,7 @@ def _how_to_fill_quintiles(source: SelectorScores, k: int) -> str:
 
 
 def _by_budget(context: StudyContext, task: FewShotTask) -> dict[str, SelectorScores]:
+    """Return the task's scores after each fraction of its run that can fill a prompt."""
     if not task.selector.has_length:
         return {"1": context.source(task)}
     job = context.job(task, num_fewshot=context.k)

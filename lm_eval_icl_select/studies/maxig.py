@@ -1,4 +1,4 @@
-"""The trials of Liu and Wang 2023: patterns, labels, top and addons."""
+"""The studies from Liu and Wang 2023: patterns, labels, top and addons."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _DRAWS_PER_PATTERN = 50
 
 
 def patterns(context: StudyContext) -> Experiment:
-    """Figs. 1 and 4: each place takes the best example left with its label."""
+    """Test label patterns (Figs. 1 and 4). Each position takes its label's best unused example."""
     names = context.task.splits.labels
     if names is None or not context.task.shows_choices:
         raise UsageError(
@@ -65,7 +65,7 @@ def patterns(context: StudyContext) -> Experiment:
 
 
 def labels(context: StudyContext) -> Experiment:
-    """Section 6.1: the same examples in the same order, with gold and with random labels."""
+    """Test the same examples in the same order, with gold and with random labels (section 6.1)."""
     if not context.task.shows_choices:
         raise UsageError(
             f"The examples of {context.title} do not end in one of several choices, so they cannot "
@@ -83,7 +83,7 @@ def labels(context: StudyContext) -> Experiment:
 
 
 def top(context: StudyContext) -> Experiment:
-    """Section 6.2: each of the first examples of the ranking, as a prompt of one."""
+    """Test each of the top-ranked examples as a one-shot prompt (section 6.2)."""
     task, random, arms, contrasts = context.task, random_arm(context, 1), [], []
     for source in context.ranking_sources():
         best = source.labelled(source.ranking()[: context.spec.count or _TOP_EXAMPLES])
@@ -100,7 +100,7 @@ def top(context: StudyContext) -> Experiment:
 
 
 def addons(context: StudyContext) -> Experiment:
-    """Section 5.2: order probing, calibration, and both."""
+    """Test order probing, calibration, and both together (section 5.2)."""
     task = context.task
     if not task.has_choices:
         raise UsageError(
@@ -132,7 +132,10 @@ def addons(context: StudyContext) -> Experiment:
 def _diversity_contrasts(
     arms: Mapping[str, Sequence[Arm]], label_counts: Sequence[int]
 ) -> Iterator[Contrast]:
-    """Fixed before any answer is seen. The best pattern against the worst would flatter noise."""
+    """Yield contrasts of the patterns with the most distinct labels and those with the fewest.
+
+    The groups are fixed in advance, because the best pattern against the worst would be biased.
+    """
     most, fewest = max(label_counts), min(label_counts)
     if most == fewest:
         return
@@ -153,6 +156,7 @@ def _diversity_contrasts(
 def _patterns(
     names: Sequence[str], k: int, available: Counter[str | None], count: int, seed: int
 ) -> list[tuple[str, ...]]:
+    """Return up to `count` label patterns that the `available` examples of each label can fill."""
     random = Random(f"patterns {seed}")
     drawn = (tuple(random.choices(names, k=k)) for _ in range(_DRAWS_PER_PATTERN * count))
     candidates = product(names, repeat=k) if len(names) ** k <= count else dict.fromkeys(drawn)

@@ -1,4 +1,4 @@
-"""The order study of Nguyen and Wong 2023, section 4.5. It needs no scores."""
+"""The position study from Nguyen and Wong 2023, section 4.5. It needs no scores."""
 
 from __future__ import annotations
 
@@ -23,16 +23,20 @@ _EXAMPLES = 100
 
 @dataclass(frozen=True)
 class PositionStudy:
+    """A study that shows each example at each position, and measures its influence on dev rows."""
+
     context: StudyContext
     examples: Sequence[Row]
     layout: PositionDesign
     dev: CachedEvaluator
 
     def work(self) -> dict[CachedEvaluator, list[PromptSpec]]:
+        """Return the prompts that `run` evaluates, by evaluator."""
         prompts = ([self.examples[index] for index in indices] for indices in self.layout.prompts())
         return {self.dev: [PromptSpec(shots) for shots in prompts]}
 
     def run(self) -> StudyResults:
+        """Evaluate the prompts, and compute each position's influence and label bias."""
         task, k = self.context.task, self.layout.positions.shape[1]
         metric = task.metric(self.context.scoring.metric, self.dev.rows)
         items, predictions, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
@@ -83,6 +87,7 @@ class PositionStudy:
 
 
 def position(context: StudyContext) -> PositionStudy:
+    """Plan the position study on a random sample of the labelled pool."""
     k = context.resolve_k(_POSITIONS)
     rows, seed = context.random_job.planner.rows, context.scoring.seed_of_scoring
     labelled = [row for row in rows.pool if row.example.label is not None]

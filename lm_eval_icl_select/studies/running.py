@@ -1,4 +1,4 @@
-"""From a study's name to its findings."""
+"""Planning a study by its name, and running it."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _DESIGNS: dict[str, Callable[[StudyContext], Design]] = {
 def plan_studies(
     model: Model, spec: StudySpec, dry_run: bool = False
 ) -> dict[StudyContext, Design]:
-    """A lab for each template, with its design on whatever scores there are so far."""
+    """Return a context for each template, with the study planned on the scores that exist so far."""
     if process_count() > 1:
         raise UsageError("A study runs in one process. Start it with no launcher.")
     loader = TaskLoader(spec.scoring)
@@ -60,7 +60,7 @@ def plan_studies(
 
 
 def run_study(context: StudyContext, scored: Mapping[ScoringJob, ScoreFile]) -> StudyFile:
-    """For a lab whose rehearsal has ended."""
+    """Plan the study again with the real scores of its jobs, and run it."""
     context.scored = scored
     with context.loaded.errors():
         conclusions = _DESIGNS[context.spec.name](context).run()
@@ -79,6 +79,7 @@ def run_study(context: StudyContext, scored: Mapping[ScoringJob, ScoreFile]) -> 
 
 
 def _holm_corrected(findings: list[Finding]) -> list[Finding]:
+    """Return the findings with Holm's correction applied to their p-values."""
     for field in ("p_value", "prompt_p_value"):
         raw = [getattr(finding, field) for finding in findings]
         if None not in raw:

@@ -1,4 +1,4 @@
-"""The score files that suit a study, and the settings that it takes from them."""
+"""`ScoreIndex`: the score files that a study can use, and the flags that it takes from them."""
 
 from __future__ import annotations
 
@@ -24,13 +24,15 @@ from lm_eval_icl_select.storage.store import Store
 
 
 class ScoreIndex:
+    """The stored score files of one template that match a study's flags."""
+
     def __init__(self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask]) -> None:
         self._loaded, self._spec, self._tasks = loaded, spec, tasks
         self._given, self._store = spec.scoring, Store(spec.scoring.dir)
         self._template, self._k = tasks[0].template.name, max(spec.ks, default=None)
 
     def settings(self, task: FewShotTask) -> ScoreSpec:
-        """The flags given, and for the others those of the task's file or of the leading one."""
+        """Return the study's flags, with unset ones from the task's file or the reference file."""
         spec, needs = self._given, task.selector.needs
         task_file = self._newest([task.name]) if needs else None
         if (stored := task_file or self._reference_file) is None:
@@ -38,10 +40,11 @@ class ScoreIndex:
         return with_stored_flags(spec, stored.scores, task)
 
     def in_use(self, task: FewShotTask, k: int) -> StoredScores | None:
+        """Return the matching file that `lm_eval` would use for this model at k."""
         return lookup_by_flags(self._loaded, task, self._given, k).in_use()
 
     def of_other_models(self, task: FewShotTask, k: int) -> list[StoredScores]:
-        """For each other model, the file that it would use."""
+        """Return the file that each other model would use at k."""
         by_model: dict[str, StoredScores] = {}
         for file in at_k_first(self._files(task.name), k):
             if serves(file.scores, k) and not self._is_of_model(file):
@@ -50,7 +53,10 @@ class ScoreIndex:
 
     @cached_property
     def _reference_file(self) -> StoredScores | None:
-        """Of the tasks named, or else of another selector, or for `transfer` of another model."""
+        """The file that supplies unset flags for a task that has no file.
+
+        It is that of a named task, or else of another selector, or for `transfer` of another model.
+        """
         named = [task.name for task in self._tasks if task.template.selector != "random"]
         all_selectors = [task_name(self._template, selector) for selector in SELECTORS]
         file = self._newest(named) or self._newest(all_selectors)
@@ -61,7 +67,7 @@ class ScoreIndex:
         return file
 
     def _newest(self, tasks: Sequence[str], is_own: bool = True) -> StoredScores | None:
-        """At the k asked for if there is one, and rather of a selector that has a metric."""
+        """Return the newest file, preferring the requested k and then a selector with a metric."""
 
         def preference(file: StoredScores) -> tuple[bool, bool, object]:
             scores = file.scores
@@ -77,7 +83,7 @@ class ScoreIndex:
         return max(files, key=preference, default=None)
 
     def _files(self, task: str) -> list[StoredScores]:
-        """Every model's that agree with the flags given, by precedence."""
+        """Return the task's files for all models that match the flags, in order of precedence."""
         files = self._store.score_files(task, self._loaded.identity)
         return [file for file in files if matches_flags(self._given, file.scores, self._tasks[0])]
 
