@@ -21,7 +21,7 @@ from lm_eval_icl_select.evaluation.results import evaluate_entries, evaluating_f
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import record_model, score_jobs
 from lm_eval_icl_select.scoring.plan import measuring_functions
-from lm_eval_icl_select.scoring.saving import describe, save_for_comparison
+from lm_eval_icl_select.scoring.saving import describe, save_compared
 from lm_eval_icl_select.storage.result_file import Result, read_result
 from lm_eval_icl_select.storage.score_file import StoredScores
 from lm_eval_icl_select.storage.store import Store
@@ -85,7 +85,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
     scored = {entry.first_job: entry.stored for entry in plan.entries if entry.stored}
     for stored in scored.values():
         logger.info("%s: testing %s", stored.scores.task, describe(stored))
-    save = partial(save_for_comparison, varies_score_seed=spec.vary_score_seed)
+    save = partial(save_compared, varies_score_seed=spec.vary_score_seed)
     new_results: dict[Path, Result] = {}
     with workers.as_main_process():
         record_model(list(scored))
@@ -139,11 +139,8 @@ def _report(spec: CompareSpec, path: Path) -> Path | None:
 
 def _save(board: Leaderboard, stem: Path) -> list[Path]:
     """Write the leaderboard as JSON, Markdown and CSV, and return the paths."""
-    texts = {
-        stem.with_name(f"{stem.name}.json"): board.model_dump_json(indent=1) + "\n",
-        stem.with_name(f"{stem.name}.md"): as_markdown(board),
-        stem.with_name(f"{stem.name}.csv"): as_csv(board),
-    }
-    for path, text in texts.items():
+    texts = [board.model_dump_json(indent=1) + "\n", as_markdown(board), as_csv(board)]
+    paths = [stem.with_name(f"{stem.name}.{extension}") for extension in ("json", "md", "csv")]
+    for path, text in zip(paths, texts, strict=True):
         replace_file(path, text.encode())
-    return list(texts)
+    return paths

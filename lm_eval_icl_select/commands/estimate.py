@@ -110,23 +110,17 @@ def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
 
         job, options = entries[0].first_job, entries[0].options
         name = f"{job.task.template.title} test, {k}-shot"
-        builder, rows = job.planner.builder, job.planner.rows
-        queries = job.task.splits.test[: entries[0].setting.test_rows]
+        builder, rows, queries = job.planner.builder, job.planner.rows, entries[0].evaluator.rows
         if options.icl_calibrate:
-            queries += content_free_rows(job.task, queries)
+            queries = [*queries, *content_free_rows(job.task, queries)]
         parts = [("evaluation", queries, 1)]
         if options.icl_order == "probe" and k > 1:
             parts.append(("order", rows.dev, len(orders_to_probe(range(k), 0))))
-        for unit, part_rows, per_evaluation in parts:
-            shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(STEPS_SAMPLED))
-            sample = [Step(indices, range(len(part_rows))) for indices in shots]
+        prompts = [shuffled(range(len(rows.pool)), seed)[:k] for seed in range(STEPS_SAMPLED)]
+        for unit, queries, count in parts:
+            scorer = PromptScorer(builder, rows.pool, queries)
+            sample = [Step(shots, range(len(queries))) for shots in prompts]
             with job.loaded.errors():
-                usage = estimate_usage(
-                    PromptScorer(builder, rows.pool, part_rows), sample, remaining * per_evaluation
-                )
-            costs.append(
-                Cost(
-                    name, unit, total * per_evaluation, (total - remaining) * per_evaluation, *usage
-                )
-            )
+                usage = estimate_usage(scorer, sample, remaining * count)
+            costs.append(Cost(name, unit, total * count, (total - remaining) * count, *usage))
     return costs

@@ -78,19 +78,14 @@ def _save(data: StudyFile, spec: StudySpec, store: Store, is_only_study: bool) -
         replace_file(stored, contents[".json"])
         folder, file = output_target(spec.output_path, *_ENDINGS)
         stem = folder / _output_name(data, file, is_only_study)
-        formats = [spec.figures, file.suffix[1:].lower() if file else None]
+        formats = [file.suffix[1:].lower()] if file else []
     else:
         stem = stored.with_suffix("")
         # Redraw existing figures, which would otherwise show an earlier run.
-        existing = [
-            format for format in FIGURE_FORMATS if stored.with_suffix(f".{format}").exists()
-        ]
-        formats = [spec.figures, *existing]
-    contents |= {
-        f".{format}": render(study_chart(data), format)
-        for format in FIGURE_FORMATS
-        if format in formats
-    }
+        formats = [name for name in FIGURE_FORMATS if stored.with_suffix(f".{name}").exists()]
+    for format in FIGURE_FORMATS:
+        if format == spec.figures or format in formats:
+            contents[f".{format}"] = render(study_chart(data), format)
     files = {stem.with_name(stem.name + ending): content for ending, content in contents.items()}
     for path, content in files.items():
         replace_file(path, content)

@@ -23,11 +23,7 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, UsageError
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.score_files import ComparedSelector, compared_selectors
-from lm_eval_icl_select.evaluation.setting import (
-    describe_variant,
-    evaluated_rows,
-    evaluation_metric,
-)
+from lm_eval_icl_select.evaluation.setting import evaluated_rows, reported_metric, variant_name
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, samples_answers
 from lm_eval_icl_select.prompting.task import FewShotTask
@@ -189,7 +185,7 @@ def _entry(
     options: Options,
     compared: ComparedSelector,
 ) -> ComparisonEntry:
-    """Plan one entry: its scoring jobs, its test rows and the setting that identifies its result."""
+    """Plan one entry: its scoring jobs, its test rows and the setting of its result."""
     scoring = compared.scoring
     score_seeds = {
         seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
@@ -200,14 +196,14 @@ def _entry(
     }
     job, template = next(iter(jobs.values())), task.template
     test = evaluated_rows(task, spec.limit)
-    metric = evaluation_metric(task, scoring.metric, test, options.icl_calibrate)
+    metric = reported_metric(task, scoring.metric, test, options.icl_calibrate)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(*requested_sizes(task, scoring), score_seed, True)
     setting = Setting(
         model_key=loaded.identity.key,
         template=template.name,
         num_fewshot=job.k,
-        variant=describe_variant(job, options),
+        variant=variant_name(job, options),
         metric=CALIBRATED_ACCURACY if options.icl_calibrate else metric.name,
         test_rows=len(test),
         varies_score_seed=spec.vary_score_seed,

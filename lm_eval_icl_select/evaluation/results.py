@@ -59,9 +59,8 @@ class _ResultWriter:
             # Figures from other metric code are dropped. Their answers stay in the run log.
             if stored and stored.setting.helpers == entry.setting.helpers:
                 kept = stored.all_evaluations
-            latest = {
-                seed: evaluation for seed, evaluation in kept if seed not in entry.jobs
-            } | self._evaluations
+            others = {seed: evaluation for seed, evaluation in kept if seed not in entry.jobs}
+            latest = others | self._evaluations
             current = {(seed, evaluation.scores) for seed, evaluation in latest.items()}
             result = Result(
                 format=FORMAT,
@@ -73,11 +72,7 @@ class _ResultWriter:
                 higher_is_better=entry.metric.higher_is_better,
                 seeds=list(entry.jobs),
                 evaluations=latest,
-                earlier=[
-                    (seed, evaluation)
-                    for seed, evaluation in kept
-                    if (seed, evaluation.scores) not in current
-                ],
+                earlier=[(seed, run) for seed, run in kept if (seed, run.scores) not in current],
             )
             write_result(path, result)
         return result

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.stored_flags import lookup_by_flags, with_stored_flags
+from lm_eval_icl_select.scoring.stored_flags import fill_flags, lookup_by_flags
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
@@ -44,16 +44,14 @@ def compared_selectors(
     for task in selecting:
         file, scoring = files[task.name], spec
         if reference := file.scores if file else _closest(task, stored_scores):
-            scoring = with_stored_flags(spec, reference, task)
+            scoring = fill_flags(spec, reference, task)
         else:
             scoring = _with_stored_sizes(selecting[0], loaded, spec)
         if not (scoring.metric or task.selector.has_metric):
             metrics = (scores.made.metric for scores in stored_scores if scores.made.metric)
             scoring = replace(scoring, metric=next(metrics, None))
-        is_usable = file is not None and _can_be_tested(task, loaded, file)
-        compared.append(
-            ComparedSelector(task.template.selector, scoring, file if is_usable else None)
-        )
+        testable = file if file and _can_be_tested(task, loaded, file) else None
+        compared.append(ComparedSelector(task.template.selector, scoring, testable))
     if not has_baseline:
         return compared
     # Once for each set of rows, since planning it again would repeat its warnings.
@@ -80,7 +78,7 @@ def _with_stored_sizes(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) 
     file = _stored_file(task, loaded, any_run)
     if file is None:
         return spec
-    sizes = with_stored_flags(spec, file.scores, task)
+    sizes = fill_flags(spec, file.scores, task)
     return replace(spec, num_fewshot=sizes.num_fewshot, pool=sizes.pool, dev=sizes.dev)
 
 

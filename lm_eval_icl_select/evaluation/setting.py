@@ -18,7 +18,7 @@ def evaluated_rows(task: FewShotTask, limit: float | None) -> Sequence[Row]:
     return task.splits.test[: rows_after_limit(limit, len(task.test_docs))]
 
 
-def evaluation_metric(
+def reported_metric(
     task: FewShotTask, scored_by: str | None, rows: Sequence[Row], calibrated: bool = False
 ) -> Metric:
     """Return the metric to report on the test rows.
@@ -31,7 +31,7 @@ def evaluation_metric(
     return task.metric(None if scored_by == Probability.name else scored_by, rows)
 
 
-def describe_variant(job: ScoringJob, options: Options) -> str:
+def variant_name(job: ScoringJob, options: Options) -> str:
     """Return the non-default settings in words, such as "chat, calibrate". The text is hashed."""
     format, task, words = job.loaded.format, job.task, []
     if job.spec.metric and task.metric(job.spec.metric, []).name != task.metric(None, []).name:

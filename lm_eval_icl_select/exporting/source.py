@@ -34,10 +34,8 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
     if task.requested_as != task.name or not provenances:
         return task
     for provenance in provenances:
-        is_alike = provenance.task_config in (None, config_hash(task)) and not other_objective(
-            task, provenance
-        )
-        if is_alike or provenance.part_of is None:
+        same_config = provenance.task_config in (None, config_hash(task))
+        if provenance.part_of is None or (same_config and not other_objective(task, provenance)):
             return task
     group = str(provenances[0].part_of)
     logger.info("%s was scored as part of %s, and has that group's settings.", task.name, group)

@@ -57,7 +57,7 @@ def exported_name(name: str) -> str:
 
 
 def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[str, bytes]:
-    """Return the standalone task's files by relative path, after checking that its prompts match."""
+    """Return the standalone task's files by relative path, after checking its prompts."""
     source = Path(task.given_config["metadata"].get("config_source", ""))
     written = load_yaml(source, resolve_func=False) if source.is_file() else {}
     name = exported_name(task.name)
@@ -65,7 +65,7 @@ def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[st
     for writes_rows in (False, True) if task.loads_without_plugin else (True,):
         code = CodeCopy(name, source.resolve().parent if source.is_file() else None)
         try:
-            config = _with_function_names(_config(task, shots, written, writes_rows), written, code)
+            config = _name_functions(_config(task, shots, written, writes_rows), written, code)
             files = _row_files(task) if writes_rows else {}
             files[f"{name}.yaml"] = as_yaml(config, comment).encode()
             cause = _difference(task, shots, files, code, writes_rows)
@@ -89,14 +89,13 @@ def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[st
 
 def group_file(group: Any, comment: str) -> dict[str, bytes]:
     """Return the files of an exported lm-eval group, by relative path."""
-    config: dict[str, Any] = {
-        "group": (name := exported_name(group.name)),
-        "task": [exported_name(child) for child in group.child_names],
-    }
+    name, members = exported_name(group.name), list(map(exported_name, group.child_names))
+    config: dict[str, Any] = {"group": name, "task": members}
     aggregates = [asdict(aggregate) for aggregate in group.aggregate_metric_list or ()]
-    config |= {"aggregate_metric_list": aggregates} if aggregates else {}
+    if aggregates:
+        config["aggregate_metric_list"] = aggregates
     code = CodeCopy(name, None)
-    text = as_yaml(_with_function_names(config, {}, code), comment)
+    text = as_yaml(_name_functions(config, {}, code), comment)
     return {f"{name}.yaml": text.encode(), **_code_files(code)}
 
 
@@ -129,14 +128,9 @@ def _config(
 def _row_files(task: FewShotTask) -> dict[str, bytes]:
     """Return a JSON Lines file of the test rows, and a module that loads it."""
     name = exported_name(task.name)
-    rows = (
-        json.dumps(_without_location(row), ensure_ascii=False, default=str)
-        for row in task.splits.test
-    )
-    return {
-        f"{name}_data.jsonl": "".join(f"{row}\n" for row in rows).encode(),
-        f"{name}_data.py": _LOADER.encode(),
-    }
+    rows = map(_data_columns, task.splits.test)
+    lines = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+    return {f"{name}_data.jsonl": lines.encode(), f"{name}_data.py": _LOADER.encode()}
 
 
 def _code_files(code: CodeCopy) -> dict[str, bytes]:
@@ -155,17 +149,16 @@ def _examples(task: FewShotTask, shots: Sequence[Row]) -> dict[str, Any]:
     overrides = {
         key: value for key, value in templates.items() if value != getattr(task.config, key)
     }
-    samples, target = [_without_location(row) for row in shots], task.fewshot_config.doc_to_target
+    samples, target = [_data_columns(row) for row in shots], task.fewshot_config.doc_to_target
     answers = [task.lm_eval_task.doc_to_target(row, target) for row in shots]
     if answers != [ConfigurableTask.doc_to_target(task.lm_eval_task, row, target) for row in shots]:
         overrides["doc_to_target"] = "{{shown_answer}}"
-        samples = [
-            {**row, "shown_answer": value} for row, value in zip(samples, answers, strict=True)
-        ]
+        for sample, answer in zip(samples, answers, strict=True):
+            sample["shown_answer"] = answer
     return {"sampler": "first_n", **overrides, "samples": samples}
 
 
-def _without_location(row: Row) -> dict[str, Any]:
+def _data_columns(row: Row) -> dict[str, Any]:
     return {key: value for key, value in row.items() if key != LOCATION_COLUMN}
 
 
@@ -175,18 +168,14 @@ def _own_metadata(written: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in metadata.items() if not str(key).startswith("icl_")}
 
 
-def _with_function_names(value: Any, written: Any, code: CodeCopy) -> Any:
+def _name_functions(value: Any, written: Any, code: CodeCopy) -> Any:
     """Replace each function by its name. `written` is the same part of the YAML, unresolved."""
     if isinstance(value, Mapping):
         known = written if isinstance(written, Mapping) else {}
-        return {
-            key: _with_function_names(item, known.get(key), code) for key, item in value.items()
-        }
+        return {key: _name_functions(item, known.get(key), code) for key, item in value.items()}
     if isinstance(value, list | tuple):
         known = dict(enumerate(written)) if isinstance(written, list) else {}
-        return [
-            _with_function_names(item, known.get(index), code) for index, item in enumerate(value)
-        ]
+        return [_name_functions(item, known.get(index), code) for index, item in enumerate(value)]
     return code.add_function(value, written) if callable(value) else value
 
 
@@ -209,19 +198,16 @@ def _difference(
             Path(folder, name).write_bytes(content)
         yaml_path = Path(folder, f"{exported_name(task.name)}.yaml")
         if code:
-            actual, opened = check.describe_in_new_process(
-                yaml_path, secrets, Path(folder, code.folder), code.root
-            )
+            copied = Path(folder, code.folder)
+            actual, opened = check.describe_in_new_process(yaml_path, secrets, copied, code.root)
             for name in opened:
                 code.add_data(name)
         else:
             actual = check.describe_export(yaml_path, secrets)
     test = task.splits.test
-    prompts = (
-        context_of(task, shots, row, PromptFormat(), None)
-        for row in test[: check.WHOLE_PROMPTS_CHECKED]
-    )
-    expected = check.describe(task.lm_eval_task, map(_without_location, test), prompts)
+    checked = test[: check.WHOLE_PROMPTS_CHECKED]
+    prompts = (context_of(task, shots, row, PromptFormat(), None) for row in checked)
+    expected = check.describe(task.lm_eval_task, map(_data_columns, test), prompts)
     if (actual.rendered, actual.prompts) != (expected.rendered, expected.prompts):
         return "its prompts would differ"
     # A metric may read a column that no prompt shows.

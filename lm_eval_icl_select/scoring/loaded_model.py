@@ -61,7 +61,7 @@ class LoadedModel:
     def load(
         cls, model: Model, spec: ScoreSpec, tasks: Sequence[FewShotTask], dry_run: bool = False
     ) -> LoadedModel:
-        """Load `model` if it is a spec, and check that it supports the budget and the chat flags."""
+        """Load `model` if it is a spec, and check that it supports the budget and chat flags."""
         model_spec = model if isinstance(model, ModelSpec) else None
         if model_spec:
             if process_count() > 1:
@@ -72,11 +72,9 @@ class LoadedModel:
             lm = _load_without_requests(model)
         else:
             lm = single_process_copy(load_model(model))
-        backend = backend_info(lm)
+        backend, backend_name = backend_info(lm), model_spec.model if model_spec else None
         # In a dry run, the server's tokenizer exists but is not used.
-        has_server_tokenizer = (
-            dry_run and model_spec is not None and model_spec.model == "local-completions"
-        )
+        has_server_tokenizer = dry_run and backend_name == "local-completions"
         has_token_budget = Budget.starting_now(spec.budget).tokens < math.inf
         if has_token_budget and not (backend.has_tokenizer or has_server_tokenizer):
             raise UsageError(
@@ -132,7 +130,7 @@ class LoadedModel:
             replace_file(path, (reference.model_dump_json(indent=1) + "\n").encode())
 
     def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
-        """Return a context that converts a backend's exception to a `ModelError`, hiding secrets."""
+        """Return a context that turns a backend's exception into a `ModelError`, hiding secrets."""
         resume = "What was measured is kept: the same command resumes."
         arguments = {**connection_arguments(self.lm), **self.spec.model_args}
         return as_model_error(what, resume, arguments)

@@ -28,9 +28,7 @@ def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
     return stored
 
 
-def save_for_comparison(
-    job: ScoringJob, scores: ScoreFile, varies_score_seed: bool
-) -> StoredScores:
+def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -> StoredScores:
     """Save scores that `compare` made. `lm_eval` uses them only if it has no up-to-date file."""
     before = _in_use(job)
     at_k = before.get(job.k)
@@ -75,14 +73,14 @@ def _is_longer_run(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> 
 def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) -> None:
     """Warn for each file in `before` that `lm_eval` no longer uses."""
     after, reported = _in_use(job), set()
-    for k, previous in before.items():
-        current = after.get(k, previous)
-        if previous.path != current.path and previous.path not in reported:
-            reported.add(previous.path)
+    for k, old in before.items():
+        new = after.get(k, old)
+        if old.path != new.path and old.path not in reported:
+            reported.add(old.path)
             task = f"{job.task.name} at k={k}" if k else job.task.name
             logger.warning(
-                f"{task} now uses {describe(current)} in place of {describe(previous)}, which is kept. "
-                f"{_switch_advice(job, previous, 'go back')}"
+                f"{task} now uses {describe(new)} in place of {describe(old)}, which is kept. "
+                f"{_switch_advice(job, old, 'go back')}"
             )
 
 

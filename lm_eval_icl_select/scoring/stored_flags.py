@@ -19,7 +19,7 @@ from lm_eval_icl_select.storage.store import Store
 def lookup_by_flags(
     loaded: LoadedModel, task: FewShotTask, spec: ScoreSpec, k: int | None
 ) -> ScoreLookup:
-    """Return the lookup that `lm_eval` would do, limited to files that match the flags in `spec`."""
+    """Return the lookup that `lm_eval` would do, limited to files that match the set flags."""
     return replace(
         loaded.lookup(task, k),
         accepts=lambda scores: serves(scores, k) and matches_flags(spec, scores, task),
@@ -29,7 +29,8 @@ def lookup_by_flags(
 def matches_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool:
     """Whether `scores` was made with each flag that `spec` sets, apart from k and the length."""
     provenance = scores.made
-    metric = spec.metric and task.metric(spec.metric, []).name
+    metric = task.metric(spec.metric, []).name if spec.metric else None
+    encoder = public_name(spec.encoder, True) if provenance.encoder else None
     return (
         spec.pool in (None, provenance.pool_flag)
         and spec.dev in (None, provenance.dev_flag)
@@ -41,14 +42,11 @@ def matches_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool
             not SELECTORS[scores.selector].has_metric
             or metric in (None, provenance.metric or "acc")
         )
-        and (
-            provenance.encoder is None
-            or public_name(spec.encoder, True) in (DEFAULT_ENCODER, provenance.encoder)
-        )
+        and (provenance.encoder is None or encoder in (DEFAULT_ENCODER, provenance.encoder))
     )
 
 
-def with_stored_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> ScoreSpec:
+def fill_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> ScoreSpec:
     """Return `spec` with its unset flags taken from `scores`, which may be another selector's."""
     provenance, selector = scores.made, task.selector
     length = provenance.asked_subsets if scores.selector == task.template.selector else None

@@ -117,7 +117,7 @@ class StudyContext:
         return self.tasks
 
     def ranking_sources(self, k: int | None = None) -> list[SelectorScores]:
-        """Return the scores of the selectors that rank examples, skipping those of whole prompts."""
+        """Return the scores of the selectors that rank examples, and skip the others."""
         unranked = [task for task in self.selecting_tasks() if task.selector.picks_set]
         names = ", ".join(task.name for task in unranked)
         if unranked == self.tasks:

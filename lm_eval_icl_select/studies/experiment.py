@@ -13,7 +13,7 @@ import numpy as np
 from lm_eval_icl_select.analysis.uncertainty import MeanEstimate, Table, between_seeds, paired
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
-from lm_eval_icl_select.evaluation.setting import evaluation_metric
+from lm_eval_icl_select.evaluation.setting import reported_metric
 from lm_eval_icl_select.selection.order_probing import best_orders, orders_to_probe
 from lm_eval_icl_select.storage.study_file import Finding, Point, StudyResults
 from lm_eval_icl_select.studies.context import StudyContext
@@ -95,10 +95,8 @@ class Experiment:
     def run(self) -> StudyResults:
         """Evaluate every arm, and compute the contrasts."""
         context, prompts = self.context, {arm: self._ordered_prompts(arm) for arm in self.arms}
-        calibrated = any(arm.calibrated for arm in self.arms)
-        metric = evaluation_metric(
-            context.task, context.scoring.metric, context.test.rows, calibrated
-        )
+        calibrate = any(arm.calibrated for arm in self.arms)
+        metric = reported_metric(context.task, context.scoring.metric, context.test.rows, calibrate)
         specs = [
             PromptSpec(shots, arm.calibrated, seed)
             for arm in self.arms

@@ -38,18 +38,15 @@ def quintiles(context: StudyContext) -> Experiment:
             for index, name in enumerate(_QUINTILES)
         }
         parts["any"] = sorted(ranking, key=lambda row: row.example.id)
-        by_quintile = {}
+        levels = {}
         for name, rows in parts.items():
             draws = (Random(f"{name} {seed}").sample(rows, k) for seed in context.seeds)
-            by_quintile[name] = Arm(source.name, name, [source.labelled(shots) for shots in draws])
-        arms += by_quintile.values()
+            levels[name] = Arm(source.name, name, [source.labelled(shots) for shots in draws])
+        arms += levels.values()
         # All seeds draw from the same two quintiles, so they share one selection variance.
         variance, name = 2 * k / len(parts["top"]), f"{source.name}: top vs bottom"
-        contrasts.append(
-            Contrast(
-                name, [by_quintile["top"]], [by_quintile["bottom"]], variance, [by_quintile["any"]]
-            )
-        )
+        top, bottom, chance = levels["top"], levels["bottom"], levels["any"]
+        contrasts.append(Contrast(name, [top], [bottom], variance, [chance]))
     return Experiment(context, "Quintile", arms, contrasts)
 
 
@@ -116,11 +113,8 @@ def _how_to_fill_quintiles(source: SelectorScores, k: int) -> str:
         fix = f"Score a --pool of {5 * k} or more"
     else:
         fix = f"Add rows to its data until a pool of {5 * k} can be drawn"
-    return (
-        f"{fix}, or pass --num_fewshot {provenance.scored // 5}."
-        if provenance.scored >= 5
-        else f"{fix}."
-    )
+    smaller_k = provenance.scored // 5
+    return f"{fix}, or pass --num_fewshot {smaller_k}." if smaller_k else f"{fix}."
 
 
 def _by_budget(context: StudyContext, task: FewShotTask) -> dict[str, SelectorScores]:

@@ -9,7 +9,7 @@ from random import Random
 
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.evaluation.setting import evaluation_metric
+from lm_eval_icl_select.evaluation.setting import reported_metric
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.selection.policy import probe_rows
 from lm_eval_icl_select.studies.context import StudyContext
@@ -54,7 +54,7 @@ def patterns(context: StudyContext) -> Experiment:
         versus_random(f"{name} vs random, over the patterns", arms[name], arms["random"])
         for name in (source.name for source in sources)
     ]
-    contrasts += _diversity_contrasts(arms, [len(set(pattern)) for pattern in chosen])
+    contrasts += _by_diversity(arms, [len(set(pattern)) for pattern in chosen])
     notes = []
     if len(chosen) < len(names) ** k:
         notes.append(
@@ -124,33 +124,24 @@ def addons(context: StudyContext) -> Experiment:
     notes = []
     if not can_probe:
         notes.append("Order probing needs two examples or more, and one list of labels.")
-    if evaluation_metric(task, context.scoring.metric, []).name != Metric.name:
+    if reported_metric(task, context.scoring.metric, []).name != Metric.name:
         notes.append("Calibration gives only a prediction, so this is not the task's own metric.")
     return Experiment(context, "Option", arms, contrasts, notes=notes)
 
 
-def _diversity_contrasts(
-    arms: Mapping[str, Sequence[Arm]], label_counts: Sequence[int]
-) -> Iterator[Contrast]:
+def _by_diversity(arms: Mapping[str, Sequence[Arm]], counts: Sequence[int]) -> Iterator[Contrast]:
     """Yield contrasts of the patterns with the most distinct labels and those with the fewest.
 
-    The groups are fixed in advance, because the best pattern against the worst would be biased.
+    `counts` has each pattern's number of distinct labels. The groups are fixed in advance, because
+    comparing the best pattern with the worst would be biased.
     """
-    most, fewest = max(label_counts), min(label_counts)
+    most, fewest = max(counts), min(counts)
     if most == fewest:
         return
-    for name, selector_arms in arms.items():
-        varied = [
-            arm
-            for arm, label_count in zip(selector_arms, label_counts, strict=True)
-            if label_count == most
-        ]
-        plain = [
-            arm
-            for arm, label_count in zip(selector_arms, label_counts, strict=True)
-            if label_count == fewest
-        ]
-        yield Contrast(f"{name}: {most} different labels vs {fewest}", varied, plain)
+    for name, patterns in arms.items():
+        varied = [arm for arm, count in zip(patterns, counts, strict=True) if count == most]
+        uniform = [arm for arm, count in zip(patterns, counts, strict=True) if count == fewest]
+        yield Contrast(f"{name}: {most} different labels vs {fewest}", varied, uniform)
 
 
 def _patterns(

@@ -42,9 +42,7 @@ class PositionStudy:
         items, predictions, fits = [], [], np.ones(len(self.dev.rows), dtype=bool)
         for answer in self.dev.answers(self.work()[self.dev]):
             items.append(metric.items(answer))
-            predictions.append(
-                np.array([np.argmax(value) if value else 0 for value in answer.values])
-            )
+            predictions.append([np.argmax(values) if values else 0 for values in answer.values])
             fits &= np.array(answer.shown) == k
         # A prompt that lost its last example would credit a position that it did not have.
         if not len(kept := np.flatnonzero(fits)):
@@ -52,15 +50,12 @@ class PositionStudy:
                 f"No dev row of {self.context.title} had room for every prompt of {k} examples. "
                 "Pass a smaller --num_fewshot."
             )
-        performance = [
-            metric.sign * metric.aggregate([per_prompt[row] for row in kept])
-            for per_prompt in items
-        ]
-        influence = self.layout.influence(np.array(performance))
+        values = [metric.aggregate([row_items[row] for row in kept]) for row_items in items]
+        influence = self.layout.influence(metric.sign * np.array(values))
         trends = {"size of influence": influence}
         if task.has_choices and task.shows_choices and (labels := task.splits.labels):
             counts = [
-                np.bincount(per_prompt[kept], minlength=len(labels)) for per_prompt in predictions
+                np.bincount(run, minlength=len(labels)) for run in np.array(predictions)[:, kept]
             ]
             example_labels = np.array([row.example.label for row in self.examples])
             frequencies = np.divide(counts, len(kept))
@@ -113,10 +108,8 @@ def _positioned(row: Row, influences: list[float]) -> PositionedExample:
 
 
 def _points(name: str, trend: PositionTrend) -> Iterator[Point]:
-    for number, (mean, width) in enumerate(zip(trend.means, trend.half_widths, strict=True), 1):
-        yield Point(
-            series=name, level=str(number), mean=mean, interval=(mean - width, mean + width)
-        )
+    for level, (mean, width) in enumerate(zip(trend.means, trend.half_widths, strict=True), 1):
+        yield Point(series=name, level=str(level), mean=mean, interval=(mean - width, mean + width))
 
 
 def _finding(name: str, trend: PositionTrend) -> Finding:

@@ -11,7 +11,7 @@ from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.evaluation.setting import describe_variant
+from lm_eval_icl_select.evaluation.setting import variant_name
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
@@ -42,7 +42,7 @@ _DESIGNS: dict[str, Callable[[StudyContext], Design]] = {
 def plan_studies(
     model: Model, spec: StudySpec, dry_run: bool = False
 ) -> dict[StudyContext, Design]:
-    """Return a context for each template, with the study planned on the scores that exist so far."""
+    """Return a context for each template, with its study planned on the scores so far."""
     if process_count() > 1:
         raise UsageError("A study runs in one process. Start it with no launcher.")
     loader = TaskLoader(spec.scoring)
@@ -72,7 +72,7 @@ def run_study(context: StudyContext, scored: Mapping[ScoringJob, ScoreFile]) -> 
         model=context.loaded.identity,
         template=context.template,
         selectors=sorted({point.series for point in conclusions.points if point.example_ids}),
-        variant=describe_variant(context.random_job, Options()),
+        variant=variant_name(context.random_job, Options()),
         scores=list(context.selection_hashes),
         created=datetime.now(timezone.utc),
     )

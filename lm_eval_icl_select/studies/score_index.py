@@ -10,11 +10,7 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.specs import ScoreSpec, StudySpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.stored_flags import (
-    lookup_by_flags,
-    matches_flags,
-    with_stored_flags,
-)
+from lm_eval_icl_select.scoring.stored_flags import fill_flags, lookup_by_flags, matches_flags
 from lm_eval_icl_select.selection.lookup import at_k_first, serves
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
@@ -28,20 +24,20 @@ class ScoreIndex:
 
     def __init__(self, loaded: LoadedModel, spec: StudySpec, tasks: Sequence[FewShotTask]) -> None:
         self._loaded, self._spec, self._tasks = loaded, spec, tasks
-        self._given, self._store = spec.scoring, Store(spec.scoring.dir)
+        self._flags, self._store = spec.scoring, Store(spec.scoring.dir)
         self._template, self._k = tasks[0].template.name, max(spec.ks, default=None)
 
     def settings(self, task: FewShotTask) -> ScoreSpec:
         """Return the study's flags, with unset ones from the task's file or the reference file."""
-        spec, needs = self._given, task.selector.needs
+        spec, needs = self._flags, task.selector.needs
         task_file = self._newest([task.name]) if needs else None
         if (stored := task_file or self._reference_file) is None:
             return replace(spec, num_fewshot=self._k)
-        return with_stored_flags(spec, stored.scores, task)
+        return fill_flags(spec, stored.scores, task)
 
     def in_use(self, task: FewShotTask, k: int) -> StoredScores | None:
         """Return the matching file that `lm_eval` would use for this model at k."""
-        return lookup_by_flags(self._loaded, task, self._given, k).in_use()
+        return lookup_by_flags(self._loaded, task, self._flags, k).in_use()
 
     def of_other_models(self, task: FewShotTask, k: int) -> list[StoredScores]:
         """Return the file that each other model would use at k."""
@@ -74,18 +70,14 @@ class ScoreIndex:
             has_metric = SELECTORS[scores.selector].has_metric
             return scores.num_fewshot == self._k, has_metric, scores.precedence
 
-        files = (
-            file
-            for task in tasks
-            for file in self._files(task)
-            if self._matches_evaluation(file) == is_own
-        )
-        return max(files, key=preference, default=None)
+        files = (file for task in tasks for file in self._files(task))
+        matching = (file for file in files if self._matches_evaluation(file) == is_own)
+        return max(matching, key=preference, default=None)
 
     def _files(self, task: str) -> list[StoredScores]:
         """Return the task's files for all models that match the flags, in order of precedence."""
         files = self._store.score_files(task, self._loaded.identity)
-        return [file for file in files if matches_flags(self._given, file.scores, self._tasks[0])]
+        return [file for file in files if matches_flags(self._flags, file.scores, self._tasks[0])]
 
     def _is_of_model(self, stored: StoredScores) -> bool:
         return stored.scores.identity.same_as(self._loaded.identity)
