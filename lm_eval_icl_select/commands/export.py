@@ -9,12 +9,9 @@ from pathlib import Path
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.backends import system_role
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.loading import Model
-from lm_eval_icl_select.backends.system_role import (
-    shows_system_message,
-    tokenizer_shows_system_message,
-)
 from lm_eval_icl_select.core.identity import PromptFormat
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ExportSpec
@@ -23,13 +20,8 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.exporting.source import as_scored, export_lookup, model_to_evaluate
 from lm_eval_icl_select.exporting.standalone import exported_name, group_file, task_files
 from lm_eval_icl_select.harness.loading import TaskLoader
+from lm_eval_icl_select.prompting import contexts
 from lm_eval_icl_select.prompting.builder import PromptBuilder
-from lm_eval_icl_select.prompting.contexts import (
-    has_fixed_prefix,
-    is_single_turn,
-    prefix_messages,
-    prefix_text,
-)
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
@@ -137,7 +129,7 @@ def _as_text(
     task = builder.task
     if format == "jsonl":
         return "".join(_json_line(row) for row in selection.shots)
-    if not has_fixed_prefix(task):
+    if not contexts.has_fixed_prefix(task):
         raise UsageError(
             f"The description of {task.name} changes with the question, so no one prompt prefix "
             "serves them all. Use --format yaml or jsonl."
@@ -150,7 +142,7 @@ def _as_text(
             "the prompt that was measured."
         )
     if format == "text":
-        return prefix_text(task, selection.shots, builder.format)
+        return contexts.prefix_text(task, selection.shots, builder.format)
     return _json(_messages(builder, selection, model), indent=1)
 
 
@@ -163,8 +155,8 @@ def _messages(
     builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> list[dict[str, str]]:
     """Return the prompt prefix as the chat messages that the model was shown."""
-    messages = prefix_messages(builder.task, selection.shots, builder.format)
-    if is_single_turn(builder.format):
+    messages = contexts.prefix_messages(builder.task, selection.shots, builder.format)
+    if contexts.is_single_turn(builder.format):
         logger.info("This chat is single-turn: append the question to the last message.")
     has_system = bool(messages) and messages[0]["role"] == "system"
     if has_system and not _was_shown_system_message(builder, selection, model):
@@ -183,9 +175,9 @@ def _was_shown_system_message(
     if builder.format.chat_template is None:
         return True
     if builder.lm is not None:
-        return shows_system_message(builder.lm.apply_chat_template)
+        return system_role.shows_system_message(builder.lm.apply_chat_template)
     if model and model.model == "hf":
-        is_shown = tokenizer_shows_system_message(model.model_args, builder.format)
+        is_shown = system_role.tokenizer_shows_system_message(model.model_args, builder.format)
         if is_shown is not None:
             return is_shown
     scores = selection.source.scores if selection.source else None

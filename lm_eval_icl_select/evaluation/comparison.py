@@ -231,10 +231,8 @@ def _in_separate_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEn
     tables = defaultdict(set)
     for entry in distinct:
         tables[entry.setting.table].add(entry.setting.hash)
-
-    return [
-        _with_sizes(entry) if len(tables[entry.setting.table]) > 1 else entry for entry in distinct
-    ]
+    shared = {table for table, settings in tables.items() if len(settings) > 1}
+    return [_with_sizes(entry) if entry.setting.table in shared else entry for entry in distinct]
 
 
 def _with_sizes(entry: ComparisonEntry) -> ComparisonEntry:

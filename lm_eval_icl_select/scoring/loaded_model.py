@@ -12,17 +12,11 @@ from typing import TYPE_CHECKING, Any
 from lm_eval_icl_select._util.files import replace_file
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import from_main_process, process_count
+from lm_eval_icl_select.backends import loading
 from lm_eval_icl_select.backends.api_client import connection_arguments
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.fingerprint import identify
 from lm_eval_icl_select.backends.info import backend_info
-from lm_eval_icl_select.backends.loading import (
-    Model,
-    check_replicable,
-    load_model,
-    single_process_copy,
-    with_defaults,
-)
 from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
@@ -59,19 +53,23 @@ class LoadedModel:
 
     @classmethod
     def load(
-        cls, model: Model, spec: ScoreSpec, tasks: Sequence[FewShotTask], dry_run: bool = False
+        cls,
+        model: loading.Model,
+        spec: ScoreSpec,
+        tasks: Sequence[FewShotTask],
+        dry_run: bool = False,
     ) -> LoadedModel:
         """Load `model` if it is a spec, and check that it supports the budget and chat flags."""
         model_spec = model if isinstance(model, ModelSpec) else None
         if model_spec:
             if process_count() > 1:
-                check_replicable(model_spec)
+                loading.check_replicable(model_spec)
             logger.info("Loading the model...")
-            model = with_defaults(model_spec)
+            model = loading.with_defaults(model_spec)
         if isinstance(model, ModelSpec) and dry_run:
             lm = _load_without_requests(model)
         else:
-            lm = single_process_copy(load_model(model))
+            lm = loading.single_process_copy(loading.load_model(model))
         backend, backend_name = backend_info(lm), model_spec.model if model_spec else None
         # In a dry run, the server's tokenizer exists but is not used.
         has_server_tokenizer = dry_run and backend_name == "local-completions"
@@ -158,13 +156,15 @@ def _load_without_requests(spec: ModelSpec) -> LM:
     """Load a model for a dry run, replacing a server's tokenizer with a local one or with none."""
     default = "auto" if spec.model == "local-completions" else None
     if spec.model_args.get("tokenizer_backend", default) not in ("auto", "remote"):
-        return load_model(spec)
+        return loading.load_model(spec)
     arguments = {**spec.model_args, "tokenizer_backend": "huggingface"}
     try:
-        return load_model(replace(spec, model_args=arguments))
+        return loading.load_model(replace(spec, model_args=arguments))
     except ModelError:
         logger.warning(
             "A dry run does not use the server's tokenizer, so it cannot tell what is measured "
             "already. For exact counts, add tokenizer=NAME to --model_args."
         )
-        return load_model(replace(spec, model_args=arguments | {"tokenizer_backend": "none"}))
+        return loading.load_model(
+            replace(spec, model_args=arguments | {"tokenizer_backend": "none"})
+        )

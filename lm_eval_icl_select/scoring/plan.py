@@ -29,11 +29,7 @@ from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.planner import RunPlanner, RunRequest
 from lm_eval_icl_select.scoring.runs import Run
-from lm_eval_icl_select.selection.advice import (
-    how_to_fill_prompts,
-    how_to_get_dev_rows,
-    smallest_pool,
-)
+from lm_eval_icl_select.selection import advice
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import read_log
@@ -153,9 +149,9 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
         )
     if spec.metric:
         task.metric(spec.metric, [])
-    if "zero_shot" in task.selector.needs and not (
-        task.has_choices and task.splits.pool_can_be_queries
-    ):
+    if "zero_shot" not in task.selector.needs:
+        return
+    if not (task.has_choices and task.splits.pool_can_be_queries):
         cause = "its examples cannot be asked as questions" if task.has_choices else "it has none"
         raise UsageError(
             f"{task.name} needs each example's log-likelihoods of several choices, and "
@@ -179,7 +175,7 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
     if selector.uses_dev and not rows.dev:
         raise UsageError(
             f"{task.name}: a pool of {len(rows.pool)} leaves no rows for dev. "
-            f"{how_to_get_dev_rows(task)}"
+            f"{advice.how_to_get_dev_rows(task)}"
         )
     for name, wanted, drawn in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
         if drawn < wanted and (name == "pool" or selector.uses_dev):
@@ -189,9 +185,9 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
 
 
 def _check_pool(task: FewShotTask, rows: DrawnRows, k: int) -> None:
-    minimum = smallest_pool(task, k)
+    minimum = advice.smallest_pool(task, k)
     if len(rows.pool) < minimum:
         raise UsageError(
             f"{task.name}: prompts of {k} examples need a pool of at least {minimum}, and it "
-            f"has {len(rows.pool)}. {how_to_fill_prompts(task, k)}"
+            f"has {len(rows.pool)}. {advice.how_to_fill_prompts(task, k)}"
         )

@@ -122,9 +122,8 @@ class RunPlanner:
         pool_queries = self.rows.pool if task.splits.pool_can_be_queries else ()
         queries = search_queries(pool_queries, self.rows.dev)
         metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
-        settings = subsets.header.settings | _if_set(
-            policy=POLICY_VERSION, seed=request.search_seed, metric=metric.identity
-        )
+        policy = _if_set(policy=POLICY_VERSION, seed=request.search_seed, metric=metric.identity)
+        settings = subsets.header.settings | policy
         examples = [row.example for row in queries]
         new_header = partial(RunHeader, kind="search", pool=subsets.header.pool, queries=examples)
         start = {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
@@ -186,7 +185,7 @@ class RunPlanner:
     ) -> FixedRun:
         """Plan a run that measures each of the runner's queries once, with no examples."""
         queries = [row.example for row in runner.queries]
-        if kind != "perplexity":
+        if kind != "perplexity":  # The other kinds ignore labels, so their ids do too.
             queries = [replace(query, label=None) for query in queries]
         header = RunHeader(kind=kind, settings=settings, pool=[], queries=queries)
         indices = range(len(queries))

@@ -85,7 +85,7 @@ def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
     """
     if job.task.selector.policy or scores.made.scored < job.k:
         return None
-    if len(scores.ordered_set or range(job.k)) != job.k:
+    if scores.ordered_set and len(scores.ordered_set) != job.k:
         return None
     return pick_shots(job.lookup, scores, job.pool, job.k, DEFAULT_FEWSHOT_SEED, False)
 
@@ -209,5 +209,6 @@ def _provenance(
 
 def _metric_name(job: ScoringJob) -> str | None:
     """Return the metric's name, or None if accuracy is both the metric and the task's default."""
-    names = {job.metric.name, job.task.metric(None, []).name} if job.metric else {"acc"}
-    return job.metric.name if job.metric and names != {"acc"} else None
+    if job.metric is None or job.metric.name == job.task.metric(None, []).name == "acc":
+        return None
+    return job.metric.name

@@ -70,14 +70,13 @@ def shots(context: StudyContext) -> Experiment:
 
 def budget(context: StudyContext) -> Experiment:
     """Test the examples selected after 1/16 of the scoring, after 1/8, and so on (section 4.1)."""
-    random, arms = random_arm(context, context.k), []
+    random, arms, contrasts = random_arm(context, context.k), [], []
     for task in context.selecting_tasks():
         for level, source in _by_budget(context, task).items():
             prompts, tokens = source.prompts(context.k, context.seeds), source.scores.made.tokens
-            arms.append(Arm(source.name, level, prompts, x=tokens or None))
-    contrasts = [
-        versus_random(f"{arm.series} at {arm.level} vs random", [arm], [random]) for arm in arms
-    ]
+            arm = Arm(source.name, level, prompts, x=tokens or None)
+            arms.append(arm)
+            contrasts.append(versus_random(f"{source.name} at {level} vs random", [arm], [random]))
     return Experiment(context, "Budget", [*arms, random], contrasts, "Scoring tokens")
 
 
@@ -95,13 +94,12 @@ def transfer(context: StudyContext) -> Experiment:
             sources.append((context.stored(task, file), file is own_file))
     identities = (source.scores.identity for source, _ in sources)
     names = model_names({identity.key: str(identity) for identity in identities})
-    arms = []
+    arms, contrasts = [], []
     for source, is_own in sources:
         name = "this model" if is_own else names[source.scores.identity.key]
-        arms.append(Arm(source.name, name, source.prompts(context.k, context.seeds)))
-    contrasts = [
-        versus_random(f"{arm.series} of {arm.level} vs random", [arm], [random]) for arm in arms
-    ]
+        arm = Arm(source.name, name, source.prompts(context.k, context.seeds))
+        arms.append(arm)
+        contrasts.append(versus_random(f"{source.name} of {name} vs random", [arm], [random]))
     return Experiment(context, "Picked for", [*arms, random], contrasts)
 
 

@@ -54,9 +54,8 @@ class PositionStudy:
         influence = self.layout.influence(metric.sign * np.array(values))
         trends = {"size of influence": influence}
         if task.has_choices and task.shows_choices and (labels := task.splits.labels):
-            counts = [
-                np.bincount(run, minlength=len(labels)) for run in np.array(predictions)[:, kept]
-            ]
+            kept_predictions = np.array(predictions)[:, kept]
+            counts = [np.bincount(row, minlength=len(labels)) for row in kept_predictions]
             example_labels = np.array([row.example.label for row in self.examples])
             frequencies = np.divide(counts, len(kept))
             trends["pull to its label"] = self.layout.label_bias(frequencies, example_labels)

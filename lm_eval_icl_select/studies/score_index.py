@@ -29,11 +29,10 @@ class ScoreIndex:
 
     def settings(self, task: FewShotTask) -> ScoreSpec:
         """Return the study's flags, with unset ones from the task's file or the reference file."""
-        spec, needs = self._flags, task.selector.needs
-        task_file = self._newest([task.name]) if needs else None
+        task_file = self._newest([task.name]) if task.selector.needs else None
         if (stored := task_file or self._reference_file) is None:
-            return replace(spec, num_fewshot=self._k)
-        return fill_flags(spec, stored.scores, task)
+            return replace(self._flags, num_fewshot=self._k)
+        return fill_flags(self._flags, stored.scores, task)
 
     def in_use(self, task: FewShotTask, k: int) -> StoredScores | None:
         """Return the matching file that `lm_eval` would use for this model at k."""
