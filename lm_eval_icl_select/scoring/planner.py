@@ -126,8 +126,7 @@ class RunPlanner:
         settings = subsets.header.settings | policy
         examples = [row.example for row in queries]
         new_header = partial(RunHeader, kind="search", pool=subsets.header.pool, queries=examples)
-        start = {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
-        header = new_header(settings=settings | _if_set(**start, helpers=helpers))
+        header = new_header(settings=settings | _start_of(request) | _if_set(helpers=helpers))
         # Some format 1 search logs have ids that cover neither the warm start nor the helpers.
         old_header = new_header(settings=settings)
         if not request.warm_start and self._is_same_search(old_header, helpers):
@@ -195,6 +194,11 @@ class RunPlanner:
         ]
         name = f"{self.builder.task.template.title} {kind.replace('_', '-')}"
         return FixedRun(name, header, runner, steps, len(steps), "batch")
+
+
+def _start_of(request: RunRequest) -> dict[str, object]:
+    """Return the setting that records in a search's id whether it has a warm start."""
+    return {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
 
 
 def _if_set(**settings: object) -> dict[str, object]:
