@@ -1,4 +1,4 @@
-"""`icl-select compare`."""
+"""`icl-select compare`: test selected examples against random ones, and write the leaderboard."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from lm_eval_icl_select.evaluation.results import evaluate_entries, evaluating_f
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import record_model, score_jobs
 from lm_eval_icl_select.scoring.plan import measuring_functions
-from lm_eval_icl_select.scoring.saving import save_beside
+from lm_eval_icl_select.scoring.saving import describe, save_compared
 from lm_eval_icl_select.storage.result_file import Result, read_result
 from lm_eval_icl_select.storage.score_file import StoredScores
 from lm_eval_icl_select.storage.store import Store
@@ -31,24 +31,43 @@ _ENDINGS = ("json", "md", "csv", "html")
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `compare` or `demo`."""
+
     leaderboard: Leaderboard
-    """Of all that the folder holds, not of this call alone."""
+    """The leaderboard of all the results in the run directory, including earlier calls'."""
     files: list[Path]
+    """The leaderboard's JSON, Markdown and CSV files."""
     scores: list[StoredScores]
+    """The score files that were tested."""
     failures: list[Failure]
+    """The tasks that could not be scored or evaluated, with the causes."""
     report: Path | None = None
+    """The HTML report, or None if none was written."""
 
 
 def compare(model: Model, spec: CompareSpec) -> Comparison:
-    """Test the prompts in use against random examples, and score what is missing.
+    """Evaluate each selector's examples and random examples on the test set, over several seeds.
 
-    A task that fails is listed, and the others go on. Of several processes, all but the first
-    give an empty comparison.
+    It tests the score files in use, and scores only what is missing. A task that fails is listed in
+    `failures`, and the others continue. An interrupted call resumes.
+
+    Args:
+        model: The model to load, as a `ModelSpec`, or an lm-eval `LM` that is loaded already.
+        spec: The tasks, seeds and output path, and the settings for any scoring.
+
+    Returns:
+        The leaderboard and the written files. Under torchrun, other ranks return an empty one.
+
+    Raises:
+        UsageError: A task name or a setting that all tasks share is invalid.
+        ModelError: The model fails to load.
+        StorageError: The run directory or the output path cannot be written.
+        WorkerError: Another process of a distributed run has stopped.
     """
     budget, store = Budget.starting_now(spec.scoring.budget), Store(spec.scoring.dir)
     if is_main_process():
         store.check_writable()
-        stem, page_path = _outputs(spec, store)
+        stem, page_path = _outputs(spec, store.root)
     plan = plan_comparison(model, spec)
     functions = measuring_functions(plan.jobs) | evaluating_functions(plan.entries)
     workers = WorkerPool(functions, plan.loaded.errors)
@@ -59,15 +78,15 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
 
     def fail(failure: Failure) -> None:
         failures.append(failure)
-        logger.warning("%s failed. The rest go on, and the cause is given last.", failure.where)
+        logger.warning("%s failed. Continuing; the cause is shown at the end.", failure.where)
 
     for failure in plan.failures:
         fail(failure)
     scored = {entry.first_job: entry.stored for entry in plan.entries if entry.stored}
     for stored in scored.values():
-        logger.info("%s: testing %s (%s)", stored.scores.task, stored.path, stored.scores.summary)
-    save = partial(save_beside, is_one_of_several=spec.vary_score_seed)
-    own: dict[Path, Result] = {}
+        logger.info("%s: testing %s", stored.scores.task, describe(stored))
+    save = partial(save_compared, varies_score_seed=spec.vary_score_seed)
+    new_results: dict[Path, Result] = {}
     with workers.as_main_process():
         record_model(list(scored))
         for job, outcome in score_jobs(plan.jobs, save, budget, workers, is_comparison=True):
@@ -76,18 +95,18 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
             else:
                 scored[job] = outcome
         ready = [entry for entry in plan.entries if scored.keys() >= set(entry.jobs.values())]
-        for entry, result in evaluate_entries(ready, scored, store, workers):
+        for entry, result in evaluate_entries(ready, scored, workers):
             if isinstance(result, IclSelectError):
                 fail(Failure(entry.task.name, entry.setting.num_fewshot, str(result)))
             else:
-                own[entry.path(store)] = result
+                new_results[entry.path] = result
 
-    # Its own results count as the latest, even if another command has just written theirs.
+    # This call's results count as the latest, even if another command has just written some.
     now = datetime.now(timezone.utc)
-    results = [result.model_copy(update={"updated": now}) for result in own.values()]
+    results = [result.model_copy(update={"updated": now}) for result in new_results.values()]
     for path in store.paths_of("results"):
         try:
-            if path not in own:
+            if path not in new_results:
                 results.append(read_result(path))
         except IclSelectError as error:
             if all(failure.message != str(error) for failure in failures):
@@ -98,11 +117,9 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
     return Comparison(board, files, [*scored.values()], [*dict.fromkeys(failures)], page)
 
 
-def _outputs(spec: CompareSpec, store: Store) -> tuple[Path, Path]:
-    """The leaderboard's files without their endings, and the report."""
-    folder, file = (
-        output_target(spec.output_path, *_ENDINGS) if spec.output_path else (store.root, None)
-    )
+def _outputs(spec: CompareSpec, root: Path) -> tuple[Path, Path]:
+    """Return the leaderboard's path without an extension, and the report's path."""
+    folder, file = output_target(spec.output_path, *_ENDINGS) if spec.output_path else (root, None)
     check_writable(folder)
     if file is None:
         return folder / "leaderboard", folder / REPORT_NAME
@@ -110,6 +127,7 @@ def _outputs(spec: CompareSpec, store: Store) -> tuple[Path, Path]:
 
 
 def _report(spec: CompareSpec, path: Path) -> Path | None:
+    """Write the HTML report and return its path, or warn and return None."""
     try:
         if path != Path(spec.output_path or "").expanduser():
             check_replaceable(path)
@@ -120,11 +138,9 @@ def _report(spec: CompareSpec, path: Path) -> Path | None:
 
 
 def _save(board: Leaderboard, stem: Path) -> list[Path]:
-    texts = {
-        stem.with_name(f"{stem.name}.json"): board.model_dump_json(indent=1) + "\n",
-        stem.with_name(f"{stem.name}.md"): as_markdown(board),
-        stem.with_name(f"{stem.name}.csv"): as_csv(board),
-    }
-    for path, text in texts.items():
+    """Write the leaderboard as JSON, Markdown and CSV, and return the paths."""
+    texts = [board.model_dump_json(indent=1) + "\n", as_markdown(board), as_csv(board)]
+    paths = [stem.with_name(f"{stem.name}.{extension}") for extension in ("json", "md", "csv")]
+    for path, text in zip(paths, texts, strict=True):
         replace_file(path, text.encode())
-    return list(texts)
+    return paths

@@ -1,4 +1,4 @@
-"""`--dry_run`: what a command would still cost. It writes nothing, and never calls a server."""
+"""`--dry_run`: estimate the remaining cost of a command."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, Failure, plan_comparison
 from lm_eval_icl_select.prompting.calibration import content_free_rows
-from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
+from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, estimate_usage
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs, plan_jobs
 from lm_eval_icl_select.scoring.results import scores_from_logs
@@ -21,34 +21,51 @@ from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.selection.order_probing import orders_to_probe
 from lm_eval_icl_select.selection.picking import shuffled
 from lm_eval_icl_select.storage.run_log import read_log
-from lm_eval_icl_select.storage.store import Store
 from lm_eval_icl_select.studies.running import plan_studies
-
-_PROMPTS_SAMPLED = 5
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """The result of `estimate`."""
+
     costs: list[Cost]
+    """The remaining cost of each scoring run, and of each group of evaluations."""
     failures: list[Failure]
     """The tasks and runs of a comparison that cannot work as given."""
 
 
 def estimate(model: Model, spec: ScoreSpec | CompareSpec | StudySpec) -> Forecast:
-    """The cost of each run, with the evaluations of a comparison or study, and with no budget."""
+    """Estimate the tokens, requests and time that `score`, `compare` or `study` would still need.
+
+    It writes nothing and never calls a server. A local model is timed on a few prompts. The
+    estimate ignores the budget, and leaves out what is stored already.
+
+    Args:
+        model: The model to load, as a `ModelSpec`, or an lm-eval `LM` that is loaded already.
+        spec: The spec of the command to estimate.
+
+    Returns:
+        The costs. For a comparison, tasks that cannot work are listed in `failures`.
+
+    Raises:
+        UsageError: A task or setting is invalid.
+        ScoresError: A study needs a score file that is out of date.
+        WindowError: The prompts do not fit the model's context window.
+        ModelError: The model fails to load or to answer.
+        StorageError: A stored file is damaged.
+    """
     if isinstance(spec, ScoreSpec):
-        jobs = plan_jobs(model, spec, dry_run=True)
-        return Forecast(_scoring_costs(jobs), [])
+        return Forecast(_scoring_costs(plan_jobs(model, spec, dry_run=True)), [])
     if isinstance(spec, StudySpec):
         return Forecast(_study_costs(model, spec), [])
     plan = plan_comparison(model, spec, dry_run=True)
     costs, failures = [], list(plan.failures)
     for path, run in distinct_runs(plan.jobs).items():
         try:
-            costs.append(_run_cost(path, run, plan.entries[0].first_job.loaded))
+            costs.append(_run_cost(path, run, plan.loaded))
         except IclSelectError as error:
             failures.append(Failure(run.name, None, str(error)))
-    return Forecast([*costs, *_evaluation_costs(plan, Store(spec.scoring.dir))], failures)
+    return Forecast([*costs, *_evaluation_costs(plan)], failures)
 
 
 def _scoring_costs(jobs: Sequence[ScoringJob]) -> list[Cost]:
@@ -60,11 +77,8 @@ def _study_costs(model: Model, spec: StudySpec) -> list[Cost]:
     for context, design in plan_studies(model, spec, dry_run=True).items():
         costs += _scoring_costs(list(context.jobs.values()))
         with context.loaded.errors():
-            costs += [
-                cost
-                for evaluator, asks in design.work()
-                for cost in evaluator.remaining_costs(asks)
-            ]
+            for evaluator, prompts in design.work().items():
+                costs += evaluator.remaining_costs(prompts)
     return costs
 
 
@@ -73,37 +87,40 @@ def _run_cost(path: Path, run: Run, loaded: LoadedModel) -> Cost:
         return run.remaining_cost(log)
 
 
-def _evaluation_costs(plan: ComparisonPlan, store: Store) -> list[Cost]:
+def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
+    """Return the cost of the missing evaluations, for each template and k.
+
+    The examples are not known before scoring, so random prompts of the same k stand in for them.
+    """
     groups = defaultdict(list)
     for entry in plan.entries:
         groups[entry.setting.template, entry.setting.num_fewshot].append(entry)
     costs = []
-    for (template, k), entries in groups.items():
-        total = left = 0
+    for (_, k), entries in groups.items():
+        total = remaining = 0
         for entry in entries:
-            jobs = set(entry.jobs.values())
             if entry.stored:
                 known = {entry.first_job: entry.stored.scores}
             else:
+                jobs = set(entry.jobs.values())
                 known = {job: scores_from_logs(job) for job in jobs if job.is_logged}
-            stored = entry.reusable(entry.result(store), known)
+            stored = entry.reusable(known)
             total += len(entry.distinct_seeds(entry.jobs))
-            left += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
+            remaining += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
 
         job, options = entries[0].first_job, entries[0].options
-        builder, rows = job.planner.builder, job.planner.rows
-        queries = job.task.splits.test[: entries[0].setting.test_rows]
+        name = f"{job.task.template.title} test, {k}-shot"
+        builder, rows, queries = job.planner.builder, job.planner.rows, entries[0].evaluator.rows
         if options.icl_calibrate:
-            queries += content_free_rows(job.task, queries)
+            queries = [*queries, *content_free_rows(job.task, queries)]
         parts = [("evaluation", queries, 1)]
         if options.icl_order == "probe" and k > 1:
             parts.append(("order", rows.dev, len(orders_to_probe(range(k), 0))))
-        for unit, asked, each in parts:
-            shots = (shuffled(range(len(rows.pool)), seed)[:k] for seed in range(_PROMPTS_SAMPLED))
-            sample = [Step(one, range(len(asked))) for one in shots]
+        prompts = [shuffled(range(len(rows.pool)), seed)[:k] for seed in range(STEPS_SAMPLED)]
+        for unit, queries, count in parts:
+            scorer = PromptScorer(builder, rows.pool, queries)
+            sample = [Step(shots, range(len(queries))) for shots in prompts]
             with job.loaded.errors():
-                usage = estimate_usage(PromptScorer(builder, rows.pool, asked), sample, left * each)
-            costs.append(
-                Cost(f"{template} at k={k}", unit, total * each, (total - left) * each, *usage)
-            )
+                usage = estimate_usage(scorer, sample, remaining * count)
+            costs.append(Cost(name, unit, total * count, (total - remaining) * count, *usage))
     return costs

@@ -1,4 +1,4 @@
-"""`icl-select export`."""
+"""`icl-select export`: write the selected examples for use without this package."""
 
 from __future__ import annotations
 
@@ -6,30 +6,22 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.backends import system_role
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.loading import Model
-from lm_eval_icl_select.backends.system_role import (
-    shows_system_message,
-    tokenizer_shows_system_message,
-)
 from lm_eval_icl_select.core.identity import PromptFormat
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ExportSpec
+from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.exporting.source import as_scored, export_lookup, model_to_evaluate
 from lm_eval_icl_select.exporting.standalone import exported_name, group_file, task_files
 from lm_eval_icl_select.harness.loading import TaskLoader
+from lm_eval_icl_select.prompting import contexts
 from lm_eval_icl_select.prompting.builder import PromptBuilder
-from lm_eval_icl_select.prompting.contexts import (
-    has_fixed_prefix,
-    is_single_turn,
-    prefix_messages,
-    prefix_text,
-)
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
@@ -40,22 +32,42 @@ DEFAULT_FOLDER = "icl_export"
 
 @dataclass(frozen=True)
 class Exported:
+    """The result of `export`."""
+
     text: str | None
-    """For every format but `yaml`."""
+    """The exported text. None for the `yaml` format."""
     files: list[Path]
+    """The files that were written. Empty for a text format with no output path."""
     tasks: list[str]
-    """For `yaml`: the names to give `lm_eval`."""
+    """For `yaml`, the task names to give `lm_eval`. Otherwise empty."""
     model: str | None
+    """The name of the model that the examples were scored for. None if there is no score file."""
     prompt_format: PromptFormat
-    """What the examples were scored with."""
+    """The chat template and system instruction that the examples were scored with."""
     model_spec: ModelSpec | None = None
-    """How plain `lm_eval` loads that model. None if none was scored or named."""
+    """How plain `lm_eval` loads the model. None if no model was scored or named."""
     runs_unsafe_code: bool = False
     """Whether `lm_eval` needs `--confirm_run_unsafe_code`."""
 
 
 def export(spec: ExportSpec, model: Model | None = None) -> Exported:
-    """The examples that `lm_eval` would use. With no model, that of the task's score files."""
+    """Export the examples that `lm_eval` would use, as a standalone task or as text.
+
+    Args:
+        spec: The tasks, the format and the output path.
+        model: The model whose score files to use, as a `ModelSpec` or a loaded `LM`. With None, no
+            model is loaded, and the task must have been scored for only one.
+
+    Returns:
+        The exported text, or the written files and the names of their tasks.
+
+    Raises:
+        UsageError: The task cannot be exported in this format, a prompt does not fit the context
+            window, or a check needs the model and none was given.
+        ScoresError: A score file is missing or out of date, or several models have one.
+        ModelError: The model fails to load.
+        StorageError: A file cannot be read or written.
+    """
     scoring = spec.scoring
     options = {"icl_dir": scoring.dir, **spec.metadata}
     options = {key: value for key, value in options.items() if value is not None}
@@ -65,7 +77,7 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
 
     loader = TaskLoader(replace(scoring, selectors=()), options)
     loaded = {name: loader.load(name) for name in loader.names}
-    tasks = [as_scored(task, members_of) for found in loaded.values() for task in found.tasks]
+    tasks = [as_scored(task, members_of) for named in loaded.values() for task in named.tasks]
     if spec.format != "yaml" and len(tasks) > 1:
         raise UsageError(
             f"--format {spec.format} holds the prompt of one task. Name one, such as "
@@ -73,22 +85,23 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
         )
     loaded_model = None if model is None else LoadedModel.load(model, scoring, tasks)
     lookups = [export_lookup(task, loaded_model, scoring) for task in tasks]
+    needs_labels = spec.format != "jsonl"
     with as_model_error("Cannot pick the examples", "Check the task and the model.", {}):
-        choices = [select(one, spec.seed, needs_labels=spec.format != "jsonl") for one in lookups]
-    for file in filter(None, (choice.source for choice in choices)):
+        selections = [select(lookup, spec.seed, needs_labels=needs_labels) for lookup in lookups]
+    for file in filter(None, (selection.source for selection in selections)):
         logger.info("%s: exporting %s (%s)", file.scores.task, file.path, file.scores.summary)
-    first, source = lookups[0], choices[0].source
+    first, source = lookups[0], selections[0].source
     result = Exported(
         text=None,
         files=[],
         tasks=[],
         model=source.scores.model if source else None,
         prompt_format=first.builder.format,
-        model_spec=model_to_evaluate(model, lookups, choices),
+        model_spec=model_to_evaluate(model, lookups, selections),
         runs_unsafe_code=any(task.is_unsafe for task in tasks),
     )
     if spec.format != "yaml":
-        text = _as_text(spec.format, first.builder, choices[0], result.model_spec)
+        text = _as_text(spec.format, first.builder, selections[0], result.model_spec)
         paths = [Path(spec.output_path).expanduser()] if spec.output_path else []
         for path in paths:
             _check_not_a_source(path, tasks)
@@ -96,54 +109,57 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
         return replace(result, text=text, files=paths)
 
     files: dict[str, bytes] = {}
-    for lookup, choice in zip(lookups, choices, strict=True):
-        _check_standalone(lookup.builder, choice)
-        files |= task_files(lookup.builder.task, choice.shots, _comment(lookup, choice))
+    for lookup, selection in zip(lookups, selections, strict=True):
+        _check_standalone(lookup.builder, selection)
+        files |= task_files(lookup.builder.task, selection.shots, _comment(lookup, selection))
     names = []
-    for one in loaded.values():
-        for group in one.groups:
+    for named in loaded.values():
+        for group in named.groups:
             files |= group_file(group, f"The group {group.name}, exported by icl-select.")
-        names += [one.groups[0].name] if one.groups else [task.name for task in one.tasks]
+        names += [named.groups[0].name] if named.groups else [task.name for task in named.tasks]
     _check_not_a_source(path := Path(spec.output_path or DEFAULT_FOLDER).expanduser(), tasks)
     paths = _write(files, path)
     return replace(result, files=paths, tasks=[*map(exported_name, names)])
 
 
 def _as_text(
-    format: str, builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+    format: str, builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> str:
+    """Return the examples in the `text`, `messages` or `jsonl` format."""
     task = builder.task
-    if format != "jsonl" and not has_fixed_prefix(task):
+    if format == "jsonl":
+        return "".join(_json_line(row) for row in selection.shots)
+    if not contexts.has_fixed_prefix(task):
         raise UsageError(
-            f"The description of {task.name} changes with the question, so no one opening "
+            f"The description of {task.name} changes with the question, so no one prompt prefix "
             "serves them all. Use --format yaml or jsonl."
         )
     is_chat = builder.format.chat_template is not None
-    if format != "jsonl" and choice.source and is_chat != (format == "messages"):
+    if selection.source and is_chat != (format == "messages"):
+        template, measured = ("a", "messages") if is_chat else ("no", "text")
         logger.warning(
-            "The examples were scored with %s. --format %s gives the prompt that was measured.",
-            "a chat template" if is_chat else "no chat template",
-            "messages" if is_chat else "text",
+            f"The examples were scored with {template} chat template. --format {measured} gives "
+            "the prompt that was measured."
         )
     if format == "text":
-        return prefix_text(task, choice.shots, builder.format)
-    if format == "messages":
-        return _json(_messages(builder, choice, model), indent=1)
-    return "".join(
-        _json({"id": one.id, "text": one.text, "answer": one.answer, "row": row})
-        for row, one in ((row, row.example) for row in choice.shots)
-    )
+        return contexts.prefix_text(task, selection.shots, builder.format)
+    return _json(_messages(builder, selection, model), indent=1)
+
+
+def _json_line(row: Row) -> str:
+    example = row.example
+    return _json({"id": example.id, "text": example.text, "answer": example.answer, "row": row})
 
 
 def _messages(
-    builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+    builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> list[dict[str, str]]:
-    """As the model was shown them."""
-    messages = prefix_messages(builder.task, choice.shots, builder.format)
-    if is_single_turn(builder.format):
+    """Return the prompt prefix as the chat messages that the model was shown."""
+    messages = contexts.prefix_messages(builder.task, selection.shots, builder.format)
+    if contexts.is_single_turn(builder.format):
         logger.info("This chat is single-turn: append the question to the last message.")
     has_system = bool(messages) and messages[0]["role"] == "system"
-    if has_system and not _was_shown_system_message(builder, choice, model):
+    if has_system and not _was_shown_system_message(builder, selection, model):
         logger.warning(
             "This model's chat template takes no system message, so the examples were measured "
             "without the description and the system instruction. They are left out here too."
@@ -153,17 +169,18 @@ def _messages(
 
 
 def _was_shown_system_message(
-    builder: PromptBuilder, choice: Selection, model: ModelSpec | None
+    builder: PromptBuilder, selection: Selection, model: ModelSpec | None
 ) -> bool:
+    """Whether the chat template kept the system message when the examples were scored."""
     if builder.format.chat_template is None:
         return True
     if builder.lm is not None:
-        return shows_system_message(builder.lm.apply_chat_template)
+        return system_role.shows_system_message(builder.lm.apply_chat_template)
     if model and model.model == "hf":
-        is_shown = tokenizer_shows_system_message(model.model_args, builder.format)
+        is_shown = system_role.tokenizer_shows_system_message(model.model_args, builder.format)
         if is_shown is not None:
             return is_shown
-    scores = choice.source.scores if choice.source else None
+    scores = selection.source.scores if selection.source else None
     if scores and scores.prompt and scores.prompt_format == builder.format:
         return any(message["role"] == "system" for message in json.loads(scores.prompt))
     raise UsageError(
@@ -172,36 +189,37 @@ def _was_shown_system_message(
     )
 
 
-def _json(value: object, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str, **layout) + "\n"
+def _json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str, indent=indent) + "\n"
 
 
-def _check_standalone(builder: PromptBuilder, choice: Selection) -> None:
-    """Where we would drop whole examples, plain lm-eval cuts the prompt and does not say so."""
-    test, k = builder.task.splits.test, len(choice.shots)
+def _check_standalone(builder: PromptBuilder, selection: Selection) -> None:
+    """Raise if a test prompt is too long, since plain lm-eval would silently truncate it."""
+    test, k = builder.task.splits.test, len(selection.shots)
     builder.task.test_docs  # noqa: B018 (It raises if there is no test row.)
-    scores = choice.source.scores if choice.source else None
+    scores = selection.source.scores if selection.source else None
     if builder.lm is not None:
-        is_too_long = any(builder.build(choice.shots, row).shots < k for row in test)
+        is_too_long = any(builder.build(selection.shots, row).shots < k for row in test)
     elif scores and scores.made.runs and k > scores.num_fewshot:
         raise UsageError(
             f"{builder.task.name} was scored at k={scores.num_fewshot}, so only the model "
-            f"can tell whether {k} examples fit its window. Name it with --model_args."
+            f"can tell whether {k} examples fit its context window. Name it with --model_args."
         )
     elif scores and scores.made.fits_test is not None and k <= scores.num_fewshot:
         is_too_long = not scores.made.fits_test
     else:
         is_too_long = bool(scores and scores.made.shortened_prompts)
-        logger.info("To check that every test prompt fits the model's window, give --model_args.")
+        logger.info("To check that every test prompt fits the context window, give --model_args.")
     if is_too_long:
         raise UsageError(
-            f"With {k} examples, some prompts of {builder.task.name} do not fit the model's "
+            f"With {k} examples, some prompts of {builder.task.name} do not fit the context "
             "window, and a standalone task would cut them. Use a smaller --num_fewshot, with "
             "--model_args so that every test prompt is checked."
         )
 
 
 def _check_not_a_source(path: Path, tasks: Sequence[FewShotTask]) -> None:
+    """Raise if writing to `path` would overwrite a task's YAML or its data file."""
     for task in tasks:
         source = Path(task.config.metadata.get("config_source", "inline"))
         data = (task.config.dataset_kwargs or {}).get("table", {}).get("path", source.name)
@@ -209,13 +227,13 @@ def _check_not_a_source(path: Path, tasks: Sequence[FewShotTask]) -> None:
             raise UsageError(f"{task.name} is read from {path}. Give another --output_path.")
 
 
-def _comment(lookup: ScoreLookup, choice: Selection) -> str:
-    scored = f", scored for {choice.source.scores.identity}" if choice.source else ""
+def _comment(lookup: ScoreLookup, selection: Selection) -> str:
+    scored = f", scored for {selection.source.scores.identity}" if selection.source else ""
     return f"The examples of {lookup.builder.task.name}{scored}. Exported by icl-select."
 
 
 def _write(files: dict[str, bytes], path: Path) -> list[Path]:
-    """The first of the paths is in the folder itself, which `--include_path` must name."""
+    """Write the files, and return their paths. The first is in the folder for `--include_path`."""
     folder, file = output_target(path, "yaml")
     paths = {name: folder / name for name in sorted(files, key=lambda name: "/" in name)}
     if file:

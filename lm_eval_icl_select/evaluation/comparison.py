@@ -1,4 +1,4 @@
-"""What a comparison is made of: one entry for each task and k, with a job for each seed."""
+"""The plan of a comparison: one entry for each task and k, with a scoring job for each seed."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.workers import from_main_process
 from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.analysis.text import join_nonempty
 from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN
 from lm_eval_icl_select.core.options import Options
@@ -22,54 +23,64 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, UsageError
 from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.score_files import ComparedSelector, compared_selectors
-from lm_eval_icl_select.evaluation.setting import metric_on_test, rows_on_test, variant_of
+from lm_eval_icl_select.evaluation.setting import evaluated_rows, reported_metric, variant_name
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, samples_answers
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes, plan_job
+from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job, requested_sizes, show_planning
 from lm_eval_icl_select.selection.policy import check_options, with_random_labels
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
-from lm_eval_icl_select.storage.store import Store
 
 
 class Failure(NamedTuple):
+    """An error that stopped one task, while the others continued."""
+
     task: str
+    """The name of the task or run."""
     num_fewshot: int | None
+    """The k that failed, or None if it is unknown or the error affects every k."""
     message: str
+    """The cause and the next step."""
 
     @property
     def where(self) -> str:
+        """The task and k, for a message."""
         return self.task if self.num_fewshot is None else f"{self.task} at k={self.num_fewshot}"
 
 
 @dataclass(frozen=True)
 class ComparisonEntry:
+    """One row of the leaderboard: a task and its selector under one setting, at every seed."""
+
     task: FewShotTask
     setting: Setting
     options: Options
     metric: Metric
     evaluator: CachedEvaluator
     jobs: dict[int, ScoringJob]
-    """By evaluation seed. One job serves them all, unless the score seed varies."""
+    """The job for each evaluation seed. They share one, unless the score seed varies."""
     stored: StoredScores | None
-    """The score file to test as it is. With None, the jobs are scored."""
+    """The score file to test. With None, the jobs are scored first."""
 
     @property
     def first_job(self) -> ScoringJob:
         return next(iter(self.jobs.values()))
 
-    def path(self, store: Store) -> Path:
-        return store.result_path(self.first_job.loaded.identity, self.task.name, self.setting)
+    @property
+    def path(self) -> Path:
+        """The path of the entry's result file."""
+        planner = self.first_job.planner
+        return planner.store.result_path(planner.model, self.task.name, self.setting)
 
-    def result(self, store: Store) -> Result | None:
-        return read_result(path) if (path := self.path(store)).exists() else None
+    def result(self) -> Result | None:
+        """Read the entry's result file, or return None if there is none."""
+        return read_result(path) if (path := self.path).exists() else None
 
-    def reusable(
-        self, result: Result | None, scores: Mapping[ScoringJob, ScoreFile]
-    ) -> dict[int, Evaluation]:
-        """By seed, the stored evaluations of these scores that need nothing from the model."""
+    def reusable(self, scores: Mapping[ScoringJob, ScoreFile]) -> dict[int, Evaluation]:
+        """Return, by seed, the stored evaluations of `scores` that need nothing from the model."""
+        result = self.result()
         if result is None or self.task.selector.policy:  # No hash covers a policy's code.
             return {}
         current = {job: file.selection_hash for job, file in scores.items()}
@@ -83,7 +94,7 @@ class ComparisonEntry:
         }
 
     def prompt(self, seed: int, example_ids: Sequence[str]) -> PromptSpec:
-        """The prompt that shows these examples at this seed."""
+        """Return the prompt that shows these examples at this seed."""
         shots = [self._pools[self.jobs[seed]][id] for id in example_ids]
         if self.options.icl_labels == "random":
             shots = with_random_labels(shots, seed)
@@ -95,7 +106,7 @@ class ComparisonEntry:
         return {job: job.lookup.rows(self.stored) if self.stored else job.pool for job in jobs}
 
     def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
-        """`seeds`, grouped where they give the same prompt."""
+        """Group together the seeds that give the same prompt."""
         selector = self.task.selector
         is_fixed = (
             (self.setting.num_fewshot == 1 or not self.options.shuffles(selector.keeps_order))
@@ -110,18 +121,21 @@ class ComparisonEntry:
 
 
 class ComparisonPlan(NamedTuple):
+    """The entries of a comparison, and the tasks that could not be planned."""
+
     entries: list[ComparisonEntry]
     failures: list[Failure]
     loaded: LoadedModel
 
     @property
     def jobs(self) -> list[ScoringJob]:
-        """Those that need scoring."""
+        """The jobs that need scoring."""
         entries = (entry for entry in self.entries if entry.stored is None)
         return list(dict.fromkeys(job for entry in entries for job in entry.jobs.values()))
 
 
 def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> ComparisonPlan:
+    """Load the tasks and the model, and plan an entry for each selector and k, and for `random`."""
     scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
     if options.icl_dir or options.icl_scores:
         raise UsageError(
@@ -129,10 +143,8 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
         )
     if options.icl_set_aside:
         scoring = replace(scoring, set_aside=options.icl_set_aside)
-        spec = replace(spec, scoring=scoring)
-    loader = TaskLoader(
-        scoring, options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True)
-    )
+    load_options = options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True)
+    loader = TaskLoader(scoring, load_options)
     templates: dict[object, dict[str, FewShotTask]] = defaultdict(dict)
     failures = []
     for name in loader.names_with("random"):
@@ -145,17 +157,16 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
     every_task = [task for tasks in templates.values() for task in tasks.values()]
     loaded = LoadedModel.load(model, scoring, every_task, dry_run)
     entries = []
-    for tasks, k in product(templates.values(), spec.ks):
+    for tasks, k in show_planning(list(product(templates.values(), spec.ks))):
         try:
             k = check_options(next(iter(tasks.values())), options, k)
-            given = replace(scoring, num_fewshot=k, limit=spec.limit)
-            found = from_main_process(
-                partial(compared_selectors, list(tasks.values()), loaded, given)
-            )
+            spec_at_k = replace(scoring, num_fewshot=k, limit=spec.limit)
+            find_selectors = partial(compared_selectors, list(tasks.values()), loaded, spec_at_k)
+            selectors = from_main_process(find_selectors)
         except IclSelectError as error:
             failures += [Failure(task.name, k, str(error)) for task in tasks.values()]
             continue
-        for compared in found:
+        for compared in selectors:
             task = tasks[compared.selector]
             try:
                 entries.append(_entry(task, loaded, spec, options, compared))
@@ -164,7 +175,7 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
     # Entries with one log share its evaluator, so that the log is indexed only once.
     evaluators = {entry.evaluator.path: entry.evaluator for entry in entries}
     entries = [replace(entry, evaluator=evaluators[entry.evaluator.path]) for entry in entries]
-    return ComparisonPlan(_in_own_tables(entries), list(dict.fromkeys(failures)), loaded)
+    return ComparisonPlan(_in_separate_tables(entries), list(dict.fromkeys(failures)), loaded)
 
 
 def _entry(
@@ -174,6 +185,7 @@ def _entry(
     options: Options,
     compared: ComparedSelector,
 ) -> ComparisonEntry:
+    """Plan one entry: its scoring jobs, its test rows and the setting of its result."""
     scoring = compared.scoring
     score_seeds = {
         seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
@@ -183,18 +195,15 @@ def _entry(
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template
-    test = rows_on_test(task, spec.limit)
-    if options.icl_calibrate:
-        metric = Metric([row.example for row in test])
-    else:
-        metric = metric_on_test(task, scoring.metric, test)
+    test = evaluated_rows(task, spec.limit)
+    metric = reported_metric(task, scoring.metric, test, options.icl_calibrate)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
-    rows = task.splits.draw(*asked_sizes(task, scoring), score_seed, True)
+    rows = task.splits.draw(*requested_sizes(task, scoring), score_seed, True)
     setting = Setting(
         model_key=loaded.identity.key,
         template=template.name,
         num_fewshot=job.k,
-        variant=variant_of(job, options),
+        variant=variant_name(job, options),
         metric=CALIBRATED_ACCURACY if options.icl_calibrate else metric.name,
         test_rows=len(test),
         varies_score_seed=spec.vary_score_seed,
@@ -216,31 +225,30 @@ def _entry(
     return ComparisonEntry(task, setting, options, metric, evaluator, by_seed, stored)
 
 
-def _in_own_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
-    """Name the sizes of entries that would otherwise compete for one table."""
+def _in_separate_tables(entries: Sequence[ComparisonEntry]) -> list[ComparisonEntry]:
+    """Drop duplicate entries, and name the sizes of those that cannot share their table."""
     distinct = {(entry.task.name, entry.setting.hash): entry for entry in entries}.values()
     tables = defaultdict(set)
     for entry in distinct:
         tables[entry.setting.table].add(entry.setting.hash)
+    shared = {table for table, settings in tables.items() if len(settings) > 1}
+    return [_with_sizes(entry) if entry.setting.table in shared else entry for entry in distinct]
 
-    def with_sizes(entry: ComparisonEntry) -> ComparisonEntry:
-        job = entry.first_job
-        pool, dev = asked_sizes(entry.task, job.spec)
-        words = [entry.setting.variant, f"pool {pool}", f"dev {dev}"]
-        if job.spec.seed_of_scoring != DEFAULT_SCORE_SEED:
-            words.append(f"score seed {job.spec.seed_of_scoring}")
-        variant = ", ".join(filter(None, words))
-        return replace(entry, setting=entry.setting.model_copy(update={"variant": variant}))
 
-    return [
-        with_sizes(entry) if len(tables[entry.setting.table]) > 1 else entry for entry in distinct
-    ]
+def _with_sizes(entry: ComparisonEntry) -> ComparisonEntry:
+    spec = entry.first_job.spec
+    pool, dev = requested_sizes(entry.task, spec)
+    variant = join_nonempty(entry.setting.variant, f"pool {pool}", f"dev {dev}")
+    if spec.seed_of_scoring != DEFAULT_SCORE_SEED:
+        variant += f", score seed {spec.seed_of_scoring}"
+    return replace(entry, setting=entry.setting.model_copy(update={"variant": variant}))
 
 
 def _content(rows: Iterable[Row]) -> str:
+    """Hash the rows' inputs and labels."""
     return digest([(row.key, row.example.label) for row in rows])
 
 
 def _whole_content(rows: Iterable[Row]) -> str:
-    """A task's own metrics may read any column."""
+    """Hash every column of the rows, since a task's own metric may read any of them."""
     return digest([{**row, LOCATION_COLUMN: None} for row in rows])

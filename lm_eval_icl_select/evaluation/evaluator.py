@@ -35,6 +35,7 @@ class PromptSpec(NamedTuple):
     """A prompt to evaluate."""
 
     shots: Sequence[Row]
+    """The examples, in order."""
     calibrated: bool = False
     seed: int | None = None
     """The few-shot seed. Only a task that samples its answers depends on it."""
@@ -43,11 +44,11 @@ class PromptSpec(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """What the log holds for one prompt."""
+    """The model's answers to one prompt, as the run log holds them."""
 
     raw: Measurement
     bias: Measurement | None
-    """For a calibrated prompt. Its values are each row's log bias."""
+    """Each row's log bias if the prompt is calibrated, and otherwise None."""
 
     @property
     def final(self) -> Measurement:
@@ -59,9 +60,13 @@ class Answers(NamedTuple):
         return self.raw.model_copy(update={"values": values, "responses": None})
 
 
+_LoggedParts = tuple[Measurement | None, Measurement | None]
+"""A prompt's raw answers and its bias. Each is None if the log lacks it."""
+
+
 @dataclass(eq=False)
 class CachedEvaluator:
-    """Evaluates prompts on `rows`, asking the model only for what the run log lacks."""
+    """An evaluator of prompts on `rows`, which sends the model only what the run log lacks."""
 
     name: str
     planner: RunPlanner
@@ -69,23 +74,24 @@ class CachedEvaluator:
     _numbers: dict[str | None, int] = field(default_factory=dict)
     """Each logged prompt's measurement number, by the prompt's key."""
     _indexed: int = 0
+    """The number of log entries that `_numbers` covers."""
 
     def answers(self, prompts: Sequence[PromptSpec]) -> Iterator[Measurement]:
-        """The answers to each prompt. New ones are stored as soon as they are measured."""
+        """Yield the answers to each prompt. New ones are stored as soon as they are measured."""
         with extend_log(self.path, self._header, wait=True) as log:
-            for prompt in tqdm(prompts, desc=self.name, unit="prompt"):
-                answers = self._complete(prompt, *self._read(log, prompt))
+            for prompt in tqdm(prompts, desc=self.name, unit="evaluation"):
+                answers = self._complete(prompt, self._read(log, prompt))
                 self._append(log, answers)
                 yield answers.final
 
     def logged(self, prompt: PromptSpec) -> Answers | None:
-        """The answers if the log holds them all. This neither asks the model nor writes."""
+        """Return the answers if the log holds them all. This neither calls the model nor writes."""
         raw, bias = self._peek(prompt)
         return Answers(raw, bias) if raw and (bias or not prompt.calibrated) else None
 
     def measure(self, prompt: PromptSpec) -> Answers:
-        """The answers, without storing them. Any worker may call this."""
-        return self._complete(prompt, *self._peek(prompt))
+        """Return the answers, measuring any that are missing. It stores nothing, so workers may."""
+        return self._complete(prompt, self._peek(prompt))
 
     def store(self, answers: Answers) -> None:
         """Add a worker's answers to the log."""
@@ -93,7 +99,7 @@ class CachedEvaluator:
             self._append(log, answers)
 
     def remaining_costs(self, prompts: Sequence[PromptSpec]) -> Iterator[Cost]:
-        """One cost for each k. Calibration adds three queries to a prompt, and is not counted."""
+        """Yield one cost for each k. The three extra queries of calibration are not counted."""
         with read_log(self.path) as log:
             self._update_index(log)
         by_k: dict[int, dict[str, Sequence[Row]]] = defaultdict(dict)
@@ -107,7 +113,7 @@ class CachedEvaluator:
             steps = [Step(range(k * i, k * i + k), queries) for i in range(len(sample))]
             usage = estimate_usage(scorer, steps, len(missing))
             logged = len(distinct) - len(missing)
-            yield Cost(f"{self.name} at k={k}", "prompt", len(distinct), logged, *usage)
+            yield Cost(f"{self.name}, {k}-shot", "evaluation", len(distinct), logged, *usage)
 
     @property
     def path(self) -> Path:
@@ -126,29 +132,29 @@ class CachedEvaluator:
         return RunHeader(kind="prompts", settings=settings, pool=[], queries=queries)
 
     def _key(self, prompt: PromptSpec) -> str:
+        """Return the hash that identifies a prompt in the log."""
         task = self.planner.builder.task
         shown: list[object] = [task.as_shown(row) for row in prompt.shots]
         shown += [[task.as_shown(row) for row in shots] for shots in prompt.shots_by_query]
         return digest([shown, prompt.seed] if samples_answers(task) else shown)
 
-    def _peek(self, prompt: PromptSpec) -> tuple[Measurement | None, Measurement | None]:
-        if is_main_process():  # The others never touch --dir.
+    def _peek(self, prompt: PromptSpec) -> _LoggedParts:
+        """Read a prompt's logged parts without locking the log for writing."""
+        if is_main_process():  # Other processes never touch --dir.
             with suppress(StorageError), read_log(self.path) as log:  # `store` repairs a log.
                 if log:
                     return self._read(log, prompt)
         return None, None
 
-    def _read(
-        self, log: RunLog, prompt: PromptSpec
-    ) -> tuple[Measurement | None, Measurement | None]:
-        """The prompt's raw answers and bias, or None for each that the log lacks."""
+    def _read(self, log: RunLog, prompt: PromptSpec) -> _LoggedParts:
+        """Return a prompt's logged parts."""
         self._update_index(log)
 
-        def at(key: str) -> Measurement | None:
+        def logged(key: str) -> Measurement | None:
             return log.measurement(self._numbers[key]) if key in self._numbers else None
 
         key = self._key(prompt)
-        return at(key), at(f"{key} bias") if prompt.calibrated else None
+        return logged(key), logged(f"{key} bias") if prompt.calibrated else None
 
     def _update_index(self, log: RunLog | None) -> None:
         """Read what has been added since the last call, perhaps by another command."""
@@ -162,11 +168,9 @@ class CachedEvaluator:
         if new := [part for part in answers if part and part.prompt not in self._numbers]:
             log.write(len(log), *new)
 
-    def _complete(
-        self, prompt: PromptSpec, raw: Measurement | None, bias: Measurement | None
-    ) -> Answers:
+    def _complete(self, prompt: PromptSpec, logged: _LoggedParts) -> Answers:
         """Ask the model for the parts that are missing."""
-        key = self._key(prompt)
+        key, (raw, bias) = self._key(prompt), logged
         if raw is None:
             step = Step(range(len(prompt.shots)), range(len(self.rows)))
             raw = self._scorer(prompt).measure(step).model_copy(update={"prompt": key})
@@ -174,9 +178,8 @@ class CachedEvaluator:
             started = time.monotonic()
             selected = prompt.shots_by_query or [prompt.shots] * len(self.rows)
             shown = [shots[:count] for shots, count in zip(selected, raw.shown, strict=True)]
-            calibrators = contextual_calibrators(
-                self.planner.builder, list(zip(shown, self.rows, strict=True))
-            )
+            prompts = list(zip(shown, self.rows, strict=True))
+            calibrators = contextual_calibrators(self.planner.builder, prompts)
             changes = {
                 "prompt": f"{key} bias",
                 "values": [calibrator.log_bias for calibrator in calibrators],
@@ -189,11 +192,5 @@ class CachedEvaluator:
 
     def _scorer(self, prompt: PromptSpec) -> PromptScorer:
         builder = self.planner.builder
-        return PromptScorer(
-            builder,
-            prompt.shots,
-            self.rows,
-            builder.task.is_plus,
-            prompt.seed,
-            prompt.shots_by_query,
-        )
+        shots, is_plus = prompt.shots, builder.task.is_plus
+        return PromptScorer(builder, shots, self.rows, is_plus, prompt.seed, prompt.shots_by_query)

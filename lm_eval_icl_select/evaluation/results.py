@@ -1,4 +1,4 @@
-"""Run the evaluations that a comparison lacks, and save each as it ends."""
+"""Running the evaluations that a comparison lacks, and saving each as it ends."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ from lm_eval_icl_select.scoring.plan import ScoringJob
 from lm_eval_icl_select.selection.policy import select_from
 from lm_eval_icl_select.storage.result_file import FORMAT, Evaluation, Result, write_result
 from lm_eval_icl_select.storage.score_file import StoredScores
-from lm_eval_icl_select.storage.store import Store
 
 
 class _Outcome(NamedTuple):
@@ -35,15 +34,12 @@ class _Outcome(NamedTuple):
 
 
 class _ResultWriter:
-    """Keeps the result file of one comparison entry up to date."""
+    """The writer of one comparison entry's result file. `missing` lists the seeds to evaluate."""
 
-    def __init__(
-        self, entry: ComparisonEntry, scored: Mapping[ScoringJob, StoredScores], store: Store
-    ) -> None:
-        self.entry, self._store = entry, store
+    def __init__(self, entry: ComparisonEntry, scored: Mapping[ScoringJob, StoredScores]) -> None:
+        self.entry = entry
         self._scores = {seed: scored[job] for seed, job in entry.jobs.items()}
-        current = {job: scored[job].scores for job in entry.jobs.values()}
-        reusable = entry.reusable(entry.result(store), current)
+        reusable = entry.reusable({job: scored[job].scores for job in entry.jobs.values()})
         self._evaluations = {seed: self._refreshed(seed, old) for seed, old in reusable.items()}
         self.missing = [seed for seed in entry.jobs if seed not in self._evaluations]
 
@@ -51,19 +47,21 @@ class _ResultWriter:
         return _key(self.entry), (seed, self._scores[seed])
 
     def add(self, seeds: Sequence[int], outcome: _Outcome) -> None:
-        """Take the outcome of `seeds`, which all give the same prompt."""
+        """Record the outcome of `seeds`, which all give the same prompt."""
         self.entry.evaluator.store(outcome.answers)
         self._evaluations |= dict.fromkeys(seeds, self._evaluation(seeds[0], outcome))
 
     def save(self) -> Result:
-        """Merge with what the file holds now, since another command may be adding seeds."""
-        entry, path = self.entry, self.entry.path(self._store)
+        """Write the result, merged with the file's content, since another command may add seeds."""
+        entry, path = self.entry, self.entry.path
         with locked(path, wait=True):
-            stored, kept = entry.result(self._store), []
+            stored, kept = entry.result(), []
             # Figures from other metric code are dropped. Their answers stay in the run log.
             if stored and stored.setting.helpers == entry.setting.helpers:
                 kept = stored.all_evaluations
-            latest = {seed: old for seed, old in kept if seed not in entry.jobs} | self._evaluations
+            others = {seed: evaluation for seed, evaluation in kept if seed not in entry.jobs}
+            latest = others | self._evaluations
+            current = {(seed, evaluation.scores) for seed, evaluation in latest.items()}
             result = Result(
                 format=FORMAT,
                 task=entry.task.name,
@@ -74,24 +72,18 @@ class _ResultWriter:
                 higher_is_better=entry.metric.higher_is_better,
                 seeds=list(entry.jobs),
                 evaluations=latest,
-                earlier=[
-                    (seed, old)
-                    for seed, old in kept
-                    if seed not in latest or latest[seed].scores != old.scores
-                ],
+                earlier=[(seed, run) for seed, run in kept if (seed, run.scores) not in current],
             )
             write_result(path, result)
         return result
 
     def _refreshed(self, seed: int, stored: Evaluation) -> Evaluation:
-        """A stored evaluation, brought up to date without asking the model."""
+        """Bring a stored evaluation up to date, without calling the model."""
         entry, job = self.entry, self.entry.jobs[seed]
         prompt, shortened = entry.prompt(seed, stored.example_ids), stored.shortened_prompts
         if shortened is None:
-            rows = entry.evaluator.rows
-            shortened = sum(
-                job.planner.builder.build(prompt.shots, row).shots < job.k for row in rows
-            )
+            prompts = (job.planner.builder.build(prompt.shots, row) for row in entry.evaluator.rows)
+            shortened = sum(test_prompt.shots < job.k for test_prompt in prompts)
         # A task's own metric code may read files that no hash covers, so it is run again.
         if has_metric_code(entry.task) and (answers := entry.evaluator.logged(prompt)):
             return self._evaluation(seed, _Outcome(stored.example_ids, answers, shortened))
@@ -99,6 +91,7 @@ class _ResultWriter:
         return stored.model_copy(update={"prompt": prefix, "shortened_prompts": shortened})
 
     def _evaluation(self, seed: int, outcome: _Outcome) -> Evaluation:
+        """Compute the metric of an outcome, and return it in its stored form."""
         entry, job, scores = self.entry, self.entry.jobs[seed], self._scores[seed].scores
         answers, shots = outcome.answers.final, entry.prompt(seed, outcome.example_ids).shots
         with job.loaded.errors("Cannot compute the metric"):
@@ -111,27 +104,27 @@ class _ResultWriter:
             example_ids=outcome.example_ids,
             predictions=[int(np.argmax(row)) for row in answers.values if entry.task.has_choices],
             right="".join(str(int(value)) for value in values) if is_binary else None,
-            shares=None if is_binary else values,
+            row_values=None if is_binary else values,
             prompt=job.prompt_prefix(shots) if shots else None,
             shortened_prompts=outcome.shortened_prompts,
         )
 
 
 def evaluating_functions(entries: Sequence[ComparisonEntry]) -> dict[Hashable, Callable[..., Any]]:
+    """Return the function that evaluates a seed of each entry, for `WorkerPool`."""
     return {_key(entry): partial(_evaluate_seed, entry) for entry in entries}
 
 
 def evaluate_entries(
     entries: Sequence[ComparisonEntry],
     scored: Mapping[ScoringJob, StoredScores],
-    store: Store,
     workers: WorkerPool,
 ) -> Iterator[tuple[ComparisonEntry, Result | IclSelectError]]:
-    """Each entry as soon as all its seeds are evaluated, or one has failed."""
+    """Yield each entry with its result or error, once all its seeds are evaluated or one fails."""
     writers, failed = [], set[_ResultWriter]()
     for entry in entries:
         try:
-            writer = _ResultWriter(entry, scored, store)
+            writer = _ResultWriter(entry, scored)
             if not writer.missing:
                 # Saved so that the leaderboard shows this command's setting and seeds.
                 yield entry, _finished(writer.save())
@@ -147,9 +140,9 @@ def evaluate_entries(
     total = sum(len(writer.entry.jobs) for writer in writers)
     done = total - sum(len(writer.missing) for writer in writers)
     with tqdm(desc="Evaluating", total=total, initial=done, unit="seed") as bar:
-        while wave := list(islice(work, workers.size)):
-            outcomes = workers.map([writer.work_item(seeds[0]) for writer, seeds in wave])
-            for (writer, seeds), outcome in zip(wave, outcomes, strict=True):
+        while batch := list(islice(work, workers.size)):
+            outcomes = workers.map([writer.work_item(seeds[0]) for writer, seeds in batch])
+            for (writer, seeds), outcome in zip(batch, outcomes, strict=True):
                 try:
                     if isinstance(outcome, IclSelectError):
                         raise outcome
@@ -165,14 +158,12 @@ def evaluate_entries(
 
 
 def _finished(result: Result) -> Result:
+    """Return `result`, after warning of any prompts that lost examples."""
     evaluations = [result.evaluations[seed] for seed in result.seeds]
     if shortened := sum(evaluation.shortened_prompts or 0 for evaluation in evaluations):
-        logger.warning(
-            "%s: %d of %d test prompts lost whole examples to fit the model's window.",
-            result.task,
-            shortened,
-            len(evaluations) * result.setting.test_rows,
-        )
+        total = len(evaluations) * result.setting.test_rows
+        message = "%s: %d of %d test prompts lost whole examples to fit the context window."
+        logger.warning(message, result.task, shortened, total)
     return result
 
 
@@ -183,9 +174,8 @@ def _key(entry: ComparisonEntry) -> Hashable:
 def _evaluate_seed(entry: ComparisonEntry, seed: int, stored: StoredScores) -> _Outcome:
     """Select the examples as `lm_eval` would, and get the model's answers on the test rows."""
     job, rows = entry.jobs[seed], entry.evaluator.rows
-    selection = select_from(
-        replace(job.lookup, options=entry.options, explicit_k=job.k), stored, seed
-    )
+    lookup = replace(job.lookup, options=entry.options, explicit_k=job.k)
+    selection = select_from(lookup, stored, seed)
     selected = [selection.shots_for(row) for row in rows]
     by_query = selected if entry.task.selector.policy else ()
     prompt = PromptSpec(selection.shots, entry.options.icl_calibrate, seed, by_query)

@@ -1,4 +1,4 @@
-"""A task with its picked examples, as files that lm-eval reads without this package.
+"""Writing a task and its selected examples as files that lm-eval reads without this package.
 
 This file uses a private module of lm-eval. tests/harness/test_lm_eval_contract.py pins it.
 """
@@ -52,11 +52,12 @@ def load(**metadata):
 
 
 def exported_name(name: str) -> str:
+    """Return the name of the exported task or group, such as `piqa_search_export`."""
     return re.sub(r"[^\w-]+", "_", name) + "_export"
 
 
 def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[str, bytes]:
-    """By path in the export. They have been loaded, and seen to give the task's prompts."""
+    """Return the standalone task's files by relative path, after checking its prompts."""
     source = Path(task.given_config["metadata"].get("config_source", ""))
     written = load_yaml(source, resolve_func=False) if source.is_file() else {}
     name = exported_name(task.name)
@@ -64,7 +65,7 @@ def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[st
     for writes_rows in (False, True) if task.loads_without_plugin else (True,):
         code = CodeCopy(name, source.resolve().parent if source.is_file() else None)
         try:
-            config = _with_names(_config(task, shots, written, writes_rows), written, code)
+            config = _name_functions(_config(task, shots, written, writes_rows), written, code)
             files = _row_files(task) if writes_rows else {}
             files[f"{name}.yaml"] = as_yaml(config, comment).encode()
             cause = _difference(task, shots, files, code, writes_rows)
@@ -87,23 +88,27 @@ def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[st
 
 
 def group_file(group: Any, comment: str) -> dict[str, bytes]:
-    config: dict[str, Any] = {
-        "group": (name := exported_name(group.name)),
-        "task": [exported_name(child) for child in group.child_names],
-    }
+    """Return the files of an exported lm-eval group, by relative path."""
+    name, members = exported_name(group.name), list(map(exported_name, group.child_names))
+    config: dict[str, Any] = {"group": name, "task": members}
     aggregates = [asdict(aggregate) for aggregate in group.aggregate_metric_list or ()]
-    config |= {"aggregate_metric_list": aggregates} if aggregates else {}
+    if aggregates:
+        config["aggregate_metric_list"] = aggregates
     code = CodeCopy(name, None)
-    text = as_yaml(_with_names(config, {}, code), comment)
+    text = as_yaml(_name_functions(config, {}, code), comment)
     return {f"{name}.yaml": text.encode(), **_code_files(code)}
 
 
 def _config(
     task: FewShotTask, shots: Sequence[Row], written: Mapping[str, Any], writes_rows: bool
 ) -> dict[str, Any]:
-    name, given = exported_name(task.name), task.given_config
+    """Return the exported task's config.
+
+    `written` is the source YAML, with functions unresolved.
+    """
+    name, task_config = exported_name(task.name), task.given_config
     left_out = {"task", "task_alias", "metadata", "num_fewshot", "fewshot_split", "fewshot_config"}
-    config = {"task": name, **{key: given[key] for key in given if key not in left_out}}
+    config = {"task": name, **{key: task_config[key] for key in task_config if key not in left_out}}
     if writes_rows:
         config = {key: value for key, value in config.items() if key not in _DATA_KEYS}
         config |= {"custom_dataset": Function(f"{name}_data.load"), "test_split": "test"}
@@ -121,54 +126,56 @@ def _config(
 
 
 def _row_files(task: FewShotTask) -> dict[str, bytes]:
+    """Return a JSON Lines file of the test rows, and a module that loads it."""
     name = exported_name(task.name)
-    rows = (json.dumps(_plain(row), ensure_ascii=False, default=str) for row in task.splits.test)
-    return {
-        f"{name}_data.jsonl": "".join(f"{row}\n" for row in rows).encode(),
-        f"{name}_data.py": _LOADER.encode(),
-    }
+    rows = map(_data_columns, task.splits.test)
+    lines = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+    return {f"{name}_data.jsonl": lines.encode(), f"{name}_data.py": _LOADER.encode()}
 
 
 def _code_files(code: CodeCopy) -> dict[str, bytes]:
+    """Return the copied code, and warn of each file that was withheld."""
     for path in code.withheld:
         logger.warning(
-            "%s may hold a secret, so it is not copied. If judging an answer needs it, copy it to "
-            "the same place under %s in the export.",
-            path,
-            code.folder,
+            f"{path} may hold a secret, so it is not copied. If the metric needs it, copy it to "
+            f"the same relative path under {code.folder} in the export."
         )
     return code.files()
 
 
 def _examples(task: FewShotTask, shots: Sequence[Row]) -> dict[str, Any]:
+    """Return the `fewshot_config` that shows exactly `shots`, in order."""
     templates = {key: getattr(task.fewshot_config, key) for key in _FEW_SHOT_KEYS}
-    own = {key: one for key, one in templates.items() if one != getattr(task.config, key)}
-    samples, target = [_plain(row) for row in shots], task.fewshot_config.doc_to_target
+    overrides = {
+        key: value for key, value in templates.items() if value != getattr(task.config, key)
+    }
+    samples, target = [_data_columns(row) for row in shots], task.fewshot_config.doc_to_target
     answers = [task.lm_eval_task.doc_to_target(row, target) for row in shots]
     if answers != [ConfigurableTask.doc_to_target(task.lm_eval_task, row, target) for row in shots]:
-        own["doc_to_target"] = "{{shown_answer}}"
-        samples = [{**row, "shown_answer": one} for row, one in zip(samples, answers, strict=True)]
-    return {"sampler": "first_n", **own, "samples": samples}
+        overrides["doc_to_target"] = "{{shown_answer}}"
+        for sample, answer in zip(samples, answers, strict=True):
+            sample["shown_answer"] = answer
+    return {"sampler": "first_n", **overrides, "samples": samples}
 
 
-def _plain(row: Row) -> dict[str, Any]:
+def _data_columns(row: Row) -> dict[str, Any]:
     return {key: value for key, value in row.items() if key != LOCATION_COLUMN}
 
 
 def _own_metadata(written: Mapping[str, Any]) -> dict[str, Any]:
-    """As in the YAML. The loaded task's also holds `model_args`, and so any API key."""
-    own = written["metadata"] if isinstance(written.get("metadata"), dict) else {}
-    return {key: value for key, value in own.items() if not str(key).startswith("icl_")}
+    """Return the YAML's metadata. The loaded task's also holds `model_args`, and so any API key."""
+    metadata = written["metadata"] if isinstance(written.get("metadata"), dict) else {}
+    return {key: value for key, value in metadata.items() if not str(key).startswith("icl_")}
 
 
-def _with_names(value: Any, written: Any, code: CodeCopy) -> Any:
+def _name_functions(value: Any, written: Any, code: CodeCopy) -> Any:
     """Replace each function by its name. `written` is the same part of the YAML, unresolved."""
     if isinstance(value, Mapping):
         known = written if isinstance(written, Mapping) else {}
-        return {key: _with_names(item, known.get(key), code) for key, item in value.items()}
+        return {key: _name_functions(item, known.get(key), code) for key, item in value.items()}
     if isinstance(value, list | tuple):
         known = dict(enumerate(written)) if isinstance(written, list) else {}
-        return [_with_names(item, known.get(index), code) for index, item in enumerate(value)]
+        return [_name_functions(item, known.get(index), code) for index, item in enumerate(value)]
     return code.add_function(value, written) if callable(value) else value
 
 
@@ -179,7 +186,10 @@ def _difference(
     code: CodeCopy,
     writes_rows: bool,
 ) -> str | None:
-    """How the exported task differs from ours, if it does. Adds to `code` the files it opens."""
+    """Load the export, and return how it differs from the task, or None if it does not.
+
+    The data files that the export opens are added to `code`.
+    """
     arguments = {} if writes_rows else task.config.dataset_kwargs or {}
     secrets = {key: arguments[key] for key in _SECRETS if key in arguments}
     with tempfile.TemporaryDirectory() as folder:
@@ -188,20 +198,17 @@ def _difference(
             Path(folder, name).write_bytes(content)
         yaml_path = Path(folder, f"{exported_name(task.name)}.yaml")
         if code:
-            found, opened = check.describe_in_new_process(
-                yaml_path, secrets, Path(folder, code.folder), code.root
-            )
+            copied = Path(folder, code.folder)
+            actual, opened = check.describe_in_new_process(yaml_path, secrets, copied, code.root)
             for name in opened:
                 code.add_data(name)
         else:
-            found = check.describe_export(yaml_path, secrets)
+            actual = check.describe_export(yaml_path, secrets)
     test = task.splits.test
-    prompts = (
-        context_of(task, shots, row, PromptFormat(), None)
-        for row in test[: check.WHOLE_PROMPTS_CHECKED]
-    )
-    expected = check.describe(task.lm_eval_task, map(_plain, test), prompts)
-    if (found.rendered, found.prompts) != (expected.rendered, expected.prompts):
+    checked = test[: check.WHOLE_PROMPTS_CHECKED]
+    prompts = (context_of(task, shots, row, PromptFormat(), None) for row in checked)
+    expected = check.describe(task.lm_eval_task, map(_data_columns, test), prompts)
+    if (actual.rendered, actual.prompts) != (expected.rendered, expected.prompts):
         return "its prompts would differ"
     # A metric may read a column that no prompt shows.
-    return None if writes_rows or found.rows == expected.rows else "its test rows would differ"
+    return None if writes_rows or actual.rows == expected.rows else "its test rows would differ"

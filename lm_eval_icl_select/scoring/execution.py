@@ -1,4 +1,4 @@
-"""Fill the run logs that jobs need, within one budget."""
+"""Carrying out the runs of scoring jobs within one budget."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from lm_eval_icl_select.storage.flags_file import Flags, last_flags, write_flags
 from lm_eval_icl_select.storage.run_log import extend_log, read_log
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
-Kept = TypeVar("Kept")
+Saved = TypeVar("Saved")
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C. A search that was under way has left its best prompt so far in `written`."""
+    """Ctrl-C during scoring. `written` holds the saved best prompt of any search under way."""
 
     def __init__(self, written: list[Any]) -> None:
         super().__init__()
@@ -29,14 +29,17 @@ class Interrupted(KeyboardInterrupt):
 
 def score_jobs(
     jobs: Sequence[ScoringJob],
-    keep: Callable[[ScoringJob, ScoreFile], Kept],
+    save: Callable[[ScoringJob, ScoreFile], Saved],
     budget: Budget,
     workers: WorkerPool,
     is_comparison: bool = False,
-) -> Iterator[tuple[ScoringJob, Kept | IclSelectError]]:
-    """Each job as soon as its runs are done, or one of them has failed.
+) -> Iterator[tuple[ScoringJob, Saved | IclSelectError]]:
+    """Carry out the jobs' runs, and yield each job as soon as its runs are done or one fails.
 
-    A comparison waits for a log that another command is writing. After Ctrl-C it keeps no score
+    A job comes with its error, or with the result of calling `save` on its scores. A run that
+    several jobs need is made once. Each run gets an equal share of the remaining budget.
+
+    A comparison waits for a log that another command is writing. After Ctrl-C it saves no score
     file, because the next comparison would test that file and not resume.
     """
     record_model(jobs)
@@ -44,32 +47,29 @@ def score_jobs(
     waiting = {job: set(job.logs) for job in jobs}
     token_budgets: dict[Path, float] = {}
 
-    def kept(job: ScoringJob) -> Kept:
-        return keep(job, scores_from_logs(job, token_budgets))
-
-    def finished() -> Iterator[tuple[ScoringJob, Kept | IclSelectError]]:
+    def finished() -> Iterator[tuple[ScoringJob, Saved | IclSelectError]]:
         for job in [job for job, paths in waiting.items() if not paths]:
             del waiting[job]
             try:
-                yield job, kept(job)
+                yield job, save(job, scores_from_logs(job, token_budgets))
             except IclSelectError as error:
                 yield job, error
 
     yield from finished()
-    for place, (path, run) in enumerate(runs.items()):
-        share = budget.share(len(runs) - place)
+    for index, (path, run) in enumerate(runs.items()):
+        share = budget.share(len(runs) - index)
         token_budgets[path] = share.tokens
         try:
             with extend_log(path, run.header, is_comparison) as log, jobs[0].loaded.errors():
-                spent = replace(run, token_budget=share.tokens).collect(
-                    log, share.deadline, workers
-                )
+                limited_run = replace(run, token_budget=share.tokens)
+                spent = limited_run.collect(log, share.deadline, workers)
             budget = budget.after(spent)
         except KeyboardInterrupt:
             with read_log(path) as partial:
                 has_prompt = bool(partial) and run.header.kind == "search" and not is_comparison
             searches = [job for job, paths in waiting.items() if paths == {path} and has_prompt]
-            raise Interrupted([kept(job) for job in searches]) from None
+            saved = [save(job, scores_from_logs(job, token_budgets)) for job in searches]
+            raise Interrupted(saved) from None
         except WorkerError:
             raise
         except IclSelectError as error:
@@ -82,7 +82,7 @@ def score_jobs(
 
 
 def record_model(jobs: Sequence[ScoringJob]) -> None:
-    """For each template, store how the model was named, and the answers that identify it."""
+    """For each template, store the model's flags and the answers that identify the model."""
     for template, job in {job.task.template.name: job for job in jobs}.items():
         job.loaded.store_reference(template)
         path = job.planner.store.flags_path(job.loaded.identity, template)

@@ -1,4 +1,4 @@
-"""The model that a command works on."""
+"""`LoadedModel`: the model that a command works on, with its identity and prompt format."""
 
 from __future__ import annotations
 
@@ -12,17 +12,12 @@ from typing import TYPE_CHECKING, Any
 from lm_eval_icl_select._util.files import replace_file
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import from_main_process, process_count
+from lm_eval_icl_select.backends import loading
 from lm_eval_icl_select.backends.api_client import connection_arguments
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.fingerprint import identify
 from lm_eval_icl_select.backends.info import backend_info
-from lm_eval_icl_select.backends.loading import (
-    check_replicable,
-    load_model,
-    single_process_copy,
-    with_defaults,
-)
-from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat, ReferenceAnswers
+from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
@@ -41,105 +36,116 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class LoadedModel:
-    """The loaded model, and how it is prompted."""
+    """A loaded model, with its identity and the way it is prompted."""
 
     lm: LM
     named: ModelIdentity
-    """As far as its name and its weight files tell."""
+    """The identity from the model's name and weight files alone, which needs no request."""
     format: PromptFormat
     spec: ModelSpec
-    """As given. For a model that came loaded, as far as it can be read from the model."""
+    """The flags that load the model. For an `LM` object, they are inferred from it."""
     model_args: Mapping[str, Any] | None
-    """None for a model that came loaded."""
+    """The user's `--model_args`. None if an `LM` object was passed."""
     scoring: ScoreSpec
     tasks: Sequence[FewShotTask]
-    may_ask: bool
+    may_send_requests: bool
     """False for a server in a dry run, where a request may cost money."""
 
     @classmethod
     def load(
         cls,
-        model: LM | ModelSpec,
+        model: loading.Model,
         spec: ScoreSpec,
         tasks: Sequence[FewShotTask],
         dry_run: bool = False,
     ) -> LoadedModel:
-        given = model if isinstance(model, ModelSpec) else None
-        if given and process_count() > 1:
-            check_replicable(given)
-        if given and dry_run:
-            lm = _load_without_requests(with_defaults(given))
+        """Load `model` if it is a spec, and check that it supports the budget and chat flags."""
+        model_spec = model if isinstance(model, ModelSpec) else None
+        if model_spec:
+            if process_count() > 1:
+                loading.check_replicable(model_spec)
+            logger.info("Loading the model...")
+            model = loading.with_defaults(model_spec)
+        if isinstance(model, ModelSpec) and dry_run:
+            lm = _load_without_requests(model)
         else:
-            lm = single_process_copy(load_model(with_defaults(given) if given else model))
-        if Budget.starting_now(spec.budget).tokens < math.inf and not (
-            backend_info(lm).has_tokenizer
-            or (dry_run and given and given.model == "local-completions")
-        ):
+            lm = loading.single_process_copy(loading.load_model(model))
+        backend, backend_name = backend_info(lm), model_spec.model if model_spec else None
+        # In a dry run, the server's tokenizer exists but is not used.
+        has_server_tokenizer = dry_run and backend_name == "local-completions"
+        has_token_budget = Budget.starting_now(spec.budget).tokens < math.inf
+        if has_token_budget and not (backend.has_tokenizer or has_server_tokenizer):
             raise UsageError(
                 "This backend cannot count tokens. Give --budget as a time, like 10min."
             )
-        model_args = given.model_args if given else None
+        model_args = model_spec.model_args if model_spec else None
         named = identify(lm, model_args or {})
         format = prompt_format(
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
-        flags, may_ask = (
-            given or model_spec_of(lm, named, None),
-            not (dry_run and backend_info(lm).is_remote),
-        )
-        loaded = cls(lm, named, format, flags, model_args, spec, tasks, may_ask)
+        flags = model_spec or model_spec_of(lm, named, None)
+        may_send_requests = not (dry_run and backend.is_remote)
+        loaded = cls(lm, named, format, flags, model_args, spec, tasks, may_send_requests)
         if process_count() > 1 and tasks:
-            # Only the first process reads --dir, and all of them must plan under one identity.
+            # Only the main process reads --dir, and all processes must plan under one identity.
             vars(loaded)["identity"] = from_main_process(lambda: loaded.identity)
         return loaded
 
     @cached_property
     def identity(self) -> ModelIdentity:
-        """Found on first use, since that may ask the model, and a mistake should cost nothing."""
+        """The identity that the model's files are stored under.
+
+        It is found on first use, because a server is recognised by sending it requests, and a usage
+        error should be raised before any is sent.
+        """
         if isinstance(self._recognised, IclSelectError):
             raise self._recognised
         return self._recognised
 
     def builder(self, task: FewShotTask) -> PromptBuilder:
+        """Return a prompt builder for `task` and this model."""
         return PromptBuilder(task, self.lm, self.format, self.model_args)
 
     def lookup(self, task: FewShotTask, k: int | None = None) -> ScoreLookup:
-        """As `lm_eval` would look for the task's score file, with no add-ons."""
+        """Return the score lookup that `lm_eval` would do for `task` with default options."""
         options = Options.from_metadata({"icl_dir": self.scoring.dir, **self.scoring.task_metadata})
         return ScoreLookup(self.builder(task), self.identity, options, k)
 
-    def reference(self, template: str) -> ReferenceAnswers | None:
-        return Store(self.scoring.dir).reference(self.identity, template)
-
     def store_reference(self, template: str) -> None:
-        """Before anything else is stored for `template`, so that it can be told whose that is."""
+        """Store the answers that identify a model whose weights cannot be read, such as a server.
+
+        Call this before storing anything else for `template`, so that later commands can tell which
+        model those files belong to.
+        """
         if not hides_weights(self.lm, self.named):
             return
-        stored = self.reference(template)
+        store = Store(self.scoring.dir)
+        stored = store.reference(self.identity, template)
         if stored is None or not self._recogniser.askable(stored):
             with self.errors():
                 reference = self._recogniser.reference(template, self.identity)
-            path = Store(self.scoring.dir).reference_path(self.identity, template)
+            path = store.reference_path(self.identity, template)
             replace_file(path, (reference.model_dump_json(indent=1) + "\n").encode())
 
     def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
+        """Return a context that turns a backend's exception into a `ModelError`, hiding secrets."""
         resume = "What was measured is kept: the same command resumes."
         arguments = {**connection_arguments(self.lm), **self.spec.model_args}
         return as_model_error(what, resume, arguments)
 
     @cached_property
     def _recogniser(self) -> ModelRecogniser:
-        prompters = [self.builder(task) for task in self.tasks]
-        return ModelRecogniser(prompters, self.named, Store(self.scoring.dir))
+        builders = [self.builder(task) for task in self.tasks]
+        return ModelRecogniser(builders, self.named, Store(self.scoring.dir))
 
     @cached_property
     def _recognised(self) -> ModelIdentity | IclSelectError:
-        """An error is kept too, so that each task does not wait for a dead server again."""
+        """The identity, or the error in finding it, cached so that a dead server is tried once."""
         if not hides_weights(self.lm, self.named):
             return self.named
         try:
             with self.errors():
-                if not self.may_ask:
+                if not self.may_send_requests:
                     return self._recogniser.assumed_identity()
                 return self._recogniser.stored_identity() or self._recogniser.new_identity()
         except IclSelectError as error:
@@ -147,20 +153,18 @@ class LoadedModel:
 
 
 def _load_without_requests(spec: ModelSpec) -> LM:
-    """`local-completions` asks the server for its tokenizer, unless it is told to use another."""
+    """Load a model for a dry run, replacing a server's tokenizer with a local one or with none."""
     default = "auto" if spec.model == "local-completions" else None
     if spec.model_args.get("tokenizer_backend", default) not in ("auto", "remote"):
-        return load_model(spec)
-
-    def with_tokenizer(backend: str) -> LM:
-        arguments = {**spec.model_args, "tokenizer_backend": backend}
-        return load_model(replace(spec, model_args=arguments))
-
+        return loading.load_model(spec)
+    arguments = {**spec.model_args, "tokenizer_backend": "huggingface"}
     try:
-        return with_tokenizer("huggingface")
+        return loading.load_model(replace(spec, model_args=arguments))
     except ModelError:
         logger.warning(
             "A dry run does not use the server's tokenizer, so it cannot tell what is measured "
             "already. For exact counts, add tokenizer=NAME to --model_args."
         )
-        return with_tokenizer("none")
+        return loading.load_model(
+            replace(spec, model_args=arguments | {"tokenizer_backend": "none"})
+        )

@@ -1,13 +1,19 @@
-"""Plan every task before any is measured, so that a mistake costs no model time."""
+"""`ScoringJob`, and the planning of one for each task.
+
+Every task is planned before any is measured, so that a mistake costs no model time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.workers import is_main_process
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import ScoreSpec
@@ -23,26 +29,25 @@ from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.planner import RunPlanner, RunRequest
 from lm_eval_icl_select.scoring.runs import Run
-from lm_eval_icl_select.selection.advice import (
-    how_to_fill_prompts,
-    how_to_get_dev_rows,
-    smallest_pool,
-)
+from lm_eval_icl_select.selection import advice
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, eq=False)
 class ScoringJob:
-    """One task at one k and score seed, and the runs that its selector needs."""
+    """The scoring of one task at one k and score seed."""
 
     loaded: LoadedModel
     spec: ScoreSpec
     planner: RunPlanner
     k: int
     runs: dict[Need, Run]
+    """The run for each kind of evidence that the task's selector needs."""
 
     @property
     def task(self) -> FewShotTask:
@@ -50,16 +55,17 @@ class ScoringJob:
 
     @property
     def metric(self) -> Metric | None:
-        """None for a selector that ranks by no metric."""
+        """The metric that the selector ranks by, or None if it uses none."""
         return next((run.metric for run in self.runs.values() if run.metric), None)
 
     @property
     def logs(self) -> dict[Path, Run]:
+        """The job's runs, by the path of their logs."""
         return {self.planner.log_path(run.header): run for run in self.runs.values()}
 
     @property
     def is_logged(self) -> bool:
-        """Whether its scores need nothing more from the model."""
+        """Whether the logs are complete, so that the scores need nothing more from the model."""
         for path, run in self.logs.items():
             with read_log(path) as log:
                 if log is None or log.damaged() or not run.read(log).complete:
@@ -68,25 +74,34 @@ class ScoringJob:
 
     @property
     def pool(self) -> dict[str, Row]:
+        """The candidate examples, by id."""
         return {row.example.id: row for row in self.planner.rows.pool}
 
     @property
     def lookup(self) -> ScoreLookup:
-        """With no add-ons."""
+        """The score lookup that `lm_eval` would do for this task with default options."""
         return self.loaded.lookup(self.task)
 
     def prompt_prefix(self, shots: Sequence[Row]) -> str | None:
+        """Return the text that comes before the question, or None if it varies by question."""
         with self.loaded.errors("Cannot build the prompts"):
             return prompt_prefix(self.task, shots, self.loaded.format, self.loaded.lm)
 
 
 def plan_jobs(model: Model, spec: ScoreSpec, dry_run: bool = False) -> list[ScoringJob]:
+    """Load the tasks and the model, and plan one job for each task."""
     tasks = load_tasks(spec)
     loaded = LoadedModel.load(model, spec, tasks, dry_run)
-    return [plan_job(task, loaded, spec) for task in tasks]
+    return [plan_job(task, loaded, spec) for task in show_planning(tasks)]
+
+
+def show_planning(tasks: Collection[T]) -> Iterable[T]:
+    """Iterate over `tasks`, with a progress bar if that takes more than two seconds."""
+    return tqdm(tasks, desc="Planning", unit="task", delay=2, disable=not is_main_process())
 
 
 def plan_job(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoringJob:
+    """Draw the task's pool and dev set, settle k, and plan the runs that its selector needs."""
     with loaded.errors("Cannot build the prompts"):
         _check_task(task, spec)
         builder = loaded.builder(task)
@@ -102,35 +117,41 @@ def plan_job(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> Scoring
     return ScoringJob(loaded, spec, planner, k, runs)
 
 
-def asked_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:
+def requested_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:
+    """Return the requested pool and dev sizes. Fewer rows are drawn if too few are usable."""
     return Sizes(spec.pool or task.splits.sizes.pool, spec.dev or task.splits.sizes.dev)
 
 
 def measuring_functions(jobs: Sequence[ScoringJob]) -> dict[Hashable, Callable[..., Any]]:
+    """Return the function that measures a step of each fixed run, by run id, for `WorkerPool`."""
     runs = (run for job in jobs for run in job.runs.values())
     return {run.header.id: run.runner.measure for run in runs if isinstance(run, FixedRun)}
 
 
 def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
-    """Each log once, smallest run first, so that what it leaves of a budget goes to the next."""
-    wanted = [pair for job in jobs for pair in job.logs.items()]
-    longest = dict(sorted(wanted, key=lambda pair: pair[1].prompts))
-    return dict(
-        sorted(longest.items(), key=lambda pair: (pair[1].needs_other_run, pair[1].prompts))
-    )
+    """Return the longest run that the jobs need of each log, in the order to carry them out.
+
+    Smaller runs come first, so that their unused budget goes to the larger ones. A run that reads
+    another's log comes last.
+    """
+    logs = [pair for job in jobs for pair in job.logs.items()]
+    longest = dict(sorted(logs, key=lambda pair: pair[1].prompts))
+    in_order = sorted(longest.items(), key=lambda pair: (pair[1].needs_other_run, pair[1].prompts))
+    return dict(in_order)
 
 
 def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
+    """Raise if the task cannot be scored with its selector and these flags."""
     if task.is_unsafe and not spec.confirm_run_unsafe_code:
         raise UsageError(
-            f"{task.name} is marked as unsafe: judging an answer runs it as code. As with "
+            f"{task.name} is marked as unsafe: its metric runs answers as code. As with "
             "lm_eval, pass --confirm_run_unsafe_code to allow that."
         )
     if spec.metric:
         task.metric(spec.metric, [])
-    if "zero_shot" in task.selector.needs and not (
-        task.has_choices and task.splits.pool_can_be_queries
-    ):
+    if "zero_shot" not in task.selector.needs:
+        return
+    if not (task.has_choices and task.splits.pool_can_be_queries):
         cause = "its examples cannot be asked as questions" if task.has_choices else "it has none"
         raise UsageError(
             f"{task.name} needs each example's log-likelihoods of several choices, and "
@@ -139,42 +160,34 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
 
 
 def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
+    """Draw the pool and the dev set, and warn if they are smaller than requested."""
     task = builder.task
-    template, selector = task.template, task.selector
-    pool, dev = asked_sizes(task, spec)
+    title, selector = task.template.title, task.selector
+    pool, dev = requested_sizes(task, spec)
     rows = draw_rows(builder, pool, dev, spec.seed_of_scoring, task.draws_by_label)
     if not rows.pool:
         raise UsageError(
             f"{task.name} needs labelled examples, and has none. cbs_maxig needs no labels, "
             "and lists the rows worth labelling."
         )
-    if rows.repeats_of_test:
-        logger.info(
-            "%s: left out %d copies or near copies of test rows.",
-            template.title,
-            rows.repeats_of_test,
-        )
+    if duplicates := rows.repeats_of_test:
+        logger.info("%s: left out %d copies or near copies of test rows.", title, duplicates)
     if selector.uses_dev and not rows.dev:
         raise UsageError(
             f"{task.name}: a pool of {len(rows.pool)} leaves no rows for dev. "
-            f"{how_to_get_dev_rows(task)}"
+            f"{advice.how_to_get_dev_rows(task)}"
         )
-    for name, wanted, found in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
-        if found < wanted and (name == "pool" or selector.uses_dev):
-            logger.warning(
-                "%s: the %s set has %d rows, not %d: there are no more.",
-                template.title,
-                name,
-                found,
-                wanted,
-            )
+    for name, wanted, drawn in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
+        if drawn < wanted and (name == "pool" or selector.uses_dev):
+            message = "%s: the %s set has %d rows, not %d: there are no more."
+            logger.warning(message, title, name, drawn, wanted)
     return rows
 
 
 def _check_pool(task: FewShotTask, rows: DrawnRows, k: int) -> None:
-    least = smallest_pool(task, k)
-    if len(rows.pool) < least:
+    minimum = advice.smallest_pool(task, k)
+    if len(rows.pool) < minimum:
         raise UsageError(
-            f"{task.name}: prompts of {k} examples need a pool of at least {least}, and it "
-            f"has {len(rows.pool)}. {how_to_fill_prompts(task, k)}"
+            f"{task.name}: prompts of {k} examples need a pool of at least {minimum}, and it "
+            f"has {len(rows.pool)}. {advice.how_to_fill_prompts(task, k)}"
         )

@@ -1,11 +1,14 @@
-"""For each thing that a selector may need: which steps measure it, and what identifies the run."""
+"""`RunPlanner`, which turns each need of a selector into a `Run`.
+
+A run's header holds everything that could change the model's answers, and is hashed into its id.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,29 +27,24 @@ from lm_eval_icl_select.prompting.objective import helpers_hash
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.scoring.searching import SearchRun
-from lm_eval_icl_select.scoring.step_runner import (
-    Embedder,
-    PerplexityScorer,
-    PromptScorer,
-    Step,
-    StepRunner,
-)
+from lm_eval_icl_select.scoring.step_runner import Embedder, PerplexityScorer, PromptScorer, Step
 from lm_eval_icl_select.scoring.subsets import SubsetSampler
 from lm_eval_icl_select.search.policy import POLICY_VERSION, SearchPolicy
 from lm_eval_icl_select.search.problem import SearchProblem, search_queries
 from lm_eval_icl_select.selectors.base import Need
+from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.run_log import RunHeader, RunKind, read_log
 from lm_eval_icl_select.storage.store import Store
 
 # A multiple of three, so that a step holds all the content-free inputs of a list of choices.
 _QUERIES_PER_STEP = 24
-_SEARCH_SHARE = 1 / 5
+_SEARCH_COST_FRACTION = 1 / 5
 _PASSES_SAMPLED = 10
 
 
 @dataclass(frozen=True)
 class RunRequest:
-    """What the user asked for. With no `subsets`, a run has its default length."""
+    """The user's settings for a run. With no `subsets`, the run has its default length."""
 
     k: int
     subsets: int | None
@@ -57,6 +55,8 @@ class RunRequest:
 
 @dataclass(frozen=True)
 class RunPlanner:
+    """The planner of runs for one task, model, pool and dev set."""
+
     builder: PromptBuilder
     model: ModelIdentity
     rows: DrawnRows
@@ -65,13 +65,14 @@ class RunPlanner:
     store: Store
 
     def plan(self, need: Need, request: RunRequest) -> Run:
+        """Return the run that measures `need`."""
         pool = self.rows.pool
         match need:
             case "subsets":
                 return replace(self._subsets(request.k, request.subsets), min_steps=2)
             case "search":
                 return self._search(request)
-            case "one_shot":  # Each example once is what subsets of one are, so they share a log.
+            case "one_shot":  # The same as subsets of one example, so the two share a log.
                 return self._subsets(1, len(pool))
             case "embeddings":
                 return self._embeddings(request.encoder)
@@ -82,13 +83,13 @@ class RunPlanner:
             case "content_free":
                 blanks = content_free_rows(self.builder.task, pool)
                 scorer = PromptScorer(self.builder, (), blanks)
-        return self._in_batches(need, self.settings(scorer.queries), scorer, scorer.queries)
+        return self._in_batches(need, self.settings(scorer.queries), scorer)
 
     def log_path(self, header: RunHeader) -> Path:
         return self.store.log_path(self.model, self.builder.task.template.name, header)
 
     def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """All that decides the model's answers about `rows`, other than the rows."""
+        """Return everything but the rows themselves that affects the model's answers to `rows`."""
         config = self.builder.task.config
         # Only the pool is sure to suit the few-shot templates.
         shots = self.rows.pool if self.builder.task.is_plus else None
@@ -106,77 +107,62 @@ class RunPlanner:
 
     @cached_property
     def _model_settings(self) -> dict[str, Any]:
-        weights = [self.model.key, self.model.weights.signs]
         lm, settings = self.builder.lm, self.builder.model_settings
         seed = sampling_seed(lm, self.builder.model_args) if self.builder.task.generates else None
         arguments = {**(settings.unknown or {}), **settings.known}
         return {
-            "model": weights,
+            "model": [self.model.key, self.model.weights.signs],
             **self.builder.backend.numeric_settings(),
             **_if_set(arguments=digest(arguments) if arguments else None, sampling_seed=seed),
         }
 
     def _search(self, request: RunRequest) -> Run:
+        """Plan a search. Its default length is a fraction of the cost of a subsets run."""
         task, subsets = self.builder.task, self._subsets(request.k, None)
-        queries = search_queries(
-            self.rows.pool if task.splits.pool_can_be_queries else (), self.rows.dev
-        )
+        pool_queries = self.rows.pool if task.splits.pool_can_be_queries else ()
+        queries = search_queries(pool_queries, self.rows.dev)
         metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
-        settings = {
-            **subsets.header.settings,
-            "policy": POLICY_VERSION,
-            "seed": request.search_seed,
-        }
-        settings |= _if_set(metric=metric.identity)
-
-        def header_with(settings: dict[str, Any]) -> RunHeader:
-            examples = [row.example for row in queries]
-            return RunHeader(
-                kind="search", settings=settings, pool=subsets.header.pool, queries=examples
-            )
-
-        header = header_with(settings | _start_of(request) | _if_set(helpers=helpers))
-        # Format 1 also has search logs whose ids say nothing of their start or of the helpers.
-        if not request.warm_start and self._is_same_search(header_with(settings), helpers):
-            header = header_with(settings)
+        policy = _if_set(policy=POLICY_VERSION, seed=request.search_seed, metric=metric.identity)
+        settings = subsets.header.settings | policy
+        examples = [row.example for row in queries]
+        new_header = partial(RunHeader, kind="search", pool=subsets.header.pool, queries=examples)
+        header = new_header(settings=settings | _start_of(request) | _if_set(helpers=helpers))
+        # Some format 1 search logs have ids that cover neither the warm start nor the helpers.
+        old_header = new_header(settings=settings)
+        if not request.warm_start and self._is_same_search(old_header, helpers):
+            header = old_header
         return SearchRun(
-            f"{self.builder.task.template.title} search for {request.k}",
+            f"{task_name(task.template.name, 'search')}, {request.k}-shot",
             header,
             self._scorer(queries),
             SearchPolicy(SearchProblem(header.pool, metric), request.k, request.search_seed),
             full_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
-            passes=request.subsets or _SEARCH_SHARE * subsets.length,
+            passes=request.subsets or _SEARCH_COST_FRACTION * subsets.length,
             metric=metric,
             subsets_log=self.log_path(subsets.header),
             warm_start=request.warm_start or 0,
         )
 
     def _is_same_search(self, header: RunHeader, helpers: str | None) -> bool:
-        """Whether that log exists, had no warm start, and was not guided by other code."""
+        """Whether this log exists, had no warm start, and was not made with other metric code."""
         if not is_main_process():
             return False
         with read_log(self.log_path(header)) as log, suppress(DamagedMeasurementError):
             if not log or log.measurement(0).round == 0:
                 return False
         files = self.store.score_files(self.builder.task.name, self.model, skip_damaged=True)
-        made = (file.scores.made for file in files if header.id in file.scores.made.runs)
-        return all(provenance.helpers in (None, helpers) for provenance in made)
+        provenances = (file.scores.made for file in files if header.id in file.scores.made.runs)
+        return all(provenance.helpers in (None, helpers) for provenance in provenances)
 
     def _subsets(self, k: int, wanted: int | None) -> FixedRun:
+        """Plan a run that measures random k-subsets of the pool on the whole dev set."""
         pool, dev = self.rows.pool, self.rows.dev
-        subsets = SubsetSampler([row.example for row in pool], k, self.score_seed)
-        header = RunHeader(
-            kind="subsets",
-            settings={
-                **self.settings([*pool, *dev]),
-                "k": k,
-                "score_seed": self.score_seed,
-                "token_limit": self.builder.backend.token_limit,
-            },
-            pool=[row.example for row in pool],
-            queries=[row.example for row in dev],
-        )
-        name = f"{self.builder.task.template.title} subsets of {k}"
+        examples, queries = [row.example for row in pool], [row.example for row in dev]
+        subsets = SubsetSampler(examples, k, self.score_seed)
+        settings = self.settings([*pool, *dev]) | {"k": k, "score_seed": self.score_seed}
+        settings["token_limit"] = self.builder.backend.token_limit
+        header = RunHeader(kind="subsets", settings=settings, pool=examples, queries=queries)
+        name = f"{self.builder.task.template.title} subsets, {k}-shot"
         scorer, steps = self._scorer(dev), _OnAllQueries(subsets, len(dev))
         metric = self.builder.task.metric(self.metric, dev)
         return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset", metric=metric)
@@ -190,17 +176,18 @@ class RunPlanner:
         device = getattr(self.builder.lm, "device", None)
         embedder = Embedder(encoder, device and str(device), rows)
         settings = {"encoder": hash_folder(encoder) or encoder}
-        run = self._in_batches("embeddings", settings, embedder, rows)
+        run = self._in_batches("embeddings", settings, embedder)
         return replace(run, min_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
 
     def _in_batches(
-        self, kind: RunKind, settings: dict[str, Any], runner: StepRunner, rows: Sequence[Row]
+        self, kind: RunKind, settings: dict[str, Any], runner: PromptScorer | Embedder
     ) -> FixedRun:
-        queries = [row.example for row in rows]
-        if kind != "perplexity":
+        """Plan a run that measures each of the runner's queries once, with no examples."""
+        queries = [row.example for row in runner.queries]
+        if kind != "perplexity":  # The other kinds ignore labels, so their ids do too.
             queries = [replace(query, label=None) for query in queries]
         header = RunHeader(kind=kind, settings=settings, pool=[], queries=queries)
-        indices = range(len(rows))
+        indices = range(len(queries))
         steps = [
             Step((), indices[start : start + _QUERIES_PER_STEP])
             for start in indices[::_QUERIES_PER_STEP]
@@ -210,16 +197,19 @@ class RunPlanner:
 
 
 def _start_of(request: RunRequest) -> dict[str, object]:
+    """Return the setting that records in a search's id whether it has a warm start."""
     return {"warm_start": request.warm_start} if request.warm_start else {"alone": True}
 
 
 def _if_set(**settings: object) -> dict[str, object]:
-    """A setting that does not apply is left out, so that it leaves a run's id as it was."""
+    """Drop the settings that are None, so that one that does not apply changes no run's id."""
     return {name: value for name, value in settings.items() if value is not None}
 
 
 @dataclass(frozen=True)
 class _OnAllQueries:
+    """A re-iterable sequence of steps: each subset, on every query."""
+
     subsets: SubsetSampler
     query_count: int
 

@@ -1,4 +1,4 @@
-"""Turn a job's run logs into its score file."""
+"""Computing a job's score file from its run logs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.prompting.builder import template_hash
 from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, objective_hash
-from lm_eval_icl_select.scoring.plan import ScoringJob, asked_sizes
+from lm_eval_icl_select.scoring.plan import ScoringJob, requested_sizes
 from lm_eval_icl_select.scoring.runs import RunSnapshot
 from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selection.policy import pick_shots
@@ -35,10 +35,13 @@ _LONGEST_ROWS_CHECKED = 100
 def scores_from_logs(
     job: ScoringJob, token_budgets: Mapping[Path, float] | None = None
 ) -> ScoreFile:
-    """`token_budgets` says, for a log's path, how much of that log to read."""
+    """Pass the logged measurements to the job's selector, and return the score file, unsaved.
+
+    `token_budgets` limits how many tokens of each log are read, by the log's path.
+    """
     name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
     score = SELECTORS[name].score
-    readings, recorded = {}, {}
+    snapshots, recorded = {}, {}
     with ExitStack() as stack:
         for need, run in job.runs.items():
             path = job.planner.log_path(run.header)
@@ -46,16 +49,15 @@ def scores_from_logs(
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
             with job.loaded.errors():
                 budget = (token_budgets or {}).get(path, math.inf)
-                readings[need] = replace(run, token_budget=budget).read(log)
-            recorded[need] = Recorded(run.header.queries, readings[need].measurements, run.metric)
+                snapshots[need] = replace(run, token_budget=budget).read(log)
+            recorded[need] = Recorded(run.header.queries, snapshots[need].measurements, run.metric)
         try:
-            scoring = (
-                score(Evidence(pool, recorded)) if score else Scoring([Estimate()] * len(pool))
-            )
-            scores = _score_file(job, scoring, readings)
+            evidence = Evidence(pool, recorded)
+            scoring = score(evidence) if score else Scoring([Estimate()] * len(pool))
+            scores = _score_file(job, scoring, snapshots)
         except IclSelectError:
             raise
-        except Exception as error:  # It may be someone else's code.
+        except Exception as error:  # The selector may come from another package.
             raise UsageError(
                 f"The selector {name} failed: {type(error).__name__}: {error}\nIts runs are kept. "
                 "Report this to its authors, or choose another selector."
@@ -65,34 +67,38 @@ def scores_from_logs(
             "made": scores.made.model_copy(update={"fits_test": _fits_test(job, shots)}),
             "prompt": job.prompt_prefix(shots) if shots else None,
             "subset_metrics": _subset_metrics(job, recorded),
-            "reference": job.loaded.reference(job.task.template.name),
+            "reference": job.planner.store.reference(job.loaded.identity, job.task.template.name),
         }
     return scores.model_copy(update=extras)
 
 
 def placeholder_scores(job: ScoringJob, seed: object) -> ScoreFile:
-    """Made-up scores, to check and price a study before the real ones exist."""
+    """Return random scores, so that a study can be checked and priced before any scoring."""
     random = Random(repr(seed))
     return _score_file(job, Scoring([Estimate(random.random()) for _ in job.planner.rows.pool]), {})
 
 
 def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
-    """What `lm_eval` shows at its default seed. None if too few examples have a score."""
+    """Return the examples that `lm_eval` shows at its default seed, or None if there are none.
+
+    There are none for a per-query selector, or if too few examples have a score.
+    """
     if job.task.selector.policy or scores.made.scored < job.k:
         return None
-    if len(scores.ordered_set or range(job.k)) != job.k:
+    if scores.ordered_set and len(scores.ordered_set) != job.k:
         return None
     return pick_shots(job.lookup, scores, job.pool, job.k, DEFAULT_FEWSHOT_SEED, False)
 
 
 def _fits_test(job: ScoringJob, shots: Sequence[Row] | None) -> bool | None:
-    """Recorded so that an export can tell without loading the model."""
+    """Whether the longest test prompts fit the context window, or None if that is unknown.
+
+    It is stored so that an export can tell without loading the model.
+    """
     builder = job.planner.builder
-    if (
-        not shots
-        or builder.backend.token_limit is None
-        or any(row.example.label is None for row in shots)
-    ):
+    if not shots or builder.backend.token_limit is None:
+        return None
+    if any(row.example.label is None for row in shots):
         return None
 
     def length(row: Row) -> int:
@@ -103,6 +109,7 @@ def _fits_test(job: ScoringJob, shots: Sequence[Row] | None) -> bool | None:
 
 
 def _subset_metrics(job: ScoringJob, recorded: Mapping[Need, Recorded]) -> list[float] | None:
+    """Return each subset's dev metric, for a task whose metric the report cannot recompute."""
     run = recorded.get("subsets")
     if run is None or not job.task.is_plus:
         return None
@@ -111,10 +118,9 @@ def _subset_metrics(job: ScoringJob, recorded: Mapping[Need, Recorded]) -> list[
 
 
 def _score_file(
-    job: ScoringJob, scoring: Scoring, readings: Mapping[Need, RunSnapshot]
+    job: ScoringJob, scoring: Scoring, snapshots: Mapping[Need, RunSnapshot]
 ) -> ScoreFile:
-    task, rows = job.task, job.planner.rows
-    selector = task.selector
+    task, selector, rows = job.task, job.task.selector, job.planner.rows
     examples = [
         ScoredExample(
             id=row.example.id,
@@ -129,6 +135,9 @@ def _score_file(
         for row, estimate in zip(rows.pool, scoring.estimates, strict=True)
     ]
     ordered_set = [examples[index].id for index in scoring.ordered_set or ()] or None
+    score_name = selector.score_name
+    if score_name and job.metric:
+        score_name = score_name.replace("accuracy", job.metric.title)
     return ScoreFile(
         format=FORMAT,
         task=task.name,
@@ -136,12 +145,11 @@ def _score_file(
         model=job.loaded.identity.name,
         weights=job.loaded.identity.weights,
         num_fewshot=job.k,
-        score_name=selector.score_name
-        and selector.score_name.replace("accuracy", job.metric.title if job.metric else "accuracy"),
+        score_name=score_name,
         created=datetime.now(timezone.utc),
         prompt_format=job.loaded.format,
         template=template_hash(task, rows.pool),
-        made=_provenance(job, readings, examples),
+        made=_provenance(job, snapshots, examples),
         diagnostics=dict(scoring.diagnostics),
         ordered_set=ordered_set,
         examples=ranked(examples, selector.highest_first, ordered_set),
@@ -150,17 +158,20 @@ def _score_file(
 
 
 def _provenance(
-    job: ScoringJob, readings: Mapping[Need, RunSnapshot], examples: list[ScoredExample]
+    job: ScoringJob, snapshots: Mapping[Need, RunSnapshot], examples: list[ScoredExample]
 ) -> Provenance:
+    """Return the record of how the scores were made."""
     default_k, rows = job.task.template.num_fewshot, job.planner.rows
-    progress = {need: reading.progress for need, reading in readings.items()}
+    progress = {need: snapshot.progress for need, snapshot in snapshots.items()}
     subsets = progress["subsets"].steps if "subsets" in progress else None
-    asked = asked_sizes(job.task, job.spec)
+    requested = requested_sizes(job.task, job.spec)
     has_length = job.task.selector.has_length
-    builder, search = job.planner.builder, readings.get("search")
-    asks_model = bool(readings.keys() - {"embeddings"})
+    appearances = sum(example.count or 0 for example in examples)
+    builder, search = job.planner.builder, snapshots.get("search")
+    asks_model = bool(snapshots.keys() - {"embeddings"})
+    texts = (example.text for example in examples)
     generation = job.task.config.generation_kwargs
-    more_dev = job.task.splits.draw_dev(asked.dev + 1, job.spec.seed_of_scoring, rows.pool)
+    more_dev = job.task.splits.draw_dev(requested.dev + 1, job.spec.seed_of_scoring, rows.pool)
     return Provenance(
         version=version("lm_eval_icl_select"),
         dtype=backend_info(job.loaded.lm).dtype,
@@ -170,35 +181,34 @@ def _provenance(
         dev=len(rows.dev),
         scored=sum(example.score is not None for example in examples),
         subsets=subsets,
-        coverage=subsets and sum(example.count or 0 for example in examples) / len(examples),
-        complete=all(reading.complete for reading in readings.values()),
-        shortened_prompts=sum(one.shortened_prompts for one in progress.values()),
+        coverage=appearances / len(examples) if subsets else subsets,
+        complete=all(snapshot.complete for snapshot in snapshots.values()),
+        shortened_prompts=sum(totals.shortened_prompts for totals in progress.values()),
         reduced_from=default_k if job.spec.num_fewshot is None and job.k < default_k else None,
-        tokens=sum(one.tokens for one in progress.values()),
+        tokens=sum(totals.tokens for totals in progress.values()),
         runs=[run.header.id for run in job.runs.values()],
         metric=_metric_name(job),
         objective=objective_hash(job.task, job.metric.name, generation) if job.metric else None,
         part_of=job.task.requested_as if job.task.requested_as != job.task.name else None,
         set_aside=job.task.set_aside or None,
         repeats_of_test=rows.repeats_of_test,
-        asked_pool=asked.pool,
-        asked_dev=asked.dev,
+        asked_pool=requested.pool,
+        asked_dev=requested.dev,
         asked_subsets=job.spec.subsets if has_length and job.spec.subsets != subsets else None,
         search_seed=job.spec.seed_of_search if search else None,
         budget=search.budget if search else None,
         warm_start=job.spec.warm_start if search else None,
         gen_kwargs=job.task.gen_kwargs or None,
         model_settings=builder.model_settings if asks_model else None,
-        tokenisation=builder.tokenisation(example.text for example in examples)
-        if asks_model
-        else None,
+        tokenisation=builder.tokenisation(texts) if asks_model else None,
         helpers=helpers_hash(job.task) if job.metric else None,
         task_config=config_hash(job.task),
-        has_spare_rows=len(more_dev) > asked.dev,
+        has_spare_rows=len(more_dev) > requested.dev,
     )
 
 
 def _metric_name(job: ScoringJob) -> str | None:
-    """None if accuracy is both the metric and the task's default."""
-    names = {job.metric.name, job.task.metric(None, []).name} if job.metric else {"acc"}
-    return job.metric.name if job.metric and names != {"acc"} else None
+    """Return the metric's name, or None if accuracy is both the metric and the task's default."""
+    if job.metric is None or job.metric.name == job.task.metric(None, []).name == "acc":
+        return None
+    return job.metric.name

@@ -1,4 +1,4 @@
-"""Save a job's scores, and say so if that changes the prompt that `lm_eval` uses."""
+"""Saving a job's score file, and warning when that changes the prompt that `lm_eval` uses."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
 
 def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
-    """For `score`, whose result becomes the prompt in use."""
+    """Save the result of `score`, and make it the file that `lm_eval` uses.
+
+    If no length was asked for, a longer run of the same experiment stays in use.
+    """
     before = _in_use(job)
     at_k = before.get(job.k)
-    if at_k and not job.spec.has_explicit_length and _goes_further(job, at_k, scores):
+    if at_k and not job.spec.has_explicit_length and _is_longer_run(job, at_k, scores):
         logger.info("%s: keeping the longer run in use (%s).", scores.task, at_k.scores.summary)
         scores = at_k.scores.model_copy(update={"is_chosen": True, "created": scores.created})
     stored = job.planner.store.save(scores)
@@ -25,8 +28,8 @@ def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
     return stored
 
 
-def save_beside(job: ScoringJob, scores: ScoreFile, is_one_of_several: bool) -> StoredScores:
-    """For `compare`, whose result is used only where no file is, or that file is out of date."""
+def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -> StoredScores:
+    """Save scores that `compare` made. `lm_eval` uses them only if it has no up-to-date file."""
     before = _in_use(job)
     at_k = before.get(job.k)
     is_outdated = at_k is not None and not (at_k.scores.is_usable and job.lookup.is_current(at_k))
@@ -36,77 +39,64 @@ def save_beside(job: ScoringJob, scores: ScoreFile, is_one_of_several: bool) -> 
     is_default = (scores.made.pool_flag, scores.made.score_seed) == defaults
     if not (before or job.task.selector.score or (is_default and job.spec.num_fewshot is None)):
         logger.warning(
-            "%s now draws from the pool compared here (%s). To go back to its default, delete %s",
-            scores.task,
-            scores.summary,
-            stored.path,
+            f"{scores.task} now draws from the pool compared here ({scores.summary}). To go back "
+            f"to its default, delete {stored.path}"
         )
-    if in_use and in_use.path != stored.path and not is_one_of_several:
+    if in_use and in_use.path != stored.path and not varies_score_seed:
         logger.warning(
-            "%s: at k=%d lm_eval still uses %s (%s), and not the scores compared here (%s). %s",
-            scores.task,
-            job.k,
-            in_use.path,
-            in_use.scores.summary,
-            scores.summary,
-            _how_to_use(job, stored, "switch"),
+            f"{scores.task}: at k={job.k} lm_eval still uses {describe(in_use)}, and not the "
+            f"scores compared here ({scores.summary}). {_switch_advice(job, stored, 'switch')}"
         )
     return stored
 
 
+def describe(stored: StoredScores) -> str:
+    """Return a score file's path and summary, for a message."""
+    return f"{stored.path} ({stored.scores.summary})"
+
+
 def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
-    """The files that `lm_eval` takes with no --num_fewshot, and with the job's."""
+    """Return the files that `lm_eval` uses, by k: with no --num_fewshot, and with the job's."""
     with suppress(StorageError):  # Scoring again is the way to repair a damaged file.
         files = {k: job.loaded.lookup(job.task, k).in_use() for k in (None, job.k)}
         return {k: file for k, file in files.items() if file and serves(file.scores, k)}
     return {}
 
 
-def _goes_further(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> bool:
-    is_longer = (
-        stored.scores.experiment == scores.experiment and stored.scores.length > scores.length
-    )
-    return is_longer and job.lookup.is_current(stored)
+def _is_longer_run(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> bool:
+    """Whether `stored` is an up-to-date, longer run of the same experiment as `scores`."""
+    is_same_experiment = stored.scores.experiment == scores.experiment
+    is_longer = stored.scores.length > scores.length
+    return is_same_experiment and is_longer and job.lookup.is_current(stored)
 
 
 def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) -> None:
+    """Warn for each file in `before` that `lm_eval` no longer uses."""
     after, reported = _in_use(job), set()
     for k, old in before.items():
         new = after.get(k, old)
         if old.path != new.path and old.path not in reported:
             reported.add(old.path)
+            task = f"{job.task.name} at k={k}" if k else job.task.name
             logger.warning(
-                "%s%s now uses %s (%s) in place of %s (%s), which is kept. %s",
-                job.task.name,
-                f" at k={k}" if k else "",
-                new.path,
-                new.scores.summary,
-                old.path,
-                old.scores.summary,
-                _how_to_use(job, old, "go back"),
+                f"{task} now uses {describe(new)} in place of {describe(old)}, which is kept. "
+                f"{_switch_advice(job, old, 'go back')}"
             )
 
 
-def _how_to_use(job: ScoringJob, stored: StoredScores, action: str) -> str:
-    scores, made = stored.scores, stored.scores.made
+def _switch_advice(job: ScoringJob, stored: StoredScores, action: str) -> str:
+    """Return a sentence that says how to make `lm_eval` use `stored`."""
+    scores, provenance = stored.scores, stored.scores.made
     by_name = f"give lm_eval --metadata icl_scores={stored.path}"
-    if made.search_seed is None:
-        can_repeat = made.complete or bool(made.subsets)
+    if provenance.search_seed is None:
+        can_repeat = provenance.complete or bool(provenance.subsets)
     else:
-        can_repeat = bool(made.budget or (made.complete and made.asked_subsets))
+        can_repeat = bool(provenance.budget or (provenance.complete and provenance.asked_subsets))
     if not can_repeat:
         return f"To {action}, {by_name}"
     changes = {name: scores.flags[name] for name in ("subsets", "warm_start")}
-    if not (made.complete and made.asked_subsets):
-        changes["budget"] = made.budget  # With no length, a longer run would stay in use.
-    lookup = job.lookup
-    line = score_command(
-        lookup.builder,
-        lookup.model,
-        lookup.options,
-        scores.num_fewshot,
-        scores,
-        changes,
-        job.loaded.spec,
-    )
+    if not (provenance.complete and provenance.asked_subsets):
+        changes["budget"] = provenance.budget  # With no length, a longer run would stay in use.
+    lookup, k, model = job.lookup, scores.num_fewshot, job.loaded.spec
+    line = score_command(lookup.builder, lookup.model, lookup.options, k, scores, changes, model)
     return f"To {action}, {by_name}, or run:\n{line}"

@@ -1,4 +1,4 @@
-"""The three ways to measure a step: score choices, score whole examples, or embed inputs."""
+"""Steps, and the three ways to measure one: answer prompts, score whole examples, or embed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from itertools import chain
+from typing import Any, NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.backends.failures import as_model_error
@@ -18,35 +19,28 @@ from lm_eval_icl_select.storage.run_log import Measurement
 
 
 class Step(NamedTuple):
-    """What is measured and stored as one: indices into a run's pool and queries."""
+    """The unit of measuring and logging: one list of examples, on some queries."""
 
     shots: Sequence[int]
+    """The examples, in order, as indices into the run's pool."""
     queries: Sequence[int]
-
-
-class StepRunner(Protocol):
-    def measure(self, step: Step) -> Measurement: ...
-
-    def tokens(self, step: Step, /) -> int: ...
-
-    def requests(self, step: Step) -> list[Any]:
-        """Those that the step sends to the scored model."""
-
-    @property
-    def is_free(self) -> bool:
-        """Whether measuring costs only time, so that a dry run may try it."""
+    """The queries, as indices into the run's queries."""
 
 
 @dataclass(frozen=True)
 class PromptScorer:
-    """For each query, the model's answer: its choices' log-likelihoods, or what it generates."""
+    """A step runner that gets the model's answer to each query.
+
+    The answer is the log-likelihood of each choice, or the generated text.
+    """
 
     builder: PromptBuilder
     pool: Sequence[Row]
     queries: Sequence[Row]
     keeps_responses: bool = False
+    """Whether to log the raw responses too, which a task's own metric needs."""
     seed: int | None = None
-    """For sampled answers. With None, the steps decide it."""
+    """The seed for sampled answers. With None, it is a hash of the steps."""
     shots_by_query: Sequence[Sequence[Row]] = ()
     """For a per-query selector: each query's examples, in place of those of the step."""
 
@@ -54,34 +48,49 @@ class PromptScorer:
         return self.measure_all([step])[0]
 
     def measure_all(self, steps: Sequence[Step]) -> list[Measurement]:
-        """In one call, so that prompts share a common start. The first has the cost."""
+        """Measure the steps in one model call, so that their prompts can share prefixes.
+
+        The first measurement carries the tokens and the time of all of them.
+        """
         started = time.monotonic()
         if self.builder.task.generates:
-            of_steps = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
-            seed_sampling(of_steps if self.seed is None else self.seed)
+            step_hash = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
+            seed_sampling(step_hash if self.seed is None else self.seed)
         with self.builder.backend.caching_tokens():
             prompts = [prompt for step in steps for prompt in self._prompts(step)]
-            tokens = self._cost(prompts)
-            responses = respond(self.builder.lm, [prompt.requests for prompt in prompts])
+            requests = [prompt.requests for prompt in prompts]
+            tokens = self.builder.backend.count_tokens(list(chain(*requests)))
+            responses = respond(self.builder.lm, requests)
         values, measurements, start = self._values(prompts, responses), [], 0
         for step in steps:
-            own = slice(start, start := start + len(step.queries))
-            shown = [prompt.shots for prompt in prompts[own]]
-            kept = responses[own] if self.keeps_responses else None
-            measurements.append(_measurement(step, shown, values[own], tokens, started, kept))
-            tokens, started = 0, time.monotonic()
+            end = start + len(step.queries)
+            measurement = Measurement(
+                shots=list(step.shots),
+                queries=list(step.queries),
+                shown=[prompt.shots for prompt in prompts[start:end]],
+                values=values[start:end],
+                responses=responses[start:end] if self.keeps_responses else None,
+                tokens=tokens,
+                seconds=time.monotonic() - started,
+            )
+            measurements.append(measurement)
+            start, tokens, started = end, 0, time.monotonic()
         return measurements
 
     def tokens(self, *steps: Step) -> int:
+        """Return the number of tokens that measuring the steps together would compute."""
         with self.builder.backend.caching_tokens():
-            return self._cost([prompt for step in steps for prompt in self._prompts(step)])
+            return self.builder.backend.count_tokens(self.requests(*steps))
 
-    def requests(self, step: Step) -> list[Any]:
+    def requests(self, *steps: Step) -> list[Any]:
+        """Return the requests that the steps would send to the model."""
         with self.builder.backend.caching_tokens():
-            return [request for prompt in self._prompts(step) for request in prompt.requests]
+            prompts = [prompt for step in steps for prompt in self._prompts(step)]
+        return [request for prompt in prompts for request in prompt.requests]
 
     @property
     def is_free(self) -> bool:
+        """Whether measuring costs only time, so that a dry run may try it."""
         return not self.builder.backend.is_remote
 
     def _prompts(self, step: Step) -> list[Prompt]:
@@ -92,13 +101,9 @@ class PromptScorer:
         answers = zip(prompts, loglikelihoods(responses), strict=True)
         return [values[: prompt.choice_count] for prompt, values in answers]
 
-    def _cost(self, prompts: Sequence[Prompt]) -> int:
-        requests = [request for prompt in prompts for request in prompt.requests]
-        return self.builder.backend.count_tokens(requests)
-
 
 class PerplexityScorer(PromptScorer):
-    """For each query, the log-likelihood of its text and answer, and their number of tokens."""
+    """A step runner that gets each whole example's log-likelihood and number of tokens."""
 
     def _prompts(self, step: Step) -> list[Prompt]:
         return [self.builder.whole_example(self.queries[index]) for index in step.queries]
@@ -112,18 +117,22 @@ class PerplexityScorer(PromptScorer):
 
 @dataclass(frozen=True)
 class Embedder:
-    """For each query, the sentence embedding of its input. It costs the scored model nothing."""
+    """A step runner that embeds each query's input. It sends nothing to the scored model."""
 
     encoder: str
     device: str | None
     queries: Sequence[Row]
+    is_free = True
 
     def measure(self, step: Step) -> Measurement:
         encoder = _load_encoder(self.encoder, self.device)
         started = time.monotonic()
         texts = [self.queries[index].example.text for index in step.queries]
         values = encoder.encode(texts, show_progress_bar=False).tolist()
-        return _measurement(step, [0] * len(texts), values, 0, started)
+        shown, seconds = [0] * len(texts), time.monotonic() - started
+        return Measurement(
+            shots=[], queries=[*step.queries], shown=shown, values=values, tokens=0, seconds=seconds
+        )
 
     def tokens(self, step: Step) -> int:
         return 0
@@ -131,9 +140,9 @@ class Embedder:
     def requests(self, step: Step) -> list[Any]:
         return []
 
-    @property
-    def is_free(self) -> bool:
-        return True
+
+StepRunner = PromptScorer | Embedder
+"""Anything that can measure a step and price it."""
 
 
 @functools.lru_cache(maxsize=1)
@@ -143,22 +152,3 @@ def _load_encoder(name: str, device: str | None) -> Any:
         from sentence_transformers import SentenceTransformer
 
         return SentenceTransformer(name, device=device)
-
-
-def _measurement(
-    step: Step,
-    shown: list[int],
-    values: list[list[float]],
-    tokens: int,
-    started: float,
-    responses: Any = None,
-) -> Measurement:
-    return Measurement(
-        shots=list(step.shots),
-        queries=list(step.queries),
-        shown=shown,
-        values=values,
-        responses=responses,
-        tokens=tokens,
-        seconds=time.monotonic() - started,
-    )

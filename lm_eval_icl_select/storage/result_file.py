@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, model_validator
 
@@ -14,23 +14,24 @@ FORMAT: Literal[1] = 1
 
 
 class Setting(BaseModel, frozen=True):
-    """What must be equal for two selectors' results to be compared."""
+    """The conditions of an evaluation. Two selectors are compared only if these are equal."""
 
     model_key: str
     template: str
     num_fewshot: int
     variant: str
-    """The add-ons and chat flags in use, in words. Empty if there are none."""
+    """The options and chat flags in use, in words. Empty if there are none."""
     metric: str
     test_rows: int
     varies_score_seed: bool
     details: dict[str, Any]
+    """The hashes of the rows, and all the settings that change the model's answers."""
     helpers: str | None = None
-    """Hash of the code that the task's judging functions call."""
+    """Hash of the code that the task's metric functions call."""
 
     @property
     def table(self) -> tuple[str, str, int, str]:
-        """The leaderboard has one table for each of these."""
+        """The key of the leaderboard table that this setting belongs to."""
         return self.model_key, self.template, self.num_fewshot, self.variant
 
     @property
@@ -39,28 +40,34 @@ class Setting(BaseModel, frozen=True):
         return digest(self.model_dump(exclude={"helpers"}))
 
 
-class Evaluation(BaseModel, frozen=True):
+class Evaluation(BaseModel, frozen=True, populate_by_name=True):
+    """One prompt's results on the test rows, at one seed."""
+
     scores: str
     """Hash of the scores that picked the examples."""
     scoring_tokens: int
     scoring_complete: bool
     example_ids: list[str]
     predictions: list[int]
-    """Empty for a task with no choices."""
+    """The predicted choice for each test row. Empty for a task with no choices."""
     right: str | None = Field(None, pattern="^[01]+$")
-    shares: list[FiniteFloat] | None = None
-    """In place of `right`, for a metric that is more than right or wrong. It is their mean."""
+    """For a binary metric, one digit for each test row: 1 if correct, and otherwise 0."""
+    row_values: Annotated[list[FiniteFloat] | None, Field(alias="shares")] = None
+    """For any other metric, the per-row values whose mean is the metric."""
     prompt: str | None = None
-    """All that came before the question."""
+    """The prompt prefix: all the text that came before the question."""
     shortened_prompts: int | None = None
     """Test prompts that lost examples to fit the context window."""
 
     @property
     def outcomes(self) -> list[float]:
-        return self.shares or [float(one) for one in self.right or ""]
+        """The metric's value for each test row."""
+        return self.row_values or [float(digit) for digit in self.right or ""]
 
 
 class Result(BaseModel, frozen=True):
+    """The content of a result file: one selector's evaluations under one setting."""
+
     format: Literal[1]
     task: str
     selector: str
@@ -69,16 +76,19 @@ class Result(BaseModel, frozen=True):
     higher_is_better: bool = True
     updated: AwareDatetime
     seeds: list[int] = Field(min_length=1)
-    """Those that the latest command asked for. `evaluations` may hold fewer, or others too."""
+    """The seeds of the latest command. `evaluations` may hold fewer, or others too."""
     evaluations: dict[int, Evaluation]
+    """The latest evaluation at each seed."""
     earlier: list[tuple[int, Evaluation]] = []
-    """Evaluations of other score files, with their seeds. Those files bring them back."""
+    """Evaluations of other score files, with their seeds, for reuse if those are tested again."""
 
     @model_validator(mode="after")
     def _covers_the_rows(self) -> Result:
         evaluations = self.evaluations.values()
-        lengths = {len(x) for one in evaluations for x in (one.predictions, one.right) if x}
-        if lengths - {self.setting.test_rows} or not all(one.outcomes for one in evaluations):
+        lengths = {
+            len(rows) for run in evaluations for rows in (run.predictions, run.right) if rows
+        }
+        if lengths - {self.setting.test_rows} or not all(run.outcomes for run in evaluations):
             raise ValueError("an evaluation does not cover the test rows")
         return self
 
@@ -89,6 +99,7 @@ class Result(BaseModel, frozen=True):
 
     @property
     def is_finished(self) -> bool:
+        """Whether every seed of the latest command has been evaluated."""
         return all(seed in self.evaluations for seed in self.seeds)
 
 
@@ -98,4 +109,4 @@ def read_result(path: Path) -> Result:
 
 
 def write_result(path: Path, result: Result) -> None:
-    replace_file(path, (result.model_dump_json() + "\n").encode())
+    replace_file(path, (result.model_dump_json(by_alias=True) + "\n").encode())

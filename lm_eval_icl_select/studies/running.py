@@ -1,10 +1,9 @@
-"""From a study's name to its findings."""
+"""Planning a study by its name, and running it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from datetime import datetime, timezone
-from typing import Protocol
 
 from lm_eval_icl_select._util.workers import process_count
 from lm_eval_icl_select.analysis.uncertainty import holm
@@ -12,22 +11,20 @@ from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
-from lm_eval_icl_select.evaluation.setting import variant_of
+from lm_eval_icl_select.evaluation.setting import variant_name
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.scoring.plan import ScoringJob, show_planning
 from lm_eval_icl_select.selection.policy import require_fixed_shots
-from lm_eval_icl_select.storage.study_file import FORMAT, Finding, StudyFile, StudyResults
+from lm_eval_icl_select.storage.score_file import ScoreFile
+from lm_eval_icl_select.storage.study_file import FORMAT, Finding, StudyFile
 from lm_eval_icl_select.studies import influences, maxig, position
 from lm_eval_icl_select.studies.context import StudyContext
+from lm_eval_icl_select.studies.experiment import Experiment
 
-
-class Design(Protocol):
-    def work(self) -> Iterator[tuple[CachedEvaluator, list[PromptSpec]]]: ...
-
-    def run(self) -> StudyResults: ...
-
+Design = Experiment | position.PositionStudy
+"""A planned study. `work()` lists the prompts that it may evaluate, and `run()` carries it out."""
 
 _DESIGNS: dict[str, Callable[[StudyContext], Design]] = {
     "quintiles": influences.quintiles,
@@ -45,7 +42,7 @@ _DESIGNS: dict[str, Callable[[StudyContext], Design]] = {
 def plan_studies(
     model: Model, spec: StudySpec, dry_run: bool = False
 ) -> dict[StudyContext, Design]:
-    """A lab for each template, with its design on whatever scores there are so far."""
+    """Return a context for each template, with its study planned on the scores so far."""
     if process_count() > 1:
         raise UsageError("A study runs in one process. Start it with no launcher.")
     loader = TaskLoader(spec.scoring)
@@ -57,34 +54,32 @@ def plan_studies(
     every_task = [task for tasks in templates.values() for task in tasks.values()]
     loaded = LoadedModel.load(model, spec.scoring, every_task, dry_run)
     with loaded.errors("Cannot build the prompts"):
-        contexts = [
-            StudyContext(loaded, spec, list(tasks.values())) for tasks in templates.values()
-        ]
+        groups = show_planning(templates.values())
+        contexts = (StudyContext(loaded, spec, list(tasks.values())) for tasks in groups)
         return {context: _DESIGNS[spec.name](context) for context in contexts}
 
 
-def run_study(context: StudyContext) -> StudyFile:
-    """For a lab whose rehearsal has ended."""
+def run_study(context: StudyContext, scored: Mapping[ScoringJob, ScoreFile]) -> StudyFile:
+    """Plan the study again with the real scores of its jobs, and run it."""
+    context.scored = scored
     with context.loaded.errors():
         conclusions = _DESIGNS[context.spec.name](context).run()
-    changes = {
-        "findings": _corrected(conclusions.findings),
-        "notes": conclusions.notes + context.notes,
-    }
+    findings, notes = _holm_corrected(conclusions.findings), conclusions.notes + context.notes
     return StudyFile(
-        **dict(conclusions.model_copy(update=changes)),
+        **dict(conclusions.model_copy(update={"findings": findings, "notes": notes})),
         format=FORMAT,
         name=context.spec.name,
         model=context.loaded.identity,
         template=context.template,
         selectors=sorted({point.series for point in conclusions.points if point.example_ids}),
-        variant=variant_of(context.random_job, Options()),
+        variant=variant_name(context.random_job, Options()),
         scores=list(context.selection_hashes),
         created=datetime.now(timezone.utc),
     )
 
 
-def _corrected(findings: list[Finding]) -> list[Finding]:
+def _holm_corrected(findings: list[Finding]) -> list[Finding]:
+    """Return the findings with Holm's correction applied to their p-values."""
     for field in ("p_value", "prompt_p_value"):
         raw = [getattr(finding, field) for finding in findings]
         if None not in raw:
