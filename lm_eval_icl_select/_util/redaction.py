@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote
 
 MASK = "***"
 # Release 0.3.0 treated these as secrets, so its flags files hold null for their values.
-SOMETIMES_UNRECORDED = frozenset(
+NOT_ALWAYS_RECORDED = frozenset(
     {
         "api_version", "bnb_4bit_compute_dtype", "bnb_4bit_quant_type",
         "bnb_4bit_use_double_quant", "ca_cert_path", "chunked_prefill_size", "context_length",
@@ -27,7 +27,7 @@ SOMETIMES_UNRECORDED = frozenset(
         "swap_space", "think_end_token", "truncate", "truncation_side",
     }
 )  # fmt: skip
-_PUBLIC_ARGUMENTS = SOMETIMES_UNRECORDED | frozenset(
+_PUBLIC_ARGUMENTS = NOT_ALWAYS_RECORDED | frozenset(
     {
         # The model
         "autogptq", "backend", "base_url", "delta", "gguf_file", "gptqmodel", "lora_local_path",

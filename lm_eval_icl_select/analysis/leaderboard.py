@@ -176,7 +176,7 @@ def _matching_latest(group: Sequence[Result]) -> list[Result]:
 def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
     setting, outcomes = result.setting, _outcomes(result)
     evaluations = [result.evaluations[seed] for seed in result.seeds]
-    is_binary = all(run.right for member in group for run in member.evaluations.values())
+    is_binary = all(run.correct for member in group for run in member.evaluations.values())
     mean = MeanEstimate.of(outcomes, is_binary)
     collapsed_seeds = sum(
         max(Counter(run.predictions).values(), default=0) >= COLLAPSE_THRESHOLD * setting.test_rows

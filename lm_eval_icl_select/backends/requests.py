@@ -96,7 +96,7 @@ def check_answered(answers: Sequence[Any]) -> None:
         raise ModelError(MISSING_LOGPROBS_MESSAGE)
 
 
-def ask(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
+def request_loglikelihoods(lm: LM, prompts: Sequence[Sequence[Instance]]) -> list[list[float]]:
     """Return the log-likelihood of each request of each prompt."""
     return loglikelihoods(respond(lm, prompts))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lm_eval_icl_select._util.redaction import (
     MASK,
-    SOMETIMES_UNRECORDED,
+    NOT_ALWAYS_RECORDED,
     is_argument_name,
     public_arguments,
 )
@@ -109,7 +109,7 @@ def command(program: str, model: ModelSpec | None, flags: Mapping[str, object]) 
     shown = {
         name: value
         for name, value in public_arguments(arguments).items()
-        if value is not None or name not in SOMETIMES_UNRECORDED
+        if value is not None or name not in NOT_ALWAYS_RECORDED
     }
     model_flags = {**vars(model), "model_args": format_key_values(shown)} if model else {}
     words = program.split()

@@ -25,7 +25,7 @@ from lm_eval_icl_select.evaluation.evaluator import CachedEvaluator, PromptSpec
 from lm_eval_icl_select.evaluation.score_files import ComparedSelector, compared_selectors
 from lm_eval_icl_select.evaluation.setting import evaluated_rows, reported_metric, variant_name
 from lm_eval_icl_select.harness.loading import TaskLoader
-from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, samples_answers
+from lm_eval_icl_select.prompting.objective import config_hash, metric_code_hash, samples_answers
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job, requested_sizes, show_planning
@@ -217,7 +217,7 @@ def _entry(
             **({"metric": metric.identity} if metric.identity else {}),
             **({"samples": True} if samples_answers(task) else {}),
         },
-        helpers=helpers_hash(task),
+        helpers=metric_code_hash(task),
     )
     by_seed = {seed: jobs[score_seed] for seed, score_seed in score_seeds.items()}
     stored = None if spec.vary_score_seed else compared.stored

@@ -134,8 +134,8 @@ class CachedEvaluator:
     def _key(self, prompt: PromptSpec) -> str:
         """Return the hash that identifies a prompt in the log."""
         task = self.planner.builder.task
-        shown: list[object] = [task.as_shown(row) for row in prompt.shots]
-        shown += [[task.as_shown(row) for row in shots] for shots in prompt.shots_by_query]
+        shown: list[object] = [task.shot_text(row) for row in prompt.shots]
+        shown += [[task.shot_text(row) for row in shots] for shots in prompt.shots_by_query]
         return digest([shown, prompt.seed] if samples_answers(task) else shown)
 
     def _peek(self, prompt: PromptSpec) -> _LoggedParts:

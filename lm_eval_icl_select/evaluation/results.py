@@ -83,7 +83,7 @@ class _ResultWriter:
         prompt, shortened = entry.prompt(seed, stored.example_ids), stored.shortened_prompts
         if shortened is None:
             prompts = (job.planner.builder.build(prompt.shots, row) for row in entry.evaluator.rows)
-            shortened = sum(test_prompt.shots < job.k for test_prompt in prompts)
+            shortened = sum(test_prompt.num_shots < job.k for test_prompt in prompts)
         # A task's own metric code may read files that no hash covers, so it is run again.
         if has_metric_code(entry.task) and (answers := entry.evaluator.logged(prompt)):
             return self._evaluation(seed, _Outcome(stored.example_ids, answers, shortened))
@@ -103,7 +103,7 @@ class _ResultWriter:
             scoring_complete=scores.made.complete,
             example_ids=outcome.example_ids,
             predictions=[int(np.argmax(row)) for row in answers.values if entry.task.has_choices],
-            right="".join(str(int(value)) for value in values) if is_binary else None,
+            correct="".join(str(int(value)) for value in values) if is_binary else None,
             row_values=None if is_binary else values,
             prompt=job.prompt_prefix(shots) if shots else None,
             shortened_prompts=outcome.shortened_prompts,

@@ -68,7 +68,7 @@ def _stored_file(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> Sto
     if not Store(spec.dir).score_files(task.name, loaded.named, True):
         return None  # Without recognising the model, which may cost requests.
     lookup, k = lookup_by_flags(loaded, task, spec, spec.num_fewshot), spec.num_fewshot
-    files = [lookup.in_use(), *lookup.own_files()]
+    files = [lookup.in_use(), *lookup.model_files()]
     return next((file for file in files if file and k in (None, file.scores.num_fewshot)), None)
 
 

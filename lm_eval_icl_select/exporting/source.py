@@ -17,7 +17,7 @@ from lm_eval_icl_select.prompting.objective import config_hash
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.mismatch import other_objective
+from lm_eval_icl_select.selection.mismatch import objective_mismatch
 from lm_eval_icl_select.selection.policy import Selection, check_options, require_fixed_shots
 from lm_eval_icl_select.storage.flags_file import read_flags
 from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
@@ -35,7 +35,7 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
         return task
     for provenance in provenances:
         same_config = provenance.task_config in (None, config_hash(task))
-        if provenance.part_of is None or (same_config and not other_objective(task, provenance)):
+        if provenance.part_of is None or (same_config and not objective_mismatch(task, provenance)):
             return task
     group = str(provenances[0].part_of)
     logger.info("%s was scored as part of %s, and has that group's settings.", task.name, group)

@@ -20,7 +20,7 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selectors import SELECTORS, task_names
 
 
-class Loaded(NamedTuple):
+class LoadedTasks(NamedTuple):
     """The tasks and the lm-eval groups that one name stands for."""
 
     tasks: list[FewShotTask]
@@ -70,14 +70,14 @@ class TaskLoader:
         """Return the name of each template with `selector`, followed by `names`."""
         return list(dict.fromkeys([*self._combine(self.names, [selector]), *self.names]))
 
-    def load(self, name: str) -> Loaded:
+    def load(self, name: str) -> LoadedTasks:
         """Load one of `names`. A group or a tag gives several tasks."""
         with as_model_error(f"Cannot load the task {name}", "Check its YAML and its data.", {}):
             loaded = self._manager.load([name])
         tasks = [task.few_shot for task in loaded["tasks"].values()]
         for task in tasks:
             task.apply_gen_kwargs(self._gen_kwargs)
-        return Loaded(tasks, [*loaded["groups"].values()])
+        return LoadedTasks(tasks, [*loaded["groups"].values()])
 
     def _needs_no_built_in(self, pattern: str) -> bool:
         index = self._manager.task_index

@@ -62,8 +62,8 @@ class TaskEvaluation:
                 shots = selection.shots_for(query)
                 prompt = builder.build(shots, query)
                 self._contexts[_key(doc)] = prompt.context
-                prompts.append((shots[: prompt.shots], query))
-                shortened += prompt.shots < len(shots)
+                prompts.append((shots[: prompt.num_shots], query))
+                shortened += prompt.num_shots < len(shots)
         if task.options.icl_calibrate:
             keys = (_key(dict(query)) for _, query in prompts)
             calibrators = contextual_calibrators(builder, prompts)

@@ -31,7 +31,7 @@ class Prompt:
     """The requests for one query, and how many examples their context shows."""
 
     requests: list[Instance]
-    shots: int
+    num_shots: int
     context: Any = None
     """The text before the answer. In a task such as WinoGrande, one text for each choice."""
     choice_count: int = 1
@@ -72,7 +72,7 @@ def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
     # Generation settings are not part of the prompt, so only the texts are hashed.
     texts = [[part for part in request.args if isinstance(part, str)] for request in requests]
     if task.is_plus:  # Its few-shot templates may treat each row in its own way.
-        texts.append(sorted(task.as_shown(masked(row)) for row in rows))
+        texts.append(sorted(task.shot_text(masked(row)) for row in rows))
     return digest(texts)
 
 
@@ -105,7 +105,7 @@ class PromptBuilder:
 
     def whole_example(self, row: Row) -> Prompt:
         """Return a request for the example's own likelihood, with no context or chat template."""
-        text = self.task.as_shown(row)
+        text = self.task.shot_text(row)
         limit = self.backend.token_limit
         if limit is not None and self.backend.answer_length(text) >= limit:
             raise self.too_long_error(row)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from lm_eval_icl_select.analysis.calibration import Calibrator
-from lm_eval_icl_select.backends.requests import ask
+from lm_eval_icl_select.backends.requests import request_loglikelihoods
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import RowError, UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
@@ -67,7 +67,7 @@ def contextual_calibrators(
             for shots, query in distinct.values()
             for blank in content_free_rows(builder.task, [query])
         ]
-        answers = iter(ask(builder.lm, requests))
+        answers = iter(request_loglikelihoods(builder.lm, requests))
     count = len(CONTENT_FREE_INPUTS)
     calibrators = {key: Calibrator.contextual(list(islice(answers, count))) for key in distinct}
     return [calibrators[key] for key in keys]

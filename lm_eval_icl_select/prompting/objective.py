@@ -45,7 +45,7 @@ def has_metric_code(task: FewShotTask) -> bool:
     return holds_function(_metric_config(task))
 
 
-def helpers_hash(task: FewShotTask) -> str | None:
+def metric_code_hash(task: FewShotTask) -> str | None:
     """Return a hash of the code that the metric and filter functions call, or None if none."""
     return code_hash(_metric_config(task))
 

@@ -210,7 +210,7 @@ class FewShotTask(ABC):
             templates.append(shots.doc_to_target)
         return shows_missing_value(doc, *templates)
 
-    def as_shown(self, row: Row) -> str:
+    def shot_text(self, row: Row) -> str:
         """Return the example's text in a prompt with no chat template."""
         task, shots = self.lm_eval_task, self.fewshot_config
         text = task.doc_to_text(row, shots.doc_to_text)

@@ -121,7 +121,7 @@ class LoadedModel:
             return
         store = Store(self.scoring.dir)
         stored = store.reference(self.identity, template)
-        if stored is None or not self._recogniser.askable(stored):
+        if stored is None or not self._recogniser.sendable_requests(stored):
             with self.errors():
                 reference = self._recogniser.reference(template, self.identity)
             path = store.reference_path(self.identity, template)

@@ -23,7 +23,7 @@ from lm_eval_icl_select.data.splits import DrawnRows
 from lm_eval_icl_select.errors import DamagedMeasurementError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.calibration import content_free_rows
-from lm_eval_icl_select.prompting.objective import helpers_hash
+from lm_eval_icl_select.prompting.objective import metric_code_hash
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.scoring.searching import SearchRun
@@ -121,7 +121,7 @@ class RunPlanner:
         task, subsets = self.builder.task, self._subsets(request.k, None)
         pool_queries = self.rows.pool if task.splits.pool_can_be_queries else ()
         queries = search_queries(pool_queries, self.rows.dev)
-        metric, helpers = task.metric(self.metric, queries), helpers_hash(task)
+        metric, helpers = task.metric(self.metric, queries), metric_code_hash(task)
         policy = _if_set(policy=POLICY_VERSION, seed=request.search_seed, metric=metric.identity)
         settings = subsets.header.settings | policy
         examples = [row.example for row in queries]

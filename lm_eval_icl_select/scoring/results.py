@@ -19,7 +19,7 @@ from lm_eval_icl_select.core.specs import DEFAULT_FEWSHOT_SEED
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.prompting.builder import template_hash
-from lm_eval_icl_select.prompting.objective import config_hash, helpers_hash, objective_hash
+from lm_eval_icl_select.prompting.objective import config_hash, metric_code_hash, objective_hash
 from lm_eval_icl_select.scoring.plan import ScoringJob, requested_sizes
 from lm_eval_icl_select.scoring.runs import RunSnapshot
 from lm_eval_icl_select.selection.picking import ranked
@@ -201,7 +201,7 @@ def _provenance(
         gen_kwargs=job.task.gen_kwargs or None,
         model_settings=builder.model_settings if asks_model else None,
         tokenisation=builder.tokenisation(texts) if asks_model else None,
-        helpers=helpers_hash(job.task) if job.metric else None,
+        helpers=metric_code_hash(job.task) if job.metric else None,
         task_config=config_hash(job.task),
         has_spare_rows=len(more_dev) > requested.dev,
     )

@@ -8,7 +8,7 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.errors import StorageError
 from lm_eval_icl_select.scoring.plan import ScoringJob
-from lm_eval_icl_select.selection.lookup import serves
+from lm_eval_icl_select.selection.lookup import supports_k
 from lm_eval_icl_select.selection.score_command import score_command
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
@@ -59,7 +59,7 @@ def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
     """Return the files that `lm_eval` uses, by k: with no --num_fewshot, and with the job's."""
     with suppress(StorageError):  # Scoring again is the way to repair a damaged file.
         files = {k: job.loaded.lookup(job.task, k).in_use() for k in (None, job.k)}
-        return {k: file for k, file in files.items() if file and serves(file.scores, k)}
+        return {k: file for k, file in files.items() if file and supports_k(file.scores, k)}
     return {}
 
 

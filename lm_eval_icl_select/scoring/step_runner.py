@@ -67,7 +67,7 @@ class PromptScorer:
             measurement = Measurement(
                 shots=list(step.shots),
                 queries=list(step.queries),
-                shown=[prompt.shots for prompt in prompts[start:end]],
+                shown=[prompt.num_shots for prompt in prompts[start:end]],
                 values=values[start:end],
                 responses=responses[start:end] if self.keeps_responses else None,
                 tokens=tokens,

@@ -8,7 +8,7 @@ from lm_eval_icl_select.backends.fingerprint import public_name
 from lm_eval_icl_select.core.specs import DEFAULT_ENCODER, ScoreSpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.selection.lookup import ScoreLookup, serves
+from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k
 from lm_eval_icl_select.selection.mismatch import has_metric
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.flags_file import encoder_path
@@ -22,7 +22,7 @@ def lookup_by_flags(
     """Return the lookup that `lm_eval` would do, limited to files that match the set flags."""
     return replace(
         loaded.lookup(task, k),
-        accepts=lambda scores: serves(scores, k) and matches_flags(spec, scores, task),
+        accepts=lambda scores: supports_k(scores, k) and matches_flags(spec, scores, task),
     )
 
 

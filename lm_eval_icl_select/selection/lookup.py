@@ -13,7 +13,7 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import ScoresError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.objective import config_hash
-from lm_eval_icl_select.selection.mismatch import mismatch, other_format, other_objective
+from lm_eval_icl_select.selection.mismatch import format_mismatch, mismatch, objective_mismatch
 from lm_eval_icl_select.selection.score_command import score_command
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
@@ -21,12 +21,12 @@ from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores, read_
 from lm_eval_icl_select.storage.store import Store
 
 
-def serves(scores: ScoreFile, k: int | None) -> bool:
+def supports_k(scores: ScoreFile, k: int | None) -> bool:
     """Return whether the file can give k examples: a ranking can, a whole prompt only at its k."""
     return k in (None, scores.num_fewshot) or not scores.ordered_set
 
 
-def at_k_first(files: Iterable[StoredScores], k: int | None) -> list[StoredScores]:
+def sorted_by_k(files: Iterable[StoredScores], k: int | None) -> list[StoredScores]:
     """Return the files that were scored at k, and then the others, keeping their order."""
     return sorted(files, key=lambda file: file.scores.num_fewshot != k)
 
@@ -56,10 +56,10 @@ class ScoreLookup:
         all_files = store.score_files(task.name, self.model)
         # Another setting changes a server's answers too, so it is the likelier cause.
         same_name = [file for file in all_files if file.scores.identity.may_be_same_as(self.model)]
-        for file in self.own_files() or same_name:
+        for file in self.model_files() or same_name:
             if cause := mismatch(self.builder, file.scores):
                 self.rows(file)  # A changed template or row would be the cause behind it.
-                self.refuse(f"{file.path} was made {cause}.", like=file.scores)
+                self.refuse(f"{file.path} was made {cause}.", based_on=file.scores)
         missing = f"There is no score file for {task.name} and {self.model} in {store.root}."
         if all_files:
             other = (same_name or all_files)[0]
@@ -68,9 +68,9 @@ class ScoreLookup:
                 f"{self._how_it_differs(other.scores.identity)}. To use it all the same, name it "
                 "with --metadata icl_scores=PATH."
             )
-        self.refuse(missing, like=self._scores_of_sibling(store))
+        self.refuse(missing, based_on=self._scores_of_sibling(store))
 
-    def own_files(self) -> list[StoredScores]:
+    def model_files(self) -> list[StoredScores]:
         """Return this model's files for the task, in order of preference."""
         task = self.builder.task
         group = task.requested_as if task.requested_as != task.name else None
@@ -82,11 +82,11 @@ class ScoreLookup:
         files = Store(self.options.icl_dir).score_files(task.name, self.model)
         files = [file for file in files if file.scores.identity.same_as(self.model)]
         files = [file for file in files if self.accepts(file.scores)]
-        return at_k_first(sorted(files, key=has_other_overrides), self.explicit_k)
+        return sorted_by_k(sorted(files, key=has_other_overrides), self.explicit_k)
 
     def in_use(self) -> StoredScores | None:
         """Return the first file that suits the evaluation, preferring the requested k."""
-        suitable = (file for file in self.own_files() if not mismatch(self.builder, file.scores))
+        suitable = (file for file in self.model_files() if not mismatch(self.builder, file.scores))
         return next(suitable, None)
 
     def is_current(self, stored: StoredScores) -> bool:
@@ -102,7 +102,7 @@ class ScoreLookup:
         scores, task = stored.scores, self.builder.task
 
         def refuse(cause: str) -> NoReturn:
-            self.refuse(f"{stored.path} was made {cause}.", like=scores)
+            self.refuse(f"{stored.path} was made {cause}.", based_on=scores)
 
         def current_row(matches: Sequence[Row], answer: str | None) -> Row:
             if not matches:
@@ -126,19 +126,21 @@ class ScoreLookup:
             refuse(f"for another template: the prompts of {task.name} now read differently")
         if ids := [old.id for old in scores.examples if old.text != rows[old.id].example.text]:
             refuse(f"for other data: the text of {ids[0]} was edited there. Edit the data instead")
-        if cause := other_objective(task, scores.made):
+        if cause := objective_mismatch(task, scores.made):
             refuse(cause)
         dev = task.splits.find_in_dev_split(list(scores.dev_rows))
         for key, answer in scores.dev_rows.items():
             current_row(dev.get(key, []), answer)
         return rows
 
-    def refuse(self, cause: str, like: ScoreFile | None, **changes: object) -> NoReturn:
+    def refuse(self, cause: str, based_on: ScoreFile | None, **changes: object) -> NoReturn:
         """Raise a `ScoresError` with `cause` and the command that scores for this evaluation.
 
-        The command repeats the settings of `like`, except for the flags in `changes`.
+        The command repeats the settings of `based_on`, except for the flags in `changes`.
         """
-        line = score_command(self.builder, self.model, self.options, self.explicit_k, like, changes)
+        line = score_command(
+            self.builder, self.model, self.options, self.explicit_k, based_on, changes
+        )
         raise ScoresError(f"{cause}\nTo score for this evaluation, run:\n{line}")
 
     def _check_named_file(self, stored: StoredScores) -> StoredScores:
@@ -150,9 +152,9 @@ class ScoreLookup:
                 f"Evaluate it with --tasks {scores.task}, or name another file in icl_scores."
             )
         # Only this model's own file must match: another model has another chat template anyway.
-        cause = other_format(self.builder, scores)
+        cause = format_mismatch(self.builder, scores)
         if cause and scores.identity.may_be_same_as(self.model):
-            self.refuse(f"{stored.path} was made {cause}.", like=scores)
+            self.refuse(f"{stored.path} was made {cause}.", based_on=scores)
         return stored
 
     def _how_it_differs(self, other: ModelIdentity) -> str:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
-from lm_eval_icl_select.prompting.objective import helpers_hash, objective_hash
+from lm_eval_icl_select.prompting.objective import metric_code_hash, objective_hash
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.storage.score_file import Provenance, ScoreFile
 
@@ -15,15 +15,15 @@ from lm_eval_icl_select.storage.score_file import Provenance, ScoreFile
 def mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     """Return the first reason why `scores` does not apply, or None if it does."""
     return (
-        other_format(builder, scores)
-        or other_objective(builder.task, scores.made)
+        format_mismatch(builder, scores)
+        or objective_mismatch(builder.task, scores.made)
         or _other_generation(builder.task, scores.made)
         or _other_model_settings(builder, scores.made)
         or _other_tokenisation(builder, scores)
     )
 
 
-def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
+def format_mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     """Return a reason if the chat template or the system instruction differs."""
     # The file of `random` is only a pool, which suits any format.
     if not scores.made.runs or scores.prompt_format == builder.format:
@@ -31,7 +31,7 @@ def other_format(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     return f"with {scores.prompt_format}, and this evaluation has {builder.format}"
 
 
-def other_objective(task: FewShotTask, provenance: Provenance) -> str | None:
+def objective_mismatch(task: FewShotTask, provenance: Provenance) -> str | None:
     """Return a reason if the task's metric or YAML generation settings have changed.
 
     `--gen_kwargs` is ignored here, and is compared in `_other_generation`.
@@ -44,7 +44,7 @@ def other_objective(task: FewShotTask, provenance: Provenance) -> str | None:
     hashes = (objective_hash(task, provenance.metric, settings) for settings in generations)
     if provenance.objective not in hashes:
         return f"for another objective: the metric, filter or generation of {task.name} changed"
-    if provenance.helpers and provenance.helpers != helpers_hash(task):
+    if provenance.helpers and provenance.helpers != metric_code_hash(task):
         return f"for another objective: code that computes the metric of {task.name} changed"
     return None
 

@@ -15,7 +15,7 @@ from typing import Any
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.backends.requests import ask
+from lm_eval_icl_select.backends.requests import request_loglikelihoods
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN, Example
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.data.rows import Row
@@ -189,7 +189,9 @@ def _best_order(builder: PromptBuilder, shots: list[Row], seed: int, dev: list[R
     def measure(orders: list[list[Row]]) -> Iterator[list[list[float]]]:
         for order in tqdm(orders, desc="Probing orders", unit="order", leave=False):
             with builder.backend.caching_tokens():
-                yield ask(builder.lm, [builder.build(order, row).choices for row in dev])
+                yield request_loglikelihoods(
+                    builder.lm, [builder.build(order, row).choices for row in dev]
+                )
 
     return best_orders([(shots, seed)], measure)[0] if len(shots) > 1 else shots
 
@@ -233,7 +235,7 @@ def _ranking(
         size = len(scores.ordered_set)
         cause = f"is one whole prompt of {size} examples, so it says nothing about prompts of {k}."
         flags = _flags_for_k(lookup.builder.task, scores.made.pool, k)
-        lookup.refuse(f"{scores.task} {cause}", like=scores, num_fewshot=k, **flags)
+        lookup.refuse(f"{scores.task} {cause}", based_on=scores, num_fewshot=k, **flags)
     order = picking.ranked(scores.examples, selector.highest_first, scores.ordered_set)
     in_set = scores.ordered_set or ()
     usable = [example for example in order if example.score is not None or example.id in in_set]
@@ -277,7 +279,7 @@ def _require_enough(lookup: ScoreLookup, scores: ScoreFile | None, k: int, avail
     state = "have a score" if scores and scores.score_name else "are in the pool"
     cause = f"{task.name}: {k} examples were asked for, but only {available} {state}."
     smaller = f" Pass --num_fewshot {available} or less, or score more." if available else ""
-    lookup.refuse(cause + smaller, like=scores, **_flags_for_k(task, pool, k))
+    lookup.refuse(cause + smaller, based_on=scores, **_flags_for_k(task, pool, k))
 
 
 def _flags_for_k(task: FewShotTask, pool: int, k: int) -> dict[str, int | None]:

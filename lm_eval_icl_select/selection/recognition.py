@@ -125,7 +125,7 @@ class ModelRecogniser:
         # Two checkpoints often write the same few labels, so texts alone cannot show a move.
         if isinstance(reference.requests[0].answer, str) and not is_same_address:
             return False
-        if not (requests := self.askable(reference)):
+        if not (requests := self.sendable_requests(reference)):
             return None
         try:
             return self._agrees(self._builders[template], requests, _TOLERANCE)
@@ -134,7 +134,7 @@ class ModelRecogniser:
                 raise
             return None  # A user's class may need the rows of that other task.
 
-    def askable(self, reference: ReferenceAnswers) -> list[ReferenceRequest]:
+    def sendable_requests(self, reference: ReferenceAnswers) -> list[ReferenceRequest]:
         """Return the stored requests that can still be sent.
 
         A user's `LM` class receives each request's row, so a request whose row changed is dropped.

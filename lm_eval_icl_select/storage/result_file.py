@@ -50,7 +50,7 @@ class Evaluation(BaseModel, frozen=True, populate_by_name=True):
     example_ids: list[str]
     predictions: list[int]
     """The predicted choice for each test row. Empty for a task with no choices."""
-    right: str | None = Field(None, pattern="^[01]+$")
+    correct: Annotated[str | None, Field(alias="right", pattern="^[01]+$")] = None
     """For a binary metric, one digit for each test row: 1 if correct, and otherwise 0."""
     row_values: Annotated[list[FiniteFloat] | None, Field(alias="shares")] = None
     """For any other metric, the per-row values whose mean is the metric."""
@@ -62,7 +62,7 @@ class Evaluation(BaseModel, frozen=True, populate_by_name=True):
     @property
     def outcomes(self) -> list[float]:
         """The metric's value for each test row."""
-        return self.row_values or [float(digit) for digit in self.right or ""]
+        return self.row_values or [float(digit) for digit in self.correct or ""]
 
 
 class Result(BaseModel, frozen=True):
@@ -86,7 +86,7 @@ class Result(BaseModel, frozen=True):
     def _covers_the_rows(self) -> Result:
         evaluations = self.evaluations.values()
         lengths = {
-            len(rows) for run in evaluations for rows in (run.predictions, run.right) if rows
+            len(rows) for run in evaluations for rows in (run.predictions, run.correct) if rows
         }
         if lengths - {self.setting.test_rows} or not all(run.outcomes for run in evaluations):
             raise ValueError("an evaluation does not cover the test rows")

@@ -136,7 +136,7 @@ class StudyContext:
             if stored := self.score_index.in_use(task, k):
                 logger.info("%s: using %s", task.name, stored.path)
                 return self.stored(task, stored)
-            if (lookup := self.loaded.lookup(task)).own_files():
+            if (lookup := self.loaded.lookup(task)).model_files():
                 lookup.find()  # If they are all for other settings, it raises and names those.
         return self.scores_from_runs(task, **({"num_fewshot": k} if selector.picks_set else {}))
 
@@ -160,7 +160,7 @@ class StudyContext:
             scores = placeholder_scores(job, key)
             if any(example.answer is None for example in scores.examples):
                 cause = f"{task.name} has unlabelled rows, so its picks must be labelled first."
-                job.lookup.refuse(cause, like=scores)
+                job.lookup.refuse(cause, based_on=scores)
         return self._record_settings(SelectorScores(job.lookup, scores, job.pool))
 
     def job(self, task: FewShotTask, **changes: Any) -> ScoringJob:

@@ -90,7 +90,7 @@ def top(context: StudyContext) -> Experiment:
         if not best:
             raise UsageError(f"{source.scores.task} has no scored example. Score it for longer.")
         ranked_arms = [
-            Arm(source.name, str(rank), [[row]] * len(context.seeds), text=task.as_shown(row))
+            Arm(source.name, str(rank), [[row]] * len(context.seeds), text=task.shot_text(row))
             for rank, row in enumerate(best, 1)
         ]
         arms += ranked_arms

@@ -11,7 +11,7 @@ from lm_eval_icl_select.core.specs import ScoreSpec, StudySpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.stored_flags import fill_flags, lookup_by_flags, matches_flags
-from lm_eval_icl_select.selection.lookup import at_k_first, serves
+from lm_eval_icl_select.selection.lookup import sorted_by_k, supports_k
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
@@ -41,8 +41,8 @@ class ScoreIndex:
     def of_other_models(self, task: FewShotTask, k: int) -> list[StoredScores]:
         """Return the file that each other model would use at k."""
         by_model: dict[str, StoredScores] = {}
-        for file in at_k_first(self._files(task.name), k):
-            if serves(file.scores, k) and not self._is_of_model(file):
+        for file in sorted_by_k(self._files(task.name), k):
+            if supports_k(file.scores, k) and not self._is_of_model(file):
                 by_model.setdefault(file.scores.identity.key, file)
         return list(by_model.values())
 

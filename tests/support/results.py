@@ -5,9 +5,9 @@ from datetime import datetime, timezone
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting
 
 
-def result_of(selector, right, model="m", template="t", predictions=None, varied=False, minute=0):
-    """`right` has a line for each seed and a column for each test row."""
-    rows = len(right[0])
+def result_of(selector, correct, model="m", template="t", predictions=None, varied=False, minute=0):
+    """`correct` has a line for each seed and a column for each test row."""
+    rows = len(correct[0])
     evaluations = {
         seed: Evaluation(
             scores="",
@@ -15,9 +15,9 @@ def result_of(selector, right, model="m", template="t", predictions=None, varied
             scoring_complete=True,
             example_ids=[],
             predictions=predictions[seed] if predictions else [0, 1] * (rows // 2),
-            right="".join("01"[int(one)] for one in line),
+            correct="".join("01"[int(one)] for one in line),
         )
-        for seed, line in enumerate(right)
+        for seed, line in enumerate(correct)
     }
     setting = Setting(
         model_key=model,
