@@ -47,7 +47,7 @@ def claim_rates(world: World, boards: int) -> tuple[float, float, float]:
         rows = random.normal(size=world.rows)
         baseline = world.outcomes(random, rows, is_random=True)
         tables = [world.outcomes(random, rows, is_random=False) for _ in range(SELECTORS)]
-        p = [against_random(one, baseline, world.picks_vary).p_value or 1.0 for one in tables]
+        p = [against_random(table, baseline, world.picks_vary).p_value or 1.0 for table in tables]
         uncorrected.append(np.less(p, ALPHA))
         corrected.append(np.less(holm(p), ALPHA))
     any_claim = np.any(corrected, axis=1)

@@ -54,7 +54,7 @@ def found_in(cell: str, folder: Path) -> list[int]:
         ((_, stored),) = score_jobs([job], save_and_use, Budget(), workers)
         if isinstance(stored, IclSelectError):
             raise stored
-        counts.append(sum(one.id in flipped for one in stored.scores.examples[-BOTTOM:]))
+        counts.append(sum(example.id in flipped for example in stored.scores.examples[-BOTTOM:]))
     return counts
 
 

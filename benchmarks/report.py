@@ -46,9 +46,15 @@ def write_run(store: Store, template: str, size: int) -> None:
         scoring = influences(Evidence(pool, {"subsets": Recorded(dev, lambda: log.first(subsets))}))
     examples = [
         ScoredExample(
-            id=one.id, row=one.id, text=one.text, answer="yes", score=score, stderr=error, count=n
+            id=example.id,
+            row=example.id,
+            text=example.text,
+            answer="yes",
+            score=score,
+            stderr=error,
+            count=n,
         )
-        for one, (score, error, n) in zip(pool, scoring.estimates, strict=True)
+        for example, (score, error, n) in zip(pool, scoring.estimates, strict=True)
     ]
     made = {"version": "", "score_seed": 0, "shortened_prompts": 0, "tokens": 0, "complete": True}
     sizes = {"pool": size, "scored": size, "dev": DEV, "subsets": subsets, "coverage": 30}

@@ -52,7 +52,9 @@ def measure(cell: str, folder: Path) -> Iterator[Point]:
         if done.failures:
             raise SystemExit(done.failures[0].message)
         said = [
-            dict(one.scores.diagnostics) for one in done.scores if one.scores.selector == "search"
+            dict(stored.scores.diagnostics)
+            for stored in done.scores
+            if stored.scores.selector == "search"
         ]
         return {
             row.selector: Point(
@@ -79,9 +81,9 @@ def measure(cell: str, folder: Path) -> Iterator[Point]:
         yield Point(
             "search",
             share,
-            [one.tokens[0] for one in runs],
-            [one.accuracies[0] for one in runs],
-            [one.gains[0] for one in runs],
+            [point.tokens[0] for point in runs],
+            [point.accuracies[0] for point in runs],
+            [point.gains[0] for point in runs],
         )
 
 
@@ -95,14 +97,16 @@ def print_table(cells: dict[str, list[Point]]) -> None:
         print(f"| {' | '.join(map(str, words))} |")
 
     def find(cell: str, selector: str, share: int) -> Point:
-        return next(one for one in cells[cell] if (one.selector, one.share) == (selector, share))
+        return next(
+            point for point in cells[cell] if (point.selector, point.share) == (selector, share)
+        )
 
     line("Selector", "Budget", *(cell.replace(",", ", ") for cell in cells), "Mean")
     line("---", *["--:"] * (len(cells) + 2))
     for first in sorted(next(iter(cells.values())), key=_place_in_table):
         means = [100 * fmean(find(cell, first.selector, first.share).accuracies) for cell in cells]
         budget = "0" if first.selector == "random" else f"1/{first.share}".removesuffix("/1")
-        line(first.selector, budget, *(f"{one:.1f}" for one in (*means, fmean(means))))
+        line(first.selector, budget, *(f"{mean:.1f}" for mean in (*means, fmean(means))))
 
     print()
     line("Cell", "Tokens of influence", "Most by search", "Test, by seed", "Stated gain, by seed")
@@ -111,15 +115,15 @@ def print_table(cells: dict[str, list[Point]]) -> None:
         search = find(cell, "search", 5)
         stated = (
             "{:+.0f} ({:+.0f} to {:+.0f})".format(
-                *(100 * (one[key] or 0) for key in ("gain", "gain_low", "gain_high"))
+                *(100 * (gain[key] or 0) for key in ("gain", "gain_low", "gain_high"))
             )
-            for one in search.gains
+            for gain in search.gains
         )
         line(
             cell.replace(",", ", "),
             f"{find(cell, 'influence', 1).tokens[0]:,}",
             f"{max(search.tokens):,}",
-            ", ".join(f"{100 * one:.1f}" for one in search.accuracies),
+            ", ".join(f"{100 * accuracy:.1f}" for accuracy in search.accuracies),
             ", ".join(stated),
         )
 
@@ -132,17 +136,18 @@ def plot(cells: dict[str, list[Point]], path: Path) -> None:
     for panel, (cell, points) in zip(panels, cells.items(), strict=False):
         for selector, (colour, marker) in STYLES.items():
             own = sorted(
-                (one for one in points if one.selector == selector), key=lambda one: -one.share
+                (point for point in points if point.selector == selector),
+                key=lambda point: -point.share,
             )
-            tokens = [fmean(one.tokens) / 1000 for one in own]
-            accuracies = [[100 * value for value in one.accuracies] for one in own]
+            tokens = [fmean(point.tokens) / 1000 for point in own]
+            accuracies = [[100 * value for value in point.accuracies] for point in own]
             panel.plot(
                 tokens, [*map(fmean, accuracies)], color=colour, marker=marker, label=selector
             )
             panel.vlines(
                 tokens, [*map(min, accuracies)], [*map(max, accuracies)], colour, alpha=0.4
             )
-        random = next(one for one in points if one.selector == "random")
+        random = next(point for point in points if point.selector == "random")
         panel.axhline(100 * fmean(random.accuracies), color="grey", linestyle="--", label="random")
         panel.set(title=cell.replace(",", ", "), xscale="log", xlim=(8, 1100))
         panel.set(xlabel="Scoring tokens (thousands)", ylabel="Test accuracy (%)")
@@ -164,10 +169,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     files = {cell: flags.dir / cell / "points.json" for cell in flags.cells}
     if flags.step == "measure":
         for cell, file in files.items():
-            file.write_text(json.dumps([asdict(one) for one in measure(cell, file.parent)]))
+            file.write_text(json.dumps([asdict(point) for point in measure(cell, file.parent)]))
         return
     cells = {
-        cell: [Point(**one) for one in json.loads(file.read_text())] for cell, file in files.items()
+        cell: [Point(**fields) for fields in json.loads(file.read_text())]
+        for cell, file in files.items()
     }
     print_table(cells)
     plot(cells, flags.plot)

@@ -92,7 +92,7 @@ class CachedEvaluator:
         return [request for prompt in prompts for request in prompt]
 
     def planned(self, step: Step) -> list[TokenRequest]:
-        pairs = (self.builder.lm._encode_pair(*one.args) for one in self.requests(step))
+        pairs = (self.builder.lm._encode_pair(*request.args) for request in self.requests(step))
         return [TokenRequest((context + targets)[:-1], targets) for context, targets in pairs]
 
 
@@ -108,20 +108,20 @@ def shared(case: TaskResults) -> Outcome:
     limit = _flops(bench.stock.model, bench.planned(bench.step)) / rate
     with patch.object(forward._ModelRunner, "run", lambda _, row: -torch.ones(2, len(row.reads))):
         bench.builder.lm._longest_checked = 2**30
-        outside = [1000 * _timed(bench.runner.measure, one)[0] for one in bench.later]
+        outside = [1000 * _timed(bench.runner.measure, step)[0] for step in bench.later]
     remark = (
         f", {measurement.tokens:,} tokens\n    the limit is {limit:.1f} s at {rate / 1e9:.0f} "
         f"GFLOP/s, and this is {limit / seconds:.0%} of that rate\n    outside the model: "
         f"{median(outside):.0f} ms a subset at the median, and {max(outside):.0f} at most"
     )
-    return Outcome(seconds, peak, [one for row in measurement.values for one in row], remark)
+    return Outcome(seconds, peak, [value for row in measurement.values for value in row], remark)
 
 
 def shared_answers(case: TaskResults) -> Outcome:
     bench = CachedEvaluator(case)
     seconds, measurement = _timed(bench.runner.measure, bench.step)
     assert bench.builder.lm.shares_prefixes()
-    return Outcome(seconds, peak_mib(), [one for row in measurement.values for one in row])
+    return Outcome(seconds, peak_mib(), [value for row in measurement.values for value in row])
 
 
 def stock(case: TaskResults) -> Outcome:
@@ -130,8 +130,8 @@ def stock(case: TaskResults) -> Outcome:
     seconds, answers = _timed(lambda: bench.stock.loglikelihood(bench.requests(bench.step), True))
     peak = peak_mib()
     whole, part = (
-        backend_info(bench.stock).count_tokens(bench.requests(one))
-        for one in (bench.whole, bench.step)
+        backend_info(bench.stock).count_tokens(bench.requests(step))
+        for step in (bench.whole, bench.step)
     )
     return Outcome(seconds * whole / part, peak, [value for value, _ in answers])
 
@@ -142,34 +142,36 @@ def copied_cache(case: TaskResults) -> Outcome:
     bench = CachedEvaluator(case)
     model, preparing, requests = bench.stock.model, *_timed(bench.planned, bench.step)
     everything = bench.planned(bench.whole)
-    start = common_prefix_length(*(end(one.inputs for one in everything) for end in (min, max)))
+    start = common_prefix_length(
+        *(end(request.inputs for request in everything) for end in (min, max))
+    )
     prefix = torch.tensor([requests[0].inputs[:start]], device=model.device)
     model(prefix[:, :8])
     cache = transformers.DynamicCache()
     once, _ = _timed(lambda: model(prefix, past_key_values=cache, logits_to_keep=1).logits.tolist())
 
     def ends(requests: Sequence[TokenRequest]) -> list[tuple[int, ...]]:
-        return sorted({tuple(one.inputs[start:]) for one in requests}, key=len)
+        return sorted({tuple(request.inputs[start:]) for request in requests}, key=len)
 
     def run() -> list[float]:
         values, distinct = {}, ends(requests)
         for first in range(0, len(distinct), case.batch_size):
             batch, own = distinct[first : first + case.batch_size], copy.deepcopy(cache)
             own.batch_repeat_interleave(len(batch))
-            padded = [[*one, *[0] * (len(batch[-1]) - len(one))] for one in batch]
-            asking = [one for one in requests if tuple(one.inputs[start:]) in batch]
-            unread = min(len(one.inputs) - len(one.targets) for one in asking) - start
+            padded = [[*tokens, *[0] * (len(batch[-1]) - len(tokens))] for tokens in batch]
+            asking = [request for request in requests if tuple(request.inputs[start:]) in batch]
+            unread = min(len(request.inputs) - len(request.targets) for request in asking) - start
             inputs, kept = torch.tensor(padded, device=model.device), len(padded[0]) - unread
             logs = model(inputs, past_key_values=own, logits_to_keep=kept).logits.log_softmax(-1)
-            for one in asking:
+            for request in asking:
                 row, stop = (
-                    logs[batch.index(tuple(one.inputs[start:]))],
-                    len(one.inputs) - start - unread,
+                    logs[batch.index(tuple(request.inputs[start:]))],
+                    len(request.inputs) - start - unread,
                 )
-                values[id(one)] = float(
-                    row[range(stop - len(one.targets), stop), list(one.targets)].sum()
+                values[id(request)] = float(
+                    row[range(stop - len(request.targets), stop), list(request.targets)].sum()
                 )
-        return [values[id(one)] for one in requests]
+        return [values[id(request)] for request in requests]
 
     seconds, values = _timed(run)
     scale = sum(map(len, ends(everything))) / sum(map(len, ends(requests)))
@@ -184,7 +186,7 @@ def unshared(case: TaskResults) -> tuple[float, float]:
     requests = [request for step in steps for request in bench.requests(step)]
     seconds = []
     for lm in (bench.stock, bench.builder.lm):
-        lm.loglikelihood([max(requests, key=lambda one: len("".join(one.args)))], True)
+        lm.loglikelihood([max(requests, key=lambda request: len("".join(request.args)))], True)
         seconds.append(_timed(lm.loglikelihood, requests, True)[0])
     return seconds[0], seconds[1]
 
@@ -204,17 +206,26 @@ def _load(case: TaskResults) -> Any:
 def _flops(model: Any, requests: Sequence[TokenRequest]) -> float:
     """Each distinct token once through every layer, and the output layer where it is read."""
     config, head = model.config, model.get_output_embeddings().weight.numel()
-    tables = {id(one.weight) for one in model.modules() if isinstance(one, torch.nn.Embedding)}
+    tables = {
+        id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)
+    }
     tables.add(id(model.get_output_embeddings().weight))
-    weights = sum(one.numel() for one in model.parameters() if id(one) not in tables)
+    weights = sum(
+        parameter.numel() for parameter in model.parameters() if id(parameter) not in tables
+    )
     (row,) = plan_batches(
-        [TokenRequest(array("i", one.inputs), one.targets) for one in requests], 2**30
+        [TokenRequest(array("i", request.inputs), request.targets) for request in requests], 2**30
     )
     attention = (
-        4 * config.hidden_size * config.num_hidden_layers * sum(one + 1 for one in row.key_depths)
+        4
+        * config.hidden_size
+        * config.num_hidden_layers
+        * sum(depth + 1 for depth in row.key_depths)
     )
     return float(
-        2 * weights * len(row.tokens) + attention + 2 * head * len({one.node for one in row.reads})
+        2 * weights * len(row.tokens)
+        + attention
+        + 2 * head * len({read.node for read in row.reads})
     )
 
 

@@ -47,8 +47,8 @@ def test_format_1_is_evaluated_with_and_its_logs_give_the_same_scores(toy, store
     lm = ScriptedLM()
     new = toy.score(lm, task).scores
     assert lm.calls == []
-    assert {one.id: one.score for one in new.examples} == pytest.approx(
-        {one.id: one.score for one in old.scores.examples}
+    assert {example.id: example.score for example in new.examples} == pytest.approx(
+        {example.id: example.score for example in old.scores.examples}
     )
 
 
@@ -62,7 +62,9 @@ def test_format_1_of_a_search_and_of_a_generating_task_is_used_as_it_is(plain, t
     lm = WritingLM()
     new = plain.score(lm, task).scores
     assert lm.calls == []
-    assert [one.id for one in new.examples] == [one.id for one in old.scores.examples]
+    assert [example.id for example in new.examples] == [
+        example.id for example in old.scores.examples
+    ]
 
 
 def test_format_1_results_are_reused(toy, stored):
@@ -78,7 +80,7 @@ def test_format_1_of_a_study_and_of_its_log_is_used_as_it_is(toy, tmp_path):
     old, lm = read_study(next(tmp_path.glob("icl_runs/studies/*/*/*.json"))), ScriptedLM()
     new = toy.study(lm, "top", count=2, seeds=2)
     assert lm.calls == []
-    assert [one.by_seed for one in new.points] == [one.by_seed for one in old.points]
+    assert [point.by_seed for point in new.points] == [point.by_seed for point in old.points]
 
 
 @pytest.mark.parametrize(

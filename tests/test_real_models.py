@@ -61,7 +61,9 @@ def test_scores_are_used_and_both_backends_agree(hub, lm):
             model=model, tasks=[task], task_manager=task_manager(), limit=3
         )
         assert output["configs"][task]["icl_select"]["score_file_sha256"] == stored.sha256
-        return [value for one in output["samples"][task] for value, _ in one["filtered_resps"]]
+        return [
+            value for sample in output["samples"][task] for value, _ in sample["filtered_resps"]
+        ]
 
     shared, stock = SharedPrefixLM.from_hflm(lm), answers(lm)
     assert len(stock) == 3 * 4
@@ -75,10 +77,12 @@ def test_similarity_is_the_mean_cosine_of_a_real_encoder():
     dev = load_tasks(ScoreSpec(["demo_similarity"]))[0].splits.draw(24, 32, 42, True).dev
     encoder, examples = SentenceTransformer(name), stored.scores.examples
     cosines = encoder.similarity(
-        encoder.encode([one.text for one in examples]),
+        encoder.encode([example.text for example in examples]),
         encoder.encode([row.example.text for row in dev]),
     )
-    assert [one.score for one in examples] == pytest.approx(cosines.mean(1).tolist(), abs=1e-5)
+    assert [example.score for example in examples] == pytest.approx(
+        cosines.mean(1).tolist(), abs=1e-5
+    )
     assert examples[0].score > examples[-1].score
 
 

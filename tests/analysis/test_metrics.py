@@ -36,10 +36,10 @@ def test_probability_is_computed_from_the_log_of_accuracy(toy, tmp_path):
     shown = np.array([[index in run.shots for index in range(12)] for run in runs])
     ids = [example.id for example in header.pool]
     expected = [means[column].mean() - means[~column].mean() for column in shown.T]
-    assert {one.id: one.score for one in influence.scores.examples} == pytest.approx(
+    assert {example.id: example.score for example in influence.scores.examples} == pytest.approx(
         dict(zip(ids, expected, strict=True))
     )
-    weights = {one.id: one.score for one in datamodel.scores.examples}
+    weights = {example.id: example.score for example in datamodel.scores.examples}
     left = means - shown @ [weights[id] for id in ids]
     assert np.abs((shown - shown.mean(0)).T @ left / 40).max() < 1.1e-4
 

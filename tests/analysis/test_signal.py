@@ -18,9 +18,9 @@ def run_of(effects, subsets, seed, k=4, noise=0.1):
 
 def test_pure_noise_is_called_noise_about_19_times_in_20():
     found = [detect_signal(run_of(np.zeros(30), 120, seed)) for seed in range(60)]
-    assert sum(one.is_signal for one in found) <= 7
-    assert np.mean([one.ratio for one in found]) == pytest.approx(1, abs=0.1)
-    assert abs(np.mean([correlation(*one.halves) for one in found])) < 0.08
+    assert sum(signal.is_signal for signal in found) <= 7
+    assert np.mean([signal.ratio for signal in found]) == pytest.approx(1, abs=0.1)
+    assert abs(np.mean([correlation(*signal.halves) for signal in found])) < 0.08
 
 
 def test_the_noise_is_the_spread_of_influences_that_mean_nothing():
@@ -55,7 +55,7 @@ def test_a_layout_shows_every_example_equally_often_at_every_position(k):
     counts = [np.bincount(column) for column in prompts.T]
     assert np.shape(counts) == (k, 5 * k)
     assert np.ptp(counts) == 0
-    assert all(len({one // 5 for one in prompt}) == k for prompt in prompts)
+    assert all(len({index // 5 for index in prompt}) == k for prompt in prompts)
 
 
 def test_an_influence_at_a_position_is_the_mean_with_the_example_there_less_the_mean_without():

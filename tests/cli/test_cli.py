@@ -36,7 +36,7 @@ def test_it_ends_with_the_best_and_worst_examples_and_a_command_that_works(
     flags = ["--subsets", "9", "-f", "3", "--dir", str(folder), "--limit", "2", "-o", "out"]
     assert main([*command, *flags, "--apply_chat_template"]) == 0
     printed, progress = capsys.readouterr()
-    scored = [one for one in scores_in(folder).examples if one.score is not None]
+    scored = [example for example in scores_in(folder).examples if example.score is not None]
     lines = printed.splitlines()
     assert scored[0].text.split()[1] in next(line for line in lines if "Best" in line)
     assert scored[-1].text.split()[1] in next(line for line in lines if "Worst" in line)
@@ -48,7 +48,7 @@ def test_it_ends_with_the_best_and_worst_examples_and_a_command_that_works(
     subprocess.run([sys.executable, "-m", program, *arguments], check=True, capture_output=True)
     results = json.loads(next(tmp_path.glob("out/*/results*.json")).read_text())
     picked = results["configs"]["toy_influence"]["icl_select"]["example_ids"]
-    assert set(picked) == {one.id for one in scored[:3]}
+    assert set(picked) == {example.id for example in scored[:3]}
     assert results["n-shot"] == {"toy_influence": 3}
 
 

@@ -31,11 +31,11 @@ def port():
 def scores_in(folder):
     files = (read_scores(path).scores for path in Path(folder).glob("scores/*/*/*.json"))
     return {
-        one.task: (
-            one.made.tokens,
-            [(x.id, pytest.approx(x.score, abs=1e-5)) for x in one.examples],
+        stored.task: (
+            stored.made.tokens,
+            [(x.id, pytest.approx(x.score, abs=1e-5)) for x in stored.examples],
         )
-        for one in files
+        for stored in files
     }
 
 

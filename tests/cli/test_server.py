@@ -116,7 +116,7 @@ def served(server, tiny_path, monkeypatch):
 
 def influences(toy, model, **flags):
     scores = toy.score(model, subsets=6, metric="probability", **flags).scores
-    return {one.id: one.score for one in scores.examples}
+    return {example.id: example.score for example in scores.examples}
 
 
 def test_limits_errors_and_a_restart_change_no_score(toy, server, served, tiny_path):

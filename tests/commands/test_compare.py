@@ -136,9 +136,11 @@ def test_a_prompt_that_no_seed_can_change_is_evaluated_once(toy):
 
 def test_varying_the_score_seed_draws_a_pool_for_each_seed(toy):
     done = toy.compare(ScriptedLM(), "toy_maxig", vary_score_seed=True)
-    files = [one for one in done.scores if one.scores.selector == "maxig"]
-    assert [one.scores.made.score_seed for one in files] == [42, 51]
-    assert len({frozenset(example.id for example in one.scores.examples) for one in files}) == 2
+    files = [stored for stored in done.scores if stored.scores.selector == "maxig"]
+    assert [stored.scores.made.score_seed for stored in files] == [42, 51]
+    assert (
+        len({frozenset(example.id for example in stored.scores.examples) for stored in files}) == 2
+    )
     row = by_task(done)["toy_maxig"]
     assert row.p_value == row.prompt_p_value
     for stored, (seed, accuracy) in zip(files, row.by_seed.items(), strict=True):
@@ -176,7 +178,7 @@ def test_what_fails_is_reported_and_the_rest_finishes(toy):
         ("toy_random", 2),
         ("toy_random", 12),
     }
-    causes = {(one.task, one.num_fewshot): one.message for one in done.failures}
+    causes = {(failure.task, failure.num_fewshot): failure.message for failure in done.failures}
     assert len(causes) == 4
     assert "Cannot load the data set" in causes["gone_random", None]
     assert "non-finite" in causes["toy_perplexity", 2]

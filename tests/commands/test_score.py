@@ -37,14 +37,15 @@ def test_planted_influences_are_recovered(toy):
     toy.score(lm, "toy_influence_neg", **flags)
 
     planted = [
-        effects.get(one.text.removeprefix("Note: ").partition("\n")[0], 0) for one in examples
+        effects.get(example.text.removeprefix("Note: ").partition("\n")[0], 0)
+        for example in examples
     ]
     assert planted == [0.11] * 4 + [0] * 12 + [-0.11] * 4
     assert all(
-        abs(one.score - effect) < 3 * one.stderr
-        for one, effect in zip(examples, planted, strict=True)
+        abs(example.score - effect) < 3 * example.stderr
+        for example, effect in zip(examples, planted, strict=True)
     )
-    assert sum(one.count for one in examples) == 30 * 20
+    assert sum(example.count for example in examples) == 30 * 20
     assert toy.evaluate(lm).accuracy >= 0.8
     assert toy.evaluate(lm, "toy_influence_neg").accuracy <= 0.2
 
@@ -106,8 +107,8 @@ def test_the_fast_path_gives_the_scores_of_the_stock_path_for_fewer_tokens(toy):
         for backend in (HFLM, Stock)
     )
     for ours, theirs in zip(fast, stock, strict=True):
-        expected = {one.id: one.score for one in theirs.scores.examples}
-        assert {one.id: one.score for one in ours.scores.examples} == pytest.approx(
+        expected = {example.id: example.score for example in theirs.scores.examples}
+        assert {example.id: example.score for example in ours.scores.examples} == pytest.approx(
             expected, abs=1e-4
         )
     assert 3 * fast[0].scores.made.tokens < stock[0].scores.made.tokens
@@ -135,13 +136,13 @@ def test_a_time_budget_is_not_overrun_and_is_shared_by_the_runs(toy, monkeypatch
     lm = ScriptedLM()
     monkeypatch.setattr(time, "monotonic", lambda: 60.0 * len(lm.calls))
     written = score(lm, toy.spec("toy_influence,toy_maxig", budget="7.5min"))
-    assert [one.scores.made.complete for one in written] == [False, True]
+    assert [stored.scores.made.complete for stored in written] == [False, True]
     assert (written[0].scores.made.subsets, len(lm.calls)) == (6, 7)
 
 
 def test_a_budget_may_leave_part_of_the_pool_without_entropies(toy):
     scores = toy.score(ScriptedLM(), "toy_maxig", pool=50, budget=300).scores
-    assert [one.score is not None for one in scores.examples] == [True] * 24 + [False] * 26
+    assert [example.score is not None for example in scores.examples] == [True] * 24 + [False] * 26
 
 
 @pytest.mark.parametrize(

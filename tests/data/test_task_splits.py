@@ -159,7 +159,7 @@ def test_calibration_and_probing_read_only_the_choices_of_a_task_with_further_re
     def calibrated(*metrics):
         plain.save(metric_list=[{"metric": metric} for metric in metrics])
         output = plain.run(lm, ["mine+random"], options, num_fewshot=2)
-        return [one["acc_calibrated"] for one in output["samples"]["mine+random"]]
+        return [sample["acc_calibrated"] for sample in output["samples"]["mine+random"]]
 
     assert calibrated("acc", "acc_mutual_info") == calibrated("acc")
 
@@ -213,7 +213,7 @@ def test_a_few_shot_template_that_changes_for_some_rows_makes_scores_and_log_sta
         return plain.score(BiasedLM(), "mine+influence").scores
 
     first = score_with("text")
-    changed = max(first.examples, key=lambda one: one.row).text.split()[1]
+    changed = max(first.examples, key=lambda example: example.row).text.split()[1]
     template = f"text | replace('{changed} ', 'x ')"
     plain.save(fewshot_config={"doc_to_text": f"Note: {{{{{template}}}}}\nKind:"})
     with pytest.raises(ScoresError, match="another template"):

@@ -118,7 +118,9 @@ def test_any_tree_of_tokens_matches_stock_at_any_batch_size(name, pairs, max_bat
     stock, requests = stock_of(name), [(None, *pair) for pair in pairs + pairs[:1]]
     planned = SharedPrefixLM.from_hflm(stock)._to_engine_requests(requests)
     actual = forward.loglikelihoods(stock.model, planned, max_batch_tokens)
-    expected = [stock._loglikelihood_tokens([one], disable_tqdm=True)[0] for one in requests]
+    expected = [
+        stock._loglikelihood_tokens([request], disable_tqdm=True)[0] for request in requests
+    ]
     assert [value for value, _ in actual] == pytest.approx([v for v, _ in expected], abs=1e-3)
     assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
 

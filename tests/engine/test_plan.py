@@ -35,9 +35,13 @@ def test_each_read_sees_exactly_its_own_prompt(pairs, max_batch_tokens):
 
 @given(st.lists(tokens, min_size=1, max_size=10), st.integers(1, 20))
 def test_each_distinct_prefix_is_computed_once(sequences, max_batch_tokens):
-    prefixes = {tuple(one[: end + 1]) for one in sequences for end in range(len(one))}
-    sequences = [array("i", one) for one in sequences]
-    rows = list(plan_batches([TokenRequest(one, [0]) for one in sequences], max_batch_tokens))
+    prefixes = {
+        tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))
+    }
+    sequences = [array("i", sequence) for sequence in sequences]
+    rows = list(
+        plan_batches([TokenRequest(sequence, [0]) for sequence in sequences], max_batch_tokens)
+    )
     assert sum(len(batch.tokens) for batch in rows) == len(prefixes)
     assert count_distinct_tokens(sequences) == len(prefixes)
     assert all(len(batch.tokens) <= max_batch_tokens for batch in rows)

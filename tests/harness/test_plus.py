@@ -84,7 +84,7 @@ def test_it_is_scored_and_gives_what_plain_lm_eval_gives_with_those_examples(pla
         assert ours["n-shot"] == {"mine+search": 4}
         assert requests_of(ours, "mine+search") == requests_of(stock, "mine_search_export")
         figures = [
-            {key: one for key, one in out["results"][name].items() if "," in key}
+            {key: value for key, value in out["results"][name].items() if "," in key}
             for out, name in ((ours, "mine+search"), (stock, "mine_search_export"))
         ]
         assert figures[0] == figures[1] != {}
@@ -98,7 +98,9 @@ def test_every_selector_works_on_a_template_that_is_a_function(plain, selector):
     plain.save(FUNCTIONS, doc_to_text="!utils.text")
     scores = plain.score(BiasedLM(), f"mine+{selector}").scores
     picked = plain.evaluate(BiasedLM(), f"mine+{selector}").record["example_ids"]
-    assert set(picked) <= {one.id for one in scores.examples[: 12 if selector == "random" else 4]}
+    assert set(picked) <= {
+        example.id for example in scores.examples[: 12 if selector == "random" else 4]
+    }
 
 
 @pytest.mark.parametrize(
@@ -119,12 +121,12 @@ def test_scoring_asks_what_evaluation_would_in_multi_turn_chat(plain):
     (context,) = plain.evaluate(lm, "mine+best_set", {"icl_order": "ranked"}, **flags).contexts
     opening = context.rpartition("<user>")[0].replace("About te.", "About tr.")
     assert opening.count("<assistant>") == 4
-    assert any(one.startswith(opening) for one in asked)
+    assert any(sent.startswith(opening) for sent in asked)
 
 
 def test_a_group_keeps_its_aggregation_and_settings_beside_the_plain_one(plain):
     plain.write("other", {**plain.config, "task": "other", "doc_to_choice": ["rough", "calm"]})
-    inline = {key: one for key, one in plain.config.items() if one} | {"task": "inline"}
+    inline = {key: value for key, value in plain.config.items() if value} | {"task": "inline"}
     aggregate = [{"metric": "acc", "aggregation": "mean", "weight_by_size": True}]
     members = [
         "mine",
@@ -137,7 +139,7 @@ def test_a_group_keeps_its_aggregation_and_settings_beside_the_plain_one(plain):
 
     written = score(lm, plain.spec("all,all+influence"))
     output = plain.run(lm, ["all", "all+influence"])
-    names = [one.scores.task for one in written]
+    names = [stored.scores.task for stored in written]
     assert names == ["mine+influence", "other+influence", "all::inner::inline+influence"]
     each = [output["results"][name]["acc,none"] for name in names]
     assert output["groups"]["all+influence"]["acc,none"] == pytest.approx(sum(each) / 3)

@@ -14,7 +14,7 @@ def test_the_results_record_where_the_examples_came_from(toy):
     stored = toy.score(ScriptedLM())
     evaluation = toy.evaluate(ScriptedLM(), fewshot_random_seed=7)
     record = json.loads(json.dumps(evaluation.record))
-    assert set(record.pop("example_ids")) == {one.id for one in stored.scores.examples[:4]}
+    assert set(record.pop("example_ids")) == {example.id for example in stored.scores.examples[:4]}
     assert len(record.pop("example_answers")) == 4
     assert record == {
         "options": {},

@@ -95,11 +95,11 @@ def test_the_printed_commands_lead_from_a_file_to_a_task_that_needs_nothing_of_o
         [sys.executable, "-c", without_us, *arguments, *flags], check=True, capture_output=True
     )
     samples = [json.loads(line) for line in next(Path("out").glob("*/samples*")).open()]
-    assert [one["arguments"]["gen_args_0"]["arg_0"] for one in samples] == [
+    assert [sample["arguments"]["gen_args_0"]["arg_0"] for sample in samples] == [
         requests[0][0] for requests in requests_of(ours, "tickets+search")
     ]
-    assert [one["acc"] for one in samples] == [
-        one["acc"] for one in ours["samples"]["tickets+search"]
+    assert [sample["acc"] for sample in samples] == [
+        sample["acc"] for sample in ours["samples"]["tickets+search"]
     ]
 
 
@@ -114,12 +114,12 @@ def test_unlabelled_rows_are_scored_once_and_evaluated_when_the_picks_and_a_test
     with pytest.raises(UsageError, match="cbs_maxig needs no labels"):
         score(lm, ScoreSpec("tickets+search", include_path="."))
     (stored,) = score(lm, ScoreSpec(task, include_path=".", num_fewshot=3))
-    picked = [int(one.place.removeprefix("row ")) - 2 for one in stored.scores.examples[:3]]
+    picked = [int(example.place.removeprefix("row ")) - 2 for example in stored.scores.examples[:3]]
     save([[text, "calm" * (at in picked)] for at, (text, _) in enumerate(rows)], ("text", "label"))
     with pytest.raises(UsageError, match="no row to test on"):
         plain.run(lm, [task], folder=".")
 
-    pool = {int(one.place.removeprefix("row ")) - 2 for one in stored.scores.examples}
+    pool = {int(example.place.removeprefix("row ")) - 2 for example in stored.scores.examples}
     for at in [*picked[1:], *sorted(set(range(60)) - pool)[:9]]:
         rows[at][1] = ["Calm", "rough"][at % 2]
     save(rows, ("text", "label"))

@@ -25,7 +25,9 @@ F1 = {"metric_list": [{"metric": "f1"}, {"metric": "acc"}]}
 def influences(tmp_path, value_of):
     with read_log(next(tmp_path.glob("icl_runs/logs/*/*subsets*.sqlite"))) as log:
         header, runs = log.header, list(log.first(len(log)))
-    values = np.array([value_of(run.values, [one.label for one in header.queries]) for run in runs])
+    values = np.array(
+        [value_of(run.values, [query.label for query in header.queries]) for run in runs]
+    )
     shown = np.array([[index in run.shots for run in runs] for index in range(len(header.pool))])
     return {
         example.id: values[has].mean() - values[~has].mean()
@@ -51,7 +53,7 @@ def test_influence_is_equation_1_on_the_first_metric(plain, tmp_path, changes, v
 
     plain.save(**changes)
     scores = plain.score(NearZero(), "mine+influence", subsets=30).scores
-    found = {one.id: one.score for one in scores.examples}
+    found = {example.id: example.score for example in scores.examples}
     assert found == pytest.approx(influences(tmp_path, value_of))
     assert len(set(found.values())) > 3
 
@@ -155,5 +157,5 @@ def test_sampled_answers_do_not_depend_on_where_a_run_was_resumed(plain, tmp_pat
     for folder in ("whole", "resumed"):
         plain.score(lm, "mine+influence", subsets=3, dir=folder)
         with read_log(next(tmp_path.glob(f"{folder}/logs/*/*.sqlite"))) as log:
-            answers.append([one.responses for one in log.first(3)])
+            answers.append([measurement.responses for measurement in log.first(3)])
     assert answers[0] == answers[1]

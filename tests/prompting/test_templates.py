@@ -100,10 +100,10 @@ INSTRUCTIONS = {
 def test_the_papers_tags_hold_their_templates_with_their_selectors():
     index = task_manager().task_index
     assert index["icl_paper_influences"].tags == {
-        f"{name}_influence" for name, one in EXPECTED.items() if one[2] == INFLUENCES
+        f"{name}_influence" for name, expected in EXPECTED.items() if expected[2] == INFLUENCES
     }
     assert index["icl_paper_maxig"].tags == {
-        f"{name}_cbs_maxig" for name, one in EXPECTED.items() if one[2] == MAXIG
+        f"{name}_cbs_maxig" for name, expected in EXPECTED.items() if expected[2] == MAXIG
     }
 
 
@@ -121,7 +121,7 @@ def test_prompts_are_the_papers(hub, template):
     row = next(row for row in pool if row.example.label == 1)
     requests = PromptBuilder(task, ScriptedLM(), PromptFormat()).render([row], row)
     context = f"{INSTRUCTIONS.get(template, '')}{text} {choices[1]}{separator}{text}"
-    assert [(re.sub(r"tr\d+", "@", one.args[0]), one.args[1]) for one in requests] == [
+    assert [(re.sub(r"tr\d+", "@", request.args[0]), request.args[1]) for request in requests] == [
         (context, f" {choice}") for choice in choices
     ]
     assert task.config.num_fewshot == k

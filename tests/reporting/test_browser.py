@@ -107,9 +107,9 @@ def test_text_stays_text_and_nothing_sticks_out_wide_or_narrow(browser, toy, tmp
 
 def test_ten_thousand_examples_sort_filter_and_page_with_few_rows_in_the_document(browser, toy):
     stored = toy.score(ScriptedLM())
-    scores, one = stored.scores, stored.scores.examples[0]
+    scores, example = stored.scores, stored.scores.examples[0]
     examples = [
-        one.model_copy(
+        example.model_copy(
             update={
                 "id": str(at),
                 "text": f"Row {at}.",

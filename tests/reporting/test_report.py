@@ -116,7 +116,7 @@ def test_r_squared_bias_and_overlap_are_those_of_the_stored_figures(toy):
             return -9.0 + is_right + np.log(9) * (choice == " rough")
 
     pool = toy.score(Leaning(), "toy_cbs_maxig", pool=20).scores.examples
-    rough = sum(one.answer == "rough" for one in pool) / 20
+    rough = sum(example.answer == "rough" for example in pool) / 20
     lm, _ = planted(toy)
     influence = toy.score(lm, pool=20, dev=20, subsets=100).scores
     perplexity = toy.score(lm, "toy_perplexity", pool=20).scores.by_id
@@ -157,7 +157,7 @@ def test_a_command_names_the_pool_that_was_drawn_though_rows_were_too_long(plain
     plain.save()
     made = plain.score(ScriptedLM(), "mine+influence", pool=50, num_fewshot=1).scores.made
     assert made.pool < 50
-    assert all("--pool 50 " in one for one in page().commands if " study " not in one)
+    assert all("--pool 50 " in command for command in page().commands if " study " not in command)
 
 
 def test_scores_that_differ_by_rounding_alone_are_drawn():
@@ -195,7 +195,9 @@ def test_every_command_on_the_page_works_and_adds_what_it_offers(plain, tiny_pat
         assert main([*arguments, *quick]) == int("transfer" in arguments), command
     assert "influence: top vs bottom" in capsys.readouterr().out
     shown = page(dir="it's here")
-    assert [one.split()[2] for one in shown.commands if " study " in one] == ["transfer"]
+    assert [command.split()[2] for command in shown.commands if " study " in command] == [
+        "transfer"
+    ]
     assert all(
         f"{name}: {why}" in shown.text for name, why in STUDIES.items() if name != "transfer"
     )
@@ -256,9 +258,14 @@ def test_each_figure_is_saved_with_no_model_library_loaded_and_no_connection_mad
     shown, saved = Page(Path("report.html")), list(Path("report_figures").iterdir())
     assert len(saved) == len(shown.figures) == 4
     assert all(
-        one.read_bytes().startswith(b"%PDF" if format == "pdf" else b"<?xml") for one in saved
+        path.read_bytes().startswith(b"%PDF" if format == "pdf" else b"<?xml") for path in saved
     )
-    links = [one[key] for _, one in shown.tags for key in ("src", "href") if key in one]
+    links = [
+        attributes[key]
+        for _, attributes in shown.tags
+        for key in ("src", "href")
+        if key in attributes
+    ]
     assert all(link.startswith(("data:", "#")) for link in links)
 
 

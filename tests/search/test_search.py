@@ -175,7 +175,7 @@ def test_a_warm_start_copies_logged_subsets_and_adds_nothing_to_them(toy):
     assert found.made.tokens > before[0].scores.made.tokens
 
     lm = BiasedLM()
-    assert [one.sha256 for one in score(lm, papers)] == [one.sha256 for one in before]
+    assert [stored.sha256 for stored in score(lm, papers)] == [stored.sha256 for stored in before]
     assert lm.calls == []
     toy.score(lm, subsets=40, **SIZES)
     assert outcome(search(toy, subsets=10, warm_start=30)) == outcome(found)
@@ -235,7 +235,7 @@ def test_a_round_pays_once_for_the_examples_that_its_prompts_share(toy, tmp_path
     )
     found = search(toy, lm, subsets=30)
     _, measurements = logged(tmp_path)
-    assert any(one.tokens == 0 for one in measurements)
+    assert any(measurement.tokens == 0 for measurement in measurements)
     # The engine's start-up check sends a few more.
     assert found.made.tokens <= sum(sent) < 1.05 * found.made.tokens
 

@@ -92,7 +92,9 @@ def test_by_default_the_seed_orders_the_picks_and_does_not_change_them(toy):
 )
 def test_a_pattern_sets_k_and_takes_the_best_examples_of_each_label(toy, pattern):
     examples = toy.score(ScriptedLM()).scores.examples
-    rough, calm = ([one.id for one in examples if one.answer == label] for label in LABELS[::-1])
+    rough, calm = (
+        [example.id for example in examples if example.answer == label] for label in LABELS[::-1]
+    )
     evaluation = toy.evaluate(ScriptedLM(), metadata={"icl_labels": pattern})
     assert evaluation.record["example_ids"] == [rough[0], rough[1], calm[0]]
     assert shown_answers(evaluation.contexts[0]) == ["rough", "rough", "calm"]

@@ -19,12 +19,12 @@ EXAMPLES = [
 
 
 def test_ties_break_by_id_and_unscored_examples_are_last_either_way():
-    assert "".join(one.id for one in ranked(EXAMPLES, highest_first=True)) == "ebdca"
-    assert "".join(one.id for one in ranked(EXAMPLES, highest_first=False)) == "cbdea"
+    assert "".join(example.id for example in ranked(EXAMPLES, highest_first=True)) == "ebdca"
+    assert "".join(example.id for example in ranked(EXAMPLES, highest_first=False)) == "cbdea"
 
 
 def test_an_ordered_set_comes_before_any_score():
-    assert "".join(one.id for one in ranked(EXAMPLES, True, ordered_set="cd")) == "cdeba"
+    assert "".join(example.id for example in ranked(EXAMPLES, True, ordered_set="cd")) == "cdeba"
 
 
 def test_random_picks_depend_on_the_seed_and_not_on_the_order_of_the_pool():
@@ -34,17 +34,17 @@ def test_random_picks_depend_on_the_seed_and_not_on_the_order_of_the_pool():
 
 
 RANKING = [
-    Example(str(place), tuple("xyz"), "xyz".index(one)) for place, one in enumerate("xxxyxyzx")
+    Example(str(place), tuple("xyz"), "xyz".index(label)) for place, label in enumerate("xxxyxyzx")
 ]
 
 
 @pytest.mark.parametrize(("k", "places"), [(2, "03"), (3, "036"), (5, "01356"), (7, "0123456")])
 def test_balance_takes_the_best_of_each_label_in_turn(k, places):
-    assert "".join(one.text for one in take_balanced(RANKING, k)) == places
+    assert "".join(example.text for example in take_balanced(RANKING, k)) == places
 
 
 def test_each_place_of_a_pattern_takes_the_best_example_left():
-    assert "".join(one.text for one in take_pattern(RANKING, "YxyX")) == "3051"
+    assert "".join(example.text for example in take_pattern(RANKING, "YxyX")) == "3051"
     with pytest.raises(UsageError, match="more examples of z"):
         take_pattern(RANKING, "zz")
     with pytest.raises(UsageError, match=r"'w', which is not a label.*x, y, z"):

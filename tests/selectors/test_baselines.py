@@ -13,14 +13,14 @@ from tests.support.models import ScriptedLM, in_memory, tiny_model
 def linear_runs(effects, count=300):
     random = np.random.default_rng(0)
     subsets = [random.permutation(len(effects))[:4] for _ in range(count)]
-    return [(one, random.random(200) < 0.5 + effects[one].sum()) for one in subsets]
+    return [(subset, random.random(200) < 0.5 + effects[subset].sum()) for subset in subsets]
 
 
 def test_the_datamodel_recovers_planted_weights_and_predicts_held_out_runs():
     effects = np.linspace(-0.08, 0.08, 21)
     scoring = SELECTORS["datamodel"].score(evidence_of(22, linear_runs(effects)))
     *shown, never = scoring.estimates
-    assert [one.score for one in shown] == pytest.approx(effects, abs=0.02)
+    assert [estimate.score for estimate in shown] == pytest.approx(effects, abs=0.02)
     assert never.score is None
     assert scoring.diagnostics["held_out_correlation"] > 0.85
     assert scoring.diagnostics["held_out_subsets"] == 60
@@ -29,7 +29,7 @@ def test_the_datamodel_recovers_planted_weights_and_predicts_held_out_runs():
 def test_the_datamodel_keeps_the_weights_of_a_pool_ten_times_the_papers():
     effects = np.tile([-0.06, 0.06], 2000)
     scoring = SELECTORS["datamodel"].score(evidence_of(4000, linear_runs(effects, 8000)))
-    weights = np.array([one.score or 0 for one in scoring.estimates])
+    weights = np.array([estimate.score or 0 for estimate in scoring.estimates])
     assert np.mean(np.sign(weights) == np.sign(effects)) > 0.9
 
 
@@ -42,7 +42,7 @@ def test_the_datamodels_check_is_not_fooled_by_a_fit_to_noise():
 def test_the_datamodel_gives_equal_weights_to_examples_with_equal_evidence():
     runs = [([index], [at < index % 5 for at in range(7)]) for index in range(40)]
     estimates = SELECTORS["datamodel"].score(evidence_of(40, runs)).estimates
-    assert len({one.score for one in estimates}) == 5
+    assert len({estimate.score for estimate in estimates}) == 5
 
 
 @pytest.mark.filterwarnings("error")
@@ -50,7 +50,7 @@ def test_the_datamodel_gives_equal_weights_to_examples_with_equal_evidence():
 def test_the_datamodel_of_a_model_that_ignores_its_examples_is_flat(right):
     runs = [(shots, right) for shots, _ in linear_runs(np.zeros(20))]
     scoring = SELECTORS["datamodel"].score(evidence_of(20, runs))
-    assert {one.score for one in scoring.estimates} == {0}
+    assert {estimate.score for estimate in scoring.estimates} == {0}
     assert scoring.diagnostics["held_out_correlation"] is None
 
 
@@ -108,4 +108,4 @@ def test_max_entropy_reverses_maxig(toy, prefix):
         toy.score(ScriptedLM(), f"toy_{prefix}{name}").scores.examples
         for name in ("maxig", "max_entropy")
     )
-    assert lowest == highest[::-1] == sorted(lowest, key=lambda one: one.score)
+    assert lowest == highest[::-1] == sorted(lowest, key=lambda example: example.score)

@@ -13,20 +13,22 @@ from tests.support.models import ScriptedLM
 def test_the_file_lists_the_pool_in_the_order_that_evaluation_picks_it(toy, name):
     scores = toy.score(ScriptedLM(), f"toy_{name}").scores
     evaluation = toy.evaluate(ScriptedLM(), f"toy_{name}")
-    picked, listed = evaluation.record["example_ids"], [one.id for one in scores.examples]
+    picked, listed = evaluation.record["example_ids"], [example.id for example in scores.examples]
 
     assert (scores.selector, evaluation.record["selector"]) == (name, name)
     assert len(listed) == 12
     assert len(set(picked)) == 4
     assert set(picked) <= set(listed[:4] if SELECTORS[name].score else listed)
-    by_id = {one.id: one for one in scores.examples}
+    by_id = {example.id: example for example in scores.examples}
     prefix = "".join(f"{by_id[id].text} {by_id[id].answer}\n###\n" for id in picked)
     assert all(context.startswith(prefix) for context in evaluation.contexts)
 
 
 @pytest.mark.parametrize("name", [name for name in SELECTORS if name.endswith("_neg")])
 def test_a_negative_picks_from_the_other_end(toy, name):
-    best, worst = (toy.score(ScriptedLM(), f"toy_{one}").scores for one in (name[:-4], name))
+    best, worst = (
+        toy.score(ScriptedLM(), f"toy_{selector}").scores for selector in (name[:-4], name)
+    )
     sign = 1 if SELECTORS[name].higher_is_better else -1
     assert sign * best.examples[0].score > sign * worst.examples[0].score
     assert best.made.runs == worst.made.runs
@@ -64,7 +66,9 @@ def test_the_selector_in_the_manual_works_from_a_package_of_its_own(toy, tmp_pat
     assert "no_such_module" in failure.message
 
 
-@pytest.mark.parametrize("name", [name for name, one in SELECTORS.items() if not one.reads_labels])
+@pytest.mark.parametrize(
+    "name", [name for name, selector in SELECTORS.items() if not selector.reads_labels]
+)
 def test_changing_the_labels_changes_nothing_for_a_selector_that_reads_none(toy, name):
     lm = ScriptedLM()
     before = toy.score(lm, f"toy_{name}").scores
@@ -76,6 +80,6 @@ def test_changing_the_labels_changes_nothing_for_a_selector_that_reads_none(toy,
     assert toy.evaluate(ScriptedLM(), f"toy_{name}").n_shot == 4
     after = toy.score(lm, f"toy_{name}").scores
     assert lm.calls == []
-    assert [(one.id, one.score) for one in after.examples] == [
-        (one.id, one.score) for one in before.examples
+    assert [(example.id, example.score) for example in after.examples] == [
+        (example.id, example.score) for example in before.examples
     ]

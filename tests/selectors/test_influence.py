@@ -28,7 +28,9 @@ def test_score_error_and_count_are_those_of_a_two_sample_comparison():
 
 def test_on_pure_noise_about_one_score_in_twenty_is_two_errors_from_zero():
     found = estimates(300, noise(np.random.default_rng(1), 300, 1500))
-    assert 0.02 < np.mean([abs(one.score) > 1.96 * one.stderr for one in found]) < 0.08
+    assert (
+        0.02 < np.mean([abs(estimate.score) > 1.96 * estimate.stderr for estimate in found]) < 0.08
+    )
 
 
 def test_an_example_never_shown_or_always_shown_has_no_score():

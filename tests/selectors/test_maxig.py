@@ -12,7 +12,7 @@ CHOICES = ("x", "y")
 
 def recorded(logs, choices=None):
     choices = choices or [CHOICES] * len(logs)
-    queries = [Example(str(index), one, None) for index, one in enumerate(choices)]
+    queries = [Example(str(index), options, None) for index, options in enumerate(choices)]
     indices = list(range(len(logs)))
     measurement = Measurement(
         shots=[], queries=indices, shown=[0] * len(logs), values=logs, tokens=0, seconds=0

@@ -20,7 +20,7 @@ def by_level(data, series="influence"):
 
 
 def standing(data):
-    return {one.name for one in data.findings if one.p_value < 0.05}
+    return {finding.name for finding in data.findings if finding.p_value < 0.05}
 
 
 def pool_texts(toy, size):
@@ -70,7 +70,7 @@ def test_position_gives_an_example_that_helps_only_when_last_its_influence_there
             return super().answer(context, choice, doc)
 
     data = toy.study(LastOnly(), "position", scoring={"dev": 30})
-    influences = next(one.influences for one in data.examples if helper in one.text)
+    influences = next(example.influences for example in data.examples if helper in example.text)
     assert influences[3] == pytest.approx(0.5, abs=0.06)
     assert max(map(abs, influences[:3])) < 0.2
 
@@ -138,7 +138,9 @@ def test_top_tries_each_of_the_best_examples_alone(toy):
     lm = ScriptedLM({(best := pool_texts(toy, 12)[5]): 0.45})
     scores = toy.score(lm, subsets=60).scores
     points = by_level(toy.study(lm, "top", count=3))
-    assert [one.example_ids[42] for one in points.values()] == [[x.id] for x in scores.examples[:3]]
+    assert [point.example_ids[42] for point in points.values()] == [
+        [x.id] for x in scores.examples[:3]
+    ]
     assert best in points["1"].text
     assert points["1"].mean > 0.85 > 0.7 > points["2"].mean
 
@@ -150,7 +152,7 @@ def test_budget_reads_the_start_of_the_log_and_a_search_starts_from_nothing(toy)
     assert not any("Note: train" in context.split("###")[-1] for context in lm.contexts)
     quarter = toy.score(BiasedLM(), subsets=8, dir="reference").scores
     assert points["1/4"].x == quarter.made.tokens
-    assert set(points["1/4"].example_ids[42]) == {one.id for one in quarter.examples[:4]}
+    assert set(points["1/4"].example_ids[42]) == {example.id for example in quarter.examples[:4]}
 
     searched = by_level(toy.study(BiasedLM(), "budget", "toy_search"), "search")
     alone = toy.score(BiasedLM(), "toy_search", subsets=18, dir="alone").scores
@@ -178,7 +180,7 @@ def test_patterns_are_all_tried_or_a_stated_sample_that_the_pool_can_fill(toy):
     assert (len(by_level(whole)), whole.notes) == (16, [])
     some = toy.study(ScriptedLM(), "patterns", seeds=1, num_fewshot=[8], count=20)
     assert "20 of the 256 patterns" in some.notes[0]
-    assert all(max(Counter(one.split("/")).values()) <= 6 for one in by_level(some))
+    assert all(max(Counter(level.split("/")).values()) <= 6 for level in by_level(some))
 
 
 def test_patterns_find_that_a_model_which_copies_labels_needs_both_and_call_noise_noise(toy):
@@ -187,7 +189,7 @@ def test_patterns_find_that_a_model_which_copies_labels_needs_both_and_call_nois
     for lm in (BiasedLM(sharp=pool_texts(toy, 12)), ScriptedLM(pretrained="noise")):
         toy.score(lm, subsets=30)
         found[lm.pretrained] = toy.study(lm, "patterns", seeds=5)
-    findings = {one.name: one for one in found["scripted"].findings}
+    findings = {finding.name: finding for finding in found["scripted"].findings}
     assert findings["random: 2 different labels vs 1"].interval[0] > 0
     assert "random: 2 different labels vs 1" in standing(found["scripted"])
     assert standing(found["noise"]) == set()
@@ -324,7 +326,7 @@ def test_it_saves_its_data_and_figure_and_text_in_them_stays_text(toy):
     )
     assert float(points[0]["mean"]) == done.data.points[0].mean
     assert float(findings[0]["interval_low"]) == done.data.findings[0].interval[0]
-    assert {(one["text"][:2], one["answer"]) for one in examples} == {
+    assert {(example["text"][:2], example["answer"]) for example in examples} == {
         ("'=", "'-$a$"),
         ("'=", "'@<b>"),
     }

@@ -10,7 +10,7 @@ def evidence_of(pool_size, runs, need="subsets"):
             shots=list(shots),
             queries=list(range(len(right))),
             shown=shown[0] if shown else [len(shots)] * len(right),
-            values=[[-1, -2] if one else [-2, -1] for one in right],
+            values=[[-1, -2] if is_correct else [-2, -1] for is_correct in right],
             tokens=0,
             seconds=0,
         )

@@ -152,6 +152,8 @@ class BiasedLM(ScriptedLM):
             place for place, (_, label) in enumerate(shots, 1) if label == choice.strip()
         )
         signal = 0.3 + sum(text in self.sharp for text, _ in shots)
-        row, own = (random.Random(f"{one} {choice}").gauss(0, 1) for one in (doc["text"], context))
+        row, own = (
+            random.Random(f"{text} {choice}").gauss(0, 1) for text in (doc["text"], context)
+        )
         is_right = choice.strip() == LABELS[doc["label"]]
         return -20 + 0.6 * label_bias + signal * is_right + 0.7 * row + 0.1 * own

@@ -19,7 +19,7 @@ class Page(HTMLParser):
             self.copyable.append(json.loads(attributes["data-copy"]))
         if tag == "img":
             svg = ElementTree.fromstring(base64.b64decode(attributes["src"].partition(",")[2]))
-            self.figures.append([one.text for one in svg.iterfind(".//{*}text")])
+            self.figures.append([element.text for element in svg.iterfind(".//{*}text")])
 
     def handle_data(self, data):
         if self.cdata_elem is None:
@@ -29,11 +29,11 @@ class Page(HTMLParser):
 
     @property
     def commands(self):
-        return [one for one in self.copyable if one.startswith("icl-select ")]
+        return [text for text in self.copyable if text.startswith("icl-select ")]
 
     @property
     def prompts(self):
-        return [one for one in self.copyable if one not in self.commands]
+        return [text for text in self.copyable if text not in self.commands]
 
     @property
     def marked(self):

@@ -37,7 +37,7 @@ class Plain(Toy):
 
     def write(self, name, config):
         self.tasks.mkdir(exist_ok=True)
-        text = yaml.safe_dump({key: one for key, one in config.items() if one is not None})
+        text = yaml.safe_dump({key: value for key, value in config.items() if value is not None})
         (self.tasks / f"{name}.yaml").write_text(re.sub(r"'!(utils\.\w+)'", r"!function \1", text))
 
     def spec(self, tasks="mine+influence", **flags):
@@ -57,8 +57,9 @@ class WritingLM(BiasedLM):
     def generate_until(self, requests):
         self.note(requests, [(request.args[0], "") for request in requests])
         return [
-            " It is " + max(LABELS, key=lambda label: self.answer(one.args[0], label, one.doc))
-            for one in requests
+            " It is "
+            + max(LABELS, key=lambda label: self.answer(request.args[0], label, request.doc))
+            for request in requests
         ]
 
 

@@ -15,7 +15,7 @@ def result_of(selector, correct, model="m", template="t", predictions=None, vari
             scoring_complete=True,
             example_ids=[],
             predictions=predictions[seed] if predictions else [0, 1] * (rows // 2),
-            correct="".join("01"[int(one)] for one in line),
+            correct="".join("01"[int(outcome)] for outcome in line),
         )
         for seed, line in enumerate(correct)
     }

@@ -40,7 +40,7 @@ class ModelServer:
         with self.model_lock:
             logs = self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
         values = logs[range(len(ids)), [*ids[1:], int(logs[-1].argmax())]].tolist()
-        return [None, *values], [None, *({"best": one} for one in logs.amax(-1).tolist())]
+        return [None, *values], [None, *({"best": best} for best in logs.amax(-1).tolist())]
 
 
 class _Http(ThreadingHTTPServer):

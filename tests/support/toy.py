@@ -101,5 +101,5 @@ class Evaluation:
         self.record = output["configs"][task]["icl_select"]
         self.n_shot = output["n-shot"][task]
         self.accuracy = output["results"][task]["acc,none"]
-        self.requests = [args for one in output["samples"][task] for args in one["arguments"]]
-        self.contexts = [one["arguments"][0][0] for one in output["samples"][task]]
+        self.requests = [args for sample in output["samples"][task] for args in sample["arguments"]]
+        self.contexts = [sample["arguments"][0][0] for sample in output["samples"][task]]
