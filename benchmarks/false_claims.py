@@ -1,6 +1,6 @@
 """Simulate leaderboards, to see how often a useless selector is called better or worse.
 
-A prompt's chance of a right answer moves with the examples picked, their order, and the row.
+A prompt's chance of a correct answer moves with the selected examples, their order, and the row.
 """
 
 from __future__ import annotations
@@ -19,21 +19,23 @@ SELECTORS = 16
 class World:
     seeds: int = 7
     rows: int = 200
-    pick_sd: float = 0.5
+    selection_sd: float = 0.5
     """In logits. 0.5 moves accuracy by about 10 points."""
     order_sd: float = 0.2
     skewed: bool = False
-    """Most picks are alike, and a few are far better."""
+    """Most selections are alike, and a few are far better."""
     picks_vary: bool = False
     """Each seed has a scoring of its own."""
     gain: float = 0.0
 
     def outcomes(self, random: np.random.Generator, rows: Table, is_random: bool) -> Table:
-        picks = (self.seeds if is_random or self.picks_vary else 1, 1)
-        luck = random.exponential(size=picks) - 1 if self.skewed else random.normal(size=picks)
+        shape = (self.seeds if is_random or self.picks_vary else 1, 1)
+        selection_effect = (
+            random.exponential(size=shape) - 1 if self.skewed else random.normal(size=shape)
+        )
         logits = (
             rows
-            + self.pick_sd * luck
+            + self.selection_sd * selection_effect
             + self.order_sd * random.normal(size=(self.seeds, 1))
             + (0 if is_random else self.gain)
         )
@@ -41,15 +43,17 @@ class World:
 
 
 def claim_rates(world: World, boards: int) -> tuple[float, float, float]:
-    """Shares of claims: of comparisons before correction, after it, and of boards with any."""
+    """Returns how often a difference is claimed: uncorrected, corrected, and per leaderboard."""
     random, uncorrected, corrected = np.random.default_rng(0), [], []
     for _ in range(boards):
         rows = random.normal(size=world.rows)
         baseline = world.outcomes(random, rows, is_random=True)
         tables = [world.outcomes(random, rows, is_random=False) for _ in range(SELECTORS)]
-        p = [against_random(table, baseline, world.picks_vary).p_value or 1.0 for table in tables]
-        uncorrected.append(np.less(p, ALPHA))
-        corrected.append(np.less(holm(p), ALPHA))
+        p_values = [
+            against_random(table, baseline, world.picks_vary).p_value or 1.0 for table in tables
+        ]
+        uncorrected.append(np.less(p_values, ALPHA))
+        corrected.append(np.less(holm(p_values), ALPHA))
     any_claim = np.any(corrected, axis=1)
     return float(np.mean(uncorrected)), float(np.mean(corrected)), float(np.mean(any_claim))
 
@@ -58,7 +62,7 @@ USELESS = {
     "7 seeds, 200 rows": World(),
     "3 seeds": World(seeds=3),
     "10 rows": World(rows=10),
-    "Examples make no difference": World(pick_sd=0, order_sd=0),
+    "Examples make no difference": World(selection_sd=0, order_sd=0),
     "A few picks are far better": World(skewed=True),
     "`--vary_score_seed`": World(picks_vary=True),
 }

@@ -32,18 +32,18 @@ RANKINGS = (("influence", "acc"), ("influence", "probability"), ("datamodel", "a
 
 def with_flipped_labels(job: ScoringJob) -> tuple[ScoringJob, set[str]]:
     random, pool = Random("mislabels"), list(job.planner.rows.pool)
-    places = random.sample(range(POOL), FLIPPED)
-    for place in places:
-        example = pool[place].example
+    indices = random.sample(range(POOL), FLIPPED)
+    for index in indices:
+        example = pool[index].example
         others = [label for label in range(len(example.choices)) if label != example.label]
-        pool[place] = pool[place].relabelled(random.choice(others))
+        pool[index] = pool[index].relabelled(random.choice(others))
     planner = replace(job.planner, rows=replace(job.planner.rows, pool=pool))
     run = planner.plan("subsets", RunRequest(K, None, 0, ""))
-    flipped = {pool[place].example.id for place in places}
+    flipped = {pool[index].example.id for index in indices}
     return replace(job, planner=planner, runs={"subsets": run}), flipped
 
 
-def found_in(cell: str, folder: Path) -> list[int]:
+def count_detected(cell: str, folder: Path) -> list[int]:
     model, template = cell.split(",")
     lm = load_model(with_defaults(ModelSpec("hf", {"pretrained": MODELS[model]})))
     counts = []
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for cell in flags.cells:
         cells = (
             f"{count} of {FLIPPED} (p = {hypergeom.sf(count - 1, POOL, FLIPPED, BOTTOM):.2g})"
-            for count in found_in(cell, flags.dir)
+            for count in count_detected(cell, flags.dir)
         )
         print(f"| {cell.replace(',', ', ')} | {' | '.join(cells)} |", flush=True)
 

@@ -65,12 +65,12 @@ def measure(make_text: Callable[[], str], candidates: int, test_rows: int) -> st
     started = time.process_time()
     index = NearDuplicateIndex((f"Text: {text}\nAnswer:", ()) for text in test)
     indexed = time.process_time()
-    found, flagged = (
+    detected, flagged = (
         sum(index.has_duplicate_of(f"Text: {text}\nAnswer:") for text in texts)
         for texts in (copies, others)
     )
     checked = time.process_time()
-    return f"{indexed - started:.1f} s | {checked - indexed:.1f} s | {found:,} | {flagged:,}"
+    return f"{indexed - started:.1f} s | {checked - indexed:.1f} s | {detected:,} | {flagged:,}"
 
 
 if __name__ == "__main__":

@@ -28,7 +28,10 @@ SIZES = ((1, 400), (10, 400), (1, 10_000))
 def write_run(store: Store, template: str, size: int) -> None:
     random, subsets = np.random.default_rng(0), DEFAULT_COVERAGE * size // K
     pool, dev = (
-        [Example(f"{name} {at} {'word ' * (at % 60)}", ("yes", "no"), 0) for at in range(count)]
+        [
+            Example(f"{name} {index} {'word ' * (index % 60)}", ("yes", "no"), 0)
+            for index in range(count)
+        ]
         for name, count in ((template, size), ("dev", DEV))
     )
     header = RunHeader(kind="subsets", settings={}, pool=pool, queries=dev)
@@ -52,11 +55,17 @@ def write_run(store: Store, template: str, size: int) -> None:
             answer="yes",
             score=score,
             stderr=error,
-            count=n,
+            count=count_shown,
         )
-        for example, (score, error, n) in zip(pool, scoring.estimates, strict=True)
+        for example, (score, error, count_shown) in zip(pool, scoring.estimates, strict=True)
     ]
-    made = {"version": "", "score_seed": 0, "shortened_prompts": 0, "tokens": 0, "complete": True}
+    provenance_fields = {
+        "version": "",
+        "score_seed": 0,
+        "shortened_prompts": 0,
+        "tokens": 0,
+        "complete": True,
+    }
     sizes = {"pool": size, "scored": size, "dev": DEV, "subsets": subsets, "coverage": 30}
     unset = dict.fromkeys(("dtype", "encoder", "reduced_from"))
     store.save(
@@ -71,7 +80,9 @@ def write_run(store: Store, template: str, size: int) -> None:
             created=datetime.now(timezone.utc),
             prompt_format=PromptFormat(),
             template="",
-            made=Provenance.model_validate({**made, **sizes, **unset, "runs": [header.id]}),
+            made=Provenance.model_validate(
+                {**provenance_fields, **sizes, **unset, "runs": [header.id]}
+            ),
             diagnostics={},
             ordered_set=None,
             examples=ranked(examples, highest_first=True),

@@ -35,11 +35,11 @@ STYLES = {
 class Point:
     selector: str
     share: int
-    """The budget is this fraction of the papers': 5 is a fifth."""
+    """The papers' budget is divided by this number."""
     tokens: list[int]
     accuracies: list[float]
     gains: list[dict[str, float | None]]
-    """What each search said of itself."""
+    """Each search's diagnostics, which hold its estimated gain."""
 
 
 def measure(cell: str, folder: Path) -> Iterator[Point]:
@@ -51,14 +51,14 @@ def measure(cell: str, folder: Path) -> Iterator[Point]:
         done = compare(lm, CompareSpec(spec, seeds=seeds, limit=TEST_ROWS, metadata=metadata))
         if done.failures:
             raise SystemExit(done.failures[0].message)
-        said = [
+        diagnostics = [
             dict(stored.scores.diagnostics)
             for stored in done.scores
             if stored.scores.selector == "search"
         ]
         return {
             row.selector: Point(
-                row.selector, share, [row.scoring_tokens], [*row.by_seed.values()], said
+                row.selector, share, [row.scoring_tokens], [*row.by_seed.values()], diagnostics
             )
             for row in done.leaderboard.rows
             if bool(row.variant) == bool(metadata)
@@ -68,8 +68,8 @@ def measure(cell: str, folder: Path) -> Iterator[Point]:
     yield from whole.values()
     best_set = replace(sizes, selectors="best_set", subsets=SUBSETS)
     yield replace(run(best_set, 1, 1, icl_order="ranked")["best_set"], selector=IN_ORDER)
-    fifth = run(replace(sizes, selectors=PAPERS, subsets=SUBSETS // 5), 5, SEEDS)
-    yield from (fifth[name] for name in PAPERS)
+    reduced = run(replace(sizes, selectors=PAPERS, subsets=SUBSETS // 5), 5, SEEDS)
+    yield from (reduced[name] for name in PAPERS)
 
     for share in (20, 10, 5):
         # In a folder of its own, so that it starts from an empty log.
@@ -87,7 +87,7 @@ def measure(cell: str, folder: Path) -> Iterator[Point]:
         )
 
 
-def _place_in_table(point: Point) -> tuple[bool, bool, int, bool, str]:
+def _table_sort_key(point: Point) -> tuple[bool, bool, int, bool, str]:
     name = point.selector
     return name != "search", name == "random", point.share, name != IN_ORDER, name
 
@@ -103,7 +103,7 @@ def print_table(cells: dict[str, list[Point]]) -> None:
 
     line("Selector", "Budget", *(cell.replace(",", ", ") for cell in cells), "Mean")
     line("---", *["--:"] * (len(cells) + 2))
-    for first in sorted(next(iter(cells.values())), key=_place_in_table):
+    for first in sorted(next(iter(cells.values())), key=_table_sort_key):
         means = [100 * fmean(find(cell, first.selector, first.share).accuracies) for cell in cells]
         budget = "0" if first.selector == "random" else f"1/{first.share}".removesuffix("/1")
         line(first.selector, budget, *(f"{mean:.1f}" for mean in (*means, fmean(means))))
@@ -135,12 +135,12 @@ def plot(cells: dict[str, list[Point]], path: Path) -> None:
     *panels, key = figure.subplots(2, 3).flat
     for panel, (cell, points) in zip(panels, cells.items(), strict=False):
         for selector, (colour, marker) in STYLES.items():
-            own = sorted(
+            curve = sorted(
                 (point for point in points if point.selector == selector),
                 key=lambda point: -point.share,
             )
-            tokens = [fmean(point.tokens) / 1000 for point in own]
-            accuracies = [[100 * value for value in point.accuracies] for point in own]
+            tokens = [fmean(point.tokens) / 1000 for point in curve]
+            accuracies = [[100 * value for value in point.accuracies] for point in curve]
             panel.plot(
                 tokens, [*map(fmean, accuracies)], color=colour, marker=marker, label=selector
             )

@@ -43,7 +43,7 @@ _SEVEN_BILLION = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_l
 
 
 @dataclass(frozen=True)
-class TaskResults:
+class Scenario:
     pretrained: str
     task: str
     dtype: str = "float32"
@@ -70,8 +70,8 @@ class Outcome:
         return np.abs(np.subtract(self.loglikelihoods[:count], other.loglikelihoods[:count]))
 
 
-class CachedEvaluator:
-    def __init__(self, case: TaskResults) -> None:
+class Workload:
+    def __init__(self, case: Scenario) -> None:
         self.stock = _load(case)
         (job,) = plan_jobs(self.stock, ScoreSpec(case.task, num_fewshot=case.k))
         run = job.runs["subsets"]
@@ -96,19 +96,19 @@ class CachedEvaluator:
         return [TokenRequest((context + targets)[:-1], targets) for context, targets in pairs]
 
 
-def shared(case: TaskResults) -> Outcome:
-    bench = CachedEvaluator(case)
+def shared(case: Scenario) -> Outcome:
+    workload = Workload(case)
     # Once in a run, the engine checks its longest prompt against stock.
-    bench.runner.measure(Step(bench.whole.shots, bench.whole.queries[:1]))
-    rate = _matrix_rate(bench.stock.model)
+    workload.runner.measure(Step(workload.whole.shots, workload.whole.queries[:1]))
+    rate = _matrix_rate(workload.stock.model)
     Path("/proc/self/clear_refs").write_text("5")
-    seconds, measurement = _timed(bench.runner.measure, bench.step)
-    peak, rate = peak_mib(), max(rate, _matrix_rate(bench.stock.model))
-    assert bench.builder.lm.shares_prefixes()
-    limit = _flops(bench.stock.model, bench.planned(bench.step)) / rate
+    seconds, measurement = _timed(workload.runner.measure, workload.step)
+    peak, rate = peak_mib(), max(rate, _matrix_rate(workload.stock.model))
+    assert workload.builder.lm.shares_prefixes()
+    limit = _flops(workload.stock.model, workload.planned(workload.step)) / rate
     with patch.object(forward._ModelRunner, "run", lambda _, row: -torch.ones(2, len(row.reads))):
-        bench.builder.lm._longest_checked = 2**30
-        outside = [1000 * _timed(bench.runner.measure, step)[0] for step in bench.later]
+        workload.builder.lm._longest_checked = 2**30
+        outside = [1000 * _timed(workload.runner.measure, step)[0] for step in workload.later]
     remark = (
         f", {measurement.tokens:,} tokens\n    the limit is {limit:.1f} s at {rate / 1e9:.0f} "
         f"GFLOP/s, and this is {limit / seconds:.0%} of that rate\n    outside the model: "
@@ -117,31 +117,35 @@ def shared(case: TaskResults) -> Outcome:
     return Outcome(seconds, peak, [value for row in measurement.values for value in row], remark)
 
 
-def shared_answers(case: TaskResults) -> Outcome:
-    bench = CachedEvaluator(case)
-    seconds, measurement = _timed(bench.runner.measure, bench.step)
-    assert bench.builder.lm.shares_prefixes()
+def shared_answers(case: Scenario) -> Outcome:
+    workload = Workload(case)
+    seconds, measurement = _timed(workload.runner.measure, workload.step)
+    assert workload.builder.lm.shares_prefixes()
     return Outcome(seconds, peak_mib(), [value for row in measurement.values for value in row])
 
 
-def stock(case: TaskResults) -> Outcome:
-    bench = CachedEvaluator(case)
-    bench.stock.loglikelihood(bench.requests(Step(bench.whole.shots[:1], [0])), disable_tqdm=True)
-    seconds, answers = _timed(lambda: bench.stock.loglikelihood(bench.requests(bench.step), True))
+def stock(case: Scenario) -> Outcome:
+    workload = Workload(case)
+    workload.stock.loglikelihood(
+        workload.requests(Step(workload.whole.shots[:1], [0])), disable_tqdm=True
+    )
+    seconds, answers = _timed(
+        lambda: workload.stock.loglikelihood(workload.requests(workload.step), True)
+    )
     peak = peak_mib()
     whole, part = (
-        backend_info(bench.stock).count_tokens(bench.requests(step))
-        for step in (bench.whole, bench.step)
+        backend_info(workload.stock).count_tokens(workload.requests(step))
+        for step in (workload.whole, workload.step)
     )
     return Outcome(seconds * whole / part, peak, [value for value, _ in answers])
 
 
 @torch.no_grad()
-def copied_cache(case: TaskResults) -> Outcome:
+def copied_cache(case: Scenario) -> Outcome:
     """The obvious alternative: run the prefix once, and copy its cache for each padded batch."""
-    bench = CachedEvaluator(case)
-    model, preparing, requests = bench.stock.model, *_timed(bench.planned, bench.step)
-    everything = bench.planned(bench.whole)
+    workload = Workload(case)
+    model, preparing, requests = workload.stock.model, *_timed(workload.planned, workload.step)
+    everything = workload.planned(workload.whole)
     start = common_prefix_length(
         *(end(request.inputs for request in everything) for end in (min, max))
     )
@@ -156,14 +160,21 @@ def copied_cache(case: TaskResults) -> Outcome:
     def run() -> list[float]:
         values, distinct = {}, ends(requests)
         for first in range(0, len(distinct), case.batch_size):
-            batch, own = distinct[first : first + case.batch_size], copy.deepcopy(cache)
-            own.batch_repeat_interleave(len(batch))
+            batch, batch_cache = distinct[first : first + case.batch_size], copy.deepcopy(cache)
+            batch_cache.batch_repeat_interleave(len(batch))
             padded = [[*tokens, *[0] * (len(batch[-1]) - len(tokens))] for tokens in batch]
-            asking = [request for request in requests if tuple(request.inputs[start:]) in batch]
-            unread = min(len(request.inputs) - len(request.targets) for request in asking) - start
+            batch_requests = [
+                request for request in requests if tuple(request.inputs[start:]) in batch
+            ]
+            unread = (
+                min(len(request.inputs) - len(request.targets) for request in batch_requests)
+                - start
+            )
             inputs, kept = torch.tensor(padded, device=model.device), len(padded[0]) - unread
-            logs = model(inputs, past_key_values=own, logits_to_keep=kept).logits.log_softmax(-1)
-            for request in asking:
+            logs = model(
+                inputs, past_key_values=batch_cache, logits_to_keep=kept
+            ).logits.log_softmax(-1)
+            for request in batch_requests:
                 row, stop = (
                     logs[batch.index(tuple(request.inputs[start:]))],
                     len(request.inputs) - start - unread,
@@ -178,20 +189,20 @@ def copied_cache(case: TaskResults) -> Outcome:
     return Outcome(once + (seconds + preparing) * scale, peak_mib(), values)
 
 
-def unshared(case: TaskResults) -> tuple[float, float]:
+def unshared(case: Scenario) -> tuple[float, float]:
     """Each row has examples of its own, or none. The seconds of stock and of the engine."""
-    bench, draw = CachedEvaluator(replace(case, k=1)), Random(0)
-    pool = range(len(bench.rows.pool))
-    steps = [Step(draw.sample(pool, case.k or 0), [row]) for row in bench.step.queries]
-    requests = [request for step in steps for request in bench.requests(step)]
+    workload, draw = Workload(replace(case, k=1)), Random(0)
+    pool = range(len(workload.rows.pool))
+    steps = [Step(draw.sample(pool, case.k or 0), [row]) for row in workload.step.queries]
+    requests = [request for step in steps for request in workload.requests(step)]
     seconds = []
-    for lm in (bench.stock, bench.builder.lm):
+    for lm in (workload.stock, workload.builder.lm):
         lm.loglikelihood([max(requests, key=lambda request: len("".join(request.args)))], True)
         seconds.append(_timed(lm.loglikelihood, requests, True)[0])
     return seconds[0], seconds[1]
 
 
-def _load(case: TaskResults) -> Any:
+def _load(case: Scenario) -> Any:
     settings = {"dtype": case.dtype, "batch_size": case.batch_size, "device": case.device}
     if not case.is_7b:
         return HFLM(case.pretrained, **settings)
@@ -255,7 +266,7 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
         return process.submit(function, *arguments).result()
 
 
-def report_speed(base: TaskResults) -> None:
+def report_speed(base: Scenario) -> None:
     for task, rows in TASKS.items():
         case = replace(base, task=task)
         ours = isolated(shared, case)
@@ -272,7 +283,7 @@ def report_speed(base: TaskResults) -> None:
                 )
 
 
-def report_unshared(base: TaskResults) -> None:
+def report_unshared(base: Scenario) -> None:
     for task, k, rows in (
         ("superglue_rte_influence", 0, 48),
         ("superglue_rte_influence", 4, 12),
@@ -290,7 +301,7 @@ def report_unshared(base: TaskResults) -> None:
         )
 
 
-def report_16_bit(base: TaskResults) -> None:
+def report_16_bit(base: Scenario) -> None:
     """Stock's rounding noise is its distance from its own float32 result."""
     case = replace(base, task="trec_influence", k=8, rows=6)
     exact = isolated(stock, replace(case, dtype="float32"))
@@ -319,4 +330,4 @@ if __name__ == "__main__":
         "--7b", dest="is_7b", action="store_true", help="a 7B shape, random weights"
     )
     flags = parser.parse_args()
-    REPORTS[flags.report](TaskResults(flags.pretrained, "", flags.dtype, flags.device, flags.is_7b))
+    REPORTS[flags.report](Scenario(flags.pretrained, "", flags.dtype, flags.device, flags.is_7b))

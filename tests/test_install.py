@@ -69,7 +69,7 @@ def test_the_stock_command_finds_the_tasks_and_the_backend(how, tmp_path_factory
     run(python, "-m", "lm_eval", *flags.split())
     results = json.loads(next(Path("out").glob("*/results*.json")).read_text())
     assert len(results["configs"]["demo_random"]["icl_select"]["example_ids"]) == 4
-    where = run(python, "-c", "import lm_eval_icl_select as one; print(one.__file__)")
+    where = run(python, "-c", "import lm_eval_icl_select as package; print(package.__file__)")
     assert where.startswith(str(root))
     assert run(python.with_name("icl-select"), "--version")
 
@@ -102,7 +102,7 @@ def test_a_broken_package_does_not_break_lm_eval():
     assert run(sys.executable, "-c", program) == "False"
 
 
-def test_reading_scores_and_picking_load_no_model_library():
+def test_reading_scores_and_selecting_load_no_model_library():
     program = (
         "import sys, lm_eval_icl_select.storage.store, lm_eval_icl_select.selection.picking\n"
         "from lm_eval_icl_select.selectors import SELECTORS; dict(SELECTORS)\n"

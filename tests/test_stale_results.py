@@ -53,8 +53,8 @@ def served(server, tokenizer=None, **arguments):
     arguments = {"model": "m", "base_url": f"http://127.0.0.1:{server.port}/v1", **arguments}
     if tokenizer is None:
         return ModelSpec("local-chat-completions", arguments)
-    own = {"tokenizer": tokenizer, "tokenizer_backend": "huggingface"}
-    return ModelSpec("local-completions", {**own, **arguments})
+    tokenizer_args = {"tokenizer": tokenizer, "tokenizer_backend": "huggingface"}
+    return ModelSpec("local-completions", {**tokenizer_args, **arguments})
 
 
 def by_seed(done):
@@ -151,16 +151,16 @@ def test_a_dry_run_sends_a_server_nothing(plain, servers, tiny_path, monkeypatch
     plain.save(**GENERATING)
     server, flags = servers[0], {"subsets": 3, "apply_chat_template": chat}
     spec = served(server) if chat else served(server, tiny_path, tokenizer_backend="auto")
-    contest = plain.compare_spec("mine+influence", flags)
+    compare_spec = plain.compare_spec("mine+influence", flags)
     with monkeypatch.context() as patch:
         # Without a reply, a request of any kind or to any path would end the dry run.
         patch.setattr("requests.Session.request", lambda *_, **__: pytest.fail("It sent a request"))
-        costs = estimate(spec, contest).costs
+        costs = estimate(spec, compare_spec).costs
         assert estimate(spec, plain.experiment("shots", "mine+search", flags | {"pool": 12})).costs
     assert all(cost.tokens > 0 and cost.seconds is None for cost in costs)
     assert not plain.compare(spec, "mine+influence", flags).failures
     assert server.requests == sum(cost.requests for cost in costs) + 8
-    assert sum(cost.requests for cost in estimate(spec, contest).costs) == 0
+    assert sum(cost.requests for cost in estimate(spec, compare_spec).costs) == 0
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,9 @@ def test_a_dry_run_sends_a_server_nothing(plain, servers, tiny_path, monkeypatch
 )
 def test_a_model_argument_that_may_change_the_answers_keeps_runs_apart(plain, argument):
     plain.save(**GENERATING)
-    default, changed = (ModelSpec("icl-select-test-writer", given) for given in ({}, argument))
+    default, changed = (
+        ModelSpec("icl-select-test-writer", model_args) for model_args in ({}, argument)
+    )
     first = plain.compare(default, "mine+influence").scores[1]
     with pytest.raises(ScoresError, match=f"another {min(argument)} in --model_args"):
         plain.run(changed.model, ["mine+influence"], model_args=argument)
@@ -185,7 +187,7 @@ def test_a_model_argument_that_may_change_the_answers_keeps_runs_apart(plain, ar
 def test_harmless_arguments_share_a_run(plain):
     plain.save(**GENERATING)
     harmless = {"batch_size": 4, "api_key": "k" * 12, "timeout": 5, "device": "cpu"}
-    specs = [ModelSpec("icl-select-test-writer", given) for given in ({}, harmless)]
+    specs = [ModelSpec("icl-select-test-writer", model_args) for model_args in ({}, harmless)]
     assert len({plain.score(spec).sha256 for spec in specs}) == 1
 
 
@@ -233,7 +235,7 @@ def test_other_gen_kwargs_need_their_own_scores_and_the_printed_command_makes_th
     )
 
 
-JUDGE = """
+METRIC_CODE = """
 import pathlib
 
 def last_word(text):
@@ -246,10 +248,10 @@ def judge(doc, results):
 
 
 @pytest.mark.parametrize("change", ["helper", "data file"])
-def test_stored_answers_are_judged_again_after_a_correction(plain, change):
+def test_stored_answers_get_their_metric_recomputed_after_a_correction(plain, change):
     def write(index, labels):
         config = {**GENERATING, "filter_list": None, "process_results": "!utils.judge"}
-        plain.save(JUDGE.format(index), **config)
+        plain.save(METRIC_CODE.format(index), **config)
         (plain.tasks / "labels.txt").write_text(labels)
 
     write(*((0, "calm rough") if change == "helper" else (-1, "a b")))
@@ -257,16 +259,16 @@ def test_stored_answers_are_judged_again_after_a_correction(plain, change):
     assert by_seed(wrong) == {"mine+random": {42: 0, 51: 0}}
     write(-1, "calm rough")
     lm = WritingLM()
-    right = plain.compare(lm, "mine+random")
+    corrected = plain.compare(lm, "mine+random")
     assert lm.calls == []
-    assert by_seed(right) == by_seed(plain.compare(lm, "mine+random", {"dir": "new"}))
-    assert right.leaderboard.rows[0].mean > 0.3
+    assert by_seed(corrected) == by_seed(plain.compare(lm, "mine+random", {"dir": "new"}))
+    assert corrected.leaderboard.rows[0].mean > 0.3
 
 
 def test_a_corrected_helper_outdates_the_scores_and_the_other_rows_of_the_table(plain):
     def write(index):
         config = {**GENERATING, "filter_list": None, "process_results": "!utils.judge"}
-        plain.save(JUDGE.format(index), **config)
+        plain.save(METRIC_CODE.format(index), **config)
         (plain.tasks / "labels.txt").write_text("calm rough")
 
     write(0)
@@ -280,16 +282,16 @@ def test_a_corrected_helper_outdates_the_scores_and_the_other_rows_of_the_table(
 
 def test_a_task_that_samples_is_evaluated_once_for_each_seed(plain, tiny_path):
     sampling = {"until": ["\n"], "max_gen_toks": 1, "do_sample": True, "temperature": 1.0}
-    judge = "def judge(doc, results):\n    return {'exact_match': len(results[0]) % 2}\n"
+    metric_code = "def judge(doc, results):\n    return {'exact_match': len(results[0]) % 2}\n"
     config = {"generation_kwargs": sampling, "filter_list": None, "process_results": "!utils.judge"}
-    plain.save(judge, **GENERATING | config)
+    plain.save(metric_code, **GENERATING | config)
     lm, flags = HFLM(tiny_path, device="cpu", batch_size=20), {"subsets": 2, "dev": 2}
     plain.compare(lm, "mine+search", flags, seeds=3)
     result = json.loads(next(plain.root.glob("icl_runs/results/*/mine+search/*.json")).read_text())
     assert len({evaluation["right"] for evaluation in result["evaluations"].values()}) == 3
     points = plain.study(lm, "shots", "mine+search", seeds=3, num_fewshot=[2, 4]).points
-    (found,) = (point for point in points if (point.series, point.level) == ("search", "4"))
-    assert len(set(found.by_seed.values())) > 1
+    (search_point,) = (point for point in points if (point.series, point.level) == ("search", "4"))
+    assert len(set(search_point.by_seed.values())) > 1
 
 
 def test_a_search_log_of_format_1_that_had_a_warm_start_is_not_continued(toy, monkeypatch):
@@ -305,7 +307,8 @@ def test_a_search_log_of_format_1_that_had_a_warm_start_is_not_continued(toy, mo
 
 def test_a_corrected_data_file_of_the_metric_outdates_the_scores(plain):
     plain.save(
-        JUDGE.format(-1), **{**GENERATING, "filter_list": None, "process_results": "!utils.judge"}
+        METRIC_CODE.format(-1),
+        **{**GENERATING, "filter_list": None, "process_results": "!utils.judge"},
     )
     (plain.tasks / "labels.txt").write_text("rough calm")
     plain.score(WritingLM(), "mine+search")

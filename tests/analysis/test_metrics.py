@@ -40,8 +40,8 @@ def test_probability_is_computed_from_the_log_of_accuracy(toy, tmp_path):
         dict(zip(ids, expected, strict=True))
     )
     weights = {example.id: example.score for example in datamodel.scores.examples}
-    left = means - shown @ [weights[id] for id in ids]
-    assert np.abs((shown - shown.mean(0)).T @ left / 40).max() < 1.1e-4
+    residuals = means - shown @ [weights[id] for id in ids]
+    assert np.abs((shown - shown.mean(0)).T @ residuals / 40).max() < 1.1e-4
 
 
 def test_the_leaderboard_keeps_the_two_metrics_apart(toy):

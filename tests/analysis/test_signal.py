@@ -17,10 +17,10 @@ def run_of(effects, subsets, seed, k=4, noise=0.1):
 
 
 def test_pure_noise_is_called_noise_about_19_times_in_20():
-    found = [detect_signal(run_of(np.zeros(30), 120, seed)) for seed in range(60)]
-    assert sum(signal.is_signal for signal in found) <= 7
-    assert np.mean([signal.ratio for signal in found]) == pytest.approx(1, abs=0.1)
-    assert abs(np.mean([correlation(*signal.halves) for signal in found])) < 0.08
+    signals = [detect_signal(run_of(np.zeros(30), 120, seed)) for seed in range(60)]
+    assert sum(signal.is_signal for signal in signals) <= 7
+    assert np.mean([signal.ratio for signal in signals]) == pytest.approx(1, abs=0.1)
+    assert abs(np.mean([correlation(*signal.halves) for signal in signals])) < 0.08
 
 
 def test_the_noise_is_the_spread_of_influences_that_mean_nothing():
@@ -91,6 +91,6 @@ def test_overlap_is_whole_for_equal_scores_and_at_chance_for_unrelated_or_tied_o
     assert (same.shared, same.size, same.chance) == (100, 100, 20)
     assert same.p_value < 1e-9
     tied = dict.fromkeys(range(500), 0.0)
-    for found in (top_overlap(scores(0), scores(1)), top_overlap(tied, tied)):
-        assert found.chance_interval[0] <= found.shared <= found.chance_interval[1] < 30
+    for signals in (top_overlap(scores(0), scores(1)), top_overlap(tied, tied)):
+        assert signals.chance_interval[0] <= signals.shared <= signals.chance_interval[1] < 30
     assert top_overlap(scores(0), {1: 0.0, 600: 1.0}) is None

@@ -18,14 +18,14 @@ def test_a_real_gain_is_found():
     assert claim_rates(USEFUL["The same, with 20 seeds too"], boards=10)[1] > 0.95
 
 
-def test_one_lucky_pick_is_a_finding_about_the_prompt_and_not_about_the_selector():
+def test_one_good_selection_is_a_finding_about_the_prompt_and_not_about_the_selector():
     world, random = World(), np.random.default_rng(0)
-    found = []
+    results = []
     for _ in range(400):
         rows = random.normal(size=world.rows)
         tables = [world.outcomes(random, rows, is_random) for is_random in (False, True)]
-        found.append(against_random(*tables, picks_vary=False)[1:])
-    selector, prompt = np.mean(np.less(found, 0.05), axis=0)
+        results.append(against_random(*tables, picks_vary=False)[1:])
+    selector, prompt = np.mean(np.less(results, 0.05), axis=0)
     assert selector < 0.07
     assert prompt > 0.2
 

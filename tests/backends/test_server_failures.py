@@ -33,10 +33,10 @@ def server(monkeypatch):
 @pytest.fixture
 def spec(server, tiny_path):
     def spec_of(backend=COMPLETIONS, **arguments):
-        given = {"model": "served", "base_url": f"http://127.0.0.1:{server.port}/v1/completions"}
+        defaults = {"model": "served", "base_url": f"http://127.0.0.1:{server.port}/v1/completions"}
         if backend == COMPLETIONS:
-            given |= {"tokenizer": tiny_path, "tokenizer_backend": "huggingface"}
-        return ModelSpec(backend, {**given, **arguments})
+            defaults |= {"tokenizer": tiny_path, "tokenizer_backend": "huggingface"}
+        return ModelSpec(backend, {**defaults, **arguments})
 
     return spec_of
 
@@ -203,7 +203,7 @@ def test_scoring_works_inside_an_event_loop(toy, server, spec):
         return toy.score(spec(), subsets=3)
 
     assert asyncio.run(notebook_cell()).scores.made.complete
-    assert server.most_waiting > 1
+    assert server.max_waiting > 1
 
 
 def test_scoring_goes_through_a_proxy(toy, server, spec, monkeypatch):
@@ -217,7 +217,7 @@ def test_scoring_goes_through_a_proxy(toy, server, spec, monkeypatch):
     finally:
         proxy.stop()
     assert (server.requests, proxy.requests) == (0, REFERENCE_REQUESTS + 3 * 16)
-    assert proxy.most_waiting > 1
+    assert proxy.max_waiting > 1
 
 
 def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(server, load, monkeypatch):

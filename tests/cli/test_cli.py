@@ -47,8 +47,8 @@ def test_it_ends_with_the_best_and_worst_examples_and_a_command_that_works(
     assert "dtype=float32" in lines[-1]
     subprocess.run([sys.executable, "-m", program, *arguments], check=True, capture_output=True)
     results = json.loads(next(tmp_path.glob("out/*/results*.json")).read_text())
-    picked = results["configs"]["toy_influence"]["icl_select"]["example_ids"]
-    assert set(picked) == {example.id for example in scored[:3]}
+    selected = results["configs"]["toy_influence"]["icl_select"]["example_ids"]
+    assert set(selected) == {example.id for example in scored[:3]}
     assert results["n-shot"] == {"toy_influence": 3}
 
 

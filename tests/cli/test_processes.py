@@ -33,7 +33,7 @@ def scores_in(folder):
     return {
         stored.task: (
             stored.made.tokens,
-            [(x.id, pytest.approx(x.score, abs=1e-5)) for x in stored.examples],
+            [(example.id, pytest.approx(example.score, abs=1e-5)) for example in stored.examples],
         )
         for stored in files
     }
@@ -64,11 +64,15 @@ def test_a_killed_worker_loses_only_its_work_in_hand_and_one_process_resumes(fla
     def start(rank):
         """As `accelerate launch --cpu` does on each machine, and each in a folder of its own."""
         (folder := tmp_path / f"machine{rank}").mkdir()
-        place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "ACCELERATE_USE_CPU": "true"}
+        rank_env = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+        rendezvous_env = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": port,
+            "ACCELERATE_USE_CPU": "true",
+        }
         return subprocess.Popen(
             [sys.executable, "-m", "lm_eval_icl_select", *command, "--subsets", "5000"],
-            env={**os.environ, **place, **meeting},
+            env={**os.environ, **rank_env, **rendezvous_env},
             cwd=folder,
             stdout=subprocess.DEVNULL,
             stderr=(folder / "errors").open("w"),
@@ -81,14 +85,14 @@ def test_a_killed_worker_loses_only_its_work_in_hand_and_one_process_resumes(fla
         return 0
 
     command = ["score", *flags, "--tasks", "toy_influence"]
-    leader, worker = start(0), start(1)
+    main_process, worker = start(0), start(1)
     try:
-        while (before := logged()) < 6 and leader.poll() is None:
+        while (before := logged()) < 6 and main_process.poll() is None:
             time.sleep(0.05)
         worker.send_signal(signal.SIGKILL)
-        assert leader.wait(120) == 1
+        assert main_process.wait(120) == 1
     finally:
-        leader.kill()
+        main_process.kill()
         worker.kill()
     assert "with any number of processes" in (tmp_path / "machine0/errors").read_text()
     assert not (tmp_path / "machine1/icl_runs").exists()

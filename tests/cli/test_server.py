@@ -106,9 +106,11 @@ def test_a_served_model_uses_the_scores_that_hf_made(toy, tiny_path, model_args)
 def served(server, tiny_path, monkeypatch):
     def spec(backend="local-completions", **arguments):
         url = f"http://127.0.0.1:{server.port}/v1/completions"
-        own = {"tokenizer": tiny_path, "tokenizer_backend": "huggingface"}
-        own = own if backend == "local-completions" else {}
-        return ModelSpec(backend, {"model": "served", "base_url": url, **own, **arguments})
+        tokenizer_args = {"tokenizer": tiny_path, "tokenizer_backend": "huggingface"}
+        tokenizer_args = tokenizer_args if backend == "local-completions" else {}
+        return ModelSpec(
+            backend, {"model": "served", "base_url": url, **tokenizer_args, **arguments}
+        )
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     return spec
@@ -124,7 +126,7 @@ def test_limits_errors_and_a_restart_change_no_score(toy, server, served, tiny_p
     local = influences(toy, ModelSpec("hf", {"pretrained": tiny_path}), dir="local")
     assert influences(toy, served()) == pytest.approx(local, abs=1e-4)
     assert server.requests >= 6 * 16 + 5
-    assert server.most_waiting > 1
+    assert server.max_waiting > 1
 
 
 @pytest.mark.parametrize("fault", [500, "no echo"])

@@ -44,10 +44,10 @@ def test_it_writes_json_markdown_and_csv_with_the_same_figures(toy):
     assert {row["task"]: row["scoring_tokens"] for row in rows} == spent
 
 
-def test_a_planted_gain_stands_and_its_negative_too(toy):
+def test_a_planted_gain_is_significant_and_its_negative_too(toy):
     toy.rows["test"] *= 10
     toy.rows["test"] = [
-        {**row, "text": f"{at} {row['text']}"} for at, row in enumerate(toy.rows["test"])
+        {**row, "text": f"{index} {row['text']}"} for index, row in enumerate(toy.rows["test"])
     ]
     toy.config["icl"]["test"] = 200
     toy.save()
@@ -151,7 +151,7 @@ def test_varying_the_score_seed_draws_a_pool_for_each_seed(toy):
         )
 
 
-def test_models_and_add_ons_in_one_folder_make_one_leaderboard(toy):
+def test_models_and_options_in_one_folder_make_one_leaderboard(toy):
     toy.compare(ScriptedLM(pretrained="small"))
     toy.compare(ScriptedLM(pretrained="small"), metadata={"icl_labels": "random"})
     board = toy.compare(ScriptedLM(pretrained="large")).leaderboard

@@ -99,7 +99,7 @@ def test_text_rows_and_messages_are_the_examples_that_lm_eval_shows(plain):
 
 
 @pytest.mark.parametrize("options", [{}, {"icl_labels": "random"}, {"icl_order": "probe"}])
-def test_a_papers_template_exports_with_its_test_set_and_add_ons(toy, plain, options):
+def test_a_papers_template_exports_with_its_test_set_and_options(toy, plain, options):
     toy.save()
     lm = BiasedLM()
     toy.score(lm)

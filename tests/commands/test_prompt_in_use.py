@@ -122,9 +122,9 @@ def test_score_names_the_file_that_it_displaces_and_the_way_back_works(
 
     start = ["score", "-a", f"pretrained={tiny_path}", "--include_path", "tasks", "-t", task]
     old, _ = run([*start, *first.split()])
-    new, said = run([*start, *second.split()])
-    assert re.search(rf"now uses {new} \(k=4, pool .* tokens\) in place of {old} ", said)
-    assert run(shlex.split(re.search("^    icl-select (.*)", said, re.M)[1]))[0] == old
+    new, output = run([*start, *second.split()])
+    assert re.search(rf"now uses {new} \(k=4, pool .* tokens\) in place of {old} ", output)
+    assert run(shlex.split(re.search("^    icl-select (.*)", output, re.M)[1]))[0] == old
 
 
 def test_lm_eval_states_the_k_sizes_and_cost_of_its_file(toy, caplog):

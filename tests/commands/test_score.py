@@ -121,7 +121,7 @@ def test_scoring_does_not_read_the_answer_cache(toy):
     assert len(other.calls) == 12
 
 
-def test_a_token_budget_stops_at_the_same_place_when_resumed(toy):
+def test_a_token_budget_stops_at_the_same_step_when_resumed(toy):
     each = toy.score(ScriptedLM(), dir="reference").scores.made.tokens // 12
     toy.score(ScriptedLM(), subsets=3)
     for _ in range(2):

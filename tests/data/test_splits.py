@@ -64,12 +64,12 @@ def test_the_draw_follows_the_seed_and_not_the_order_of_the_rows():
     held_out = [(f"h{index}", index % 3) for index in range(30)]
     forward = splits_of(table(train), table(held_out), 20, 15, False)
     backward = splits_of(table(train[::-1]), table(held_out[::-1]), 20, 15, False)
-    one, other = forward.draw(10, 5, 1, True), backward.draw(10, 5, 1, True)
-    assert (ids(one.pool), ids(one.dev)) == (ids(other.pool), ids(other.dev))
+    drawn, other = forward.draw(10, 5, 1, True), backward.draw(10, 5, 1, True)
+    assert (ids(drawn.pool), ids(drawn.dev)) == (ids(other.pool), ids(other.dev))
     assert ids(forward.test) == ids(backward.test)
     redrawn = forward.draw(10, 5, 2, True)
-    assert set(ids(redrawn.pool)) != set(ids(one.pool))
-    assert set(ids(redrawn.dev)) != set(ids(one.dev))
+    assert set(ids(redrawn.pool)) != set(ids(drawn.pool))
+    assert set(ids(redrawn.dev)) != set(ids(drawn.dev))
 
 
 def test_a_stratified_pool_keeps_the_proportions_and_the_rare_label():

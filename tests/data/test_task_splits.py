@@ -41,7 +41,7 @@ def test_a_few_shot_split_that_is_evaluated_is_not_used(plain):
         GENERATING,
     ],
 )
-def test_repeats_of_test_rows_are_left_out_and_counted_even_with_choices_shuffled(
+def test_duplicates_of_test_rows_are_left_out_and_counted_even_with_choices_shuffled(
     plain, changes, caplog
 ):
     for rows in plain.rows.values():
@@ -52,8 +52,8 @@ def test_repeats_of_test_rows_are_left_out_and_counted_even_with_choices_shuffle
         for row in plain.rows["test"][:7]
     ]
     plain.save(**changes)
-    pool, repeats = everything(plain)
-    assert (len(pool), repeats) == (60, 7)
+    pool, duplicates = everything(plain)
+    assert (len(pool), duplicates) == (60, 7)
     assert not any("test" in row["text"] for row in pool)
 
     assert plain.score(WritingLM(), "mine+influence").scores.made.repeats_of_test == 7
@@ -115,7 +115,7 @@ def test_hidden_labels_and_empty_targets_are_never_examples(plain):
     assert len(everything(plain)[0]) == 40
 
 
-def test_boolean_labels_and_choices_by_key_show_the_right_answer(plain):
+def test_boolean_labels_and_choices_by_key_show_the_correct_answer(plain):
     for rows in plain.rows.values():
         for row in rows:
             row["label"] = bool(row["label"])
@@ -192,7 +192,7 @@ def test_a_spare_split_of_five_rows_serves_random_and_can_be_topped_up(plain):
     assert (made.pool, made.dev) == (8, 8)
 
 
-def test_a_row_longer_than_the_window_is_left_out(plain, caplog):
+def test_a_row_longer_than_the_context_window_is_left_out(plain, caplog):
     plain.rows["train"] = plain.rows["train"][:20]
     plain.rows["train"][3]["text"] += " long" * 5000
     plain.save()
@@ -248,8 +248,8 @@ def test_the_same_words_in_another_order_are_different_rows(plain):
     plain.rows["train"][0]["text"] = "crab eats gull"
     plain.rows["train"][1]["text"] = "eats gull crab"
     plain.save()
-    pool, repeats = everything(plain)
-    assert (len(pool), repeats) == (60, 0)
+    pool, duplicates = everything(plain)
+    assert (len(pool), duplicates) == (60, 0)
 
 
 def test_with_more_labels_than_rows_the_seed_draws_the_labels(plain):

@@ -114,7 +114,7 @@ ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mistral"])
 @given(st.lists(st.tuples(ids, ids), min_size=1, max_size=8), st.integers(1, 40))
 def test_any_tree_of_tokens_matches_stock_at_any_batch_size(name, pairs, max_batch_tokens):
-    """With repeats, and with prompts on both sides of the model's 12 tokens."""
+    """With duplicates, and with prompts on both sides of the model's 12 tokens."""
     stock, requests = stock_of(name), [(None, *pair) for pair in pairs + pairs[:1]]
     planned = SharedPrefixLM.from_hflm(stock)._to_engine_requests(requests)
     actual = forward.loglikelihoods(stock.model, planned, max_batch_tokens)
@@ -158,7 +158,7 @@ def test_on_running_out_of_memory_it_goes_on_with_smaller_batches(error, caplog)
 
 def test_the_host_never_waits_for_a_batch():
     """A tensor on the meta device has no values, so any such wait would raise."""
-    requests = [TokenRequest(array("i", [1, 2, 3, at, at]), [4, 5]) for at in range(4)]
+    requests = [TokenRequest(array("i", [1, 2, 3, token, token]), [4, 5]) for token in range(4)]
     for model in (tiny_model(), tiny_model("mistral", sliding_window=2)):
         runner = forward._ModelRunner(
             model.to("meta"), getattr(model.config, "sliding_window", None)

@@ -27,8 +27,8 @@ def test_each_read_sees_exactly_its_own_prompt(pairs, max_batch_tokens):
 
     for (context, targets), actual in zip(pairs, read, strict=True):
         assert actual == [
-            (list(enumerate(context + targets[:place])), token)
-            for place, token in enumerate(targets)
+            (list(enumerate(context + targets[:position])), token)
+            for position, token in enumerate(targets)
         ]
     assert cache == []
 

@@ -46,9 +46,9 @@ def encoder(kind, form="<s> $A"):
 @given(texts_that_start_alike(), st.lists(st.sampled_from(PIECES), max_size=4), st.integers(0, 999))
 def test_the_ids_are_those_of_the_whole_text_whatever_came_before(kind, form, texts, pieces, back):
     encode, suffix_cache = encoder(kind, form), None if kind == "unigram" else SuffixCache()
-    # The same endings again, after a start that differs at some place.
-    place = max(common_prefix_length(min(texts), max(texts)) - back % 12, 0)
-    changed = [text[:place] + "".join(pieces) + text[place:] for text in texts]
+    # The same endings again, after a start that differs at some position.
+    position = max(common_prefix_length(min(texts), max(texts)) - back % 12, 0)
+    changed = [text[:position] + "".join(pieces) + text[position:] for text in texts]
     for batch in (texts * 2, changed, [PIECES[1] + text for text in texts]):
         memo = TokenCache(encode, suffix_cache)
         assert [list(memo(text)) for text in batch] == [encode(text) for text in batch]

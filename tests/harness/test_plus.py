@@ -97,8 +97,8 @@ def test_it_is_scored_and_gives_what_plain_lm_eval_gives_with_those_examples(pla
 def test_every_selector_works_on_a_template_that_is_a_function(plain, selector):
     plain.save(FUNCTIONS, doc_to_text="!utils.text")
     scores = plain.score(BiasedLM(), f"mine+{selector}").scores
-    picked = plain.evaluate(BiasedLM(), f"mine+{selector}").record["example_ids"]
-    assert set(picked) <= {
+    selected = plain.evaluate(BiasedLM(), f"mine+{selector}").record["example_ids"]
+    assert set(selected) <= {
         example.id for example in scores.examples[: 12 if selector == "random" else 4]
     }
 
@@ -119,9 +119,9 @@ def test_scoring_asks_what_evaluation_would_in_multi_turn_chat(plain):
     flags = {"apply_chat_template": True, "system_instruction": "Be brief."}
     plain.score(lm, "mine+best_set", subsets=2, **flags)
     (context,) = plain.evaluate(lm, "mine+best_set", {"icl_order": "ranked"}, **flags).contexts
-    opening = context.rpartition("<user>")[0].replace("About te.", "About tr.")
-    assert opening.count("<assistant>") == 4
-    assert any(sent.startswith(opening) for sent in asked)
+    prefix = context.rpartition("<user>")[0].replace("About te.", "About tr.")
+    assert prefix.count("<assistant>") == 4
+    assert any(sent.startswith(prefix) for sent in asked)
 
 
 def test_a_group_keeps_its_aggregation_and_settings_beside_the_plain_one(plain):

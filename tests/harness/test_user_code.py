@@ -11,17 +11,17 @@ from lm_eval_icl_select.task_code.hashing import code_hash
 
 ON_PATH = "import sys, pathlib\nsys.path.insert(0, str(pathlib.Path(__file__).parent))\n"
 CLEAN = "def clean(text):\n    return text.strip('EDIT')\n"
-JUDGE = "def judge(doc, results):\n    return clean(results[0])\n"
-LOCAL = "def judge(doc, results):\n    return cleaning.clean(results[0])\n"
+METRIC = "def judge(doc, results):\n    return clean(results[0])\n"
+METRIC_USING_MODULE = "def judge(doc, results):\n    return cleaning.clean(results[0])\n"
 
 # In each, EDIT marks code that `utils.judge` depends on.
 USED = {
-    "helper": {"utils.py": CLEAN + JUDGE},
+    "helper": {"utils.py": CLEAN + METRIC},
     "constant behind a helper": {
-        "utils.py": "MARKS = 'EDIT'\ndef clean(text, marks=MARKS): return text\n" + JUDGE
+        "utils.py": "MARKS = 'EDIT'\ndef clean(text, marks=MARKS): return text\n" + METRIC
     },
     "table filled later": {
-        "utils.py": "TABLE = {}\nTABLE.update(a='EDIT')\nclean = TABLE.get\n" + JUDGE
+        "utils.py": "TABLE = {}\nTABLE.update(a='EDIT')\nclean = TABLE.get\n" + METRIC
     },
     "registry": {
         "utils.py": """
@@ -33,11 +33,17 @@ USED = {
         """
     },
     "imported name": {
-        "utils.py": ON_PATH + "from cleaning import clean\n" + JUDGE,
+        "utils.py": ON_PATH + "from cleaning import clean\n" + METRIC,
         "cleaning.py": CLEAN,
     },
-    "star import": {"utils.py": ON_PATH + "from cleaning import *\n" + JUDGE, "cleaning.py": CLEAN},
-    "imported module": {"utils.py": ON_PATH + "import cleaning\n" + LOCAL, "cleaning.py": CLEAN},
+    "star import": {
+        "utils.py": ON_PATH + "from cleaning import *\n" + METRIC,
+        "cleaning.py": CLEAN,
+    },
+    "imported module": {
+        "utils.py": ON_PATH + "import cleaning\n" + METRIC_USING_MODULE,
+        "cleaning.py": CLEAN,
+    },
     "import that has not run": {
         "utils.py": """
         def judge(doc, results):
@@ -49,26 +55,26 @@ USED = {
         "lib/cleaning.py": CLEAN,
     },
     "package": {
-        "utils.py": ON_PATH + "import cleaning\n" + LOCAL,
+        "utils.py": ON_PATH + "import cleaning\n" + METRIC_USING_MODULE,
         "cleaning/__init__.py": "from .text import clean\n",
         "cleaning/text.py": CLEAN,
     },
     "importlib": {
         "utils.py": ON_PATH
         + "import importlib\ncleaning = importlib.import_module('cleaning')\n"
-        + LOCAL,
+        + METRIC_USING_MODULE,
         "cleaning.py": CLEAN,
     },
     "partial": {
-        "utils.py": CLEAN + JUDGE + "import functools\njudge = functools.partial(judge, None)\n"
+        "utils.py": CLEAN + METRIC + "import functools\njudge = functools.partial(judge, None)\n"
     },
     "lambda": {"utils.py": CLEAN + "judge = lambda doc, results: clean(results[0])\n"},
     "closure": {
         "utils.py": "def make(marks): return lambda text: text.strip(marks)\njudge = make('EDIT')\n"
     },
-    "decorated": {"utils.py": "import functools\n" + CLEAN + "@functools.cache\n" + JUDGE},
+    "decorated": {"utils.py": "import functools\n" + CLEAN + "@functools.cache\n" + METRIC},
     "decorator that hides the function": {
-        "utils.py": "def logged(f): return lambda *a: f(*a)\n" + CLEAN + "@logged\n" + JUDGE
+        "utils.py": "def logged(f): return lambda *a: f(*a)\n" + CLEAN + "@logged\n" + METRIC
     },
     "base class": {
         "utils.py": "class Base:\n    marks = 'EDIT'\nclass judge(Base):\n    pass\n",
@@ -115,7 +121,7 @@ def test_the_hash_follows_the_code_in_use_and_not_its_folder(load, files):
 
 
 def test_comments_and_unrelated_code_leave_the_hash_alone(load):
-    plain = code_hash(load({"utils.py": CLEAN + JUDGE}))
+    plain = code_hash(load({"utils.py": CLEAN + METRIC}))
     noisy = """
     import json
     LIMIT = 3

@@ -27,7 +27,8 @@ LABELS = ["1", "0", "None", "yes"]
 
 def tickets(count, labels=LABELS):
     return [
-        [f'n{at} "it\'s" {{{{x}}}}\n{{% y', labels[at % 7 % len(labels)]] for at in range(count)
+        [f'n{index} "it\'s" {{{{x}}}}\n{{% y', labels[index % 7 % len(labels)]]
+        for index in range(count)
     ]
 
 
@@ -103,7 +104,7 @@ def test_the_printed_commands_lead_from_a_file_to_a_task_that_needs_nothing_of_o
     ]
 
 
-def test_unlabelled_rows_are_scored_once_and_evaluated_when_the_picks_and_a_test_set_have_labels(
+def test_unlabelled_rows_are_scored_once_and_evaluated_when_selected_and_test_rows_have_labels(
     plain, capsys
 ):
     rows = [[text, ""] for text, _ in tickets(60)]
@@ -114,21 +115,26 @@ def test_unlabelled_rows_are_scored_once_and_evaluated_when_the_picks_and_a_test
     with pytest.raises(UsageError, match="cbs_maxig needs no labels"):
         score(lm, ScoreSpec("tickets+search", include_path="."))
     (stored,) = score(lm, ScoreSpec(task, include_path=".", num_fewshot=3))
-    picked = [int(example.place.removeprefix("row ")) - 2 for example in stored.scores.examples[:3]]
-    save([[text, "calm" * (at in picked)] for at, (text, _) in enumerate(rows)], ("text", "label"))
+    selected = [
+        int(example.place.removeprefix("row ")) - 2 for example in stored.scores.examples[:3]
+    ]
+    save(
+        [[text, "calm" * (index in selected)] for index, (text, _) in enumerate(rows)],
+        ("text", "label"),
+    )
     with pytest.raises(UsageError, match="no row to test on"):
         plain.run(lm, [task], folder=".")
 
     pool = {int(example.place.removeprefix("row ")) - 2 for example in stored.scores.examples}
-    for at in [*picked[1:], *sorted(set(range(60)) - pool)[:9]]:
-        rows[at][1] = ["Calm", "rough"][at % 2]
+    for index in [*selected[1:], *sorted(set(range(60)) - pool)[:9]]:
+        rows[index][1] = ["Calm", "rough"][index % 2]
     save(rows, ("text", "label"))
     with pytest.raises(
-        UsageError, match=rf"no label yet.*\n  row {picked[0] + 2}: .*n{picked[0]} [^\n]*$"
+        UsageError, match=rf"no label yet.*\n  row {selected[0] + 2}: .*n{selected[0]} [^\n]*$"
     ):
         plain.run(lm, [task], folder=".")
 
-    rows[picked[0]][1] = ["calm", "rough"][picked[0] % 2]
+    rows[selected[0]][1] = ["calm", "rough"][selected[0] % 2]
     save(rows, ("text", "label"))
     output = plain.run(lm, [task], folder=".")
     assert output["configs"][task]["icl_select"]["score_file_sha256"] == stored.sha256
@@ -136,11 +142,11 @@ def test_unlabelled_rows_are_scored_once_and_evaluated_when_the_picks_and_a_test
     with pytest.raises(UsageError, match="random picked rows that have no label"):
         plain.run(lm, ["tickets+random"], folder=".", num_fewshot=3)
     shown = re.findall(r"n(\d+) .*\n.*\nLabel: (\w+)", requests_of(output, task)[0][0][0])
-    assert sorted(shown) == sorted((str(at), ["calm", "rough"][at % 2]) for at in picked)
+    assert sorted(shown) == sorted((str(index), ["calm", "rough"][index % 2]) for index in selected)
 
 
 def test_rows_that_are_labelled_beforehand_are_the_test_set_of_unlabelled_data():
-    save([*tickets(10), *([f"new {at}", ""] for at in range(12))])
+    save([*tickets(10), *([f"new {index}", ""] for index in range(12))])
     made = init(InitSpec("tickets.csv", "text", "category", choices=LABELS))
     assert (made.train, made.test) == (11, 10)
 
@@ -157,7 +163,7 @@ def test_a_blank_label_among_many_does_not_make_the_data_unlabelled():
         ([], {}, "0 labelled rows"),
         (tickets(9, ["a"]), {}, "1 labels"),
         (tickets(2), {}, "too few different rows"),
-        ([[at, at] for at in range(300)], {}, "more than 200 different labels by row 202"),
+        ([[index, index] for index in range(300)], {}, "more than 200 different labels by row 202"),
         ([[f"q{n}", f"city {n % 45}"] for n in range(100)], {}, "45 .* 100 rows.*free text"),
         ([[f"q{n}", n % 60 * 7] for n in range(300)], {}, "60 .* 300 rows.*free text"),
         (tickets(20), {"encoding": "base64"}, "Correct --encoding"),
@@ -194,8 +200,8 @@ def test_a_label_changed_in_the_file_makes_the_scores_stale():
         ScoreSpec("tickets+one_shot", include_path=".", pool=6, dev=2),
     )
     (stored,) = score(lm, spec)
-    at = int(stored.scores.examples[0].place.removeprefix("row ")) - 2
-    rows[at][1] = "yes" if rows[at][1] != "yes" else "0"
+    index = int(stored.scores.examples[0].place.removeprefix("row ")) - 2
+    rows[index][1] = "yes" if rows[index][1] != "yes" else "0"
     save(rows)
     with pytest.raises(ScoresError, match="other data"):
         export(ExportSpec(spec, "text"))

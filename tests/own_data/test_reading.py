@@ -153,7 +153,7 @@ def test_a_workbook_that_understates_its_size_is_read_whole(tmp_path):
         ("utf-8", "a → b"),
     ],
 )
-def test_one_row_that_is_not_ascii_is_decoded_rightly_however_late(tmp_path, encoding, text):
+def test_one_row_that_is_not_ascii_is_decoded_correctly_however_late(tmp_path, encoding, text):
     rows = [*[["an ordinary line of English", "a"]] * 8_000, [text, "b"]]
     assert read(tmp_path / "a.csv", as_csv(rows).encode(encoding))[-1] == [text, "b"]
 

@@ -34,7 +34,7 @@ class KnowingLM(ScriptedLM):
     def answer(self, context, choice, doc):
         intended = f" {self.choices[doc['label']]}\n\n".ljust(len(choice))
         pairs = zip(choice, intended, strict=False)
-        return sum(math.log(0.99 if given == meant else 0.001) for given, meant in pairs)
+        return sum(math.log(0.99 if actual == meant else 0.001) for actual, meant in pairs)
 
 
 def notes(count, labels=("calm", "rough")):
@@ -166,7 +166,7 @@ def test_a_short_prefix_holds_small_classes_in_proportion():
     assert 12 <= sum(label.startswith("class") for label in labels) <= 28
 
 
-def test_doubtful_rows_are_named_with_their_places(caplog):
+def test_doubtful_rows_are_named_with_their_locations(caplog):
     odd = [["x", "#N/A"], ["y", "ruogh"], ["z", ""], ["", "calm"], ["#REF!", "calm"], ["Sum", 45]]
     save([*notes(40), *odd])
     assert list(make().labels) == ["45", "calm", "rough", "ruogh"]

@@ -53,9 +53,9 @@ def test_influence_is_equation_1_on_the_first_metric(plain, tmp_path, changes, v
 
     plain.save(**changes)
     scores = plain.score(NearZero(), "mine+influence", subsets=30).scores
-    found = {example.id: example.score for example in scores.examples}
-    assert found == pytest.approx(influences(tmp_path, value_of))
-    assert len(set(found.values())) > 3
+    score_by_id = {example.id: example.score for example in scores.examples}
+    assert score_by_id == pytest.approx(influences(tmp_path, value_of))
+    assert len(set(score_by_id.values())) > 3
 
 
 def test_another_metric_or_filter_costs_nothing_and_is_recorded(plain):

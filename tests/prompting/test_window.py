@@ -17,14 +17,14 @@ def lengthen(toy, row, words):
 
 
 def test_the_default_becomes_the_largest_k_that_fits_and_both_commands_say_so(toy, caplog):
-    said = "the default of 4 examples does not fit the model's context window. Using 3,"
+    warning = "the default of 4 examples does not fit the model's context window. Using 3,"
     assert toy.score(fitting(3)).scores.num_fewshot == 3
-    assert said in caplog.text
+    assert warning in caplog.text
     for task in ("toy_influence", "toy_random"):
         caplog.clear()
         evaluation = toy.evaluate(fitting(3), task)
         assert (evaluation.n_shot, evaluation.record["shortened_prompts"]) == (3, 0)
-        assert said in caplog.text
+        assert warning in caplog.text
 
 
 @pytest.mark.parametrize("k", [4, 10**9])
@@ -36,7 +36,7 @@ def test_an_explicit_k_that_cannot_fit_names_the_largest_that_can(toy, k):
         toy.evaluate(fitting(3), num_fewshot=k)
 
 
-def test_a_window_too_small_for_one_example_is_an_error(toy):
+def test_a_context_window_too_small_for_one_example_is_an_error(toy):
     with pytest.raises(WindowError, match="not even one"):
         toy.score(fitting(0))
 
@@ -47,8 +47,8 @@ def test_a_long_test_query_loses_whole_examples_and_is_counted(toy):
     assert evaluation.record["prompts_by_shots"] == {"4": 19, "2": 1}
     assert (evaluation.n_shot, evaluation.record["shortened_prompts"]) == (4, 1)
     (short,) = [context for context in evaluation.contexts if "test0 " in context]
-    whole = next(context for context in evaluation.contexts if context != short)
-    assert short.split("###")[:-1] == whole.split("###")[:2]
+    full = next(context for context in evaluation.contexts if context != short)
+    assert short.split("###")[:-1] == full.split("###")[:2]
 
 
 def test_n_shot_is_what_most_prompts_really_held(toy):

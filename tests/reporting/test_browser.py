@@ -75,9 +75,9 @@ def test_text_stays_text_and_nothing_sticks_out_wide_or_narrow(browser, toy, tmp
         show(browser, width)
         assert browser.execute_script(
             "const root = document.documentElement;"
-            "document.querySelectorAll('details').forEach((one) => (one.open = true));"
+            "document.querySelectorAll('details').forEach((element) => (element.open = true));"
             "return [root.scrollWidth - root.clientWidth, document.scripts.length,"
-            " [...document.images].filter((one) => one.naturalWidth && one.alt).length]"
+            " [...document.images].filter((element) => element.naturalWidth && element.alt).length]"
         ) == [0, 2, len(page.figures)]
     assert browser.title == f"Few-shot examples: {lm.pretrained} on toy"
     assert all(row[5].startswith(HOSTILE) and row[4] in LABELS for row in cells(browser))
@@ -111,14 +111,14 @@ def test_ten_thousand_examples_sort_filter_and_page_with_few_rows_in_the_documen
     examples = [
         example.model_copy(
             update={
-                "id": str(at),
-                "text": f"Row {at}.",
-                "answer": ("calm", "rough")[at % 2],
-                "score": None if at == 9999 else 0.5 - at / 10_000,
-                "count": at % 77,
+                "id": str(index),
+                "text": f"Row {index}.",
+                "answer": ("calm", "rough")[index % 2],
+                "score": None if index == 9999 else 0.5 - index / 10_000,
+                "count": index % 77,
             }
         )
-        for at in range(10_000)
+        for index in range(10_000)
     ]
     made = scores.made.model_copy(update={"pool": 10_000, "scored": 9999})
     write_scores(stored.path, scores.model_copy(update={"examples": examples, "made": made}))

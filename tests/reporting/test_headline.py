@@ -11,8 +11,8 @@ from tests.support.page import Page
 from tests.support.results import result_of
 
 
-def result(selector, right_by_seed):
-    return result_of(selector, [np.arange(200) < right for right in right_by_seed])
+def result(selector, correct_by_seed):
+    return result_of(selector, [np.arange(200) < correct for correct in correct_by_seed])
 
 
 def page_of(*results):
@@ -34,7 +34,7 @@ def page_of(*results):
 )
 def test_only_a_significant_gain_is_called_best(rivals, headline):
     random = result("random", [100, 101, 99][: len(rivals["a"])])
-    text = page_of(random, *(result(name, right) for name, right in rivals.items()))
+    text = page_of(random, *(result(name, correct) for name, correct in rivals.items()))
     assert headline in text
     assert ("Best:" in text) == headline.startswith("Best:")
 

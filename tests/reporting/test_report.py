@@ -41,10 +41,10 @@ def test_it_opens_with_the_best_selector_its_gain_and_the_prompt_that_was_evalua
     done = toy.compare(lm, "toy_influence,toy_influence_neg", sizes, report=True)
     shown, best = Page(done.report), done.leaderboard.rows[0]
     low, high = (f"{100 * end:+.0f}" for end in best.difference_interval)
-    opening = " ".join(shown.text.split())[:260]
-    assert f"influence, {100 * best.difference:+.1f} points vs random" in opening
-    assert ("Best: influence" in opening) == best.significant
-    assert f"(95% CI {low} to {high})" in opening
+    headline = " ".join(shown.text.split())[:260]
+    assert f"influence, {100 * best.difference:+.1f} points vs random" in headline
+    assert ("Best: influence" in headline) == best.significant
+    assert f"(95% CI {low} to {high})" in headline
     context = toy.evaluate(lm, fewshot_random_seed=42).contexts[0]
     assert context == shown.prompts[0] + context[context.rindex("Note: ") :]
     assert {"influence", "influence_neg", "random", "Test accuracy (%)"} <= {*shown.figures[0]}
@@ -94,15 +94,17 @@ def test_after_scoring_alone_it_opens_with_the_searchs_own_gain_and_prompt(toy):
 
 
 @pytest.mark.parametrize(("worth", "unit"), [(1, "points"), (100, "in accuracy_percent")])
-def test_a_gain_is_in_points_only_if_rows_are_right_or_wrong_whatever_the_name(plain, worth, unit):
+def test_a_gain_is_in_points_only_if_rows_are_correct_or_wrong_whatever_the_name(
+    plain, worth, unit
+):
     metric = {"metric": "accuracy_percent", "aggregation": "mean", "higher_is_better": True}
     functions = (
         "def judge(doc, answers):\n"
         "    is_right = ['calm', 'rough'][doc['label']] in answers[0]\n"
         f"    return {{'accuracy_percent': {worth} * is_right}}\n"
     )
-    own = {"metric_list": [metric], "filter_list": None, "process_results": "!utils.judge"}
-    plain.save(functions, **{**GENERATING, **own})
+    overrides = {"metric_list": [metric], "filter_list": None, "process_results": "!utils.judge"}
+    plain.save(functions, **{**GENERATING, **overrides})
     gain = plain.score(WritingLM(), "mine+search").scores.diagnostics["gain"]
     stated = re.search(rf"random examples: (\S+) {unit}", page().text)
     assert float(stated[1]) == pytest.approx(gain * 100 / worth, abs=0.06)
@@ -153,7 +155,7 @@ def test_the_marks_carry_the_verdict_on_their_own_scores_and_the_answer_stays(to
 
 
 def test_a_command_names_the_pool_that_was_drawn_though_rows_were_too_long(plain):
-    plain.rows["train"] += [{"text": f"long{at} " * 5000, "label": 0} for at in range(5)]
+    plain.rows["train"] += [{"text": f"long{index} " * 5000, "label": 0} for index in range(5)]
     plain.save()
     made = plain.score(ScriptedLM(), "mine+influence", pool=50, num_fewshot=1).scores.made
     assert made.pool < 50
@@ -166,10 +168,13 @@ def test_scores_that_differ_by_rounding_alone_are_drawn():
 
 
 def test_a_plot_of_every_pattern_of_six_labels_shows_a_sample_and_says_so():
-    marks = [ChartPoint("maxig", f"pattern {at}", at, [at - 1, at + 1]) for at in range(6**4)]
+    marks = [
+        ChartPoint("maxig", f"pattern {index}", index, [index - 1, index + 1])
+        for index in range(6**4)
+    ]
     svg = render(interval_chart("patterns", marks, "Accuracy", "Pattern"), "svg").decode()
     assert "Pattern (62 of 1,296)" in svg
-    assert re.findall(r">pattern (\d+)<", svg) == [str(at) for at in range(0, 6**4, 21)]
+    assert re.findall(r">pattern (\d+)<", svg) == [str(index) for index in range(0, 6**4, 21)]
 
 
 def test_compare_leaves_a_page_that_is_not_ours_and_a_trial_leaves_a_full_study(toy, caplog):

@@ -29,32 +29,32 @@ def logged(tmp_path):
         return log.header, list(log.first(len(log)))
 
 
-def test_it_finds_planted_examples_and_an_order_without_bias_for_a_fifth_of_the_cost(toy):
+def test_it_finds_planted_examples_and_an_order_without_bias_for_20_percent_of_the_cost(toy):
     toy.rows = {"train": toy_rows("train", 90), "test": toy_rows("test", 100)}
     toy.config["icl"]["test"] = 100
     toy.save()
     sharp = [row["text"] for row in toy.load().splits.draw(32, 0, 42, True).pool[:6]]
     lm, flags = BiasedLM(sharp), {"pool": 32, "dev": 48, "subsets": None}
-    found = search(toy, lm, **flags)
+    scores = search(toy, lm, **flags)
 
     assert toy.evaluate(lm, "toy_search").accuracy >= 0.97
-    assert found.diagnostics["held_aside_random"] < 0.8
-    assert found.diagnostics["gain_low"] > 0
-    assert found.made.tokens <= toy.score(lm, **flags).scores.made.tokens / 5
+    assert scores.diagnostics["held_aside_random"] < 0.8
+    assert scores.diagnostics["gain_low"] > 0
+    assert scores.made.tokens <= toy.score(lm, **flags).scores.made.tokens / 5
 
 
 def test_the_prompt_was_measured_and_every_seed_evaluates_it_in_that_order(toy):
     lm = BiasedLM()
-    found = search(toy, lm)
+    scores = search(toy, lm)
     for seed in (1, 2):
         evaluation = toy.evaluate(BiasedLM(), "toy_search", fewshot_random_seed=seed)
-        assert evaluation.record["example_ids"] == found.ordered_set
+        assert evaluation.record["example_ids"] == scores.ordered_set
     prefix = evaluation.contexts[0].rpartition("Note:")[0]
     measured_on = {context for context in lm.contexts if context.startswith(prefix)}
-    assert len(measured_on) == found.diagnostics["guide_rows"] + 8 >= 20
+    assert len(measured_on) == scores.diagnostics["guide_rows"] + 8 >= 20
 
     shuffled = toy.evaluate(BiasedLM(), "toy_search", {"icl_order": "shuffle"}).record
-    assert shuffled["example_ids"] != found.ordered_set
+    assert shuffled["example_ids"] != scores.ordered_set
 
 
 def test_no_prompt_is_tried_on_one_of_its_own_examples_or_on_a_test_row(toy):
@@ -72,7 +72,7 @@ def test_another_k_is_refused_with_the_command(toy):
         toy.evaluate(BiasedLM(), "toy_search", num_fewshot=3)
 
 
-def test_the_held_aside_rows_change_the_gain_and_nothing_else(toy, tmp_path):
+def test_the_held_out_rows_change_the_gain_and_nothing_else(toy, tmp_path):
     first = search(toy)
     header, measurements = logged(tmp_path)
     held = {header.queries[query].text for query in measurements[-1].queries}
@@ -129,10 +129,10 @@ def test_the_default_never_replaces_a_longer_search(toy):
 @pytest.mark.parametrize("budget", [4_000, 9_000, 30_000])
 def test_a_token_budget_is_used_and_never_passed(toy, budget):
     lm = BiasedLM()
-    found = search(toy, lm, subsets=1000, budget=budget)
+    scores = search(toy, lm, subsets=1000, budget=budget)
     sent = sum(len("".join(request).split()) - 1 for call in lm.calls for request in call)
-    assert 0.6 * budget < sent == found.made.tokens <= budget
-    assert "gain" in found.diagnostics
+    assert 0.6 * budget < sent == scores.made.tokens <= budget
+    assert "gain" in scores.diagnostics
 
 
 def test_a_budget_too_small_for_two_prompts_is_refused(toy):
@@ -141,8 +141,8 @@ def test_a_budget_too_small_for_two_prompts_is_refused(toy):
 
 
 def test_a_time_budget_that_is_over_still_leaves_a_prompt(toy):
-    found = search(toy, subsets=None, budget="0.001s")
-    assert (found.diagnostics["prompts_tried"], len(found.ordered_set)) == (2, 4)
+    scores = search(toy, subsets=None, budget="0.001s")
+    assert (scores.diagnostics["prompts_tried"], len(scores.ordered_set)) == (2, 4)
 
 
 def test_it_stops_early_and_claims_nothing_when_examples_make_no_difference(toy, caplog):
@@ -150,18 +150,18 @@ def test_it_stops_early_and_claims_nothing_when_examples_make_no_difference(toy,
         def answer(self, context, choice, doc):
             return super().answer("", choice, doc)
 
-    found = search(toy, Deaf(), subsets=100_000)
-    assert found.made.complete
-    assert found.diagnostics["prompts_tried"] < 200
-    assert found.diagnostics["gain_low"] < found.diagnostics["gain"] == 0
+    scores = search(toy, Deaf(), subsets=100_000)
+    assert scores.made.complete
+    assert scores.diagnostics["prompts_tried"] < 200
+    assert scores.diagnostics["gain_low"] < scores.diagnostics["gain"] == 0
     assert "stopped early" in caplog.text
 
 
 @pytest.mark.parametrize(("pool", "k", "dev"), [(1, 1, 1), (2, 2, 2), (3, 1, 5), (4, 3, 4)])
 def test_it_ends_when_every_prompt_has_been_tried(toy, pool, k, dev):
-    found = search(toy, pool=pool, dev=dev, num_fewshot=k, subsets=1000)
-    assert found.diagnostics["prompts_tried"] <= math.perm(pool, k)
-    assert len(found.ordered_set) == k
+    scores = search(toy, pool=pool, dev=dev, num_fewshot=k, subsets=1000)
+    assert scores.diagnostics["prompts_tried"] <= math.perm(pool, k)
+    assert len(scores.ordered_set) == k
 
 
 def test_a_warm_start_copies_logged_subsets_and_adds_nothing_to_them(toy):
@@ -169,16 +169,16 @@ def test_a_warm_start_copies_logged_subsets_and_adds_nothing_to_them(toy):
         search(toy, subsets=10, warm_start=30)
     papers = toy.spec(selectors="influence,datamodel,best_set", subsets=30, **SIZES)
     before = score(BiasedLM(), papers)
-    found = search(toy, subsets=10, warm_start=30)
-    assert found.made.runs != search(toy, subsets=10).made.runs
-    assert found.diagnostics["prompts_from_log"] == 30
-    assert found.made.tokens > before[0].scores.made.tokens
+    scores = search(toy, subsets=10, warm_start=30)
+    assert scores.made.runs != search(toy, subsets=10).made.runs
+    assert scores.diagnostics["prompts_from_log"] == 30
+    assert scores.made.tokens > before[0].scores.made.tokens
 
     lm = BiasedLM()
     assert [stored.sha256 for stored in score(lm, papers)] == [stored.sha256 for stored in before]
     assert lm.calls == []
     toy.score(lm, subsets=40, **SIZES)
-    assert outcome(search(toy, subsets=10, warm_start=30)) == outcome(found)
+    assert outcome(search(toy, subsets=10, warm_start=30)) == outcome(scores)
 
 
 def test_neither_another_selector_nor_a_budget_that_is_never_reached_changes_it(toy):
@@ -194,7 +194,7 @@ def test_a_token_budget_gives_the_same_prompt_after_a_longer_search(toy):
     search(toy, subsets=45)
     lm = BiasedLM()
     assert outcome(search(toy, lm, budget=5_000)) == outcome(search(toy, budget=5_000, dir="new"))
-    assert len(lm.calls) <= 1  # Its best prompt may not have met the held-aside rows yet.
+    assert len(lm.calls) <= 1  # Its best prompt may not have met the held-out rows yet.
 
 
 @pytest.mark.parametrize("number", [0, 7, 17, 18, -1])
@@ -233,11 +233,11 @@ def test_a_round_pays_once_for_the_examples_that_its_prompts_share(toy, tmp_path
     lm.model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: sent.append(inputs[0].numel())
     )
-    found = search(toy, lm, subsets=30)
+    scores = search(toy, lm, subsets=30)
     _, measurements = logged(tmp_path)
     assert any(measurement.tokens == 0 for measurement in measurements)
     # The engine's start-up check sends a few more.
-    assert found.made.tokens <= sum(sent) < 1.05 * found.made.tokens
+    assert scores.made.tokens <= sum(sent) < 1.05 * scores.made.tokens
 
 
 def test_compare_evaluates_its_one_prompt_once(toy):

@@ -182,7 +182,7 @@ def test_k_above_the_scored_examples_is_refused(toy):
         toy.evaluate(ScriptedLM(), "toy_random", num_fewshot=13)
 
 
-def test_a_damaged_file_is_not_passed_over_for_an_older_one(toy):
+def test_a_damaged_file_is_not_skipped_for_an_older_one(toy):
     toy.score(ScriptedLM(), num_fewshot=2)
     other = toy.score(ScriptedLM(pretrained="other"))
     newest = toy.score(ScriptedLM())

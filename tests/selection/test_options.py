@@ -48,10 +48,8 @@ def test_a_shortened_prompt_is_calibrated_under_the_examples_that_it_kept(toy):
 def test_calibration_uses_each_questions_own_choices(hub):
     class LongestLM(ScriptedLM):
         def answer(self, context, choice, doc):
-            right = doc["choices"]["text"][doc["choices"]["label"].index(doc["answerKey"])]
-            return (
-                -50.0 + 2 * len(choice) + (context.endswith("?\nAnswer:") and choice[1:] == right)
-            )
+            gold = doc["choices"]["text"][doc["choices"]["label"].index(doc["answerKey"])]
+            return -50.0 + 2 * len(choice) + (context.endswith("?\nAnswer:") and choice[1:] == gold)
 
     manager = task_manager(metadata={"icl_calibrate": True})
     output = lm_eval.simple_evaluate(
@@ -77,7 +75,7 @@ def test_probing_avoids_the_orders_that_tip_the_model_and_never_sees_a_test_row(
     assert not [context for call in lm.calls[:24] for context, _ in call if "Note: test" in context]
 
 
-def test_by_default_the_seed_orders_the_picks_and_does_not_change_them(toy):
+def test_by_default_the_seed_orders_the_examples_and_does_not_change_them(toy):
     toy.score(ScriptedLM())
     orders = {
         tuple(toy.evaluate(ScriptedLM(), fewshot_random_seed=seed, limit=1).record["example_ids"])

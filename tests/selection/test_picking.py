@@ -27,23 +27,23 @@ def test_an_ordered_set_comes_before_any_score():
     assert "".join(example.id for example in ranked(EXAMPLES, True, ordered_set="cd")) == "cdeba"
 
 
-def test_random_picks_depend_on_the_seed_and_not_on_the_order_of_the_pool():
+def test_a_random_selection_depends_on_the_seed_and_not_on_the_order_of_the_pool():
     pool = [Example(str(index), ("x", "y"), index % 2) for index in range(20)]
     assert random_ranking(pool, 4, seed=1) == random_ranking(pool[::-1], 4, seed=1)
     assert set(random_ranking(pool, 4, seed=1)[:4]) != set(random_ranking(pool, 4, seed=2)[:4])
 
 
 RANKING = [
-    Example(str(place), tuple("xyz"), "xyz".index(label)) for place, label in enumerate("xxxyxyzx")
+    Example(str(index), tuple("xyz"), "xyz".index(label)) for index, label in enumerate("xxxyxyzx")
 ]
 
 
-@pytest.mark.parametrize(("k", "places"), [(2, "03"), (3, "036"), (5, "01356"), (7, "0123456")])
-def test_balance_takes_the_best_of_each_label_in_turn(k, places):
-    assert "".join(example.text for example in take_balanced(RANKING, k)) == places
+@pytest.mark.parametrize(("k", "positions"), [(2, "03"), (3, "036"), (5, "01356"), (7, "0123456")])
+def test_balance_takes_the_best_of_each_label_in_turn(k, positions):
+    assert "".join(example.text for example in take_balanced(RANKING, k)) == positions
 
 
-def test_each_place_of_a_pattern_takes_the_best_example_left():
+def test_each_position_of_a_pattern_takes_the_best_example_left():
     assert "".join(example.text for example in take_pattern(RANKING, "YxyX")) == "3051"
     with pytest.raises(UsageError, match="more examples of z"):
         take_pattern(RANKING, "zz")

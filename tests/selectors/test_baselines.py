@@ -40,15 +40,15 @@ def test_the_datamodels_check_is_not_fooled_by_a_fit_to_noise():
 
 
 def test_the_datamodel_gives_equal_weights_to_examples_with_equal_evidence():
-    runs = [([index], [at < index % 5 for at in range(7)]) for index in range(40)]
+    runs = [([index], [row < index % 5 for row in range(7)]) for index in range(40)]
     estimates = SELECTORS["datamodel"].score(evidence_of(40, runs)).estimates
     assert len({estimate.score for estimate in estimates}) == 5
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("right", [[1, 0], [1, 0, 0]])
-def test_the_datamodel_of_a_model_that_ignores_its_examples_is_flat(right):
-    runs = [(shots, right) for shots, _ in linear_runs(np.zeros(20))]
+@pytest.mark.parametrize("correct", [[1, 0], [1, 0, 0]])
+def test_the_datamodel_of_a_model_that_ignores_its_examples_is_flat(correct):
+    runs = [(shots, correct) for shots, _ in linear_runs(np.zeros(20))]
     scoring = SELECTORS["datamodel"].score(evidence_of(20, runs))
     assert {estimate.score for estimate in scoring.estimates} == {0}
     assert scoring.diagnostics["held_out_correlation"] is None

@@ -10,22 +10,22 @@ from tests.support.models import ScriptedLM
 
 
 @pytest.mark.parametrize("name", SELECTORS)
-def test_the_file_lists_the_pool_in_the_order_that_evaluation_picks_it(toy, name):
+def test_the_file_lists_the_pool_in_the_order_that_evaluation_selects_it(toy, name):
     scores = toy.score(ScriptedLM(), f"toy_{name}").scores
     evaluation = toy.evaluate(ScriptedLM(), f"toy_{name}")
-    picked, listed = evaluation.record["example_ids"], [example.id for example in scores.examples]
+    selected, listed = evaluation.record["example_ids"], [example.id for example in scores.examples]
 
     assert (scores.selector, evaluation.record["selector"]) == (name, name)
     assert len(listed) == 12
-    assert len(set(picked)) == 4
-    assert set(picked) <= set(listed[:4] if SELECTORS[name].score else listed)
+    assert len(set(selected)) == 4
+    assert set(selected) <= set(listed[:4] if SELECTORS[name].score else listed)
     by_id = {example.id: example for example in scores.examples}
-    prefix = "".join(f"{by_id[id].text} {by_id[id].answer}\n###\n" for id in picked)
+    prefix = "".join(f"{by_id[id].text} {by_id[id].answer}\n###\n" for id in selected)
     assert all(context.startswith(prefix) for context in evaluation.contexts)
 
 
 @pytest.mark.parametrize("name", [name for name in SELECTORS if name.endswith("_neg")])
-def test_a_negative_picks_from_the_other_end(toy, name):
+def test_a_negative_selects_from_the_other_end(toy, name):
     best, worst = (
         toy.score(ScriptedLM(), f"toy_{selector}").scores for selector in (name[:-4], name)
     )
@@ -42,7 +42,7 @@ def test_a_negative_picks_from_the_other_end(toy, name):
         {"icl_labels": "rough/calm"},
     ],
 )
-def test_the_add_ons_work_on_top_of_it(toy, name, options):
+def test_the_options_work_on_top_of_it(toy, name, options):
     toy.score(ScriptedLM(), f"toy_{name}", num_fewshot=2)
     record = toy.evaluate(ScriptedLM(), f"toy_{name}", options, limit=2).record
     assert sorted(record["example_answers"]) == ["calm", "rough"]

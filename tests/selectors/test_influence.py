@@ -17,8 +17,8 @@ def noise(random, pool_size, count):
 def test_score_error_and_count_are_those_of_a_two_sample_comparison():
     runs = noise(np.random.default_rng(0), 10, 40)
     for index, estimate in enumerate(estimates(10, runs)):
-        inside = [right.mean() for shots, right in runs if index in shots]
-        outside = [right.mean() for shots, right in runs if index not in shots]
+        inside = [correct.mean() for shots, correct in runs if index in shots]
+        outside = [correct.mean() for shots, correct in runs if index not in shots]
         assert estimate.score == pytest.approx(np.mean(inside) - np.mean(outside))
         assert estimate.score / estimate.stderr == pytest.approx(
             stats.ttest_ind(inside, outside).statistic
@@ -27,9 +27,11 @@ def test_score_error_and_count_are_those_of_a_two_sample_comparison():
 
 
 def test_on_pure_noise_about_one_score_in_twenty_is_two_errors_from_zero():
-    found = estimates(300, noise(np.random.default_rng(1), 300, 1500))
+    null_estimates = estimates(300, noise(np.random.default_rng(1), 300, 1500))
     assert (
-        0.02 < np.mean([abs(estimate.score) > 1.96 * estimate.stderr for estimate in found]) < 0.08
+        0.02
+        < np.mean([abs(estimate.score) > 1.96 * estimate.stderr for estimate in null_estimates])
+        < 0.08
     )
 
 

@@ -26,7 +26,7 @@ def scores(function, zero_shot, content_free):
 
 
 @pytest.mark.parametrize("offset", [0, -5000])
-def test_calibration_swaps_the_picks_however_small_the_probabilities(offset):
+def test_calibration_swaps_the_selection_however_small_the_probabilities(offset):
     zero_shot = recorded((np.log([[0.09, 0.01], [0.2, 0.2]]) + offset).tolist())
     content_free = recorded((np.log([[0.45, 0.05]] * 3) + offset).tolist())
     skewed, even = entropy([0.9, 0.1]), entropy([0.5, 0.5])

@@ -19,7 +19,7 @@ def by_level(data, series="influence"):
     return {point.level: point for point in data.points if point.series == series}
 
 
-def standing(data):
+def significant(data):
     return {finding.name for finding in data.findings if finding.p_value < 0.05}
 
 
@@ -39,16 +39,16 @@ def stored_files(toy):
 
 def test_quintiles_rise_with_planted_effects_and_stay_level_without(toy):
     with_test_rows(toy, 100)
-    effects = {text: 0.01 * (place - 15) for place, text in enumerate(pool_texts(toy, 30))}
-    found = {}
+    effects = {text: 0.01 * (index - 15) for index, text in enumerate(pool_texts(toy, 30))}
+    by_model = {}
     for lm in (ScriptedLM(effects, "planted"), ScriptedLM(pretrained="noise")):
         toy.score(lm, pool=30, dev=20, subsets=150, num_fewshot=3)
-        found[lm.pretrained] = toy.study(lm, "quintiles", seeds=5)
-    means = [point.mean for point in by_level(found["planted"]).values()][:5]
+        by_model[lm.pretrained] = toy.study(lm, "quintiles", seeds=5)
+    means = [point.mean for point in by_level(by_model["planted"]).values()][:5]
     assert means == sorted(means)
-    assert found["planted"].findings[0].difference == pytest.approx(means[4] - means[0])
-    assert standing(found["planted"]) == {"influence: top vs bottom"}
-    assert standing(found["noise"]) == set()
+    assert by_model["planted"].findings[0].difference == pytest.approx(means[4] - means[0])
+    assert significant(by_model["planted"]) == {"influence: top vs bottom"}
+    assert significant(by_model["noise"]) == set()
 
 
 def test_position_finds_a_planted_pull_to_the_last_label_and_calls_noise_noise(toy):
@@ -56,9 +56,11 @@ def test_position_finds_a_planted_pull_to_the_last_label_and_calls_noise_noise(t
     biased = toy.study(BiasedLM(), "position", scoring=sizes)
     pulls = [point.mean for point in by_level(biased, "pull to its label").values()]
     assert pulls == sorted(pulls)
-    assert "pull to its label: last vs first" in standing(biased)
+    assert "pull to its label: last vs first" in significant(biased)
     assert [len(example.influences) for example in biased.examples] == [4] * 16
-    assert standing(toy.study(ScriptedLM(pretrained="noise"), "position", scoring=sizes)) == set()
+    assert (
+        significant(toy.study(ScriptedLM(pretrained="noise"), "position", scoring=sizes)) == set()
+    )
 
 
 def test_position_gives_an_example_that_helps_only_when_last_its_influence_there(toy):
@@ -108,7 +110,7 @@ def test_a_figure_is_the_one_that_lm_eval_gives(toy, name, level, options, k):
             assert stock.record["example_ids"] == point.example_ids[seed]
 
 
-def test_a_generating_task_is_judged_by_its_own_metric(plain):
+def test_a_generating_task_is_evaluated_by_its_own_metric(plain):
     plain.save(**GENERATING)
     plain.score(WritingLM(), "mine+influence")
     data = plain.study(WritingLM(), "shots", "mine+influence", seeds=[7])
@@ -128,7 +130,7 @@ def test_calibration_undoes_a_planted_bias(toy):
             return -9.0 + is_right + 2 * (choice == " calm")
 
     data = toy.study(Calm(), "addons", "toy_random", num_fewshot=[2])
-    assert "random: calibration vs neither" in standing(data)
+    assert "random: calibration vs neither" in significant(data)
     means = {level: point.mean for level, point in by_level(data, "random").items()}
     assert means == {"neither": 0.5, "calibration": 1, "order probing": 0.5, "both": 1}
 
@@ -139,7 +141,7 @@ def test_top_tries_each_of_the_best_examples_alone(toy):
     scores = toy.score(lm, subsets=60).scores
     points = by_level(toy.study(lm, "top", count=3))
     assert [point.example_ids[42] for point in points.values()] == [
-        [x.id] for x in scores.examples[:3]
+        [example.id] for example in scores.examples[:3]
     ]
     assert best in points["1"].text
     assert points["1"].mean > 0.85 > 0.7 > points["2"].mean
@@ -159,7 +161,7 @@ def test_budget_reads_the_start_of_the_log_and_a_search_starts_from_nothing(toy)
     assert searched["1"].example_ids[42] == alone.ordered_set
 
 
-def test_transfer_evaluates_each_models_picks_on_this_one(toy):
+def test_transfer_evaluates_each_models_selection_on_this_one(toy):
     with_test_rows(toy, 100)
     texts = pool_texts(toy, 12)
     here = ScriptedLM({text: 0.12 if text in texts[:4] else -0.06 for text in texts}, "here")
@@ -185,14 +187,14 @@ def test_patterns_are_all_tried_or_a_stated_sample_that_the_pool_can_fill(toy):
 
 def test_patterns_find_that_a_model_which_copies_labels_needs_both_and_call_noise_noise(toy):
     with_test_rows(toy, 100)
-    found = {}
+    by_model = {}
     for lm in (BiasedLM(sharp=pool_texts(toy, 12)), ScriptedLM(pretrained="noise")):
         toy.score(lm, subsets=30)
-        found[lm.pretrained] = toy.study(lm, "patterns", seeds=5)
-    findings = {finding.name: finding for finding in found["scripted"].findings}
+        by_model[lm.pretrained] = toy.study(lm, "patterns", seeds=5)
+    findings = {finding.name: finding for finding in by_model["scripted"].findings}
     assert findings["random: 2 different labels vs 1"].interval[0] > 0
-    assert "random: 2 different labels vs 1" in standing(found["scripted"])
-    assert standing(found["noise"]) == set()
+    assert "random: 2 different labels vs 1" in significant(by_model["scripted"])
+    assert significant(by_model["noise"]) == set()
 
 
 @pytest.mark.parametrize("name", STUDIES)
@@ -201,7 +203,7 @@ def test_every_study_resumes_costs_what_it_said_and_changes_no_score_file(toy, n
     for lm in (ScriptedLM(pretrained="other"), BiasedLM()):
         toy.score(lm, tasks, num_fewshot=2, pool=10, dev=4, subsets=20)
     before, spec = stored_files(toy), toy.experiment(name, tasks, **flags)
-    said = sum(cost.steps - cost.logged for cost in estimate(BiasedLM(), spec).costs)
+    estimated_steps = sum(cost.steps - cost.logged for cost in estimate(BiasedLM(), spec).costs)
     with pytest.raises(KeyboardInterrupt):
         toy.study(BiasedLM(fail_at=3), name, tasks, **flags)
     resumed, again = BiasedLM(), BiasedLM()
@@ -209,7 +211,7 @@ def test_every_study_resumes_costs_what_it_said_and_changes_no_score_file(toy, n
     assert again.calls == []
     assert (first.points, first.findings) == (second.points, second.findings)
     if name != "addons":  # Which order wins is not known before.
-        assert 2 + len(resumed.calls) == said
+        assert 2 + len(resumed.calls) == estimated_steps
         assert not any(cost.tokens for cost in estimate(BiasedLM(), spec).costs)
     assert stored_files(toy) == before
 
@@ -222,8 +224,8 @@ def test_with_nothing_scored_it_scores_in_the_log_and_writes_no_score_file(toy):
     assert stored_files(toy) == {}
     lm = ScriptedLM()
     for k in (2, 4):
-        picked = toy.score(lm, "toy_best_set", num_fewshot=k).scores.ordered_set
-        assert set(by_level(data, "best_set")[str(k)].example_ids[42]) == set(picked)
+        selected = toy.score(lm, "toy_best_set", num_fewshot=k).scores.ordered_set
+        assert set(by_level(data, "best_set")[str(k)].example_ids[42]) == set(selected)
     assert lm.calls == []
 
 
@@ -281,7 +283,9 @@ def test_scores_of_another_prompt_format_are_refused_and_not_made_anew(toy):
 
 
 def test_unlabelled_rows_are_scored_before_any_is_named_for_labelling(plain):
-    rows = (f"{row['text']},{LABELS[0] * (at < 9)}" for at, row in enumerate(toy_rows("own", 60)))
+    rows = (
+        f"{row['text']},{LABELS[0] * (index < 9)}" for index, row in enumerate(toy_rows("own", 60))
+    )
     Path("own.csv").write_text("\n".join(["text,label", *rows]))
     init(InitSpec("own.csv", "text", choices=LABELS, output_path=plain.tasks))
     with pytest.raises(ScoresError, match=r"labelled first[\s\S]*icl-select score"):
@@ -294,10 +298,10 @@ def test_a_ranking_that_knows_nothing_of_real_effects_is_seldom_said_to_stand(to
     for seed in range(8):
         effects = {text: Random(f"{seed} {text}").gauss(0, 0.08) for text in texts}
         lm, sizes = ScriptedLM(effects, f"model {seed}"), {"pool": 30}
-        (found,) = toy.study(
+        (finding,) = toy.study(
             lm, "quintiles", "toy_perplexity", sizes, num_fewshot=[5], seeds=6
         ).findings
-        p_values.append((found.p_value, found.prompt_p_value))
+        p_values.append((finding.p_value, finding.prompt_p_value))
     of_ranking, of_examples = (np.array(p_values) < 0.05).sum(axis=0)
     assert of_ranking <= 1 < of_examples
 

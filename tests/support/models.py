@@ -1,4 +1,4 @@
-"""Tiny real models, and a scripted one whose right answers are known."""
+"""Tiny real models, and a scripted one whose correct answers are known."""
 
 import random
 import re
@@ -24,7 +24,10 @@ VOCABULARY = 330
 @cache
 def _trained():
     core = tokenizers.ByteLevelBPETokenizer()
-    texts = [f"Note: {row['text']}\nKind: {LABELS[row['label']]}" for row in toy_rows("train", 60)]
+    texts = [
+        f"Note: {row_noise['text']}\nKind: {LABELS[row_noise['label']]}"
+        for row_noise in toy_rows("train", 60)
+    ]
     core.train_from_iterator(texts, VOCABULARY, special_tokens=["</s>"], show_progress=False)
     return core.to_str()
 
@@ -48,7 +51,7 @@ def tiny_model(model_type="llama", seed=0, attention=None, **settings):
             "num_key_value_heads": 2,
             "intermediate_size": 64,
             "max_position_embeddings": 512,
-            # Large weights, so that a token attending to the wrong place shows.
+            # Large weights, so that a token attending to the wrong position shows.
             "initializer_range": 0.3,
             "pad_token_id": 0,
             "bos_token_id": 0,
@@ -89,7 +92,7 @@ def save_tiny_encoder(folder):
 
 
 class ScriptedLM(LM):
-    """Right with a probability that each example in the prompt moves by its planted effect."""
+    """Correct with a probability that each example in the prompt moves by its planted effect."""
 
     def __init__(self, effects=None, pretrained="scripted", max_length=4096):
         super().__init__()
@@ -118,9 +121,9 @@ class ScriptedLM(LM):
             return -0.1 * zlib.crc32(choice.encode()).bit_count()
         shots = re.findall(r"Note: (.*)\nKind: \w", context)
         chance = 0.5 + sum(self.effects.get(text, 0) for text in shots)
-        luck = zlib.crc32(context.encode()) / 2**32
-        favoured = (choice.strip() == LABELS[doc["label"]]) == (luck < chance)
-        return -1 - luck if favoured else -3.0
+        noise = zlib.crc32(context.encode()) / 2**32
+        favoured = (choice.strip() == LABELS[doc["label"]]) == (noise < chance)
+        return -1 - noise if favoured else -3.0
 
     @property
     def contexts(self):
@@ -149,11 +152,11 @@ class BiasedLM(ScriptedLM):
     def answer(self, context, choice, doc):
         shots = re.findall(r"Note: (.*)\nKind: +(\w+)", context)
         label_bias = sum(
-            place for place, (_, label) in enumerate(shots, 1) if label == choice.strip()
+            position for position, (_, label) in enumerate(shots, 1) if label == choice.strip()
         )
         signal = 0.3 + sum(text in self.sharp for text, _ in shots)
-        row, own = (
+        row_noise, context_noise = (
             random.Random(f"{text} {choice}").gauss(0, 1) for text in (doc["text"], context)
         )
-        is_right = choice.strip() == LABELS[doc["label"]]
-        return -20 + 0.6 * label_bias + signal * is_right + 0.7 * row + 0.1 * own
+        is_correct = choice.strip() == LABELS[doc["label"]]
+        return -20 + 0.6 * label_bias + signal * is_correct + 0.7 * row_noise + 0.1 * context_noise

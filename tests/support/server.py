@@ -20,7 +20,7 @@ class ModelServer:
     def __init__(self, model):
         self.model, self.port = model, 0
         self.fault = lambda number: None
-        self.requests = self.waiting = self.most_waiting = 0
+        self.requests = self.waiting = self.max_waiting = 0
         self.payloads, self.headers = [], {}
         self.lock, self.model_lock = threading.Lock(), threading.Lock()
         self.start()
@@ -55,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
             owner.requests += 1
             owner.payloads.append(request)
             owner.waiting += 1
-            owner.most_waiting = max(owner.most_waiting, owner.waiting)
+            owner.max_waiting = max(owner.max_waiting, owner.waiting)
             fault = owner.fault(owner.requests)
         try:
             self._answer(owner, request, fault)
