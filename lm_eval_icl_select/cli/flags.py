@@ -127,7 +127,7 @@ def _add_tasks(parser: argparse.ArgumentParser) -> None:
     )
     add("--system_instruction TEXT", "System prompt to put before the examples (default: none)")
     add("--gen_kwargs KEY=VALUE", "Generation settings (default: the task's)", **_KEY_VALUES)
-    add("--set_aside N", "Test rows to use as training rows (default: none)", type=int)
+    add("--set_aside N", "Move N test rows to the pool and dev set (default: none)", type=int)
     add("--confirm_run_unsafe_code", "Allow tasks that run code (default: off)", **_SWITCH)
 
 
@@ -137,7 +137,7 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
     add("--dev N", "Number of rows to measure prompts on (default: the paper's, or 100)", type=int)
     add(
         "--subsets N",
-        "Number of random prompts to measure. A search spends as many tokens as these would. "
+        "Number of random prompts to measure, or for search, a token limit equal to their cost. "
         "Raise it to extend a run (default: 30 * pool / num_fewshot, and 20%% of that for search)",
         type=int,
     )
@@ -147,7 +147,7 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
         f"Seed that draws the pool, dev rows and subsets (default: {DEFAULT_SCORE_SEED})",
         type=int,
     )
-    add("--search_seed N", "Seed of the search alone (default: --score_seed)", type=int)
+    add("--search_seed N", "Seed of the prompts search tries (default: --score_seed)", type=int)
     add("--warm_start N", "Start the search from N influence subsets (default: none)", type=int)
     add("--metric NAME", "A metric of the task, or `probability` (default: the task's first)")
     add("--encoder NAME", f"Embedding model for similarity (default: {specs.DEFAULT_ENCODER})")
@@ -155,7 +155,7 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
 
 
 def _add_forwarded(parser: argparse.ArgumentParser) -> None:
-    note = "These flags change no score. They are copied into the lm_eval command printed last."
+    note = "These flags change no score. They go into the lm_eval command that score prints."
     add = _adder(parser.add_argument_group("evaluation", note))
     add("--limit -L N", _LIMIT_HELP, type=float)
     add("--seed N", "Seed of the example order and of random examples (default: lm_eval's)")

@@ -179,7 +179,7 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
         )
     for name, wanted, drawn in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
         if drawn < wanted and (name == "pool" or selector.uses_dev):
-            message = "%s: the %s set has %d rows, not %d: there are no more."
+            message = "%s: the %s set has %d rows, not %d, because no more are usable."
             logger.warning(message, title, name, drawn, wanted)
     return rows
 
