@@ -7,7 +7,7 @@ nothing that is not loaded already, and never raises. ICL_SELECT_DISABLE=1 turns
 import os
 import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Not imported from `typing`, which would slow every start-up.
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
@@ -17,7 +17,7 @@ WATCHED = ("lm_eval.evaluator", "lm_eval.models", "lm_eval.tasks.manager")
 
 
 class _Finder:
-    """An import hook that gives each module in `WATCHED` a `_Loader`."""
+    """An import hook that wraps the loader of each module in `WATCHED` in a `_Loader`."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name not in WATCHED:

@@ -155,6 +155,7 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
 
 
 def _add_forwarded(parser: argparse.ArgumentParser) -> None:
+    """Add the lm_eval flags that `score` accepts in order to print a complete command."""
     note = "These flags change no score. They go into the lm_eval command that score prints."
     add = _adder(parser.add_argument_group("evaluation", note))
     add("--limit -L N", _LIMIT_HELP, type=float)

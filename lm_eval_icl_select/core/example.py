@@ -1,4 +1,4 @@
-"""`Example`, the rendered form of a row that all packages share."""
+"""`Example`, the rendered form of a row that all subpackages share."""
 
 from __future__ import annotations
 

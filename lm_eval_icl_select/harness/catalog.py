@@ -1,6 +1,9 @@
-"""Our names in lm-eval's task index: `TEMPLATE_selector` is listed, `TASK+selector` is parsed.
+"""The patches that make lm-eval's `TaskManager` accept our task names.
 
-This file uses private names of lm-eval. compatibility.py checks them before it is imported.
+`TEMPLATE_selector` names, such as `trec_search`, are added to its index. `TASK+selector` names,
+such as `piqa+search`, are not indexed: they are parsed when they are matched or loaded.
+
+This file uses private names of lm-eval. compatibility.py checks them before this file is imported.
 """
 
 from __future__ import annotations
@@ -45,7 +48,7 @@ class _PlusFactory(TaskFactory):
         return self._task({key: config[key] for key in config if key not in _GROUPING_KEYS})
 
     def _task(self, config: dict[str, Any]) -> Any:
-        # Imported late, because every lm-eval process imports this file and few need that one.
+        # Imported late: every lm-eval process imports catalog.py, but few need `SelectionTask`.
         from lm_eval_icl_select.harness.task import SelectionTask
 
         return SelectionTask(config, self._selector, self._requested_as)
@@ -86,7 +89,7 @@ def extend_task_manager(manager_class: Any) -> None:
             names = match(self, [pattern]) or _match_plus(self, pattern)
             if not names:
                 _hint(self, pattern)
-            # A glob that worked before this package was installed keeps its meaning.
+            # If a glob matches other tasks, drop ours, so that installing us does not change it.
             ours = {name for name in names if isinstance(self._index.get(name), SelectionEntry)}
             matched.update(set(names) - ours or names)
         return sorted(matched)
@@ -109,7 +112,7 @@ def extend_task_manager(manager_class: Any) -> None:
             config["icl"] = {**config["icl"], "selector": entry.selector}
         return config
 
-    # Patched on the class, so that a manager keeps its factory, even one of the user's own.
+    # Patch the class instead of replacing the manager's factory, which may be the user's own.
     TaskFactory._load_full_config = load_full_config
     manager_class.__init__ = with_our_tasks
     manager_class.match_tasks = match_tasks
@@ -123,7 +126,7 @@ def selection_entries(manager: Any) -> dict[str, SelectionEntry]:
 
 
 def _add_entries(manager: Any) -> None:
-    """Add an entry for each template with each selector, and a tag for each template and paper."""
+    """Index every pair of a template and a selector, and a tag for each template and paper."""
     index = manager._index
     # The user's own templates come first, so that they override ours as they do built-in tasks.
     sources = [*index.values(), *TaskIndex.build([TASK_CONFIGS]).values()]

@@ -79,7 +79,7 @@ class SelectionTask(ConfigurableTask):
             ) from None
 
     def fewshot_docs(self) -> None:
-        """Return None, because lm-eval would read the whole training split into a list."""
+        """Return None, so that lm-eval does not read the whole training split into a list."""
 
     def test_docs(self) -> Any:
         return self.few_shot.test_docs
@@ -119,7 +119,7 @@ class SelectionTask(ConfigurableTask):
 
     def fewshot_context(self, doc: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Return the context that `build_all_requests` has prepared for this test row."""
-        evaluated_model(self.task_name)  # It raises outside an evaluation.
+        evaluated_model(self.task_name)  # Called only to raise outside an evaluation.
         return self.evaluation.context_of(doc)
 
     def apply_filters(self) -> None:

@@ -53,7 +53,7 @@ class TaskEvaluation:
         """
         task, lookup = self.task, self._score_lookup(settings)
         selection, builder = select(lookup, self.seed), lookup.builder
-        # Every process goes through all rows, because only the first one writes the counts.
+        # Build all rows, not only this rank's: rank 0 alone writes the results, with the counts.
         limit, samples = settings.get("limit"), settings.get("samples")
         self._contexts, prompts, shortened = {}, [], 0
         with builder.backend.caching_tokens():
@@ -106,7 +106,7 @@ class TaskEvaluation:
         return float(self.calibrators[_key(doc)].predict(loglikelihoods) == example.label)
 
     def _score_lookup(self, settings: Mapping[str, Any]) -> ScoreLookup:
-        """Work out which model is being evaluated, and how it is prompted."""
+        """Return the score lookup for the model being evaluated and its prompt format."""
         task, options = self.task, self.task.options
         if self.explicit_k is not None and self.explicit_k < 0:
             raise UsageError(f"--num_fewshot must be 0 or more, not {self.explicit_k}.")
@@ -125,7 +125,7 @@ class TaskEvaluation:
         return ScoreLookup(builder, model, options, k)
 
     def _warn_of_unequal_k(self) -> None:
-        """Warn, once in a run, if versions of one task were given different numbers of examples."""
+        """Warn once if variants of a task, such as `piqa` and `piqa+search`, differ in k."""
         tasks = current_model.evaluated_tasks()
         evaluations = [getattr(task, "evaluation", None) for task in tasks.values()]
         ours = [evaluation for evaluation in evaluations if isinstance(evaluation, TaskEvaluation)]

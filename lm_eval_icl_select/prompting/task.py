@@ -34,6 +34,7 @@ class Template(BaseModel, frozen=True):
     """The name of a template (a task without its selector), the selector and the default k."""
 
     name: str
+    """Such as `trec`. For `TASK+selector` it keeps the plus, as in `piqa+`."""
     selector: str
     num_fewshot: PositiveInt
 

@@ -20,7 +20,10 @@ Saved = TypeVar("Saved")
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during scoring. `written` holds the saved best prompt of any search under way."""
+    """Ctrl-C during scoring.
+
+    If a search was under way, `written` holds the score files saved for its best prompt so far.
+    """
 
     def __init__(self, written: list[Any]) -> None:
         super().__init__()
@@ -36,11 +39,12 @@ def score_jobs(
 ) -> Iterator[tuple[ScoringJob, Saved | IclSelectError]]:
     """Carry out the jobs' runs, and yield each job as soon as its runs are done or one fails.
 
-    A job comes with its error, or with the result of calling `save` on its scores. A run that
-    several jobs need is made once. Each run gets an equal share of the remaining budget.
+    Each job is paired with its error, or with the result of calling `save` on its scores. A run
+    that several jobs need is made once. Each run gets an equal share of the remaining budget.
 
-    A comparison waits for a log that another command is writing. After Ctrl-C it saves no score
-    file, because the next comparison would test that file and not resume.
+    `compare` sets `is_comparison`, which has two effects. A log that another command is writing is
+    waited for. And Ctrl-C saves no score file, because the next `compare` would evaluate that
+    unfinished file instead of resuming the run.
     """
     record_model(jobs)
     runs = distinct_runs(jobs)

@@ -62,7 +62,7 @@ class FixedRun(Run):
         return progress.tokens
 
     def _repair(self, log: RunLog) -> None:
-        """Measure the steps whose log entries are damaged again."""
+        """Repeat each step whose log entry is damaged."""
         damaged = set(log.damaged())
         for number, step in enumerate(islice(self.steps, min(len(log), self.length))):
             if number in damaged:

@@ -129,8 +129,9 @@ def measuring_functions(jobs: Sequence[ScoringJob]) -> dict[Hashable, Callable[.
 
 
 def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
-    """Return the longest run that the jobs need of each log, in the order to carry them out.
+    """Return one run for each log path, in the order to carry them out.
 
+    If several jobs share a log, the longest of their runs is kept, since it covers the others.
     Smaller runs come first, so that their unused budget goes to the larger ones. A run that reads
     another's log comes last.
     """
@@ -148,7 +149,7 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
             "lm_eval, pass --confirm_run_unsafe_code to allow that."
         )
     if spec.metric:
-        task.metric(spec.metric, [])
+        task.metric(spec.metric, [])  # Raises if the task has no such metric.
     if "zero_shot" not in task.selector.needs:
         return
     if not (task.has_choices and task.splits.pool_can_be_queries):

@@ -38,7 +38,9 @@ from lm_eval_icl_select.storage.store import Store
 
 # A multiple of three, so that a step holds all the content-free inputs of a list of choices.
 _QUERIES_PER_STEP = 24
+# By default, a search may spend this fraction of what a default `subsets` run costs.
 _SEARCH_COST_FRACTION = 1 / 5
+# The number of subsets that are priced to estimate the cost of one pass over the dev set.
 _PASSES_SAMPLED = 10
 
 
@@ -91,7 +93,7 @@ class RunPlanner:
     def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
         """Return everything but the rows themselves that affects the model's answers to `rows`."""
         config = self.builder.task.config
-        # Only the pool is sure to suit the few-shot templates.
+        # Hash the template on pool rows: other rows may lack columns that few-shot templates use.
         shots = self.rows.pool if self.builder.task.is_plus else None
         return {
             **self._model_settings,
@@ -127,7 +129,8 @@ class RunPlanner:
         examples = [row.example for row in queries]
         new_header = partial(RunHeader, kind="search", pool=subsets.header.pool, queries=examples)
         header = new_header(settings=settings | _start_of(request) | _if_set(helpers=helpers))
-        # Some format 1 search logs have ids that cover neither the warm start nor the helpers.
+        # `helpers` is a hash of the metric's code. Some search logs of file format 1 have ids that
+        # cover neither it nor the warm start. Such a log is resumed if it is the same search.
         old_header = new_header(settings=settings)
         if not request.warm_start and self._is_same_search(old_header, helpers):
             header = old_header
@@ -184,7 +187,7 @@ class RunPlanner:
     ) -> FixedRun:
         """Plan a run that measures each of the runner's queries once, with no examples."""
         queries = [row.example for row in runner.queries]
-        if kind != "perplexity":  # The other kinds ignore labels, so their ids do too.
+        if kind != "perplexity":  # The others ignore labels, so relabelling keeps their logs.
             queries = [replace(query, label=None) for query in queries]
         header = RunHeader(kind=kind, settings=settings, pool=[], queries=queries)
         indices = range(len(queries))

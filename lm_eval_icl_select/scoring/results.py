@@ -79,9 +79,9 @@ def placeholder_scores(job: ScoringJob, seed: object) -> ScoreFile:
 
 
 def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
-    """Return the examples that `lm_eval` shows at its default seed, or None if there are none.
+    """Return the examples that `lm_eval` shows at its default seed.
 
-    There are none for a per-query selector, or if too few examples have a score.
+    Returns None for a per-query selector, or if the scores cannot fill a prompt of k examples.
     """
     if job.task.selector.policy or scores.made.scored < job.k:
         return None

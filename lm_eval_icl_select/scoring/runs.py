@@ -76,7 +76,10 @@ class Run(ABC):
 
     @abstractmethod
     def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
-        """Measure what `log` lacks, within the budget and the deadline. Returns the tokens used."""
+        """Measure what `log` lacks, within the budget and the deadline.
+
+        Returns the tokens that the run has used, including those that were logged before.
+        """
 
     @abstractmethod
     def read(self, log: RunLog) -> RunSnapshot:

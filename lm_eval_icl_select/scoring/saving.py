@@ -16,7 +16,8 @@ from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
     """Save the result of `score`, and make it the file that `lm_eval` uses.
 
-    If no length was asked for, a longer run of the same experiment stays in use.
+    One exception: if the file in use is a longer run of the same experiment, it stays in use,
+    unless the user asked for this run's length (`ScoreSpec.has_explicit_length`).
     """
     before = _in_use(job)
     at_k = before.get(job.k)

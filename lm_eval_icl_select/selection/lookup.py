@@ -22,7 +22,7 @@ from lm_eval_icl_select.storage.store import Store
 
 
 def supports_k(scores: ScoreFile, k: int | None) -> bool:
-    """Return whether the file can give k examples: a ranking can, a whole prompt only at its k."""
+    """Return whether the file serves k: a ranking serves any k, a whole prompt only its own."""
     return k in (None, scores.num_fewshot) or not scores.ordered_set
 
 
@@ -54,11 +54,12 @@ class ScoreLookup:
         if (stored := self.in_use()) or task.selector.score is None:
             return stored
         all_files = store.score_files(task.name, self.model)
-        # Another setting changes a server's answers too, so it is the likelier cause.
+        # A server is identified by its answers, which a changed setting also changes. So look for
+        # such a setting in files with the same model name, before blaming another model.
         same_name = [file for file in all_files if file.scores.identity.may_be_same_as(self.model)]
         for file in self.model_files() or same_name:
             if cause := mismatch(self.builder, file.scores):
-                self.rows(file)  # A changed template or row would be the cause behind it.
+                self.rows(file)  # Raises first if the real cause is a changed template or row.
                 self.refuse(f"{file.path} was made {cause}.", based_on=file.scores)
         missing = f"There is no score file for {task.name} and {self.model} in {store.root}."
         if all_files:
@@ -163,7 +164,10 @@ class ScoreLookup:
         return " with other weights" if str(other) == str(self.model) else ""
 
     def _scores_of_sibling(self, store: Store) -> ScoreFile | None:
-        """Return a file of a selector that shares runs with ours. Scoring as it did is free."""
+        """Return a score file of a selector that shares a need with this task's selector.
+
+        Scoring with that file's flags reuses its run logs, so the suggested command copies them.
+        """
         template = self.builder.task.template
         needs = set(SELECTORS[template.selector].needs)
         names = (name for name in SELECTORS if needs.intersection(SELECTORS[name].needs))

@@ -1,7 +1,7 @@
 """The registry of selectors. Other packages add theirs through an entry point.
 
-`selectors.base` is the API for writing one. A built-in selector is the constant with its name in
-capitals, in the module that `_BUILT_IN` lists it under.
+`selectors.base` is the API for writing one. A built-in selector is a constant named in capitals,
+in the module that `_BUILT_IN` lists it under: `cbs_maxig` is `maxig.CBS_MAXIG`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from lm_eval_icl_select.selectors.base import Selector
 
 ENTRY_POINT_GROUP = "lm_eval_icl_select.selectors"
 
-# By module, and not imported: every lm-eval process needs the names, and few need the code.
+# Selector names by module. Not imported: every lm-eval process needs the names, few the code.
 _BUILT_IN = {
     "base": ["random"],
     "search": ["search"],

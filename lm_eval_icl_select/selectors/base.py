@@ -64,6 +64,7 @@ class Recorded:
 
         `metric.overall(measurement)` gives one number for a measurement, and
         `metric.by_query(measurement)` one for each of its queries. Higher is better for both.
+        Use it only with "subsets", "one_shot" and "search", which answer labelled queries.
         """
         return self.chosen_metric or Metric(self.queries)
 
@@ -180,8 +181,8 @@ class Selector:
     policy: Callable[[Sequence[Example], int, int], ShotPolicy] | None = None
     """For a selector that picks examples per query: a function that builds its `ShotPolicy`.
 
-    The arguments are the ranked pool, k and the few-shot seed. With None, every query gets the
-    first k examples of the ranking.
+    The arguments are the ranked pool, k and the few-shot seed. Unlabelled examples, and those that
+    `score` gave no score, are left out. With None, every query gets the ranking's first k examples.
     """
     description: str = ""
     """One line of at most 75 characters, which `icl-select score --help` prints."""
