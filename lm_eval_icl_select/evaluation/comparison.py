@@ -28,7 +28,7 @@ from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.objective import config_hash, metric_code_hash, samples_answers
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job, requested_sizes, show_planning
+from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job, planning_progress, requested_sizes
 from lm_eval_icl_select.selection.policy import check_options, with_random_labels
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
@@ -157,7 +157,7 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
     every_task = [task for tasks in templates.values() for task in tasks.values()]
     loaded = LoadedModel.load(model, scoring, every_task, dry_run)
     entries = []
-    for tasks, k in show_planning(list(product(templates.values(), spec.ks))):
+    for tasks, k in planning_progress(list(product(templates.values(), spec.ks))):
         try:
             k = check_options(next(iter(tasks.values())), options, k)
             spec_at_k = replace(scoring, num_fewshot=k, limit=spec.limit)

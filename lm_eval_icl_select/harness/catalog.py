@@ -88,7 +88,7 @@ def extend_task_manager(manager_class: Any) -> None:
         for pattern in [task_list] if isinstance(task_list, str) else task_list:
             names = match(self, [pattern]) or _match_plus(self, pattern)
             if not names:
-                _hint(self, pattern)
+                _warn_of_unknown_name(self, pattern)
             # If a glob matches other tasks, drop ours, so that installing us does not change it.
             ours = {name for name in names if isinstance(self._index.get(name), SelectionEntry)}
             matched.update(set(names) - ours or names)
@@ -101,7 +101,7 @@ def extend_task_manager(manager_class: Any) -> None:
             if selector in SELECTORS and (entry := _entry_of(self, base)):
                 factory = _PlusFactory(self.metadata, selector, spec)
                 return factory.add_selector(factory.build(entry, registry=self._index))
-            _hint(self, spec)
+            _warn_of_unknown_name(self, spec)
         return load(self, spec)
 
     @functools.wraps(load_config)
@@ -179,7 +179,7 @@ def explain_plus_on_template(name: str, meant: str) -> str:
     return f"Write {meant}, not {name}: a plus follows only the name of an lm-eval task."
 
 
-def _hint(manager: Any, name: str) -> None:
+def _warn_of_unknown_name(manager: Any, name: str) -> None:
     """Log what an unknown task name may have meant, which lm-eval's own error does not say."""
     base, _, selector = name.rpartition("+")
     ours = selection_entries(manager)

@@ -115,7 +115,7 @@ class SelectionTask(ConfigurableTask):
         self.evaluation.build_prompts(settings)
         # The request cache's key leaves out the examples, so it would serve outdated prompts.
         super().build_all_requests(**{**settings, "cache_requests": False})
-        self.evaluation.guard_requests(self.instances)
+        self.evaluation.watch_server_replies(self.instances)
 
     def fewshot_context(self, doc: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Return the context that `build_all_requests` has prepared for this test row."""

@@ -87,7 +87,7 @@ class TaskEvaluation:
         """Return the context that `build_prompts` made for this test row."""
         return self._contexts[_key(doc)]
 
-    def guard_requests(self, requests: list[Instance]) -> None:
+    def watch_server_replies(self, requests: list[Instance]) -> None:
         """Have a server's replies to these requests checked as they arrive."""
         check_server_answers(current_model.evaluated_model(self.task.name), requests)
 

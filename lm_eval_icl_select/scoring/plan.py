@@ -92,10 +92,10 @@ def plan_jobs(model: Model, spec: ScoreSpec, dry_run: bool = False) -> list[Scor
     """Load the tasks and the model, and plan one job for each task."""
     tasks = load_tasks(spec)
     loaded = LoadedModel.load(model, spec, tasks, dry_run)
-    return [plan_job(task, loaded, spec) for task in show_planning(tasks)]
+    return [plan_job(task, loaded, spec) for task in planning_progress(tasks)]
 
 
-def show_planning(tasks: Collection[T]) -> Iterable[T]:
+def planning_progress(tasks: Collection[T]) -> Iterable[T]:
     """Iterate over `tasks`, with a progress bar if that takes more than two seconds."""
     return tqdm(tasks, desc="Planning", unit="task", delay=2, disable=not is_main_process())
 

@@ -85,7 +85,7 @@ class RunPlanner:
             case "content_free":
                 blanks = content_free_rows(self.builder.task, pool)
                 scorer = PromptScorer(self.builder, (), blanks)
-        return self._in_batches(need, self.settings(scorer.queries), scorer)
+        return self._batched_run(need, self.settings(scorer.queries), scorer)
 
     def log_path(self, header: RunHeader) -> Path:
         return self.store.log_path(self.model, self.builder.task.template.name, header)
@@ -132,21 +132,21 @@ class RunPlanner:
         # `helpers` is a hash of the metric's code. Some search logs of file format 1 have ids that
         # cover neither it nor the warm start. Such a log is resumed if it is the same search.
         old_header = new_header(settings=settings)
-        if not request.warm_start and self._is_same_search(old_header, helpers):
+        if not request.warm_start and self._can_resume_old_log(old_header, helpers):
             header = old_header
         return SearchRun(
             f"{task_name(task.template.name, 'search')}, {request.k}-shot",
             header,
             self._scorer(queries),
             SearchPolicy(SearchProblem(header.pool, metric), request.k, request.search_seed),
-            full_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
+            sample_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
             passes=request.subsets or _SEARCH_COST_FRACTION * subsets.length,
             metric=metric,
             subsets_log=self.log_path(subsets.header),
             warm_start=request.warm_start or 0,
         )
 
-    def _is_same_search(self, header: RunHeader, helpers: str | None) -> bool:
+    def _can_resume_old_log(self, header: RunHeader, helpers: str | None) -> bool:
         """Whether this log exists, had no warm start, and was not made with other metric code."""
         if not is_main_process():
             return False
@@ -166,7 +166,7 @@ class RunPlanner:
         settings["token_limit"] = self.builder.backend.token_limit
         header = RunHeader(kind="subsets", settings=settings, pool=examples, queries=queries)
         name = f"{self.builder.task.template.title} subsets, {k}-shot"
-        scorer, steps = self._scorer(dev), _OnAllQueries(subsets, len(dev))
+        scorer, steps = self._scorer(dev), _SubsetSteps(subsets, len(dev))
         metric = self.builder.task.metric(self.metric, dev)
         return FixedRun(name, header, scorer, steps, subsets.count(wanted), "subset", metric=metric)
 
@@ -179,10 +179,10 @@ class RunPlanner:
         device = getattr(self.builder.lm, "device", None)
         embedder = Embedder(encoder, device and str(device), rows)
         settings = {"encoder": hash_folder(encoder) or encoder}
-        run = self._in_batches("embeddings", settings, embedder)
+        run = self._batched_run("embeddings", settings, embedder)
         return replace(run, min_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
 
-    def _in_batches(
+    def _batched_run(
         self, kind: RunKind, settings: dict[str, Any], runner: PromptScorer | Embedder
     ) -> FixedRun:
         """Plan a run that measures each of the runner's queries once, with no examples."""
@@ -210,7 +210,7 @@ def _if_set(**settings: object) -> dict[str, object]:
 
 
 @dataclass(frozen=True)
-class _OnAllQueries:
+class _SubsetSteps:
     """A re-iterable sequence of steps: each subset, on every query."""
 
     subsets: SubsetSampler

@@ -25,7 +25,7 @@ def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
         logger.info("%s: keeping the longer run in use (%s).", scores.task, at_k.scores.summary)
         scores = at_k.scores.model_copy(update={"is_chosen": True, "created": scores.created})
     stored = job.planner.store.save(scores)
-    _report_switches(job, before)
+    _warn_if_file_changed(job, before)
     return stored
 
 
@@ -35,7 +35,7 @@ def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -
     at_k = before.get(job.k)
     is_outdated = at_k is not None and not (at_k.scores.is_usable and job.lookup.is_current(at_k))
     stored = job.planner.store.save(scores.model_copy(update={"is_chosen": is_outdated}))
-    _report_switches(job, before)
+    _warn_if_file_changed(job, before)
     in_use, defaults = _in_use(job).get(job.k), (job.task.splits.sizes.pool, DEFAULT_SCORE_SEED)
     is_default = (scores.made.pool_flag, scores.made.score_seed) == defaults
     if not (before or job.task.selector.score or (is_default and job.spec.num_fewshot is None)):
@@ -71,7 +71,7 @@ def _is_longer_run(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> 
     return is_same_experiment and is_longer and job.lookup.is_current(stored)
 
 
-def _report_switches(job: ScoringJob, before: dict[int | None, StoredScores]) -> None:
+def _warn_if_file_changed(job: ScoringJob, before: dict[int | None, StoredScores]) -> None:
     """Warn for each file in `before` that `lm_eval` no longer uses."""
     after, reported = _in_use(job), set()
     for k, old in before.items():

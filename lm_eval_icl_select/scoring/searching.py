@@ -58,7 +58,7 @@ class SearchRun(Run):
 
     scorer: PromptScorer
     policy: SearchPolicy
-    full_passes: Sequence[Step]
+    sample_passes: Sequence[Step]
     """A sample of random subsets, each on all of dev. Their mean cost is the unit of `passes`."""
     passes: float
     """The length of the search, in passes of one prompt over dev."""
@@ -68,7 +68,7 @@ class SearchRun(Run):
 
     @property
     def prompts(self) -> float:
-        return self.passes * len(self.full_passes[0].queries)
+        return self.passes * len(self.sample_passes[0].queries)
 
     @property
     def needs_other_run(self) -> bool:
@@ -110,8 +110,8 @@ class SearchRun(Run):
         state = self._new_state() if log is None else self._replay(log)
         done = state.spent / self._pass_cost
         remaining = max(self.passes - done, 0) if self._next_round(state)[0] else 0
-        usage = estimate_usage(self.scorer, self.full_passes, remaining)
-        dev_size = len(self.full_passes[0].queries)
+        usage = estimate_usage(self.scorer, self.sample_passes, remaining)
+        dev_size = len(self.sample_passes[0].queries)
         logged = round(done * dev_size)
         total = logged + math.ceil(remaining * dev_size)
         return Cost(self.name, "prompt", total, logged, *usage, is_approximate=True)
@@ -226,7 +226,7 @@ class SearchRun(Run):
 
     @cached_property
     def _pass_cost(self) -> float:
-        return fmean(map(self._cost, self.full_passes))
+        return fmean(map(self._cost, self.sample_passes))
 
     @property
     def _cost_limit(self) -> float:

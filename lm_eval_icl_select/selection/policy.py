@@ -144,7 +144,7 @@ def select_from(
         ranking = _ranking(lookup, scores, rows, k, seed)
         labelled = [example for example in ranking if example.label is not None]
         policy = task.selector.policy(labelled, k, seed)
-        usable = _with_labels(lookup, [rows[example.id] for example in labelled], seed)
+        usable = _apply_icl_labels(lookup, [rows[example.id] for example in labelled], seed)
     else:
         usable = pick_shots(lookup, scores, rows, k, seed, needs_labels)
         if lookup.options.icl_order == "probe":
@@ -169,7 +169,7 @@ def pick_shots(
     shots = [rows[example.id] for example in picked]
     if needs_labels:
         require_labels(lookup.builder.task, shots)
-    return _with_labels(lookup, shots, seed)
+    return _apply_icl_labels(lookup, shots, seed)
 
 
 def with_random_labels(shots: Sequence[Row], seed: int) -> list[Row]:
@@ -181,7 +181,7 @@ def with_random_labels(shots: Sequence[Row], seed: int) -> list[Row]:
     return [row.relabelled(random_label(row.example)) for row in shots]
 
 
-def _with_labels(lookup: ScoreLookup, shots: list[Row], seed: int) -> list[Row]:
+def _apply_icl_labels(lookup: ScoreLookup, shots: list[Row], seed: int) -> list[Row]:
     return with_random_labels(shots, seed) if lookup.options.icl_labels == "random" else shots
 
 

@@ -15,7 +15,7 @@ from lm_eval_icl_select.evaluation.setting import variant_name
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.scoring.plan import ScoringJob, show_planning
+from lm_eval_icl_select.scoring.plan import ScoringJob, planning_progress
 from lm_eval_icl_select.selection.policy import require_fixed_shots
 from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.study_file import FORMAT, Finding, StudyFile
@@ -54,7 +54,7 @@ def plan_studies(
     every_task = [task for tasks in templates.values() for task in tasks.values()]
     loaded = LoadedModel.load(model, spec.scoring, every_task, dry_run)
     with loaded.errors("Cannot build the prompts"):
-        groups = show_planning(templates.values())
+        groups = planning_progress(templates.values())
         contexts = (StudyContext(loaded, spec, list(tasks.values())) for tasks in groups)
         return {context: _DESIGNS[spec.name](context) for context in contexts}
 
