@@ -93,7 +93,7 @@ class RunPlanner:
     def settings(self, rows: Sequence[Row]) -> dict[str, Any]:
         """Return everything but the rows themselves that affects the model's answers to `rows`."""
         config = self.builder.task.config
-        # Hash the template on pool rows: other rows may lack columns that few-shot templates use.
+        # Hash the template on pool rows, because few-shot templates may fail on any other row.
         shots = self.rows.pool if self.builder.task.is_plus else None
         return {
             **self._model_settings,

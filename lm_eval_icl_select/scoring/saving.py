@@ -17,7 +17,7 @@ def save_and_use(job: ScoringJob, scores: ScoreFile) -> StoredScores:
     """Save the result of `score`, and make it the file that `lm_eval` uses.
 
     One exception: if the file in use is a longer run of the same experiment, it stays in use,
-    unless the user asked for this run's length (`ScoreSpec.has_explicit_length`).
+    unless `--subsets` or `--budget` was given.
     """
     before = _in_use(job)
     at_k = before.get(job.k)
