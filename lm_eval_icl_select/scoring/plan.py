@@ -92,10 +92,10 @@ def plan_jobs(model: Model, spec: ScoreSpec, dry_run: bool = False) -> list[Scor
     """Load the tasks and the model, and plan one job for each task."""
     tasks = load_tasks(spec)
     loaded = LoadedModel.load(model, spec, tasks, dry_run)
-    return [plan_job(task, loaded, spec) for task in show_planning(tasks)]
+    return [plan_job(task, loaded, spec) for task in planning_progress(tasks)]
 
 
-def show_planning(tasks: Collection[T]) -> Iterable[T]:
+def planning_progress(tasks: Collection[T]) -> Iterable[T]:
     """Iterate over `tasks`, with a progress bar if that takes more than two seconds."""
     return tqdm(tasks, desc="Planning", unit="task", delay=2, disable=not is_main_process())
 
@@ -129,8 +129,9 @@ def measuring_functions(jobs: Sequence[ScoringJob]) -> dict[Hashable, Callable[.
 
 
 def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
-    """Return the longest run that the jobs need of each log, in the order to carry them out.
+    """Return one run for each log path, in the order to carry them out.
 
+    If several jobs share a log, the longest of their runs is kept, since it covers the others.
     Smaller runs come first, so that their unused budget goes to the larger ones. A run that reads
     another's log comes last.
     """
@@ -148,7 +149,7 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
             "lm_eval, pass --confirm_run_unsafe_code to allow that."
         )
     if spec.metric:
-        task.metric(spec.metric, [])
+        task.metric(spec.metric, [])  # Raises if the task has no such metric.
     if "zero_shot" not in task.selector.needs:
         return
     if not (task.has_choices and task.splits.pool_can_be_queries):
@@ -179,7 +180,7 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
         )
     for name, wanted, drawn in (("pool", pool, len(rows.pool)), ("dev", dev, len(rows.dev))):
         if drawn < wanted and (name == "pool" or selector.uses_dev):
-            message = "%s: the %s set has %d rows, not %d: there are no more."
+            message = "%s: the %s set has %d rows, not %d, because no more are usable."
             logger.warning(message, title, name, drawn, wanted)
     return rows
 
