@@ -55,7 +55,8 @@ def _best_and_worst(scores: ScoreFile) -> Table:
     score_header = str(scores.score_name).capitalize()
     has_stderr = any(example.stderr is not None for example in scored)
     rows = []
-    for title, examples in (("Best", scored[:count]), ("Worst", scored[count:][::-1][:count])):
+    worst = "Worst (selected)" if SELECTORS[scores.selector].picks_worst else "Worst"
+    for title, examples in (("Best", scored[:count]), (worst, scored[count:][::-1][:count])):
         for index, example in enumerate(examples):
             cells = {"": title if index == 0 else "", score_header: f"{example.score:.4f}"}
             if scores.made.subsets and has_stderr:

@@ -153,10 +153,12 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
     if "zero_shot" not in task.selector.needs:
         return
     if not (task.has_choices and task.splits.pool_can_be_queries):
-        cause = "its examples cannot be asked as questions" if task.has_choices else "it has none"
+        cause = (
+            "examples cannot be asked as questions" if task.has_choices else "rows have no choices"
+        )
         raise UsageError(
             f"{task.name} needs each example's log-likelihoods of several choices, and "
-            f"{cause}. search, influence, datamodel, best_set and one_shot work on any task."
+            f"its {cause}. search, influence, datamodel, best_set and one_shot work on any task."
         )
 
 

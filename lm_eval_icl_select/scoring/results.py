@@ -54,6 +54,10 @@ def scores_from_logs(
         try:
             evidence = Evidence(pool, recorded)
             scoring = score(evidence) if score else Scoring([Estimate()] * len(pool))
+            if len(scoring.estimates) != len(pool):
+                raise ValueError(
+                    f"it must return one Estimate for each of the {len(pool)} examples"
+                )
             scores = _score_file(job, scoring, snapshots)
         except IclSelectError:
             raise

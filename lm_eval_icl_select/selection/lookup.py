@@ -170,9 +170,10 @@ class ScoreLookup:
         """
         template = self.builder.task.template
         needs = set(SELECTORS[template.selector].needs)
-        names = (name for name in SELECTORS if needs.intersection(SELECTORS[name].needs))
-        for sibling in (task_name(template.name, name) for name in names):
-            for file in store.score_files(sibling, self.model, skip_damaged=True):
-                if file.scores.identity.may_be_same_as(self.model):
+        for name in SELECTORS:
+            # Files first, so that another package's broken selector is not loaded for nothing.
+            for file in store.score_files(task_name(template.name, name), self.model, True):
+                is_of_model = file.scores.identity.may_be_same_as(self.model)
+                if is_of_model and needs.intersection(SELECTORS[name].needs):
                     return file.scores
         return None

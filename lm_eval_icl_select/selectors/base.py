@@ -64,8 +64,12 @@ class Recorded:
 
         `metric.overall(measurement)` gives one number for a measurement, and
         `metric.by_query(measurement)` one for each of its queries. Higher is better for both.
-        Use it only with "subsets", "one_shot" and "search", which answer labelled queries.
+
+        Raises:
+            ValueError: The queries have no labels, as in "zero_shot" and "content_free".
         """
+        if not self.chosen_metric and all(query.label is None for query in self.queries):
+            raise ValueError("this evidence has no labels, so it has no metric")
         return self.chosen_metric or Metric(self.queries)
 
     def by_query(self) -> Iterator[tuple[Example, list[float]]]:

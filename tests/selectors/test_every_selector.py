@@ -2,10 +2,13 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.selectors import SELECTORS
+from lm_eval_icl_select.selectors.base import Estimate, Scoring, Selector
 from tests.support.models import ScriptedLM
 
 
@@ -64,6 +67,8 @@ def test_the_selector_in_the_manual_works_from_a_package_of_its_own(toy, tmp_pat
     assert {row.selector for row in done.leaderboard.rows} == {"hardest", "random"}
     (failure,) = done.failures
     assert "no_such_module" in failure.message
+    with pytest.raises(ScoresError, match="There is no score file"):
+        toy.evaluate(ScriptedLM(), "toy_influence")
 
 
 @pytest.mark.parametrize(
@@ -83,3 +88,17 @@ def test_changing_the_labels_changes_nothing_for_a_selector_that_reads_none(toy,
     assert [(example.id, example.score) for example in after.examples] == [
         (example.id, example.score) for example in before.examples
     ]
+
+
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [
+        (lambda evidence: Scoring([Estimate(1.0)]), "one Estimate for each of the"),
+        (lambda evidence: evidence.runs["zero_shot"].metric, "no labels, so it has no metric"),
+    ],
+)
+def test_a_mistake_in_a_selector_is_named(toy, monkeypatch, score, message):
+    selector = Selector(score, "score", needs=("zero_shot",))
+    monkeypatch.setitem(SELECTORS._entries, "mine", SimpleNamespace(load=lambda: selector))
+    with pytest.raises(UsageError, match=f"The selector mine failed.*{message}"):
+        toy.score(ScriptedLM(), "toy_mine")
