@@ -179,7 +179,7 @@ def test_lm_evals_own_tasks_run_and_export(plain, hub):
         ("sst2_random+search", {}, "Use sst2_search"),
         ("mine+search", {"class": "!utils.text"}, "class of its own.*YAML alone"),
         ("mine+search", {"output_type": "loglikelihood_rolling"}, "no prompt"),
-        ("mine+cbs_maxig", GENERATING, "it has none. search, influence"),
+        ("mine+cbs_maxig", GENERATING, "its rows have no choices. search, influence"),
         ("mine+cbs_maxig", KINDS["a context for each choice"], "maxig and search work"),
         ("mine+search", {"unsafe_code": True}, "--confirm_run_unsafe_code"),
     ],
