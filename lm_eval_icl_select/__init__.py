@@ -40,7 +40,7 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in _COMMANDS and name != "report":
+    if name in _COMMANDS and name not in ("init", "report"):
         # Under an unsupported lm-eval, a command's imports would fail with no explanation.
         import_module(f"{__name__}.harness.registration").register()
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
