@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logsumexp
+from numpy.typing import ArrayLike
+from scipy.special import log_softmax, logsumexp
+
+from lm_eval_icl_select.analysis import label_regression
 
 CALIBRATED_ACCURACY = "acc_calibrated"
 
@@ -15,11 +18,15 @@ CALIBRATED_ACCURACY = "acc_calibrated"
 class Calibrator:
     """The rule that turns label log-likelihoods into a prediction, under one prompt.
 
-    The calibrated log-likelihood of a label is its log-likelihood minus its log bias.
+        calibrated = weights @ loglikelihoods - log_bias
+
+    Its fields are plain lists, so `Calibrator(**dataclasses.asdict(calibrator))` survives JSON.
     """
 
     log_bias: Sequence[float]
     """One value for each label. Adding a constant to all of them changes no prediction."""
+    weights: Sequence[Sequence[float]] | None = None
+    """A matrix with shape [labels, labels]. None stands for the identity."""
 
     @classmethod
     def contextual(cls, content_free: Sequence[Sequence[float]]) -> Calibrator:
@@ -30,8 +37,28 @@ class Calibrator:
         """
         return cls((logsumexp(content_free, axis=0) - logsumexp(content_free)).tolist())
 
+    @classmethod
+    def batch(cls, loglikelihoods: ArrayLike) -> Calibrator:
+        """Batch calibration (Zhou et al. 2023), from unlabelled rows with shape [rows, labels].
+
+        The bias is each label's mean log-probability over the rows.
+        """
+        return cls(log_softmax(np.asarray(loglikelihoods, float), axis=1).mean(axis=0).tolist())
+
+    @classmethod
+    def fitted(cls, loglikelihoods: ArrayLike, labels: ArrayLike) -> Calibrator:
+        """Fitted calibration: a logistic regression that is shrunk towards `batch`.
+
+        `loglikelihoods` has shape [rows, labels], and `labels` holds each row's correct index.
+        """
+        values = np.asarray(loglikelihoods, float)
+        weights, log_bias = label_regression.fit(values, np.asarray(labels, np.intp))
+        return cls(log_bias.tolist(), weights.tolist())
+
     def calibrate(self, loglikelihoods: Sequence[float]) -> list[float]:
-        """Return each label's log-likelihood minus its log bias."""
+        """Return the labels' calibrated log-likelihoods, up to a constant."""
+        if self.weights is not None:
+            loglikelihoods = np.dot(self.weights, loglikelihoods).tolist()
         return [value - bias for value, bias in zip(loglikelihoods, self.log_bias, strict=True)]
 
     def predict(self, loglikelihoods: Sequence[float]) -> int:
