@@ -8,16 +8,22 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from lm_eval_icl_select.analysis import label_regression
+from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY, Calibrator
+
 if TYPE_CHECKING:
     from lm_eval_icl_select.core.example import Example
     from lm_eval_icl_select.storage.run_log import Measurement
 
 _JACKKNIFE_GROUPS = 50
+_FOLDS = 10
 
 
 def heading(metric: str, higher_is_better: bool) -> str:
     """Return a metric's name as a column heading or an axis label."""
-    name = "Accuracy" if metric in ("acc", "acc_calibrated") else metric
+    name = "Accuracy" if metric in ("acc", CALIBRATED_ACCURACY) else metric
     return name if higher_is_better else f"{name} (lower is better)"
 
 
@@ -76,6 +82,11 @@ class Metric:
         """Return the item of each query in the measurement."""
         answers = zip(measurement.queries, measurement.values, strict=True)
         return [self._item(values, self.queries[query].label) for query, values in answers]
+
+    def held_out_items(self, measurement: Measurement, queries: Sequence[int]) -> list[Any]:
+        """Return the items of `queries` for a reported figure. No other query affects them."""
+        items = dict(zip(measurement.queries, self.items(measurement), strict=True))
+        return [items[query] for query in queries]
 
     def item_from_results(self, results: Mapping[str, Any]) -> Any:
         """Pick this metric's item from the results that lm-eval reports for a row."""
@@ -148,3 +159,47 @@ class Probability(Metric):
     def _item(self, values: list[float], label: int | None) -> float:
         weights = [math.exp(value - max(values)) for value in values]
         return 0.0 if label is None else weights[label] / sum(weights)
+
+
+@dataclass(frozen=True)
+class CalibratedAccuracy(Metric):
+    """Cross-validated accuracy after fitted calibration, on a task with one list of labels.
+
+    Each row is predicted by a fit to other rows of the same measurement.
+    """
+
+    name: str = CALIBRATED_ACCURACY
+
+    @property
+    def title(self) -> str:
+        return "calibrated accuracy"
+
+    @property
+    def heading(self) -> str:
+        return self.title.capitalize()
+
+    def items(self, measurement: Measurement) -> list[Any]:
+        """Return whether each query is correct, by the closed form that approximates the fit."""
+        labels = self._labels(measurement.queries)
+        calibrated = label_regression.leave_one_out(np.array(measurement.values), labels)
+        return list(map(float, calibrated.argmax(axis=1) == labels))
+
+    def held_out_items(self, measurement: Measurement, queries: Sequence[int]) -> list[Any]:
+        """Return whether each of two or more queries is correct under `Calibrator.fitted`."""
+        values = np.array([measurement.values[measurement.queries.index(row)] for row in queries])
+        labels, correct = self._labels(queries), np.zeros(len(queries))
+        by_label = np.argsort(labels, kind="stable")
+        for fold in range(min(_FOLDS, len(queries))):
+            rows = by_label[fold::_FOLDS]
+            calibrator = Calibrator.fitted(np.delete(values, rows, 0), np.delete(labels, rows))
+            correct[rows] = [calibrator.predict(values[row]) == labels[row] for row in rows]
+        return list(map(float, correct))
+
+    def _labels(self, queries: Sequence[int]) -> label_regression.Labels:
+        return np.array([self.queries[query].label for query in queries], np.intp)
+
+
+LOGLIKELIHOOD_METRICS = {
+    metric.name: metric for metric in (Metric, Probability, CalibratedAccuracy)
+}
+"""The metrics that need only the labels and the choices' log-likelihoods, by name."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
 
@@ -61,10 +62,11 @@ def describe_gain(scores: ScoreFile) -> str:
         scale * (diagnostics[name] or 0)
         for name in ("held_aside_found", "held_aside_random", "gain", "gain_low", "gain_high")
     )
+    calibrated = ", both calibrated" if metric == CALIBRATED_ACCURACY else ""
     text = (
         f"Expected gain over random examples: {gain:+{style}} {unit} (95% CI {low:+{style}} to "
         f"{high:+{style}}). Selected {selected:{style}}{percent}, random "
-        f"{random:{style}}{percent}, on {rows} held-out rows."
+        f"{random:{style}}{percent}{calibrated}, on {rows} held-out rows."
     )
     if low > 0:
         return text

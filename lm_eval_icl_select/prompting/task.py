@@ -16,7 +16,7 @@ from lm_eval.api.samplers import ContextSampler, FirstNSampler
 from lm_eval.api.task import ConfigurableTask
 from pydantic import BaseModel, PositiveInt
 
-from lm_eval_icl_select.analysis.metrics import Metric, Probability
+from lm_eval_icl_select.analysis.metrics import LOGLIKELIHOOD_METRICS, CalibratedAccuracy, Metric
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.data.missing_values import shows_missing_value
@@ -136,6 +136,11 @@ class FewShotTask(ABC):
         return self.splits.labels is not None
 
     @property
+    def can_fit_calibration(self) -> bool:
+        """Whether the model scores one list of labels, of which one is correct for each row."""
+        return self.has_choices and not self.lm_eval_task.multiple_target and self.has_labels
+
+    @property
     def shows_choices(self) -> bool:
         """Whether an example's answer is one of its choices, so that another could be shown."""
         return (
@@ -161,10 +166,15 @@ class FewShotTask(ABC):
 
     def metric(self, name: str | None, rows: Sequence[Row]) -> Metric:
         """Return the named metric, or the task's default one, for answers to `rows`."""
-        if name not in (None, Metric.name, Probability.name):
-            raise UsageError(f"Unknown --metric {name!r}. Choose from acc, probability.")
-        metric_class = Probability if name == Probability.name else Metric
-        return metric_class([row.example for row in rows])
+        if name is not None and name not in LOGLIKELIHOOD_METRICS:
+            known = ", ".join(LOGLIKELIHOOD_METRICS)
+            raise UsageError(f"Unknown --metric {name!r}. Choose from {known}.")
+        if name == CalibratedAccuracy.name and not self.can_fit_calibration:
+            raise UsageError(
+                f"--metric {name} needs a task whose rows each have one correct label from the "
+                f"same list, and {self.name} is not one. Leave out --metric."
+            )
+        return LOGLIKELIHOOD_METRICS[name or Metric.name]([row.example for row in rows])
 
     @property
     def gen_kwargs(self) -> dict[str, Any]:

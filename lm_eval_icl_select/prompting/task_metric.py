@@ -16,7 +16,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.metrics import mean
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select.analysis.metrics import Metric, Probability
+from lm_eval_icl_select.analysis.metrics import CalibratedAccuracy, Metric, Probability
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.task import FewShotTask
@@ -147,7 +147,10 @@ def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Met
 
     If `name` is None, return the task's first metric.
     """
-    queries, keys = [row.example for row in rows], list(task.lm_eval_task.aggregation())
+    if name == CalibratedAccuracy.name:
+        return FewShotTask.metric(task, name, rows)
+    queries = [row.example for row in rows]
+    keys = [key for key in task.lm_eval_task.aggregation() if key != CalibratedAccuracy.name]
     pipelines = {pipeline.name: pipeline for pipeline in task.lm_eval_task._filters}
     has_one_answer = task.has_choices and not task.lm_eval_task.multiple_target
     if name == Probability.name and has_one_answer and name not in keys:
@@ -155,8 +158,10 @@ def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Met
     key, _, filter = (name or next(iter(keys), "")).partition(",")
     has_functions = any(callable(entry["metric"]) for entry in task.config.metric_list or ())
     if not (key in keys or has_functions) or (filter and filter not in pipelines):
-        known = ", ".join([*keys, Probability.name] if has_one_answer else keys)
-        fix = f"Give --metric one of {known}."
+        known = [*keys, Probability.name] if has_one_answer else keys
+        if task.can_fit_calibration:
+            known.append(CalibratedAccuracy.name)
+        fix = f"Give --metric one of {', '.join(known)}."
         if len(pipelines) > 1:
             fix += f" A filter may follow a comma: {', '.join(pipelines)}."
         raise UsageError(f"{task.name} has no metric {name or 'at all'!r}. {fix}")

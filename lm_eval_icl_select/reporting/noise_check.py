@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lm_eval_icl_select.analysis.metrics import Metric, Probability
+from lm_eval_icl_select.analysis.metrics import LOGLIKELIHOOD_METRICS, Metric
 from lm_eval_icl_select.analysis.signal import Signal, detect_signal
 from lm_eval_icl_select.analysis.subsets import SubsetTable
 from lm_eval_icl_select.storage.run_log import RunHeader, RunLog
@@ -45,7 +45,6 @@ def check_noise(scores: ScoreFile, log: RunLog) -> NoiseCheck | None:
     elif header.settings.get("responses"):  # Only the task's own code can compute the metric.
         return None
     else:
-        metric_class = Probability if scores.made.metric == Probability.name else Metric
-        metric = metric_class(header.queries)
+        metric = LOGLIKELIHOOD_METRICS.get(scores.made.metric or "", Metric)(header.queries)
         table = SubsetTable.of(log.first(count), metric.overall, len(header.pool))
     return NoiseCheck(scores, header, table, detect_signal(table))

@@ -10,6 +10,9 @@ Gaussian process estimates it. Smoothed accuracy is less noisy than accuracy, an
 the scale of a model's log-likelihoods. The probability of the correct choice would instead reward
 an underconfident prompt.
 
+For `acc_calibrated`, the margins are taken after a calibration that is fitted to the prompt's
+answers, measured or predicted, on the other rows.
+
 For a metric such as F1, the mean is weighted by each row's effect on that metric. On a task without
 choices, the score is the plain mean of the per-row values.
 """
@@ -23,6 +26,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr
 
+from lm_eval_icl_select.analysis.label_regression import leave_one_out
+from lm_eval_icl_select.analysis.metrics import CalibratedAccuracy
 from lm_eval_icl_select.search.kernel import Floats
 from lm_eval_icl_select.search.problem import SearchProblem
 
@@ -32,6 +37,11 @@ class Objective:
     """The mapping from a model's answers to vectors, and from vectors to a prompt's score."""
 
     problem: SearchProblem
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether scores are taken after calibration, so that label bias does not affect them."""
+        return isinstance(self.problem.metric, CalibratedAccuracy)
 
     def vector(self, query: int, search_values: Sequence[float]) -> Floats:
         """Return the vector, of shape [width], that the Gaussian process models for one answer.
@@ -60,6 +70,8 @@ class Objective:
             return np.asarray(margins.mean(axis=1))
         if width > 1:
             labels = np.array([self.problem.queries[query].label for query in queries])
+            if self.is_calibrated:
+                vectors = leave_one_out(vectors, labels)
             correct = labels[:, None] == np.arange(width)
             margins = vectors[:, correct] - np.where(correct, -np.inf, vectors).max(axis=2)
             variance *= 2 * width / (width - 1)

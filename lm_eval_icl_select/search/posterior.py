@@ -108,7 +108,7 @@ class Posterior:
         """
         vectors = self._surrogate.predict(self._kernel(prompts))
         scores = self._scores(vectors)
-        if not (discount_bias and vectors.shape[2] > 1):
+        if self._objective.is_calibrated or not (discount_bias and vectors.shape[2] > 1):
             return scores
         unbiased = self._scores(vectors - vectors.mean(axis=1, keepdims=True))
         return _BIAS_DISCOUNT * unbiased + (1 - _BIAS_DISCOUNT) * scores

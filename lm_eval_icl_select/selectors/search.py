@@ -70,8 +70,7 @@ def _gain(
         return {}
 
     def held_out(measurement: Measurement) -> list[float]:
-        items = dict(zip(measurement.queries, run.metric.items(measurement), strict=True))
-        return run.metric.row_values([items[query] for query in held_out_run.queries])
+        return run.metric.row_values(run.metric.held_out_items(measurement, held_out_run.queries))
 
     table = np.array(list(map(held_out, (held_out_run, *baselines))))
     selected, random = table[0], table[1:]
