@@ -105,6 +105,11 @@ def public_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return public
 
 
+def is_secret_name(name: str) -> bool:
+    """Return whether an argument's name says that it holds a secret, as `hf_token` does."""
+    return re.search(rf"{_SECRET_NAME}s?$|secret|credential|headers$", name, re.I) is not None
+
+
 def is_argument_name(name: object) -> bool:
     """Return whether `name` looks like an argument's name, and not like a mistyped API key."""
     looks_like_key = re.search(r"^sk-|[A-Za-z0-9]{20}", str(name))

@@ -70,6 +70,12 @@ class LeaderboardRow(BaseModel):
     """The number of comparisons that the table's p-values are corrected for."""
     shortened_prompts: int | None = None
     """Test prompts that lost examples to fit the context window, at the seed with the most."""
+    query_tokens: float | None = None
+    """The mean number of prompt tokens that the model computed for a test row."""
+    retrieval_pool: int | None = None
+    """For a retrieval selector, the number of rows that it retrieved from."""
+    neighbour_vote: float | None = None
+    """For a retrieval selector, the accuracy of the retrieved examples' majority vote."""
 
     @property
     def signed_mean(self) -> float:
@@ -202,6 +208,9 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
         one_label_seeds=collapsed_seeds,
         one_label=2 * collapsed_seeds >= len(evaluations),
         shortened_prompts=max((count for count in shortened if count is not None), default=None),
+        query_tokens=_mean_if_known([run.query_tokens for run in evaluations]),
+        retrieval_pool=evaluations[0].retrieval_pool,
+        neighbour_vote=_mean_if_known([run.neighbour_vote for run in evaluations]),
     )
     random = next((other for other in group if other.selector == "random"), result)
     if random is not result:
@@ -210,6 +219,11 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
         )
         row.difference, row.difference_interval = difference.value, difference.interval(lowest=-1)
     return row
+
+
+def _mean_if_known(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 def _outcomes(result: Result) -> Table:

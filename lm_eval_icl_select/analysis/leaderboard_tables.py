@@ -21,9 +21,31 @@ from lm_eval_icl_select.analysis.text import (
 
 
 def text_tables(board: Leaderboard) -> list[TextTable]:
-    """Return a table of selectors for each setting, followed by the tables of mean ranks."""
-    tables = [selector_table(list(rows)) for _, rows in groupby(board.rows, _title)]
+    """Return the tables of each setting, followed by the tables of mean ranks."""
+    tables = []
+    for _, group in groupby(board.rows, _title):
+        rows = list(group)
+        tables += filter(None, [selector_table(rows), retrieval_table(rows)])
     return [*tables, *rank_tables(board)]
+
+
+def retrieval_table(rows: Sequence[LeaderboardRow]) -> TextTable | None:
+    """Return what each query costs and what the neighbours alone score, if any row retrieves."""
+    if not any(row.retrieval_pool for row in rows):
+        return None
+    metric = "Accuracy" if _is_accuracy(rows[0]) else "Metric"
+    table = [
+        [
+            row.selector,
+            Scale(row.is_share_right).number(row.mean),
+            "" if row.neighbour_vote is None else Scale(True).number(row.neighbour_vote),
+            f"{row.retrieval_pool:,}" if row.retrieval_pool else "",
+            f"{row.query_tokens:,.0f}" if row.query_tokens else "-",
+        ]
+        for row in rows
+    ]
+    headers = ["Selector", metric, "Neighbours' vote", "Retrieval pool", "Tokens per query"]
+    return TextTable("Retrieval: its control and its cost", headers, table)
 
 
 def selector_table(rows: Sequence[LeaderboardRow]) -> TextTable:
@@ -75,6 +97,12 @@ def footnotes(rows: Sequence[LeaderboardRow], left_out: int = 0) -> list[str]:
         notes.append("To test the selector itself with more power, use --vary_score_seed.")
     if any(row.scoring_tokens for row in rows):
         notes.append("Tokens: the cost of scoring the examples.")
+    if any(row.neighbour_vote is not None for row in rows):
+        notes.append(
+            "Neighbours' vote: accuracy of the retrieved examples' most common answer, with no model."
+        )
+    if any(row.retrieval_pool and row.query_tokens for row in rows):
+        notes.append("Tokens per query: prompt tokens that the model computed, per test row.")
     if any(row.one_label_seeds for row in rows):
         notes.append(
             f"Collapsed: seeds at which {COLLAPSE_THRESHOLD:.0%} or more of the predictions were "

@@ -1,6 +1,7 @@
 """Which model arguments may change a model's answers. Any argument may, unless it is listed."""
 
 from __future__ import annotations
+from lm_eval_icl_select._util.redaction import is_secret_name
 
 import re
 from collections.abc import Mapping
@@ -12,7 +13,6 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.redaction import is_argument_name
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.identity import ModelSettings
-from lm_eval_icl_select.core.specs import CREDENTIAL_NAME
 
 _NO_EFFECT_ON_ANSWERS = frozenset(
     {
@@ -83,7 +83,7 @@ def sampling_seed(lm: LM, arguments: Mapping[str, Any] | None) -> int | None:
 
 def _is_unknown(name: str) -> bool:
     is_listed = name in _NO_EFFECT_ON_ANSWERS or name in _COVERED_ELSEWHERE
-    return not (is_listed or name.startswith("icl_") or CREDENTIAL_NAME.search(name))
+    return not (is_listed or name.startswith("icl_") or is_secret_name(name))
 
 
 def _known_settings(lm: LM, arguments: Mapping[str, Any], generates: bool) -> dict[str, str]:

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         leave_process_group()
     try:
-        if flags.command != "report":
+        if flags.command not in ("init", "report"):
             if is_main_process():
                 print("Loading lm-eval and its libraries...", file=sys.stderr)
             register()

@@ -133,7 +133,7 @@ def _add_tasks(parser: argparse.ArgumentParser) -> None:
 
 def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
     add = _adder(parser.add_argument_group("scoring", note))
-    add("--pool N", "Number of candidate examples (default: the paper's, or 100)", type=int)
+    add("--pool N", "Number of candidate examples (default: the paper's, or 100; for retrieval, all rows)", type=int)
     add("--dev N", "Number of rows to measure prompts on (default: the paper's, or 100)", type=int)
     add(
         "--subsets N",
@@ -149,8 +149,8 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
     )
     add("--search_seed N", "Seed of the prompts search tries (default: --score_seed)", type=int)
     add("--warm_start N", "Start the search from N influence subsets (default: none)", type=int)
-    add("--metric NAME", "A metric of the task, or `probability` (default: the task's first)")
-    add("--encoder NAME", f"Embedding model for similarity (default: {specs.DEFAULT_ENCODER})")
+    add("--metric NAME", "A metric of the task, probability or acc_calibrated (default: the task's first)")
+    add("--encoder NAME", "Embedding model (default: all-MiniLM-L6-v2, and all-roberta-large-v1 for similarity)")
     add("--dry_run", "Print the estimated cost, and write nothing", **_SWITCH)
 
 
@@ -204,7 +204,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add("--output_path -o PATH", "Where to write (default: icl_export for yaml, otherwise stdout)")
     seed = f"Seed of the example order, as in lm_eval (default: {specs.DEFAULT_FEWSHOT_SEED})"
     add("--seed N", seed, type=_fewshot_seed)
-    add("--metadata KEY=VALUE", "Selection options, such as icl_balance=true", **_KEY_VALUES)
+    add("--metadata KEY=VALUE", "Selection options, such as icl_calibrate=fitted", **_KEY_VALUES)
 
 
 def _add_init(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ def show_scores(stored: StoredScores) -> None:
     scores, k = stored.scores, stored.scores.num_fewshot
     print(f"\n{scores.task}, {k}-shot, {scores.model}")
     show_notes([*describe_run(scores), *score_warnings(scores)])
-    selected = scores.examples[:k]
+    selected = scores.selected
     if scores.is_search:
         rows = [({"Position": str(index)}, example) for index, example in enumerate(selected, 1)]
         show_table(_example_table(rows))

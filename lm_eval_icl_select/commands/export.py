@@ -25,7 +25,8 @@ from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.policy import Selection, select
+from lm_eval_icl_select.selection.result import Selection
+from lm_eval_icl_select.selection.policy import select
 
 DEFAULT_FOLDER = "icl_export"
 
@@ -199,7 +200,7 @@ def _check_standalone(builder: PromptBuilder, selection: Selection) -> None:
     builder.task.test_docs  # noqa: B018 (It raises if there is no test row.)
     scores = selection.source.scores if selection.source else None
     if builder.lm is not None:
-        is_too_long = any(builder.build(selection.shots, row).num_shots < k for row in test)
+        is_too_long = any(builder.build(selection.shots, row).dropped for row in test)
     elif scores and scores.made.runs and k > scores.num_fewshot:
         raise UsageError(
             f"{builder.task.name} was scored at k={scores.num_fewshot}, so only the model "

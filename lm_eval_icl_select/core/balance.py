@@ -1,6 +1,8 @@
-"""Label-balanced sampling of k examples from a pool."""
+"""Taking k examples evenly from each label: at random, or from a ranking."""
 
 from __future__ import annotations
+from collections import Counter
+from typing import Protocol, TypeVar
 
 import math
 from collections import defaultdict
@@ -9,6 +11,28 @@ from fractions import Fraction
 from random import Random
 
 from lm_eval_icl_select.core.example import Example
+
+
+class _HasAnswer(Protocol):
+    @property
+    def answer(self) -> str | None: ...
+
+
+Labelled = TypeVar("Labelled", bound=_HasAnswer)
+
+
+def take_balanced(ranking: Sequence[Labelled], k: int) -> list[Labelled]:
+    """Take k examples in rounds: each label's best, then each label's second best, and so on.
+
+    The result keeps the order of `ranking`.
+    """
+    seen = Counter[str | None]()
+    rounds = []
+    for position, example in enumerate(ranking):
+        rounds.append((seen[example.answer], position))
+        seen[example.answer] += 1
+    taken = sorted(position for _, position in sorted(rounds)[:k])
+    return [ranking[position] for position in taken]
 
 
 class BalancedSampler:

@@ -1,6 +1,9 @@
 """`Example`, the rendered form of a row that all subpackages share."""
 
 from __future__ import annotations
+from dataclasses import field
+from typing import Annotated
+from pydantic import Field
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +26,8 @@ class Example:
     """The answer options. For a task that has none, this holds only the row's target."""
     label: int | None
     """The index of the correct answer in `choices`, or None if the row is unlabelled."""
+    input: Annotated[str, Field(exclude=True)] = field(default="", compare=False, repr=False)
+    """`text` without the template's own words. It is set only for a per-query `ShotPolicy`."""
 
     @cached_property
     def id(self) -> str:

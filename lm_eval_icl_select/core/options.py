@@ -1,6 +1,8 @@
 """The `icl_` keys of `--metadata`."""
 
 from __future__ import annotations
+from typing import get_args
+from pydantic import TypeAdapter
 
 import re
 from collections.abc import Mapping
@@ -11,15 +13,22 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
 from lm_eval_icl_select.errors import UsageError
 
 
+CalibrationMethod = Literal["contextual", "batch", "fitted"]
+
+
 class Options(BaseModel, frozen=True):
+    """The options of an evaluation. The manual's page on options explains each."""
+
     icl_dir: str | None = None
     icl_scores: str | None = None
     icl_set_aside: NonNegativeInt = 0
     icl_unlabelled: bool = False
-    icl_calibrate: bool = False
+    icl_encoder: str | None = None
+    icl_calibrate: CalibrationMethod | None = None
     icl_order: Literal["shuffle", "probe", "ranked"] | None = None
     """None shuffles, unless the selector has chosen the order too."""
-    icl_balance: bool = False
+    icl_balance: bool | None = None
+    """None follows the rule that the score file records."""
     icl_labels: Literal["gold", "random"] | tuple[str, ...] = "gold"
     """A tuple is a pattern: the label of each place in the prompt."""
 
@@ -56,13 +65,27 @@ class Options(BaseModel, frozen=True):
 
     def non_default(self) -> dict[str, Any]:
         """The options in use that change the prompt or the metric."""
-        return self.model_dump(
+        options = self.model_dump(
             mode="json",
             exclude_defaults=True,
-            exclude={"icl_dir", "icl_scores", "icl_set_aside", "icl_unlabelled"},
+            exclude={"icl_dir", "icl_scores", "icl_set_aside", "icl_unlabelled", "icl_encoder"},
         )
+        if self.icl_calibrate == "contextual":
+            options["icl_calibrate"] = True  # This spelling is hashed into stored results.
+        return options
 
-    @field_validator("icl_dir", "icl_scores", mode="before")
+    @field_validator("icl_calibrate", mode="before")
+    @classmethod
+    def _as_method(cls, value: object) -> object:
+        """Read `true` as contextual calibration, and `false` as none."""
+        if value in get_args(CalibrationMethod):
+            return value
+        try:
+            return "contextual" if TypeAdapter(bool).validate_python(value) else None
+        except ValidationError:
+            raise ValueError("give contextual, batch or fitted") from None
+
+    @field_validator("icl_dir", "icl_scores", "icl_encoder", mode="before")
     @classmethod
     def _as_text(cls, path: object) -> str | None:
         return None if path is None else str(path)

@@ -5,6 +5,7 @@ and raises `UsageError` if a value is invalid.
 """
 
 from __future__ import annotations
+from lm_eval_icl_select._util.redaction import is_secret_name
 
 import math
 import re
@@ -16,7 +17,9 @@ from typing import Any
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.errors import UsageError
 
-DEFAULT_ENCODER = "sentence-transformers/all-roberta-large-v1"
+SIMILARITY_ENCODER = "sentence-transformers/all-roberta-large-v1"
+"""The influence paper's encoder, which is the default of `similarity`."""
+MAX_RETRIEVAL_POOL = 100_000
 PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
 """The evaluation seeds of the influence paper."""
 DEFAULT_FEWSHOT_SEED = 1234
@@ -38,7 +41,6 @@ STUDIES = {
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 """The suffixes of the compressed files that `init` reads."""
 REPORT_NAME = "report.html"
-CREDENTIAL_NAME = re.compile("api_?key|secret|password|credential", re.IGNORECASE)
 _MIN_VALUES = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1, "warm_start": 2}
 MAX_SUBSETS = 1_000_000
 _MAX_SEEDS = 1_000
@@ -72,7 +74,10 @@ class ScoreSpec:
     Default: the paper's or the task's, reduced if that does not fit the context window.
     """
     pool: int | None = None
-    """The number of candidate examples to select from. Default: the paper's, or 100."""
+    """The number of candidate examples to select from. Default: the paper's, or 100.
+
+    Retrieval draws on all the spare labelled rows, up to 100,000, unless this is set.
+    """
     dev: int | None = None
     """The number of dev rows that each subset is measured on. Default: the paper's, or 100."""
     subsets: int | None = None
@@ -89,8 +94,12 @@ class ScoreSpec:
     """
     score_seed: int | None = None
     """The seed that draws the pool, the dev set and the subsets. Default: 42."""
-    encoder: str = DEFAULT_ENCODER
-    """The sentence-transformers model that `similarity` uses. Default: all-roberta-large-v1."""
+    encoder: str | None = None
+    """The sentence-transformers model that embeds the inputs, by name or folder.
+
+    Default: all-roberta-large-v1 for `similarity`, as in its paper, and all-MiniLM-L6-v2 for the
+    other selectors that use one.
+    """
     dir: str | Path | None = None
     """The folder for score files and run logs. Default: `$ICL_SELECT_DIR`, or `icl_runs`."""
     include_path: str | Path | None = None
@@ -107,8 +116,9 @@ class ScoreSpec:
     metric: str | None = None
     """The metric to measure on the dev set. Default: the task's first metric.
 
-    It is one of the task's metrics, or `probability`: the probability of the correct choice,
-    normalised over all choices. Selectors that use no dev answers ignore it.
+    It is one of the task's metrics, `probability` (that of the correct choice, normalised over all
+    choices), or `acc_calibrated` (cross-validated accuracy after fitted calibration). Selectors
+    that use no dev answers ignore it.
     """
     search_seed: int | None = None
     """The seed of `search`, which varies it on the same pool and dev set. Default: `score_seed`."""
@@ -142,7 +152,7 @@ class ScoreSpec:
             raise UsageError(f"--subsets must be at most {MAX_SUBSETS:,}.")
         _check_limit(self.limit)
         for name in self.gen_kwargs or {}:
-            if CREDENTIAL_NAME.search(name) or name.endswith(("auth_token", "headers")):
+            if is_secret_name(name):
                 raise UsageError(
                     f"--gen_kwargs is stored with the scores, so it cannot hold {name}. Give a key "
                     "in --model_args or in an environment variable."
@@ -210,7 +220,7 @@ class CompareSpec:
     limit: float | None = None
     """The number of test rows to evaluate, or a fraction if below 1. Default: all."""
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """`icl_` options for every selector, such as `{"icl_calibrate": True}`. Default: none."""
+    """`icl_` options for every selector, such as `{"icl_calibrate": "fitted"}`. Default: none."""
     output_path: str | Path | None = None
     """Where to write the leaderboard and the report. Default: `scoring.dir`.
 

@@ -1,6 +1,7 @@
 """`Documents`, which reads several splits or lists of samples as one sequence."""
 
 from __future__ import annotations
+from itertools import pairwise
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,17 @@ class Documents:
     def __getitem__(self, index: int) -> dict[str, Any]:
         part = bisect_right(self._starts, index) - 1
         return dict(self._parts[part][index - self._starts[part]])
+
+    def take(self, indices: Sequence[int]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield these documents with their indices. Reading many at once is far faster."""
+        for part, (start, stop) in zip(self._parts, pairwise(self._starts), strict=True):
+            local = sorted(index - start for index in indices if start <= index < stop)
+            if isinstance(part, list):
+                yield from ((start + index, dict(part[index])) for index in local)
+            elif local:
+                columns = part[local]
+                for index, *values in zip(local, *columns.values(), strict=True):
+                    yield start + index, dict(zip(columns, values, strict=True))
 
     @property
     def column_names(self) -> list[str]:

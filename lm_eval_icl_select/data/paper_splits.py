@@ -51,11 +51,20 @@ class PaperSplits(Splits):
         strata = self._candidates(self.train, ["pool", seed], stratified, skipped)
         pool = interleave(strata, pool_size, self._reserved, self.balanced, ["pool", seed])
         dev = self._draw_dev(dev_size, seed, pool, skipped)
-        # Test rows that came from train were skipped too, but they are not duplicates.
-        return DrawnRows(pool, dev, len(skipped - set(map(id, self.test))) or None)
+        return DrawnRows(pool, dev, self._count_duplicates(skipped))
+
+    def whole_pool(self, limit: int) -> DrawnRows:
+        skipped: set[int] = set()
+        strata = self._candidates(self.train, "whole pool", False, skipped)
+        pool = interleave(strata, limit, self._reserved, balanced=False)
+        return DrawnRows(pool, [], self._count_duplicates(skipped))
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         return self._draw_dev(size, seed, pool, skipped=set())
+
+    def _count_duplicates(self, skipped: set[int]) -> int | None:
+        # Test rows that came from train were skipped too, but they are not duplicates.
+        return len(skipped - set(map(id, self.test))) or None
 
     @cached_property
     def _reserved(self) -> list[Row]:

@@ -16,6 +16,8 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.data.documents import Documents
 
+_ROWS_PER_READ = 500
+
 Render = Callable[[dict[str, Any]], Example]
 """A function that renders a document with the task's template."""
 
@@ -112,8 +114,7 @@ class SplitTable:
         return rows_by_key
 
     def _labelled(self, indices: NDArray[np.intp]) -> Iterator[Row]:
-        rows = (self.row(int(index)) for index in indices)
-        return (row for row in rows if row.example.label is not None)
+        return (row for row in self.rows(indices) if row.example.label is not None)
 
     def owns(self, row: Row) -> bool:
         """Return whether this very `Row` object came from this table."""
@@ -122,9 +123,19 @@ class SplitTable:
     def row(self, index: int) -> Row:
         """Return the row at `index`. Each call returns the same object."""
         if index not in self._rows:
-            key = f"{self._keys[index]:016x}"
-            self._rows[index] = Row(self._dataset[index], self._render, key)
+            self._add(index, self._dataset[index])
         return self._rows[index]
+
+    def rows(self, indices: NDArray[np.intp]) -> Iterator[Row]:
+        """Yield the rows at `indices`, reading them a batch at a time."""
+        for start in range(0, len(indices), _ROWS_PER_READ):
+            batch = indices[start : start + _ROWS_PER_READ].tolist()
+            for index, doc in self._dataset.take([i for i in batch if i not in self._rows]):
+                self._add(index, doc)
+            yield from map(self._rows.__getitem__, batch)
+
+    def _add(self, index: int, doc: dict[str, Any]) -> None:
+        self._rows[index] = Row(doc, self._render, f"{self._keys[index]:016x}")
 
     @cached_property
     def _keys(self) -> NDArray[np.uint64]:

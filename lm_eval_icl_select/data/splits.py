@@ -1,6 +1,8 @@
 """The interface of a task's pool, dev and test sets, and the stratified sampler that draws them."""
 
 from __future__ import annotations
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import heapq
 import math
@@ -17,6 +19,9 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.data.deduplication import NearDuplicateIndex
 from lm_eval_icl_select.data.documents import Documents
 from lm_eval_icl_select.data.rows import Row, SplitTable, Stratum
+
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,20 @@ class Splits(ABC):
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         """Draw a stratified dev set that shares no question with `pool`."""
 
+    @abstractmethod
+    def whole_pool(self, limit: int) -> DrawnRows:
+        """Return every labelled row that can be an example, or a fixed sample of `limit` of them.
+
+        Its `dev` is empty. The pool holds the rows of any dev set that is drawn from its split.
+        """
+
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return `compute()`, which is called once for each key while these splits are in use."""
+        if key not in self._derived:
+            self._derived[key] = compute()
+        result: T = self._derived[key]
+        return result
+
     def is_in_test_set(self, row: Row) -> bool:
         """Return whether `row` is a test row or a near duplicate of one."""
         return self._test_index.has_duplicate_of(*self._question(row))
@@ -74,6 +93,10 @@ class Splits(ABC):
     def find_in_dev_split(self, keys: Sequence[str]) -> Mapping[str, list[Row]]:
         """Look rows up by key, in the split that the dev set is drawn from."""
         return {} if self._dev_table is None else self._dev_table.find(keys)
+
+    @cached_property
+    def _derived(self) -> dict[Hashable, Any]:
+        return {}
 
     @cached_property
     def _test_index(self) -> NearDuplicateIndex:

@@ -1,6 +1,8 @@
 """The splits of a `TASK+SELECTOR` task, which keeps the plain task's test set."""
 
 from __future__ import annotations
+from dataclasses import replace
+import numpy as np
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -67,7 +69,7 @@ class TaskSplits(Splits):
 
     @cached_property
     def test(self) -> list[Row]:
-        rows = [self._test_table.row(index) for index in range(len(self._test_table))]
+        rows = list(self._test_table.rows(np.arange(len(self._test_table))))
         if count := sum(map(self._test_table.shows_missing_value, rows)):
             logger.warning(
                 "%s: %d test rows lack a value that the template uses. They are tested as the "
@@ -98,6 +100,18 @@ class TaskSplits(Splits):
         candidates = self._candidates(self._pool_table, seed, pool_size + dev_size)
         pool = self._take([*candidates.rows.values()], pool_size, stratified, ["pool", seed])
         return DrawnRows(pool, self.draw_dev(dev_size, seed, pool), candidates.test_duplicates)
+
+    def whole_pool(self, limit: int) -> DrawnRows:
+        table = self._pool_table
+        # The scan goes on from the default sample, which has been checked already.
+        sample = self._candidates(table, DEFAULT_SCORE_SEED)
+        candidates = replace(sample, rows=dict(sample.rows))
+        for row in table.rows(table.order(["candidates", DEFAULT_SCORE_SEED])[ROWS_SCANNED:]):
+            if len(candidates.rows) >= limit:
+                break
+            self._add_if_usable(table, row, candidates)
+        labelled = [row for row in candidates.rows.values() if row.example.label is not None]
+        return DrawnRows(labelled[:limit], [], candidates.test_duplicates)
 
     def draw_dev(self, size: int, seed: int, pool: Sequence[Row]) -> list[Row]:
         if self._dev_table is None:
@@ -130,8 +144,8 @@ class TaskSplits(Splits):
         count = max(ROWS_SCANNED, 2 * needed)
         if (table, seed, count) not in self._candidate_cache:
             candidates = _Candidates()
-            for index in table.order(["candidates", seed])[:count].tolist():
-                self._add_if_usable(table, table.row(index), candidates)
+            for row in table.rows(table.order(["candidates", seed])[:count]):
+                self._add_if_usable(table, row, candidates)
             if table is self._pool_table:
                 self._check_pool(candidates)
             self._candidate_cache[table, seed, count] = candidates

@@ -1,6 +1,7 @@
 """The plan of a comparison: one entry for each task and k, with a scoring job for each seed."""
 
 from __future__ import annotations
+from lm_eval_icl_select.selection.policy import calibration_method
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,7 +30,8 @@ from lm_eval_icl_select.prompting.objective import config_hash, metric_code_hash
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job, planning_progress, requested_sizes
-from lm_eval_icl_select.selection.policy import check_options, with_random_labels
+from lm_eval_icl_select.selection.options import check_options
+from lm_eval_icl_select.selection.policy import with_random_labels
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
@@ -81,7 +83,8 @@ class ComparisonEntry:
     def reusable(self, scores: Mapping[ScoringJob, ScoreFile]) -> dict[int, Evaluation]:
         """Return, by seed, the stored evaluations of `scores` that need nothing from the model."""
         result = self.result()
-        if result is None or self.task.selector.policy:  # No hash covers a policy's code.
+        # No hash covers a policy's code or a retrieval pool. The run log still saves the model.
+        if result is None or self.task.selector.is_per_query:
             return {}
         current = {job: file.selection_hash for job, file in scores.items()}
         same_code = result.setting.helpers == self.setting.helpers
@@ -94,11 +97,11 @@ class ComparisonEntry:
         }
 
     def prompt(self, seed: int, example_ids: Sequence[str]) -> PromptSpec:
-        """Return the prompt that shows these examples at this seed."""
+        """Return the uncalibrated prompt that shows these examples at this seed."""
         shots = [self._pools[self.jobs[seed]][id] for id in example_ids]
         if self.options.icl_labels == "random":
             shots = with_random_labels(shots, seed)
-        return PromptSpec(shots, self.options.icl_calibrate, seed)
+        return PromptSpec(shots, seed=seed)
 
     @cached_property
     def _pools(self) -> dict[ScoringJob, dict[str, Row]]:
@@ -108,9 +111,9 @@ class ComparisonEntry:
     def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
         """Group together the seeds that give the same prompt."""
         selector = self.task.selector
+        keeps_order = self.setting.num_fewshot == 1 or not self.options.shuffles(selector.keeps_order)
         is_fixed = (
-            (self.setting.num_fewshot == 1 or not self.options.shuffles(selector.keeps_order))
-            and selector.score is not None
+            (selector.retriever is not None or (selector.score is not None and keeps_order))
             and selector.policy is None
             and self.options.icl_labels != "random"
             and not self.setting.varies_score_seed
@@ -143,6 +146,8 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
         )
     if options.icl_set_aside:
         scoring = replace(scoring, set_aside=options.icl_set_aside)
+    if options.icl_encoder:
+        scoring = replace(scoring, encoder=options.icl_encoder)
     load_options = options.model_dump(include={"icl_unlabelled"}, exclude_defaults=True)
     loader = TaskLoader(scoring, load_options)
     templates: dict[object, dict[str, FewShotTask]] = defaultdict(dict)
@@ -187,16 +192,19 @@ def _entry(
 ) -> ComparisonEntry:
     """Plan one entry: its scoring jobs, its test rows and the setting of its result."""
     scoring = compared.scoring
+    check_options(task, options, scoring.num_fewshot)
+    calibration = calibration_method(options, scoring.metric)
+    options = options.model_copy(update={"icl_calibrate": calibration})
     score_seeds = {
         seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
     }
     jobs = {
-        score_seed: plan_job(task, loaded, replace(scoring, score_seed=score_seed))
+        score_seed: plan_job(task, loaded, replace(scoring, score_seed=score_seed), compared.keeps_whole_pool)
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template
     test = evaluated_rows(task, spec.limit)
-    metric = reported_metric(task, scoring.metric, test, options.icl_calibrate)
+    metric = reported_metric(task, scoring.metric, test, calibration is not None)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(*requested_sizes(task, scoring), score_seed, True)
     setting = Setting(

@@ -5,6 +5,9 @@ prompt that one of them has evaluated is never sent to the model again.
 """
 
 from __future__ import annotations
+from dataclasses import asdict
+from typing import Any
+from lm_eval_icl_select.prompting.calibration import CalibrationSet
 
 import time
 from collections import defaultdict
@@ -37,10 +40,12 @@ class PromptSpec(NamedTuple):
     shots: Sequence[Row]
     """The examples, in order."""
     calibrated: bool = False
+    """Whether to calibrate: on `calibration_set` if there is one, and otherwise contextually."""
     seed: int | None = None
     """The few-shot seed. Only a task that samples its answers depends on it."""
     shots_by_query: Sequence[Sequence[Row]] = ()
     """For a per-query selector: each row's examples. `shots` is then empty."""
+    calibration_set: CalibrationSet | None = None
 
 
 class Answers(NamedTuple):
@@ -48,15 +53,18 @@ class Answers(NamedTuple):
 
     raw: Measurement
     bias: Measurement | None
-    """Each row's log bias if the prompt is calibrated, and otherwise None."""
+    """The prompt's fitted calibrator, or each row's contextual log bias. None if uncalibrated."""
 
     @property
     def final(self) -> Measurement:
         """The answers, after calibration if the prompt is calibrated."""
         if self.bias is None:
             return self.raw
-        rows = zip(self.raw.values, self.bias.values, strict=True)
-        values = [Calibrator(bias).calibrate(loglikelihoods) for loglikelihoods, bias in rows]
+        calibrators = [Calibrator(bias) for bias in self.bias.values]
+        if self.bias.calibrator:
+            calibrators = [Calibrator(**self.bias.calibrator)] * len(self.raw.values)
+        rows = zip(calibrators, self.raw.values, strict=True)
+        values = [calibrator.calibrate(loglikelihoods) for calibrator, loglikelihoods in rows]
         return self.raw.model_copy(update={"values": values, "responses": None})
 
 
@@ -90,7 +98,7 @@ class CachedEvaluator:
         return Answers(raw, bias) if raw and (bias or not prompt.calibrated) else None
 
     def measure(self, prompt: PromptSpec) -> Answers:
-        """Return the answers, measuring any that are missing. It stores nothing, so workers may."""
+        """Return the answers, measuring any that are missing. A worker can call it: it only reads."""
         return self._complete(prompt, self._peek(prompt))
 
     def store(self, answers: Answers) -> None:
@@ -138,6 +146,11 @@ class CachedEvaluator:
         shown += [[task.shot_text(row) for row in shots] for shots in prompt.shots_by_query]
         return digest([shown, prompt.seed] if samples_answers(task) else shown)
 
+    def _bias_key(self, key: str, prompt: PromptSpec) -> str:
+        """Return the key of the calibration of the prompt whose own key is `key`."""
+        fit_set = prompt.calibration_set
+        return f"{key} {fit_set.hash(self.planner.builder.task) if fit_set else 'bias'}"
+
     def _peek(self, prompt: PromptSpec) -> _LoggedParts:
         """Read a prompt's logged parts without locking the log for writing."""
         if is_main_process():  # Other processes never touch --dir.
@@ -154,7 +167,7 @@ class CachedEvaluator:
             return log.measurement(self._numbers[key]) if key in self._numbers else None
 
         key = self._key(prompt)
-        return logged(key), logged(f"{key} bias") if prompt.calibrated else None
+        return logged(key), logged(self._bias_key(key, prompt)) if prompt.calibrated else None
 
     def _update_index(self, log: RunLog | None) -> None:
         """Read what has been added since the last call, perhaps by another command."""
@@ -175,19 +188,17 @@ class CachedEvaluator:
             step = Step(range(len(prompt.shots)), range(len(self.rows)))
             raw = self._scorer(prompt).measure(step).model_copy(update={"prompt": key})
         if prompt.calibrated and bias is None:
-            started = time.monotonic()
-            selected = prompt.shots_by_query or [prompt.shots] * len(self.rows)
-            shown = [shots[:count] for shots, count in zip(selected, raw.shown, strict=True)]
-            prompts = list(zip(shown, self.rows, strict=True))
-            calibrators = contextual_calibrators(self.planner.builder, prompts)
-            changes = {
-                "prompt": f"{key} bias",
-                "values": [calibrator.log_bias for calibrator in calibrators],
-                "responses": None,
-                "tokens": 0,
-                "seconds": time.monotonic() - started,
-            }
-            bias = raw.model_copy(update=changes)
+            started, builder = time.monotonic(), self.planner.builder
+            changes: dict[str, Any] = {"prompt": self._bias_key(key, prompt), "responses": None}
+            if prompt.calibration_set:
+                changes |= {"values": [], "calibrator": asdict(prompt.calibration_set.fit(builder))}
+            else:
+                selected = prompt.shots_by_query or [prompt.shots] * len(self.rows)
+                shown = [shots[:count] for shots, count in zip(selected, raw.shown, strict=True)]
+                prompts = list(zip(shown, self.rows, strict=True))
+                calibrators = contextual_calibrators(builder, prompts)
+                changes["values"] = [calibrator.log_bias for calibrator in calibrators]
+            bias = raw.model_copy(update=changes | {"tokens": 0, "seconds": time.monotonic() - started})
         return Answers(raw, bias)
 
     def _scorer(self, prompt: PromptSpec) -> PromptScorer:

@@ -1,6 +1,7 @@
 """Running the evaluations that a comparison lacks, and saving each as it ends."""
 
 from __future__ import annotations
+from lm_eval_icl_select.selection.calibration import calibration_set
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -31,6 +32,8 @@ class _Outcome(NamedTuple):
     example_ids: list[str]
     answers: Answers
     shortened_prompts: int
+    retrieval_pool: int | None = None
+    neighbour_vote: float | None = None
 
 
 class _ResultWriter:
@@ -83,9 +86,10 @@ class _ResultWriter:
         prompt, shortened = entry.prompt(seed, stored.example_ids), stored.shortened_prompts
         if shortened is None:
             prompts = (job.planner.builder.build(prompt.shots, row) for row in entry.evaluator.rows)
-            shortened = sum(test_prompt.num_shots < job.k for test_prompt in prompts)
+            shortened = sum(bool(test_prompt.dropped) for test_prompt in prompts)
         # A task's own metric code may read files that no hash covers, so it is run again.
-        if has_metric_code(entry.task) and (answers := entry.evaluator.logged(prompt)):
+        uses_task_code = has_metric_code(entry.task) and not entry.options.icl_calibrate
+        if uses_task_code and (answers := entry.evaluator.logged(prompt)):
             return self._evaluation(seed, _Outcome(stored.example_ids, answers, shortened))
         prefix = stored.prompt or job.prompt_prefix(prompt.shots)
         return stored.model_copy(update={"prompt": prefix, "shortened_prompts": shortened})
@@ -93,7 +97,9 @@ class _ResultWriter:
     def _evaluation(self, seed: int, outcome: _Outcome) -> Evaluation:
         """Compute the metric of an outcome, and return it in its stored form."""
         entry, job, scores = self.entry, self.entry.jobs[seed], self._scores[seed].scores
-        answers, shots = outcome.answers.final, entry.prompt(seed, outcome.example_ids).shots
+        answers, bias, prefix = outcome.answers.final, outcome.answers.bias, None
+        if outcome.example_ids:
+            prefix = job.prompt_prefix(entry.prompt(seed, outcome.example_ids).shots)
         with job.loaded.errors("Cannot compute the metric"):
             values = entry.metric.row_values(entry.metric.items(answers))
         is_binary = entry.metric.is_binary(values)
@@ -105,8 +111,12 @@ class _ResultWriter:
             predictions=[int(np.argmax(row)) for row in answers.values if entry.task.has_choices],
             correct="".join(str(int(value)) for value in values) if is_binary else None,
             row_values=None if is_binary else values,
-            prompt=job.prompt_prefix(shots) if shots else None,
+            prompt=prefix,
             shortened_prompts=outcome.shortened_prompts,
+            query_tokens=answers.tokens / len(answers.queries) or None,
+            retrieval_pool=outcome.retrieval_pool,
+            neighbour_vote=outcome.neighbour_vote,
+            calibrator=bias.calibrator if bias else None,
         )
 
 
@@ -174,12 +184,21 @@ def _key(entry: ComparisonEntry) -> Hashable:
 def _evaluate_seed(entry: ComparisonEntry, seed: int, stored: StoredScores) -> _Outcome:
     """Select the examples as `lm_eval` would, and get the model's answers on the test rows."""
     job, rows = entry.jobs[seed], entry.evaluator.rows
-    lookup = replace(job.lookup, options=entry.options, explicit_k=job.k)
-    selection = select_from(lookup, stored, seed)
-    selected = [selection.shots_for(row) for row in rows]
-    by_query = selected if entry.task.selector.policy else ()
-    prompt = PromptSpec(selection.shots, entry.options.icl_calibrate, seed, by_query)
-    answers = entry.evaluator.measure(prompt)
-    pairs = zip(answers.raw.shown, selected, strict=True)
-    shortened = sum(shown < len(shots) for shown, shots in pairs)
-    return _Outcome([row.example.id for row in selection.shots], answers, shortened)
+    # The score file names a local encoder only by its folder's name.
+    options = entry.options.model_copy(update={"icl_encoder": job.spec.encoder, "icl_dir": job.lookup.options.icl_dir})
+    lookup = replace(job.lookup, options=options, explicit_k=job.k)
+    selection, builder = select_from(lookup, stored, seed), lookup.builder
+    fit_set = calibration_set(builder, selection)
+    prompt = PromptSpec(selection.shots, bool(selection.calibration), seed, (), fit_set)
+    if entry.task.selector.is_per_query:
+        by_query, shortened = [], 0
+        for built in selection.prompts(builder, rows):
+            by_query.append(built.shots)
+            shortened += bool(built.dropped)
+        answers = entry.evaluator.measure(prompt._replace(shots=(), shots_by_query=by_query))
+    else:
+        answers = entry.evaluator.measure(prompt)
+        shortened = sum(shown < job.k for shown in answers.raw.shown)
+    example_ids = [row.example.id for row in selection.shots]
+    vote = selection.neighbour_vote(rows)
+    return _Outcome(example_ids, answers, shortened, selection.retrieval_pool, vote)

@@ -23,6 +23,8 @@ class ComparedSelector(NamedTuple):
     scoring: ScoreSpec
     stored: StoredScores | None = None
     """The score file to test. With None, the selector is scored first."""
+    keeps_whole_pool: bool = False
+    """Whether retrieval draws on all spare rows, although `scoring` has another file's pool size."""
 
 
 def compared_selectors(
@@ -39,11 +41,16 @@ def compared_selectors(
         task.name: None if spec.has_explicit_length else _stored_file(task, loaded, spec)
         for task in selecting
     }
-    stored_scores = [file.scores for file in files.values() if file]
+    # The sizes in a file of retrieval over all rows are only defaults, so others take precedence.
+    stored_scores = sorted((file.scores for file in files.values() if file), key=_only_retrieves)
     compared = []
     for task in selecting:
         file, scoring = files[task.name], spec
-        if reference := file.scores if file else _closest(task, stored_scores):
+        keeps_whole_pool = spec.pool is None and (file is None or file.scores.made.whole_pool)
+        if file and _only_retrieves(file.scores):
+            encoder = fill_flags(spec, file.scores, task).encoder
+            scoring, file = fill_flags(replace(spec, encoder=encoder), stored_scores[0], task), None
+        elif reference := file.scores if file else _closest(task, stored_scores):
             scoring = fill_flags(spec, reference, task)
         else:
             scoring = _with_stored_sizes(selecting[0], loaded, spec)
@@ -51,12 +58,16 @@ def compared_selectors(
             metrics = (scores.made.metric for scores in stored_scores if scores.made.metric)
             scoring = replace(scoring, metric=next(metrics, None))
         testable = file if file and _can_be_tested(task, loaded, file) else None
-        compared.append(ComparedSelector(task.template.selector, scoring, testable))
+        compared.append(ComparedSelector(task.template.selector, scoring, testable, keeps_whole_pool))
     if not has_baseline:
         return compared
     # Once for each set of rows, since planning it again would repeat its warnings.
     by_rows = {_rows_and_metric(other.scoring): other.scoring for other in compared}
     return [*(ComparedSelector("random", scoring) for scoring in by_rows.values()), *compared]
+
+
+def _only_retrieves(scores: ScoreFile) -> bool:
+    return scores.made.whole_pool and scores.score_name is None
 
 
 def _rows_and_metric(scoring: ScoreSpec) -> object:

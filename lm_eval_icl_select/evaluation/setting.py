@@ -1,6 +1,7 @@
 """The test rows, the metric and the variant name of an evaluation."""
 
 from __future__ import annotations
+from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 
 from collections.abc import Sequence
 
@@ -24,11 +25,11 @@ def reported_metric(
     """Return the metric to report on the test rows.
 
     It is accuracy for calibrated answers. Otherwise it is the metric of scoring, or the task's
-    default if that was `probability`.
+    default if that was `probability` or `acc_calibrated`, which would be fitted on these rows.
     """
     if calibrated:
         return Metric([row.example for row in rows])
-    return task.metric(None if scored_by == Probability.name else scored_by, rows)
+    return task.metric(None if scored_by in (Probability.name, CALIBRATED_ACCURACY) else scored_by, rows)
 
 
 def variant_name(job: ScoringJob, options: Options) -> str:

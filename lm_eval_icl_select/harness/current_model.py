@@ -1,6 +1,7 @@
 """The model and tasks of the evaluation under way, which lm-eval never passes to a task."""
 
 from __future__ import annotations
+import sys
 
 import functools
 from collections.abc import Mapping
@@ -30,11 +31,23 @@ def _record_arguments(evaluator: ModuleType, name: str, positional: tuple[str, .
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         token = _CALLS[name].set(dict(zip(positional, args, strict=False), **kwargs))
         try:
-            return function(*args, **kwargs)
+            results = function(*args, **kwargs)
+            if name == "evaluate" and results:  # Only the main process gets results.
+                _add_example_ids(results.get("samples", {}))
+            return results
         finally:
             _CALLS[name].reset(token)
 
     setattr(evaluator, name, wrapper)
+
+
+def _add_example_ids(samples: Mapping[str, list[dict[str, Any]]]) -> None:
+    """Add each prompt's example ids to the records of `--log_samples`, for our tasks only."""
+    module = sys.modules.get("lm_eval_icl_select.harness.task")
+    for name, task in evaluated_tasks().items():
+        if module and isinstance(task, module.SelectionTask):
+            for sample in samples.get(name, ()):
+                sample["example_ids"] = task.evaluation.example_ids(sample["doc"])
 
 
 def evaluated_arguments() -> Mapping[str, Any] | None:

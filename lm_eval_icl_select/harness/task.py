@@ -5,6 +5,7 @@ Each override passes the work on to `FewShotTask` (data and templates) or `TaskE
 """
 
 from __future__ import annotations
+from lm_eval_icl_select._util.redaction import without_url_credentials
 
 from typing import Any
 
@@ -144,8 +145,13 @@ class SelectionTask(ConfigurableTask):
         metadata = config.get("metadata", {})
         safe = {key: metadata[key] for key in ("version", *Options.model_fields) if key in metadata}
         # The metadata also holds `model_args`, and so any API key.
+        if safe.get("icl_encoder"):
+            safe["icl_encoder"] = without_url_credentials(str(safe["icl_encoder"]))
         config["metadata"] = {**public_arguments(metadata), **safe}
         return {**config, "icl_select": dict(self.evaluation.record)}
 
     def _for_calibrated_accuracy(self, value: object) -> dict[str, object]:
-        return {CALIBRATED_ACCURACY: value} if self.few_shot.options.icl_calibrate else {}
+        # lm-eval asks as it builds the task too. A score file can turn calibration on later.
+        evaluation = getattr(self, "evaluation", None)
+        is_on = self.few_shot.options.icl_calibrate or (evaluation and evaluation.calibrators)
+        return {CALIBRATED_ACCURACY: value} if is_on else {}

@@ -1,6 +1,10 @@
 """`TaskEvaluation`: what a task with a selector does while `lm_eval` evaluates it."""
 
 from __future__ import annotations
+from dataclasses import asdict
+import numpy as np
+from lm_eval_icl_select.selection.calibration import calibrators
+from lm_eval_icl_select.analysis.leaderboard import COLLAPSE_THRESHOLD
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -26,9 +30,13 @@ from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
 from lm_eval_icl_select.prompting.calibration import contextual_calibrators
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.policy import check_options, select
+from lm_eval_icl_select.selection.options import check_options
+from lm_eval_icl_select.selection.policy import select
 from lm_eval_icl_select.selection.recognition import evaluated_identity
 from lm_eval_icl_select.storage.store import Store
+
+
+_MIN_ROWS_FOR_COLLAPSE = 10
 
 
 class TaskEvaluation:
@@ -45,6 +53,7 @@ class TaskEvaluation:
             self.record["set_aside"] = task.set_aside
         self.calibrators: dict[str, Calibrator] = {}
         self._contexts: dict[str, Any] = {}
+        self._shots: dict[str, Sequence[Row]] = {}
 
     def build_prompts(self, settings: Mapping[str, Any]) -> None:
         """Select the examples, and build each test row's prompt.
@@ -55,19 +64,25 @@ class TaskEvaluation:
         selection, builder = select(lookup, self.seed), lookup.builder
         # Build all rows, not only this rank's: rank 0 alone writes the results, with the counts.
         limit, samples = settings.get("limit"), settings.get("samples")
-        self._contexts, prompts, shortened = {}, [], 0
+        docs = task.lm_eval_task.doc_iterator(limit=limit, samples=samples)
+        queries = [Row(doc, task.to_example) for _, doc in docs]
+        keys, shortened = [_key(dict(query)) for query in queries], 0
+        self._contexts, self._shots = {}, {}
         with builder.backend.caching_tokens():
-            for _, doc in task.lm_eval_task.doc_iterator(limit=limit, samples=samples):
-                query = Row(doc, task.to_example)
-                shots = selection.shots_for(query)
-                prompt = builder.build(shots, query)
-                self._contexts[_key(doc)] = prompt.context
-                prompts.append((shots[: prompt.num_shots], query))
-                shortened += prompt.num_shots < len(shots)
-        if task.options.icl_calibrate:
-            keys = (_key(dict(query)) for _, query in prompts)
-            calibrators = contextual_calibrators(builder, prompts)
-            self.calibrators = dict(zip(keys, calibrators, strict=True))
+            for key, prompt in zip(keys, selection.prompts(builder, queries), strict=True):
+                self._contexts[key], self._shots[key] = prompt.context, prompt.shots
+                shortened += bool(prompt.dropped)
+        prompts = [(self._shots[key], query) for key, query in zip(keys, queries, strict=True)]
+        if selection.calibration:
+            fitted = calibrators(builder, selection, prompts)
+            self.calibrators = dict(zip(keys, fitted, strict=True))
+            self.record["calibration"] = {"method": selection.calibration}
+            if selection.calibration != "contextual":
+                self.record["calibration"] |= asdict(fitted[0])
+        if (vote := selection.neighbour_vote(queries)) is not None:
+            self.record["neighbour_vote"] = vote
+            message = "%s: the retrieved examples' majority vote, with no model, scores %.1f%%."
+            logger.info(message, task.name, 100 * vote, extra={"for_lm_eval": True})
         if shortened:
             message = "%s: %d of %d prompts lost whole examples to fit the model's context window."
             logger.warning(message, task.name, shortened, len(prompts))
@@ -87,6 +102,10 @@ class TaskEvaluation:
         """Return the context that `build_prompts` made for this test row."""
         return self._contexts[_key(doc)]
 
+    def example_ids(self, doc: dict[str, Any]) -> list[str]:
+        """Return the ids of the examples in this test row's prompt, in order."""
+        return [row.example.id for row in self._shots[_key(doc)]]
+
     def watch_server_replies(self, requests: list[Instance]) -> None:
         """Have a server's replies to these requests checked as they arrive."""
         check_server_answers(current_model.evaluated_model(self.task.name), requests)
@@ -95,8 +114,11 @@ class TaskEvaluation:
         """Refuse failed or non-finite responses, before lm-eval computes a metric from them."""
         check_answered([response for request in requests for response in request.resps])
         if not self.task.generates:
-            by_doc = (group for _, group in groupby(requests, key=lambda request: request.doc_id))
-            check_answers([[float(request.resps[0][0]) for request in group] for group in by_doc])
+            by_doc = [[*group] for _, group in groupby(requests, lambda request: request.doc_id)]
+            answers = [[float(request.resps[0][0]) for request in group] for group in by_doc]
+            check_answers(answers)
+            if self.task.has_choices and self.record["num_fewshot"]:
+                self._warn_of_collapse([group[0].doc for group in by_doc], answers)
         self._warn_of_unequal_k()
 
     def calibrated_accuracy(self, doc: dict[str, Any], results: list[tuple[float, bool]]) -> float:
@@ -123,6 +145,24 @@ class TaskEvaluation:
         if k != 0 and not options.icl_scores:
             model = evaluated_identity(builder, model, Store(options.icl_dir))
         return ScoreLookup(builder, model, options, k)
+
+    def _warn_of_collapse(self, docs: Sequence[dict[str, Any]], answers: list[list[float]]) -> None:
+        """Warn if the model gives one label for nearly every row, although the true labels vary."""
+        labels = self.task.splits.labels
+        if labels is None or len(docs) < _MIN_ROWS_FOR_COLLAPSE:
+            return
+        predicted = Counter(int(np.argmax(values[: len(labels)])) for values in answers)
+        ((label, count),) = predicted.most_common(1)
+        if count < COLLAPSE_THRESHOLD * len(docs):
+            return
+        true_count = sum(self.task.to_example(doc).label == label for doc in docs)
+        if true_count < COLLAPSE_THRESHOLD * len(docs):
+            advice = "To correct that bias, add --metadata icl_calibrate=fitted."
+            logger.warning(
+                f"{self.task.name}: this prompt makes the model answer {labels[label]!r} for {count} "
+                f"of {len(docs)} rows, of which {true_count} have that label. "
+                + ("acc_calibrated corrects for that bias." if self.calibrators else advice)
+            )
 
     def _warn_of_unequal_k(self) -> None:
         """Warn once if variants of a task, such as `piqa` and `piqa+search`, differ in k."""

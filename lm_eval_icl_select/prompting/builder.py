@@ -4,6 +4,8 @@ Scoring and evaluation both use it, so the prompt that is evaluated is the one t
 """
 
 from __future__ import annotations
+from dataclasses import replace
+from collections.abc import Callable
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,13 +30,15 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 
 @dataclass(frozen=True)
 class Prompt:
-    """The requests for one query, and how many examples their context shows."""
+    """The requests for one query, and the examples that their context shows."""
 
     requests: list[Instance]
-    num_shots: int
+    shots: Sequence[Row]
     context: Any = None
     """The text before the answer. In a task such as WinoGrande, one text for each choice."""
     choice_count: int = 1
+    dropped: int = 0
+    """The number of examples that were left out to fit the context window."""
 
     @property
     def choices(self) -> list[Instance]:
@@ -95,13 +99,19 @@ class PromptBuilder:
     def backend(self) -> BackendInfo:
         return backend_info(self.lm)
 
-    def build(self, shots: Sequence[Row], query: Row) -> Prompt:
-        """Return the prompt with as many of the first `shots` as fit. No text is truncated."""
-        for count in range(len(shots), -1, -1):
-            prompt = self._render(shots[:count], query)
-            if self.fits(prompt.requests):
-                return prompt
-        raise self.too_long_error(query)
+    def build(
+        self, shots: Sequence[Row], query: Row, index_to_drop: Callable[[int], int] = lambda _: -1
+    ) -> Prompt:
+        """Return the prompt with as many of `shots` as fit. No text is truncated.
+
+        `index_to_drop` is that of a `ShotPolicy`. By default the last examples are dropped.
+        """
+        kept = list(shots)
+        while not self.fits((prompt := self._render(kept, query)).requests):
+            if not kept:
+                raise self.too_long_error(query)
+            del kept[index_to_drop(len(kept))]
+        return prompt if len(kept) == len(shots) else replace(prompt, dropped=len(shots) - len(kept))
 
     def whole_example(self, row: Row) -> Prompt:
         """Return a request for the example's own likelihood, with no context or chat template."""
@@ -109,7 +119,7 @@ class PromptBuilder:
         limit = self.backend.token_limit
         if limit is not None and self.backend.answer_length(text) >= limit:
             raise self.too_long_error(row)
-        return Prompt([Instance("loglikelihood", row, ("", text), 0, (self.task.name, 0, 1))], 0)
+        return Prompt([Instance("loglikelihood", row, ("", text), 0, (self.task.name, 0, 1))], ())
 
     def too_long_error(self, query: Row, name: str = "A row") -> WindowError:
         """Return the error for a row that does not fit the context window by itself."""
@@ -132,7 +142,7 @@ class PromptBuilder:
             chat = self.lm.apply_chat_template if self.format.chat_template else None
             context = context_of(self.task, shots, query, self.format, chat)
         requests = _requests(self.task, query, context, self.format.chat_template is not None)
-        return Prompt(requests, len(shots), context, len(query.example.choices))
+        return Prompt(requests, shots, context, len(query.example.choices))
 
     @cached_property
     def _plain_contexts(self) -> PlainContexts:

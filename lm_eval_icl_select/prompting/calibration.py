@@ -1,6 +1,9 @@
-"""Measuring a prompt's label bias on content-free inputs, for contextual calibration."""
+"""Measuring a prompt's label bias: on content-free inputs, or on rows that are not test rows."""
 
 from __future__ import annotations
+from typing import NamedTuple
+from lm_eval_icl_select.core.options import CalibrationMethod
+from lm_eval_icl_select._util.hashing import digest
 
 from collections.abc import Sequence
 from itertools import islice
@@ -13,6 +16,31 @@ from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import FewShotTask
 
 CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")
+
+
+class CalibrationSet(NamedTuple):
+    """The prompts on which a `batch` or `fitted` calibration is fitted."""
+
+    method: CalibrationMethod
+    prompts: Sequence[tuple[Sequence[Row], Row]]
+    """Each prompt's examples and its query."""
+
+    def fit(self, builder: PromptBuilder) -> Calibrator:
+        """Send the prompts to the model, and fit the calibrator to its answers."""
+        with builder.backend.caching_tokens():
+            requests = [builder.build(shots, query).choices for shots, query in self.prompts]
+            answers = request_loglikelihoods(builder.lm, requests)
+        if self.method == "batch":
+            return Calibrator.batch(answers)
+        return Calibrator.fitted(answers, [query.example.label or 0 for _, query in self.prompts])
+
+    def hash(self, task: FewShotTask) -> str:
+        """Return a hash of everything in this set that the fit depends on."""
+        prompts = [
+            [[task.shot_text(row) for row in shots], query.key, query.example.label]
+            for shots, query in self.prompts
+        ]
+        return digest([self.method, prompts])
 
 
 def content_free_rows(task: FewShotTask, rows: Sequence[Row]) -> list[Row]:

@@ -19,7 +19,6 @@ from lm_eval_icl_select.prompting.builder import PromptBuilder
 
 _SAMPLED_PROMPTS = 200
 _MAX_TOO_LONG = 10  # 5%
-_CACHE: WeakKeyDictionary[Splits, dict[object, Any]] = WeakKeyDictionary()
 T = TypeVar("T")
 
 
@@ -61,10 +60,7 @@ def _cached(function: Callable[[PromptBuilder, Any], T], builder: PromptBuilder,
     """Return `function(builder, value)`, cached because `compare` asks for it many times."""
     tokenizer = builder.tokenizer_hash(builder.task.splits.test[:20])
     key = (function, value, tokenizer, builder.format, builder.backend.token_limit)
-    results: dict[object, T] = _CACHE.setdefault(builder.task.splits, {})
-    if key not in results:
-        results[key] = function(builder, value)
-    return results[key]
+    return builder.task.splits.cached(key, lambda: function(builder, value))
 
 
 def draw_rows(

@@ -48,8 +48,7 @@ class LoadedModel:
     """The user's `--model_args`. None if an `LM` object was passed."""
     scoring: ScoreSpec
     tasks: Sequence[FewShotTask]
-    may_send_requests: bool
-    """False for a server in a dry run, where a request may cost money."""
+    is_dry_run: bool
 
     @classmethod
     def load(
@@ -84,8 +83,7 @@ class LoadedModel:
             lm, spec.apply_chat_template, spec.fewshot_as_multiturn, spec.system_instruction
         )
         flags = model_spec or model_spec_of(lm, named, None)
-        may_send_requests = not (dry_run and backend.is_remote)
-        loaded = cls(lm, named, format, flags, model_args, spec, tasks, may_send_requests)
+        loaded = cls(lm, named, format, flags, model_args, spec, tasks, dry_run)
         if process_count() > 1 and tasks:
             # Only the main process reads --dir, and all processes must plan under one identity.
             vars(loaded)["identity"] = from_main_process(lambda: loaded.identity)
@@ -145,7 +143,7 @@ class LoadedModel:
             return self.named
         try:
             with self.errors():
-                if not self.may_send_requests:
+                if self.is_dry_run and backend_info(self.lm).is_remote:  # It may cost money.
                     return self._recogniser.assumed_identity()
                 return self._recogniser.stored_identity() or self._recogniser.new_identity()
         except IclSelectError as error:

@@ -4,6 +4,9 @@ Every task is planned before any is measured, so that a mistake costs no model t
 """
 
 from __future__ import annotations
+from lm_eval_icl_select.core.specs import MAX_RETRIEVAL_POOL, SIMILARITY_ENCODER
+from lm_eval_icl_select.retrieval.encoder import DEFAULT_RETRIEVAL_ENCODER
+from lm_eval_icl_select.selection.retrieval import RetrievalIndex, check_retrieval_pool, retrieval_encoder, whole_pool
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -48,6 +51,10 @@ class ScoringJob:
     k: int
     runs: dict[Need, Run]
     """The run for each kind of evidence that the task's selector needs."""
+    retrieval_pool: Sequence[Row] = ()
+    """The rows that a retrieval selector draws on. Empty for other selectors."""
+    is_whole_pool: bool = False
+    """Whether those are all the spare rows, and not only the planner's pool."""
 
     @property
     def task(self) -> FewShotTask:
@@ -100,21 +107,45 @@ def planning_progress(tasks: Collection[T]) -> Iterable[T]:
     return tqdm(tasks, desc="Planning", unit="task", delay=2, disable=not is_main_process())
 
 
-def plan_job(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoringJob:
-    """Draw the task's pool and dev set, settle k, and plan the runs that its selector needs."""
+def plan_job(
+    task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec, keeps_whole_pool: bool = False
+) -> ScoringJob:
+    """Draw the task's pool and dev set, settle k, and plan the runs that its selector needs.
+
+    `spec.pool` narrows a retrieval pool, unless `keeps_whole_pool` says that it is not the user's.
+    """
+    selector, store = task.selector, Store(spec.dir)
+    is_whole = selector.retrieves and (spec.pool is None or keeps_whole_pool)
     with loaded.errors("Cannot build the prompts"):
         _check_task(task, spec)
         builder = loaded.builder(task)
         rows = _draw(builder, spec)
         k = resolve_num_fewshot(builder, spec.num_fewshot, task.template.num_fewshot)
-        _check_pool(task, rows, k)
+        retrieval_pool: list[Row] = []
+        if selector.retrieves:
+            drawn = whole_pool(task) if is_whole else rows
+            retrieval_pool = [row for row in drawn.pool if row.example.label is not None]
+            check_retrieval_pool(task, len(retrieval_pool), k, is_whole)
+        _check_pool(task, rows, selector.block_size(k))
         check_test_rows(builder, spec.limit)
         planner = RunPlanner(
-            builder, loaded.identity, rows, spec.seed_of_scoring, spec.metric, Store(spec.dir)
+            builder, loaded.identity, rows, spec.seed_of_scoring, spec.metric, store
         )
-        request = RunRequest(k, spec.subsets, spec.seed_of_search, spec.encoder, spec.warm_start)
-        runs = {need: planner.plan(need, request) for need in task.selector.needs}
-    return ScoringJob(loaded, spec, planner, k, runs)
+        encoder, index = encoder_name(task, spec), None
+        if selector.retriever:
+            embedder = retrieval_encoder(builder, encoder, store)
+            index = RetrievalIndex.of(task, retrieval_pool, embedder, loaded.is_dry_run)
+            index.neighbours([], k)  # Builds it, so that a bad encoder costs no model time.
+        request = RunRequest(k, spec.subsets, spec.seed_of_search, encoder, spec.warm_start, index)
+        runs = {need: planner.plan(need, request) for need in selector.needs}
+    return ScoringJob(loaded, spec, planner, k, runs, retrieval_pool, is_whole)
+
+
+def encoder_name(task: FewShotTask, spec: ScoreSpec) -> str | None:
+    """Return the encoder that the task's selector uses, or None if it uses none."""
+    if task.selector.uses_encoder:
+        return spec.encoder or DEFAULT_RETRIEVAL_ENCODER
+    return spec.encoder or SIMILARITY_ENCODER if "embeddings" in task.selector.needs else None
 
 
 def requested_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:
@@ -150,6 +181,15 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
         )
     if spec.metric:
         task.metric(spec.metric, [])  # Raises if the task has no such metric.
+    if task.selector.retrieves and (spec.pool or 0) > MAX_RETRIEVAL_POOL:
+        raise UsageError(
+            f"Retrieval draws on at most {MAX_RETRIEVAL_POOL:,} rows. Lower --pool, or leave it out."
+        )
+    if spec.warm_start and task.selector.retriever and task.selector.score:
+        raise UsageError(
+            f"{task.name} cannot start from subsets, which were measured with no retrieved tail. "
+            "Leave out --warm_start."
+        )
     if "zero_shot" not in task.selector.needs:
         return
     if not (task.has_choices and task.splits.pool_can_be_queries):
@@ -170,8 +210,8 @@ def _draw(builder: PromptBuilder, spec: ScoreSpec) -> DrawnRows:
     rows = draw_rows(builder, pool, dev, spec.seed_of_scoring, task.draws_by_label)
     if not rows.pool:
         raise UsageError(
-            f"{task.name} needs labelled examples, and has none. cbs_maxig needs no labels, "
-            "and lists the rows worth labelling."
+            f"{task.name} needs labelled examples, and has none. cbs_maxig and votek need no "
+            "labels, and list the rows worth labelling."
         )
     if duplicates := rows.repeats_of_test:
         logger.info("%s: left out %d copies or near copies of test rows.", title, duplicates)

@@ -4,6 +4,9 @@ A run's header holds everything that could change the model's answers, and is ha
 """
 
 from __future__ import annotations
+from lm_eval_icl_select.scoring.step_runner import TailScorer
+from lm_eval_icl_select.selection.retrieval import RetrievalIndex, retrieval_encoder
+from lm_eval_icl_select.prompting.inputs import shot_examples
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -51,8 +54,10 @@ class RunRequest:
     k: int
     subsets: int | None
     search_seed: int
-    encoder: str
+    encoder: str | None
     warm_start: int | None = None
+    index: RetrievalIndex | None = None
+    """For `search_knn`, the index that the tail of each prompt is retrieved from."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,14 @@ class RunPlanner:
             case "one_shot":  # The same as subsets of one example, so the two share a log.
                 return self._subsets(1, len(pool))
             case "embeddings":
-                return self._embeddings(request.encoder)
+                # Dev first, because no example has a score until all of dev is embedded.
+                rows = [*self.rows.dev, *pool]
+                texts = [row.example.text for row in rows]
+                run = self._embeddings(request.encoder, rows, texts, {})
+                return replace(run, min_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
+            case "pool_embeddings":
+                texts = [example.input for example in shot_examples(self.builder.task, pool)]
+                return self._embeddings(request.encoder, pool, texts, {"inputs": digest(texts)})
             case "perplexity":
                 scorer: PromptScorer = PerplexityScorer(self.builder, (), pool)
             case "zero_shot":
@@ -120,12 +132,18 @@ class RunPlanner:
 
     def _search(self, request: RunRequest) -> Run:
         """Plan a search. Its default length is a fraction of the cost of a subsets run."""
-        task, subsets = self.builder.task, self._subsets(request.k, None)
+        task = self.builder.task
+        block_size = task.selector.block_size(request.k)
+        subsets = self._subsets(block_size, None)
         pool_queries = self.rows.pool if task.splits.pool_can_be_queries else ()
         queries = search_queries(pool_queries, self.rows.dev)
         metric, helpers = task.metric(self.metric, queries), metric_code_hash(task)
         policy = _if_set(policy=POLICY_VERSION, seed=request.search_seed, metric=metric.identity)
-        settings = subsets.header.settings | policy
+        settings, scorer = subsets.header.settings | policy, self._scorer(queries)
+        name = task_name(task.template.name, "search")
+        if request.index:
+            settings |= {"tail": [request.k - block_size, request.index.hash]}
+            name, scorer = task.name, TailScorer(**vars(scorer), index=request.index, k=request.k)
         examples = [row.example for row in queries]
         new_header = partial(RunHeader, kind="search", pool=subsets.header.pool, queries=examples)
         header = new_header(settings=settings | _start_of(request) | _if_set(helpers=helpers))
@@ -135,10 +153,10 @@ class RunPlanner:
         if not request.warm_start and self._can_resume_old_log(old_header, helpers):
             header = old_header
         return SearchRun(
-            f"{task_name(task.template.name, 'search')}, {request.k}-shot",
+            f"{name}, {request.k}-shot",
             header,
-            self._scorer(queries),
-            SearchPolicy(SearchProblem(header.pool, metric), request.k, request.search_seed),
+            scorer,
+            SearchPolicy(SearchProblem(header.pool, metric), block_size, request.search_seed),
             sample_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
             passes=request.subsets or _SEARCH_COST_FRACTION * subsets.length,
             metric=metric,
@@ -173,14 +191,13 @@ class RunPlanner:
     def _scorer(self, queries: Sequence[Row]) -> PromptScorer:
         return PromptScorer(self.builder, self.rows.pool, queries, self.builder.task.is_plus)
 
-    def _embeddings(self, encoder: str) -> Run:
-        # Dev first, because no example has a score until all of dev is embedded.
-        rows = [*self.rows.dev, *self.rows.pool]
-        device = getattr(self.builder.lm, "device", None)
-        embedder = Embedder(encoder, device and str(device), rows)
-        settings = {"encoder": hash_folder(encoder) or encoder}
-        run = self._batched_run("embeddings", settings, embedder)
-        return replace(run, min_steps=len(self.rows.dev) // _QUERIES_PER_STEP + 1)
+    def _embeddings(
+        self, name: str | None, rows: Sequence[Row], texts: list[str], settings: dict[str, Any]
+    ) -> FixedRun:
+        """Plan a run that embeds one text for each row. Its log is the embeddings' only cache."""
+        encoder = retrieval_encoder(self.builder, name, None)
+        settings = {"encoder": hash_folder(encoder.name) or encoder.name, **settings}
+        return self._batched_run("embeddings", settings, Embedder(encoder, rows, texts))
 
     def _batched_run(
         self, kind: RunKind, settings: dict[str, Any], runner: PromptScorer | Embedder

@@ -1,6 +1,7 @@
 """Computing a job's score file from its run logs."""
 
 from __future__ import annotations
+from lm_eval_icl_select.scoring.plan import encoder_name
 
 import heapq
 import math
@@ -87,7 +88,7 @@ def _default_shots(job: ScoringJob, scores: ScoreFile) -> list[Row] | None:
 
     Returns None for a per-query selector, or if the scores cannot fill a prompt of k examples.
     """
-    if job.task.selector.policy or scores.made.scored < job.k:
+    if job.task.selector.is_per_query or scores.made.scored < job.k:
         return None
     if scores.ordered_set and len(scores.ordered_set) != job.k:
         return None
@@ -158,6 +159,7 @@ def _score_file(
         ordered_set=ordered_set,
         examples=ranked(examples, selector.highest_first, ordered_set),
         dev_rows={row.key: row.example.answer for row in rows.dev if selector.uses_dev},
+        balanced=selector.balances and task.has_labels,
     )
 
 
@@ -172,14 +174,15 @@ def _provenance(
     has_length = job.task.selector.has_length
     appearances = sum(example.count or 0 for example in examples)
     builder, search = job.planner.builder, snapshots.get("search")
-    asks_model = bool(snapshots.keys() - {"embeddings"})
+    asks_model = bool(snapshots.keys() - {"embeddings", "pool_embeddings"})
+    encoder = encoder_name(job.task, job.spec)
     texts = (example.text for example in examples)
     generation = job.task.config.generation_kwargs
     more_dev = job.task.splits.draw_dev(requested.dev + 1, job.spec.seed_of_scoring, rows.pool)
     return Provenance(
         version=version("lm_eval_icl_select"),
         dtype=backend_info(job.loaded.lm).dtype,
-        encoder=public_name(job.spec.encoder, True) if "embeddings" in progress else None,
+        encoder=public_name(encoder, True) if encoder else None,
         score_seed=job.spec.seed_of_scoring,
         pool=len(rows.pool),
         dev=len(rows.dev),
@@ -208,6 +211,8 @@ def _provenance(
         helpers=metric_code_hash(job.task) if job.metric else None,
         task_config=config_hash(job.task),
         has_spare_rows=len(more_dev) > requested.dev,
+        retrieval_pool=len(job.retrieval_pool) or None,
+        whole_pool=job.is_whole_pool,
     )
 
 

@@ -38,9 +38,11 @@ def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -
     _warn_if_file_changed(job, before)
     in_use, defaults = _in_use(job).get(job.k), (job.task.splits.sizes.pool, DEFAULT_SCORE_SEED)
     is_default = (scores.made.pool_flag, scores.made.score_seed) == defaults
+    if job.retrieval_pool:
+        is_default = job.is_whole_pool and not (job.spec.encoder and scores.made.encoder)
     if not (before or job.task.selector.score or (is_default and job.spec.num_fewshot is None)):
         logger.warning(
-            f"{scores.task} now draws from the pool compared here ({scores.summary}). To go back "
+            f"{scores.task} now has the settings compared here ({scores.summary}). To go back "
             f"to its default, delete {stored.path}"
         )
     if in_use and in_use.path != stored.path and not varies_score_seed:

@@ -1,6 +1,10 @@
-"""Steps, and the three ways to measure one: answer prompts, score whole examples, or embed."""
+"""Steps, and the ways to measure one: answer prompts, score whole examples, or embed."""
 
 from __future__ import annotations
+from lm_eval_icl_select.core.example import Example
+from lm_eval_icl_select.retrieval.encoder import Encoder
+from lm_eval_icl_select.prompting.inputs import query_examples
+from lm_eval_icl_select.selection.retrieval import RetrievalIndex, RetrievedShots
 
 import functools
 import time
@@ -67,7 +71,7 @@ class PromptScorer:
             measurement = Measurement(
                 shots=list(step.shots),
                 queries=list(step.queries),
-                shown=[prompt.num_shots for prompt in prompts[start:end]],
+                shown=[self._shown(step, prompt) for prompt in prompts[start:end]],
                 values=values[start:end],
                 responses=responses[start:end] if self.keeps_responses else None,
                 tokens=tokens,
@@ -97,9 +101,36 @@ class PromptScorer:
         shots = self.shots_by_query or [[self.pool[i] for i in step.shots]] * len(self.queries)
         return [self.builder.build(shots[index], self.queries[index]) for index in step.queries]
 
+    def _shown(self, step: Step, prompt: Prompt) -> int:
+        return len(prompt.shots)
+
     def _values(self, prompts: Sequence[Prompt], responses: Sequence[Any]) -> list[list[float]]:
         answers = zip(prompts, loglikelihoods(responses), strict=True)
         return [values[: prompt.choice_count] for prompt, values in answers]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TailScorer(PromptScorer):
+    """A step runner whose prompts have each query's retrieved tail after the step's examples."""
+
+    index: RetrievalIndex
+    k: int
+
+    @functools.cached_property
+    def _neighbours(self) -> list[list[Example]]:
+        return self.index.neighbours(query_examples(self.builder.task, self.queries), self.k)
+
+    def _prompts(self, step: Step) -> list[Prompt]:
+        block = [self.pool[index] for index in step.shots]
+        policy, prompts = RetrievedShots(self.index, self.k, [row.example for row in block]), []
+        for query in step.queries:
+            tail = policy.with_block(self._neighbours[query])[len(block) :]
+            shots = [*block, *(self.index.rows[example.id] for example in tail)]
+            prompts.append(self.builder.build(shots, self.queries[query], policy.index_to_drop))
+        return prompts
+
+    def _shown(self, step: Step, prompt: Prompt) -> int:
+        return max(len(step.shots) - prompt.dropped, 0)
 
 
 class PerplexityScorer(PromptScorer):
@@ -119,16 +150,16 @@ class PerplexityScorer(PromptScorer):
 class Embedder:
     """A step runner that embeds each query's input. It sends nothing to the scored model."""
 
-    encoder: str
-    device: str | None
+    encoder: Encoder
     queries: Sequence[Row]
+    texts: Sequence[str]
+    """The text to embed for each query."""
     is_free = True
 
     def measure(self, step: Step) -> Measurement:
-        encoder = _load_encoder(self.encoder, self.device)
         started = time.monotonic()
-        texts = [self.queries[index].example.text for index in step.queries]
-        values = encoder.encode(texts, show_progress_bar=False).tolist()
+        texts = [self.texts[index] for index in step.queries]
+        values = self.encoder.embed(texts).tolist()
         shown, seconds = [0] * len(texts), time.monotonic() - started
         return Measurement(
             shots=[], queries=[*step.queries], shown=shown, values=values, tokens=0, seconds=seconds
@@ -145,10 +176,3 @@ StepRunner = PromptScorer | Embedder
 """Anything that can measure a step and price it."""
 
 
-@functools.lru_cache(maxsize=1)
-def _load_encoder(name: str, device: str | None) -> Any:
-    fix = "Name another sentence-transformers model with --encoder."
-    with as_model_error(f"Cannot load the encoder {name}", fix, {}):
-        from sentence_transformers import SentenceTransformer
-
-        return SentenceTransformer(name, device=device)

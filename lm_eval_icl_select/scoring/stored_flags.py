@@ -30,9 +30,9 @@ def matches_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool
     """Whether `scores` was made with each flag that `spec` sets, apart from k and the length."""
     provenance = scores.made
     metric = task.metric(spec.metric, []).name if spec.metric else None
-    encoder = public_name(spec.encoder, True) if provenance.encoder else None
+    encoder = public_name(spec.encoder, True) if spec.encoder else None
     return (
-        spec.pool in (None, provenance.pool_flag)
+        spec.pool in (None, scores.flags["pool"])
         and spec.dev in (None, provenance.dev_flag)
         and spec.score_seed in (None, provenance.score_seed)
         and task.set_aside == (provenance.set_aside or 0)
@@ -42,7 +42,7 @@ def matches_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool
             not SELECTORS[scores.selector].has_metric
             or metric in (None, provenance.metric or "acc")
         )
-        and (provenance.encoder is None or encoder in (DEFAULT_ENCODER, provenance.encoder))
+        and (provenance.encoder is None or encoder in (None, provenance.encoder))
     )
 
 
@@ -55,9 +55,10 @@ def fill_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> ScoreSp
     if spec.budget or (length or 0) < 2 or not scores.is_usable:
         length = None
     encoder = spec.encoder
-    if encoder == DEFAULT_ENCODER:
+    # `similarity` and retrieval have different defaults, so neither takes the other's encoder.
+    if encoder is None and selector.uses_encoder == SELECTORS[scores.selector].uses_encoder:
         flags_path = Store(spec.dir).flags_path(scores.identity, task.template.name)
-        encoder = encoder_path(flags_path, provenance.encoder) or DEFAULT_ENCODER
+        encoder = encoder_path(flags_path, provenance.encoder)
     return replace(
         spec,
         num_fewshot=scores.num_fewshot,

@@ -25,7 +25,7 @@ def mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
 
 def format_mismatch(builder: PromptBuilder, scores: ScoreFile) -> str | None:
     """Return a reason if the chat template or the system instruction differs."""
-    # The file of `random` is only a pool, which suits any format.
+    # The file of `random` or of a retrieval selector is only a pool, which suits any format.
     if not scores.made.runs or scores.prompt_format == builder.format:
         return None
     return f"with {scores.prompt_format}, and this evaluation has {builder.format}"

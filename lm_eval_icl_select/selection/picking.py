@@ -36,20 +36,6 @@ def random_ranking(pool: Sequence[Example], k: int, seed: int) -> list[Example]:
     return [*first, *shuffled(rest, seed)]
 
 
-def take_balanced(ranking: Sequence[Example], k: int) -> list[Example]:
-    """Take k examples in rounds: each label's best, then each label's second best, and so on.
-
-    The result keeps the order of `ranking`.
-    """
-    seen = Counter[int | None]()
-    rounds = []
-    for position, example in enumerate(ranking):
-        rounds.append((seen[example.label], position))
-        seen[example.label] += 1
-    taken = sorted(position for _, position in sorted(rounds)[:k])
-    return [ranking[position] for position in taken]
-
-
 def as_labels(pattern: Sequence[str], choices: Sequence[str]) -> list[str]:
     """Return the pattern's labels as the task spells them, ignoring the case that was typed."""
     labels = {choice.casefold(): choice for choice in choices}

@@ -1,10 +1,21 @@
 """Turning a score file and the options into the `ShotPolicy` of one evaluation.
 
 Start at `select`. It finds the score file, settles k and ranks the pool. It then either picks one
-fixed set of examples, or passes the ranking to the selector's per-query policy.
+fixed set of examples, or builds the selector's per-query policy.
 """
 
 from __future__ import annotations
+from lm_eval_icl_select.core.balance import take_balanced
+from lm_eval_icl_select.selection.lookup import supports_k
+from lm_eval_icl_select.selection.result import Selection
+from lm_eval_icl_select.selection.retrieval import RetrievalIndex, RetrievedShots, check_retrieval_pool, retrieval_encoder, whole_pool
+from lm_eval_icl_select.retrieval.encoder import Encoder
+from lm_eval_icl_select.storage.store import Store
+from lm_eval_icl_select.storage.flags_file import encoder_path
+from lm_eval_icl_select.backends.fingerprint import public_name
+from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
+from lm_eval_icl_select.core.options import CalibrationMethod
+from lm_eval_icl_select.prompting.inputs import shot_examples
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,95 +41,11 @@ from lm_eval_icl_select.selectors.base import FixedShots, ShotPolicy
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The few-shot examples of one evaluation: its policy, and where they came from."""
-
-    task: FewShotTask
-    policy: ShotPolicy
-    k: int
-    pool: Mapping[str, Row]
-    """The rows that the policy may choose from, by example id, with the labels to show."""
-    source: StoredScores | None = None
-    repeats_of_test: int | None = None
-    """How many duplicates of test rows were left out of the pool and the dev set."""
-
-    @property
-    def shots(self) -> list[Row]:
-        """The examples that every query gets. Empty if each query gets examples of its own."""
-        shots = self.policy.shots if isinstance(self.policy, FixedShots) else ()
-        return [self.pool[example.id] for example in shots]
-
-    def shots_for(self, query: Row) -> list[Row]:
-        """Return the examples for one query. The policy is not shown the query's answer."""
-        # A task with no choices keeps its target as the only choice.
-        choices = query.example.choices if self.task.config.doc_to_choice is not None else ()
-        examples = self.policy.shots_for(Example(query.example.text, choices, None))
-        if len(examples) > self.k or any(example.id not in self.pool for example in examples):
-            raise UsageError(
-                f"The policy of {self.task.template.selector} must return at most {self.k} "
-                "examples, all from the pool. Report this to its authors."
-            )
-        return [self.pool[example.id] for example in examples]
-
-    def record(self) -> dict[str, Any]:
-        """Return what lm-eval's results keep about the selection."""
-        source = self.source
-        return {
-            "example_ids": [row.example.id for row in self.shots],
-            "example_answers": [row.example.answer for row in self.shots],
-            "score_file": str(source.path) if source else None,
-            "score_file_sha256": source.sha256 if source else None,
-            "scored_model": str(source.scores.identity) if source else None,
-            "repeats_of_test_left_out": self.repeats_of_test,
-            "scored_num_fewshot": source.scores.num_fewshot if source else None,
-            "scored_pool": source.scores.made.pool if source else None,
-            "scored_dev": source.scores.made.dev if source else None,
-            "scored_tokens": source.scores.made.tokens if source else None,
-        }
-
-
-def check_options(task: FewShotTask, options: Options, k: int | None) -> int | None:
-    """Raise for options that cannot apply. Return the requested k, which a pattern may imply."""
-    if options.pattern or options.icl_balance or options.icl_order:
-        require_fixed_shots(task, "icl_order, icl_balance or a label pattern")
-    by_label = options.pattern or options.icl_balance or options.icl_order == "probe"
-    if by_label and not task.has_labels:
-        raise UsageError(
-            f"The questions of {task.name} share no list of choices, so it has no labels to "
-            "balance, arrange or probe. Leave out icl_balance, icl_order=probe and any pattern."
-        )
-    if (options.icl_calibrate or options.icl_order == "probe") and not task.has_choices:
-        raise UsageError(
-            f"{task.name} is not multiple-choice, so it has no probabilities to calibrate "
-            "or probe. Leave out icl_calibrate and icl_order=probe."
-        )
-    if options.icl_labels == "random" and not task.shows_choices:
-        raise UsageError(
-            f"The examples of {task.name} do not end in one of several choices, so they "
-            "cannot be given random labels. Leave out icl_labels."
-        )
-    if options.pattern and k not in (None, len(options.pattern)):
-        raise UsageError(
-            f"The pattern in icl_labels has {len(options.pattern)} labels, but --num_fewshot is "
-            f"{k}. Leave out --num_fewshot."
-        )
-    return len(picking.as_labels(options.pattern, task.splits.labels or ())) or k
-
-
-def require_fixed_shots(task: FewShotTask, action: str) -> None:
-    """Refuse a per-query selector for an `action` that needs one prompt for all queries."""
-    if task.selector.policy:
-        raise UsageError(
-            f"{task.name} selects examples for each query, and {action} needs one fixed set of "
-            "examples. Evaluate it with lm_eval or icl-select compare, with no such option."
-        )
-
-
 def select(lookup: ScoreLookup, seed: int, needs_labels: bool = True) -> Selection:
     """Find the score file, and select the examples for the few-shot seed."""
     if lookup.explicit_k == 0:
-        return Selection(lookup.builder.task, FixedShots([]), 0, {})
+        calibration = lookup.options.icl_calibrate
+        return Selection(lookup.builder.task, FixedShots([]), 0, {}, calibration=calibration)
     return select_from(lookup, lookup.find(), seed, needs_labels)
 
 
@@ -126,31 +53,77 @@ def select_from(
     lookup: ScoreLookup, stored: StoredScores | None, seed: int, needs_labels: bool = True
 ) -> Selection:
     """Select the examples by the scores in `stored`, which is None if the selector needs none."""
-    builder, task = lookup.builder, lookup.builder.task
+    builder, task, selector = lookup.builder, lookup.builder.task, lookup.builder.task.selector
     scores = stored.scores if stored else None
+    is_whole = selector.retrieves and (scores is None or scores.made.whole_pool)
+    # Added or edited rows do not outdate a file that only holds the settings of a retrieval.
+    rows, duplicates = _listed_pool(lookup, stored) if selector.score or not is_whole else ({}, 0)
     if stored:
-        rows, duplicates = lookup.rows(stored), stored.scores.made.repeats_of_test
         details = task.name, stored.path, stored.scores.summary
         logger.info("%s: using %s (%s)", *details, extra={"for_lm_eval": True})
-    else:
-        pool_size = task.splits.sizes.pool
-        drawn = draw_rows(builder, pool_size, 0, DEFAULT_SCORE_SEED, task.draws_by_label)
-        rows, duplicates = {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
-
     k = resolve_num_fewshot(builder, lookup.explicit_k, (scores or task.template).num_fewshot)
     if scores:
         _log_caveats(lookup, scores, k)
-    if task.selector.policy:
-        ranking = _ranking(lookup, scores, rows, k, seed)
-        labelled = [example for example in ranking if example.label is not None]
-        policy = task.selector.policy(labelled, k, seed)
-        usable = _apply_icl_labels(lookup, [rows[example.id] for example in labelled], seed)
+
+    usable, encoder = [row for row in rows.values() if row.example.label is not None], None
+    if is_whole:
+        usable, duplicates = whole_pool(task).pool, whole_pool(task).repeats_of_test
+    if selector.retrieves:
+        check_retrieval_pool(task, len(usable), k, is_whole)
+    policy: ShotPolicy
+    if selector.retriever:
+        block = _ranking(lookup, scores, rows, k, seed)[: selector.block_size(k)] if selector.score else []
+        encoder = _encoder(lookup, scores)
+        policy = RetrievedShots(RetrievalIndex.of(task, usable, encoder), k, block)
+        # A sampled pool may lack an example of the block.
+        usable = _apply_icl_labels(lookup, [*usable, *(rows[shot.id] for shot in block)], seed)
+    elif selector.policy:
+        by_id = {row.example.id: row for row in usable} if is_whole else rows
+        ranking = (by_id[example.id] for example in _ranking(lookup, scores, by_id, k, seed))
+        usable = [row for row in ranking if row.example.label is not None]
+        policy = selector.policy(shot_examples(task, usable), k, seed)
+        usable = _apply_icl_labels(lookup, usable, seed)
     else:
         usable = pick_shots(lookup, scores, rows, k, seed, needs_labels)
         if lookup.options.icl_order == "probe":
             usable = _best_order(builder, usable, seed, probe_rows(task, scores, rows))
         policy = FixedShots([row.example for row in usable])
-    return Selection(task, policy, k, {row.example.id: row for row in usable}, stored, duplicates)
+    return Selection(
+        task,
+        policy,
+        k,
+        {row.example.id: row for row in usable},
+        stored,
+        duplicates,
+        calibration_method(lookup.options, scores.made.metric if scores else None),
+        public_name(encoder.name, True) if encoder and selector.uses_encoder else None,
+    )
+
+
+def calibration_method(options: Options, scored_by: str | None) -> CalibrationMethod | None:
+    """Return the calibration to apply. Examples that were selected for `fitted` get that one."""
+    return options.icl_calibrate or ("fitted" if scored_by == CALIBRATED_ACCURACY else None)
+
+
+def _listed_pool(
+    lookup: ScoreLookup, stored: StoredScores | None
+) -> tuple[dict[str, Row], int | None]:
+    """Return the file's pool or else the default one, by id, and the test duplicates left out."""
+    if stored:
+        return lookup.rows(stored), stored.scores.made.repeats_of_test
+    task = lookup.builder.task
+    size = task.splits.sizes.pool
+    drawn = draw_rows(lookup.builder, size, 0, DEFAULT_SCORE_SEED, task.draws_by_label)
+    return {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
+
+
+def _encoder(lookup: ScoreLookup, scores: ScoreFile | None) -> Encoder:
+    """Return the encoder that `icl_encoder` names, or else the score file's, or the default."""
+    name, store = lookup.options.icl_encoder, Store(lookup.options.icl_dir)
+    if name is None and scores and scores.made.encoder:
+        flags_path = store.flags_path(scores.identity, scores.template_name)
+        name = encoder_path(flags_path, scores.made.encoder)
+    return retrieval_encoder(lookup.builder, name, store)
 
 
 def pick_shots(
@@ -165,7 +138,7 @@ def pick_shots(
 
     `rows` is the pool, by example id. If `needs_labels`, an unlabelled pick is an error.
     """
-    picked = _pick(lookup, _ranking(lookup, scores, rows, k, seed), k, seed)
+    picked = _pick(lookup, scores, _ranking(lookup, scores, rows, k, seed), k, seed)
     shots = [rows[example.id] for example in picked]
     if needs_labels:
         require_labels(lookup.builder.task, shots)
@@ -231,24 +204,27 @@ def _ranking(
         if not lookup.builder.task.draws_by_label:
             pool = [replace(example, label=None) for example in pool]
         return [rows[example.id].example for example in picking.random_ranking(pool, k, seed)]
-    if scores.ordered_set and len(scores.ordered_set) != k:
-        size = len(scores.ordered_set)
+    if not supports_k(scores, k):
+        size = scores.num_fewshot
         cause = f"is one whole prompt of {size} examples, so it says nothing about prompts of {k}."
         flags = _flags_for_k(lookup.builder.task, scores.made.pool, k)
         lookup.refuse(f"{scores.task} {cause}", based_on=scores, num_fewshot=k, **flags)
     order = picking.ranked(scores.examples, selector.highest_first, scores.ordered_set)
     in_set = scores.ordered_set or ()
     usable = [example for example in order if example.score is not None or example.id in in_set]
-    _require_enough(lookup, scores, k, len(usable))
+    _require_enough(lookup, scores, selector.block_size(k), len(usable))
     return [rows[example.id].example for example in usable]
 
 
-def _pick(lookup: ScoreLookup, ranking: list[Example], k: int, seed: int) -> list[Example]:
+def _pick(lookup: ScoreLookup, scores: ScoreFile | None, ranking: list[Example], k: int, seed: int) -> list[Example]:
     """Take k examples from the ranking and order them, as the options ask."""
     task, options = lookup.builder.task, lookup.options
     if options.pattern:
         return picking.take_pattern(ranking, options.pattern)
-    picked = picking.take_balanced(ranking, k) if options.icl_balance else ranking[:k]
+    is_balanced = options.icl_balance
+    if is_balanced is None:
+        is_balanced = scores is not None and scores.balanced
+    picked = take_balanced(ranking, k) if is_balanced else ranking[:k]
     if options.icl_balance:
         counts = Counter(example.answer for example in picked)
         if max(counts.values()) > 1 + min(counts[label] for label in picked[0].choices):

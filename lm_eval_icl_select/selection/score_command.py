@@ -90,10 +90,11 @@ def _flags_to_repeat(
     """Return the flags that made `scores`, leaving out those that equal the task's defaults."""
     provenance = scores.made
     is_default_k = scores.num_fewshot == task.template.num_fewshot or provenance.reduced_from
+    is_default_pool = provenance.pool_flag == task.splits.sizes.pool and not task.selector.retrieves
     flags_path = store.flags_path(scores.identity, task.template.name)
     return scores.flags | {
         "num_fewshot": k or (None if is_default_k else scores.num_fewshot),
-        "pool": provenance.pool_flag if provenance.pool_flag != task.splits.sizes.pool else None,
+        "pool": None if is_default_pool else scores.flags["pool"],
         "dev": provenance.dev_flag if provenance.dev_flag != task.splits.sizes.dev else None,
         "encoder": encoder_path(flags_path, provenance.encoder) if provenance.encoder else None,
         "metric": provenance.metric if has_metric(task, provenance.metric) else None,

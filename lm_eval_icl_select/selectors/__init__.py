@@ -19,6 +19,9 @@ ENTRY_POINT_GROUP = "lm_eval_icl_select.selectors"
 _BUILT_IN = {
     "base": ["random"],
     "search": ["search"],
+    "retrieval": ["bm25", "knn", "dpp", "coverage"],
+    "search_knn": ["search_knn"],
+    "votek": ["votek"],
     "influence": ["influence", "influence_neg"],
     "datamodel": ["datamodel", "datamodel_neg"],
     "best_set": ["best_set", "best_set_neg"],

@@ -26,10 +26,15 @@ from lm_eval_icl_select.analysis.metrics import Metric
 
 if TYPE_CHECKING:
     from lm_eval_icl_select.core.example import Example
+    from lm_eval_icl_select.retrieval.base import Retriever
+    from lm_eval_icl_select.retrieval.encoder import Encoder
     from lm_eval_icl_select.storage.run_log import Measurement
 
+# With a tail of a quarter, a query costs under a third of the tokens of k retrieved examples.
+_EXAMPLES_PER_TAIL_EXAMPLE = 4
+
 Need = Literal[
-    "subsets", "one_shot", "zero_shot", "content_free", "perplexity", "embeddings", "search"
+    "subsets", "one_shot", "zero_shot", "content_free", "perplexity", "embeddings", "pool_embeddings", "search"
 ]
 """A kind of run that a selector can ask for. Selectors that need the same run share it.
 
@@ -39,6 +44,7 @@ Need = Literal[
 - "content_free": the same on three content-free inputs, such as "N/A", for each list of choices.
 - "perplexity": each pool example's log-likelihood, answer included, and its number of tokens.
 - "embeddings": the sentence embedding of each dev and pool input.
+- "pool_embeddings": the same for the pool alone, without the template's words, as in retrieval.
 - "search": the choices' log-likelihoods under each prompt that the `search` selector tries.
 """
 
@@ -129,8 +135,16 @@ class ShotPolicy(ABC):
 
         Returns:
             Up to k examples from the pool, in prompt order. If they do not all fit the model's
-            context window, the last ones are dropped.
+            context window, `index_to_drop` decides which are left out.
         """
+
+    def shots_for_all(self, queries: Sequence[Example]) -> Sequence[Sequence[Example]]:
+        """Return `shots_for` of each query. Override it if many queries at once are faster."""
+        return [self.shots_for(query) for query in queries]
+
+    def index_to_drop(self, count: int) -> int:
+        """Return which example a prompt of `count` examples loses if it is too long: the last."""
+        return count - 1
 
 
 @dataclass(frozen=True)
@@ -186,10 +200,36 @@ class Selector:
     """For a selector that picks examples per query: a function that builds its `ShotPolicy`.
 
     The arguments are the ranked pool, k and the few-shot seed. Unlabelled examples, and those that
-    `score` gave no score, are left out. With None, every query gets the ranking's first k examples.
+    `score` gave no score, are left out. If `score` is None, the pool is all the spare labelled
+    rows. With no policy, every query gets the ranking's first k examples.
     """
     description: str = ""
     """One line of at most 75 characters, which `icl-select score --help` prints."""
+    balances: bool = False
+    """Whether the picks are taken evenly from each label by default, on a task that has labels."""
+    retriever: Callable[[Sequence[str], Encoder], Retriever] | None = None
+    """For a retrieval selector: a function that indexes the pool's inputs.
+
+    If the selector has a `score` too, its picks are a fixed block before a retrieved tail.
+    """
+    uses_encoder: bool = False
+    """Whether the selector embeds inputs with the retrieval encoder, which `--encoder` changes."""
+
+    @property
+    def is_per_query(self) -> bool:
+        """Whether each query gets examples of its own."""
+        return bool(self.policy or self.retriever)
+
+    @property
+    def retrieves(self) -> bool:
+        """Whether queries get examples from all the spare rows, unless `--pool` narrows those."""
+        return bool(self.retriever or (self.policy and not self.score))
+
+    def block_size(self, k: int) -> int:
+        """Return how many of a prompt's k examples are not retrieved, but picked by `score`."""
+        if not self.retrieves:
+            return k
+        return k - max(k // _EXAMPLES_PER_TAIL_EXAMPLE, 1) if self.score else 0
 
     @property
     def highest_first(self) -> bool:

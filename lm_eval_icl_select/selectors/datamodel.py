@@ -37,6 +37,7 @@ DATAMODEL = Selector(
     datamodel_weights,
     "weight",
     needs=("subsets",),
+    balances=True,
     description="Largest weights in a linear model of the dev metric of random subsets",
 )
 DATAMODEL_NEG = DATAMODEL.negative()

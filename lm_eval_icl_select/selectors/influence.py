@@ -80,6 +80,7 @@ INFLUENCE = Selector(
     influences,
     "influence",
     needs=("subsets",),
+    balances=True,
     description="Examples whose presence in random subsets raises the dev metric most",
 )
 INFLUENCE_NEG = INFLUENCE.negative()

@@ -33,6 +33,7 @@ ONE_SHOT = Selector(
     one_shot_scores,
     "accuracy",
     needs=("one_shot",),
+    balances=True,
     description="Examples that do best on dev when shown alone",
 )
 ONE_SHOT_NEG = ONE_SHOT.negative()

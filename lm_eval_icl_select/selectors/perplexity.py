@@ -28,6 +28,7 @@ PERPLEXITY = Selector(
     perplexities,
     "perplexity",
     needs=("perplexity",),
+    balances=True,
     higher_is_better=False,
     description="Examples with the lowest perplexity under the model",
 )

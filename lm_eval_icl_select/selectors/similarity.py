@@ -39,6 +39,7 @@ SIMILARITY = Selector(
     mean_cosines,
     "mean cosine",
     needs=("embeddings",),
+    balances=True,
     description="Examples whose sentence embeddings are closest to the dev inputs",
 )
 SIMILARITY_NEG = SIMILARITY.negative()

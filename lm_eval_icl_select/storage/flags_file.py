@@ -31,7 +31,7 @@ class Flags(BaseModel, frozen=True):
     device: str | None = None
     batch_size: int | str | None = None
     encoder: str | None = None
-    """The most recent `--encoder`, other than the default."""
+    """The most recent `--encoder`."""
     earlier_encoders: list[str] = []
     """The encoders used before that one, newest first."""
     others: dict[str, Any] = {}
@@ -42,7 +42,7 @@ class Flags(BaseModel, frozen=True):
         """Build the record for a command, keeping the encoders of the `earlier` record."""
         previous = [earlier.encoder, *earlier.earlier_encoders] if earlier else []
         names = [spec.encoder, *previous]
-        encoders = [name for name in dict.fromkeys(names) if name and name != DEFAULT_ENCODER]
+        encoders = [name for name in dict.fromkeys(names) if name]
         return cls(
             model=model.model,
             model_args=dict.fromkeys(filter(is_argument_name, model.model_args))

@@ -58,6 +58,14 @@ class Evaluation(BaseModel, frozen=True, populate_by_name=True):
     """The prompt prefix: all the text that came before the question."""
     shortened_prompts: int | None = None
     """Test prompts that lost examples to fit the context window."""
+    query_tokens: float | None = None
+    """The mean number of prompt tokens that the model computed for a test row."""
+    retrieval_pool: int | None = None
+    """For a retrieval selector, the number of rows that it retrieved from."""
+    neighbour_vote: float | None = None
+    """For a retrieval selector, the accuracy of the retrieved examples' majority vote."""
+    calibrator: dict[str, Any] | None = None
+    """The fields of the `batch` or `fitted` calibrator that was fitted for this prompt."""
 
     @property
     def outcomes(self) -> list[float]:

@@ -75,6 +75,8 @@ class Measurement(BaseModel, frozen=True):
     """
     prompt: str | None = None
     """In a `prompts` log, which has no pool, a hash of the examples as they were shown."""
+    calibrator: dict[str, Any] | None = None
+    """In a `prompts` log, the fields of a `Calibrator` that was fitted for the prompt."""
 
     @property
     def shown_shots(self) -> list[int]:

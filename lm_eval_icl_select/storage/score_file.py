@@ -1,6 +1,7 @@
 """The score file: readable JSON that `icl-select score` writes and `lm_eval` reads."""
 
 from __future__ import annotations
+from lm_eval_icl_select.core.balance import take_balanced
 
 import hashlib
 from dataclasses import dataclass
@@ -122,6 +123,10 @@ class Provenance(BaseModel, frozen=True):
     """Whether the longest test rows fit the context window with all the selected examples."""
     has_spare_rows: bool = True
     """Whether the task has enough rows for a larger dev set."""
+    retrieval_pool: int | None = None
+    """For a retrieval selector, the number of rows that it could retrieve when it was scored."""
+    whole_pool: bool = False
+    """Whether retrieval draws on all of the task's spare rows, and not only on those listed."""
 
     @property
     def pool_flag(self) -> int:
@@ -138,7 +143,7 @@ class ScoreFile(BaseModel, frozen=True):
     """The content of a score file: one selector's ranking of a pool, for one model and task.
 
     The selected examples are `ordered_set` if there is one, and otherwise come from the start of
-    `examples`. Load a file with `read_scores`.
+    `examples`, evenly from each label if `balanced`. `selected` gives them. Load a file with `read_scores`.
     """
 
     format: Literal[1]
@@ -168,7 +173,10 @@ class ScoreFile(BaseModel, frozen=True):
     ordered_set: list[str] | None
     """For a selector of whole prompts, the ids of the examples, in the order that was measured."""
     examples: list[ScoredExample] = Field(min_length=1)
-    """The whole pool, in the selector's order of preference, with unscored examples last."""
+    """The pool, in the selector's order of preference, with unscored examples last.
+
+    With `made.whole_pool`, retrieval also draws on rows that are not listed here.
+    """
     dev_rows: dict[RowKey, str | None]
     """The answer of each dev row that the scores depend on, by row key, to detect changed data."""
     prompt: str | None = None
@@ -179,6 +187,8 @@ class ScoreFile(BaseModel, frozen=True):
     """For a model with no weight hash, the stored requests and answers that identify it."""
     is_chosen: bool = True
     """True if `score` wrote the file. False if `compare` did, whose files displace no others."""
+    balanced: bool = False
+    """Whether the picks are taken evenly from each label, unless `icl_balance` says otherwise."""
 
     @model_validator(mode="after")
     def _check_examples(self) -> ScoreFile:
@@ -192,14 +202,29 @@ class ScoreFile(BaseModel, frozen=True):
         return self
 
     @property
+    def selected(self) -> list[ScoredExample]:
+        """The examples that the scores select by default, before any shuffling."""
+        if self.ordered_set:
+            return self.examples[: len(self.ordered_set)]
+        scored = [example for example in self.examples if example.score is not None]
+        k = self.num_fewshot
+        return take_balanced(scored, k) if self.balanced else self.examples[:k]
+
+    @property
+    def picking_rule(self) -> list[object]:
+        """The settings, apart from the scores, that decide the prompts. Empty for a plain top k."""
+        if self.made.retrieval_pool:
+            return [self.made.whole_pool, self.made.encoder]
+        return ["balanced"] if self.balanced else []
+
+    @property
     def selection_hash(self) -> str:
         """A hash that is equal for files that give the same prompts at the same cost."""
         examples = [
             (example.id, example.answer, example.score is None) for example in self.examples
         ]
-        return digest(
-            [examples, self.ordered_set, self.made.runs, self.made.tokens, self.made.complete]
-        )
+        cost = [self.made.runs, self.made.tokens, self.made.complete]
+        return digest([examples, self.ordered_set, *cost, *self.picking_rule])
 
     @property
     def precedence(self) -> tuple[bool, float]:
@@ -228,7 +253,13 @@ class ScoreFile(BaseModel, frozen=True):
     def summary(self) -> str:
         """One line with k, the sizes and the cost, such as `k=4, pool 100, dev 100`."""
         made = self.made
-        parts = [f"k={self.num_fewshot}", f"pool {made.pool}"]
+        parts = [f"k={self.num_fewshot}"]
+        if self.score_name or not made.whole_pool:
+            parts.append(f"pool {made.pool}")
+        if made.whole_pool:
+            parts.append("retrieval from all spare rows")
+        if made.retrieval_pool and made.encoder:
+            parts.append(made.encoder)
         if self.dev_rows:
             parts.append(f"dev {made.dev}")
         if made.subsets:
@@ -249,7 +280,8 @@ class ScoreFile(BaseModel, frozen=True):
     @property
     def is_usable(self) -> bool:
         """Whether at least k examples have a score, or the selector gives no scores."""
-        return self.score_name is None or self.made.scored >= self.num_fewshot
+        needed = len(self.ordered_set or ()) or self.num_fewshot
+        return self.score_name is None or self.made.scored >= needed
 
     @property
     def flags(self) -> dict[str, object]:
@@ -257,7 +289,7 @@ class ScoreFile(BaseModel, frozen=True):
         made = self.made
         return {
             "num_fewshot": self.num_fewshot,
-            "pool": made.pool_flag,
+            "pool": None if made.whole_pool else made.pool_flag,
             "dev": made.dev_flag,
             "encoder": made.encoder,
             "subsets": made.subsets or (made.asked_subsets if self.is_search else None),

@@ -31,6 +31,11 @@ class Store:
     def __init__(self, root: str | Path | None = None) -> None:
         self.root = Path(root or os.environ.get(DIR_VARIABLE) or DEFAULT_DIR).expanduser()
 
+    @property
+    def embeddings_dir(self) -> Path:
+        """The folder of cached sentence embeddings, which all tasks and models share."""
+        return self.root / "embeddings"
+
     def check_writable(self) -> None:
         """Raise `StorageError` unless logs and scores can be written."""
         for folder in ("logs", "scores"):
@@ -93,8 +98,8 @@ class Store:
         """
         files = self.score_files(scores.task, scores.identity, skip_damaged=True)
         files = [file for file in files if file.scores.identity.same_as(scores.identity)]
-        key = [scores.experiment, scores.length]
-        matches = (file for file in files if [file.scores.experiment, file.scores.length] == key)
+        key = _file_key(scores)
+        matches = (file for file in files if _file_key(file.scores) == key)
         same = next(matches, None)
         if same and (not scores.is_chosen or (same is files[0] and same.scores.is_chosen)):
             precedence = {"created": same.scores.created, "is_chosen": same.scores.is_chosen}
@@ -137,6 +142,10 @@ class Store:
         # Format 1 also allows the ASCII form of a name, which several tasks may share.
         names = dict.fromkeys([file_name(task), _ascii_name(task)])
         return [path for name in names for path in sorted(self.root.glob(prefix + name + suffix))]
+
+
+def _file_key(scores: ScoreFile) -> list[object]:
+    return [scores.experiment, scores.length, *scores.picking_rule]
 
 
 def _read_reference(path: Path) -> ReferenceAnswers:

@@ -16,7 +16,7 @@ from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, planning_progress
-from lm_eval_icl_select.selection.policy import require_fixed_shots
+from lm_eval_icl_select.selection.options import require_fixed_shots
 from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.study_file import FORMAT, Finding, StudyFile
 from lm_eval_icl_select.studies import influences, maxig, position
