@@ -22,7 +22,7 @@ from lm_eval_icl_select.analysis.text import (
 
 def text_tables(board: Leaderboard) -> list[TextTable]:
     """Return the tables of each setting, followed by the tables of mean ranks."""
-    tables = []
+    tables: list[TextTable] = []
     for _, group in groupby(board.rows, _title):
         rows = list(group)
         tables += filter(None, [selector_table(rows), retrieval_table(rows)])
@@ -99,7 +99,7 @@ def footnotes(rows: Sequence[LeaderboardRow], left_out: int = 0) -> list[str]:
         notes.append("Tokens: the cost of scoring the examples.")
     if any(row.neighbour_vote is not None for row in rows):
         notes.append(
-            "Neighbours' vote: accuracy of the retrieved examples' most common answer, with no model."
+            "Neighbours' vote: accuracy of the most common retrieved answer, with no model."
         )
     if any(row.retrieval_pool and row.query_tokens for row in rows):
         notes.append("Tokens per query: prompt tokens that the model computed, per test row.")

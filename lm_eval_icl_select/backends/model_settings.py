@@ -1,7 +1,6 @@
 """Which model arguments may change a model's answers. Any argument may, unless it is listed."""
 
 from __future__ import annotations
-from lm_eval_icl_select._util.redaction import is_secret_name
 
 import re
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Any
 from lm_eval.api.model import LM
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select._util.redaction import is_argument_name
+from lm_eval_icl_select._util.redaction import is_argument_name, is_secret_name
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.identity import ModelSettings
 

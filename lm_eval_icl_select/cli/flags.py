@@ -133,7 +133,11 @@ def _add_tasks(parser: argparse.ArgumentParser) -> None:
 
 def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
     add = _adder(parser.add_argument_group("scoring", note))
-    add("--pool N", "Number of candidate examples (default: the paper's, or 100; for retrieval, all rows)", type=int)
+    add(
+        "--pool N",
+        "Number of candidate examples (default: the paper's, or 100; for retrieval, all rows)",
+        type=int,
+    )
     add("--dev N", "Number of rows to measure prompts on (default: the paper's, or 100)", type=int)
     add(
         "--subsets N",
@@ -149,8 +153,14 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
     )
     add("--search_seed N", "Seed of the prompts search tries (default: --score_seed)", type=int)
     add("--warm_start N", "Start the search from N influence subsets (default: none)", type=int)
-    add("--metric NAME", "A metric of the task, probability or acc_calibrated (default: the task's first)")
-    add("--encoder NAME", "Embedding model (default: all-MiniLM-L6-v2, and all-roberta-large-v1 for similarity)")
+    add(
+        "--metric NAME",
+        "A metric of the task, probability or acc_calibrated (default: the task's first)",
+    )
+    add(
+        "--encoder NAME",
+        "Embedding model (default: all-MiniLM-L6-v2, and all-roberta-large-v1 for similarity)",
+    )
     add("--dry_run", "Print the estimated cost, and write nothing", **_SWITCH)
 
 

@@ -25,8 +25,8 @@ from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.result import Selection
 from lm_eval_icl_select.selection.policy import select
+from lm_eval_icl_select.selection.result import Selection
 
 DEFAULT_FOLDER = "icl_export"
 

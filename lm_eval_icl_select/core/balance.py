@@ -1,14 +1,13 @@
 """Taking k examples evenly from each label: at random, or from a ranking."""
 
 from __future__ import annotations
-from collections import Counter
-from typing import Protocol, TypeVar
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 from random import Random
+from typing import Protocol, TypeVar
 
 from lm_eval_icl_select.core.example import Example
 

@@ -1,12 +1,12 @@
 """`Example`, the rendered form of a row that all subpackages share."""
 
 from __future__ import annotations
-from dataclasses import field
-from typing import Annotated
-from pydantic import Field
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
 
 from lm_eval_icl_select._util.hashing import digest
 

@@ -1,17 +1,14 @@
 """The `icl_` keys of `--metadata`."""
 
 from __future__ import annotations
-from typing import get_args
-from pydantic import TypeAdapter
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError, field_validator
 
 from lm_eval_icl_select.errors import UsageError
-
 
 CalibrationMethod = Literal["contextual", "batch", "fitted"]
 

@@ -5,7 +5,6 @@ and raises `UsageError` if a value is invalid.
 """
 
 from __future__ import annotations
-from lm_eval_icl_select._util.redaction import is_secret_name
 
 import math
 import re
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lm_eval_icl_select._util.redaction import is_secret_name
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.errors import UsageError
 

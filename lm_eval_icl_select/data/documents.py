@@ -1,11 +1,10 @@
 """`Documents`, which reads several splits or lists of samples as one sequence."""
 
 from __future__ import annotations
-from itertools import pairwise
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import datasets

@@ -1,25 +1,22 @@
 """The interface of a task's pool, dev and test sets, and the stratified sampler that draws them."""
 
 from __future__ import annotations
-from collections.abc import Callable, Hashable
-from typing import TypeVar
 
 import heapq
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.data.deduplication import NearDuplicateIndex
 from lm_eval_icl_select.data.documents import Documents
 from lm_eval_icl_select.data.rows import Row, SplitTable, Stratum
-
 
 T = TypeVar("T")
 

@@ -1,13 +1,13 @@
 """The splits of a `TASK+SELECTOR` task, which keeps the plain task's test set."""
 
 from __future__ import annotations
-from dataclasses import replace
-import numpy as np
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+import numpy as np
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED

@@ -1,7 +1,6 @@
 """The plan of a comparison: one entry for each task and k, with a scoring job for each seed."""
 
 from __future__ import annotations
-from lm_eval_icl_select.selection.policy import calibration_method
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +30,7 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job, planning_progress, requested_sizes
 from lm_eval_icl_select.selection.options import check_options
-from lm_eval_icl_select.selection.policy import with_random_labels
+from lm_eval_icl_select.selection.policy import calibration_method, with_random_labels
 from lm_eval_icl_select.storage.result_file import Evaluation, Result, Setting, read_result
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
@@ -111,7 +110,9 @@ class ComparisonEntry:
     def distinct_seeds(self, seeds: Iterable[int]) -> list[list[int]]:
         """Group together the seeds that give the same prompt."""
         selector = self.task.selector
-        keeps_order = self.setting.num_fewshot == 1 or not self.options.shuffles(selector.keeps_order)
+        keeps_order = self.setting.num_fewshot == 1 or not self.options.shuffles(
+            selector.keeps_order
+        )
         is_fixed = (
             (selector.retriever is not None or (selector.score is not None and keeps_order))
             and selector.policy is None
@@ -199,7 +200,9 @@ def _entry(
         seed: seed if spec.vary_score_seed else scoring.seed_of_scoring for seed in spec.seed_values
     }
     jobs = {
-        score_seed: plan_job(task, loaded, replace(scoring, score_seed=score_seed), compared.keeps_whole_pool)
+        score_seed: plan_job(
+            task, loaded, replace(scoring, score_seed=score_seed), compared.keeps_whole_pool
+        )
         for score_seed in dict.fromkeys(score_seeds.values())
     }
     job, template = next(iter(jobs.values())), task.template

@@ -5,18 +5,15 @@ prompt that one of them has evaluated is never sent to the model again.
 """
 
 from __future__ import annotations
-from dataclasses import asdict
-from typing import Any
-from lm_eval_icl_select.prompting.calibration import CalibrationSet
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -25,7 +22,7 @@ from lm_eval_icl_select._util.workers import is_main_process
 from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import StorageError
-from lm_eval_icl_select.prompting.calibration import contextual_calibrators
+from lm_eval_icl_select.prompting.calibration import CalibrationSet, contextual_calibrators
 from lm_eval_icl_select.prompting.objective import samples_answers
 from lm_eval_icl_select.prompting.rendering import columns_in
 from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, estimate_usage
@@ -98,7 +95,7 @@ class CachedEvaluator:
         return Answers(raw, bias) if raw and (bias or not prompt.calibrated) else None
 
     def measure(self, prompt: PromptSpec) -> Answers:
-        """Return the answers, measuring any that are missing. A worker can call it: it only reads."""
+        """Return the answers, measuring any that are missing. This does not write to the log."""
         return self._complete(prompt, self._peek(prompt))
 
     def store(self, answers: Answers) -> None:
@@ -198,7 +195,9 @@ class CachedEvaluator:
                 prompts = list(zip(shown, self.rows, strict=True))
                 calibrators = contextual_calibrators(builder, prompts)
                 changes["values"] = [calibrator.log_bias for calibrator in calibrators]
-            bias = raw.model_copy(update=changes | {"tokens": 0, "seconds": time.monotonic() - started})
+            bias = raw.model_copy(
+                update=changes | {"tokens": 0, "seconds": time.monotonic() - started}
+            )
         return Answers(raw, bias)
 
     def _scorer(self, prompt: PromptSpec) -> PromptScorer:

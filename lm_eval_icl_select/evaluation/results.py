@@ -1,7 +1,6 @@
 """Running the evaluations that a comparison lacks, and saving each as it ends."""
 
 from __future__ import annotations
-from lm_eval_icl_select.selection.calibration import calibration_set
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +20,7 @@ from lm_eval_icl_select.evaluation.comparison import ComparisonEntry
 from lm_eval_icl_select.evaluation.evaluator import Answers, PromptSpec
 from lm_eval_icl_select.prompting.objective import has_metric_code
 from lm_eval_icl_select.scoring.plan import ScoringJob
+from lm_eval_icl_select.selection.calibration import calibration_set
 from lm_eval_icl_select.selection.policy import select_from
 from lm_eval_icl_select.storage.result_file import FORMAT, Evaluation, Result, write_result
 from lm_eval_icl_select.storage.score_file import StoredScores
@@ -185,7 +185,9 @@ def _evaluate_seed(entry: ComparisonEntry, seed: int, stored: StoredScores) -> _
     """Select the examples as `lm_eval` would, and get the model's answers on the test rows."""
     job, rows = entry.jobs[seed], entry.evaluator.rows
     # The score file names a local encoder only by its folder's name.
-    options = entry.options.model_copy(update={"icl_encoder": job.spec.encoder, "icl_dir": job.lookup.options.icl_dir})
+    options = entry.options.model_copy(
+        update={"icl_encoder": job.spec.encoder, "icl_dir": job.lookup.options.icl_dir}
+    )
     lookup = replace(job.lookup, options=options, explicit_k=job.k)
     selection, builder = select_from(lookup, stored, seed), lookup.builder
     fit_set = calibration_set(builder, selection)

@@ -24,7 +24,7 @@ class ComparedSelector(NamedTuple):
     stored: StoredScores | None = None
     """The score file to test. With None, the selector is scored first."""
     keeps_whole_pool: bool = False
-    """Whether retrieval draws on all spare rows, although `scoring` has another file's pool size."""
+    """Whether retrieval uses all spare rows, although `scoring` has another file's pool size."""
 
 
 def compared_selectors(
@@ -58,7 +58,9 @@ def compared_selectors(
             metrics = (scores.made.metric for scores in stored_scores if scores.made.metric)
             scoring = replace(scoring, metric=next(metrics, None))
         testable = file if file and _can_be_tested(task, loaded, file) else None
-        compared.append(ComparedSelector(task.template.selector, scoring, testable, keeps_whole_pool))
+        compared.append(
+            ComparedSelector(task.template.selector, scoring, testable, keeps_whole_pool)
+        )
     if not has_baseline:
         return compared
     # Once for each set of rows, since planning it again would repeat its warnings.

@@ -1,11 +1,11 @@
 """The test rows, the metric and the variant name of an evaluation."""
 
 from __future__ import annotations
-from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 
 from collections.abc import Sequence
 
 from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.analysis.metrics import Metric, Probability
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.specs import rows_after_limit
@@ -29,7 +29,9 @@ def reported_metric(
     """
     if calibrated:
         return Metric([row.example for row in rows])
-    return task.metric(None if scored_by in (Probability.name, CALIBRATED_ACCURACY) else scored_by, rows)
+    return task.metric(
+        None if scored_by in (Probability.name, CALIBRATED_ACCURACY) else scored_by, rows
+    )
 
 
 def variant_name(job: ScoringJob, options: Options) -> str:

@@ -18,9 +18,8 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.mismatch import objective_mismatch
+from lm_eval_icl_select.selection.options import check_options, require_fixed_shots
 from lm_eval_icl_select.selection.result import Selection
-from lm_eval_icl_select.selection.options import check_options
-from lm_eval_icl_select.selection.options import require_fixed_shots
 from lm_eval_icl_select.storage.flags_file import read_flags
 from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
 from lm_eval_icl_select.storage.store import Store

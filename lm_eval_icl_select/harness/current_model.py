@@ -1,9 +1,9 @@
 """The model and tasks of the evaluation under way, which lm-eval never passes to a task."""
 
 from __future__ import annotations
-import sys
 
 import functools
+import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from types import ModuleType

@@ -5,7 +5,6 @@ Each override passes the work on to `FewShotTask` (data and templates) or `TaskE
 """
 
 from __future__ import annotations
-from lm_eval_icl_select._util.redaction import without_url_credentials
 
 from typing import Any
 
@@ -14,7 +13,7 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
-from lm_eval_icl_select._util.redaction import public_arguments, redact
+from lm_eval_icl_select._util.redaction import public_arguments, redact, without_url_credentials
 from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.data.processing import default_seeds

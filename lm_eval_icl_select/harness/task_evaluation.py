@@ -1,16 +1,14 @@
 """`TaskEvaluation`: what a task with a selector does while `lm_eval` evaluates it."""
 
 from __future__ import annotations
-from dataclasses import asdict
-import numpy as np
-from lm_eval_icl_select.selection.calibration import calibrators
-from lm_eval_icl_select.analysis.leaderboard import COLLAPSE_THRESHOLD
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.defaults import DEFAULT_OTHER_SEED
@@ -18,6 +16,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.analysis.calibration import Calibrator
+from lm_eval_icl_select.analysis.leaderboard import COLLAPSE_THRESHOLD
 from lm_eval_icl_select.backends.fingerprint import identify
 from lm_eval_icl_select.backends.loading import load_model
 from lm_eval_icl_select.backends.requests import check_answered, check_answers
@@ -27,14 +26,13 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.harness import current_model
 from lm_eval_icl_select.harness.answer_cache import claim_cache
 from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
-from lm_eval_icl_select.prompting.calibration import contextual_calibrators
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.selection.calibration import calibrators
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.options import check_options
 from lm_eval_icl_select.selection.policy import select
 from lm_eval_icl_select.selection.recognition import evaluated_identity
 from lm_eval_icl_select.storage.store import Store
-
 
 _MIN_ROWS_FOR_COLLAPSE = 10
 
@@ -159,8 +157,8 @@ class TaskEvaluation:
         if true_count < COLLAPSE_THRESHOLD * len(docs):
             advice = "To correct that bias, add --metadata icl_calibrate=fitted."
             logger.warning(
-                f"{self.task.name}: this prompt makes the model answer {labels[label]!r} for {count} "
-                f"of {len(docs)} rows, of which {true_count} have that label. "
+                f"{self.task.name}: this prompt makes the model answer {labels[label]!r} for "
+                f"{count} of {len(docs)} rows, of which {true_count} have that label. "
                 + ("acc_calibrated corrects for that bias." if self.calibrators else advice)
             )
 

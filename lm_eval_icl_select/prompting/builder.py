@@ -4,11 +4,9 @@ Scoring and evaluation both use it, so the prompt that is evaluated is the one t
 """
 
 from __future__ import annotations
-from dataclasses import replace
-from collections.abc import Callable
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -111,7 +109,9 @@ class PromptBuilder:
             if not kept:
                 raise self.too_long_error(query)
             del kept[index_to_drop(len(kept))]
-        return prompt if len(kept) == len(shots) else replace(prompt, dropped=len(shots) - len(kept))
+        return (
+            prompt if len(kept) == len(shots) else replace(prompt, dropped=len(shots) - len(kept))
+        )
 
     def whole_example(self, row: Row) -> Prompt:
         """Return a request for the example's own likelihood, with no context or chat template."""

@@ -1,15 +1,15 @@
 """Measuring a prompt's label bias: on content-free inputs, or on rows that are not test rows."""
 
 from __future__ import annotations
-from typing import NamedTuple
-from lm_eval_icl_select.core.options import CalibrationMethod
-from lm_eval_icl_select._util.hashing import digest
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import NamedTuple
 
+from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.backends.requests import request_loglikelihoods
+from lm_eval_icl_select.core.options import CalibrationMethod
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import RowError, UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder

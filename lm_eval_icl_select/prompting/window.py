@@ -8,12 +8,11 @@ from dataclasses import replace
 from itertools import cycle, islice
 from random import Random
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.specs import rows_after_limit
-from lm_eval_icl_select.data.splits import DrawnRows, Splits
+from lm_eval_icl_select.data.splits import DrawnRows
 from lm_eval_icl_select.errors import WindowError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 

@@ -4,9 +4,6 @@ Every task is planned before any is measured, so that a mistake costs no model t
 """
 
 from __future__ import annotations
-from lm_eval_icl_select.core.specs import MAX_RETRIEVAL_POOL, SIMILARITY_ENCODER
-from lm_eval_icl_select.retrieval.encoder import DEFAULT_RETRIEVAL_ENCODER
-from lm_eval_icl_select.selection.retrieval import RetrievalIndex, check_retrieval_pool, retrieval_encoder, whole_pool
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +16,7 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import is_main_process
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.backends.loading import Model
-from lm_eval_icl_select.core.specs import ScoreSpec
+from lm_eval_icl_select.core.specs import MAX_RETRIEVAL_POOL, SIMILARITY_ENCODER, ScoreSpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.data.splits import DrawnRows, Sizes
 from lm_eval_icl_select.errors import UsageError
@@ -28,12 +25,19 @@ from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.contexts import prompt_prefix
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import check_test_rows, draw_rows, resolve_num_fewshot
+from lm_eval_icl_select.retrieval.encoder import DEFAULT_RETRIEVAL_ENCODER
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.planner import RunPlanner, RunRequest
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.selection import advice
 from lm_eval_icl_select.selection.lookup import ScoreLookup
+from lm_eval_icl_select.selection.retrieval import (
+    RetrievalIndex,
+    check_retrieval_pool,
+    retrieval_encoder,
+    whole_pool,
+)
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.store import Store
@@ -183,7 +187,7 @@ def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
         task.metric(spec.metric, [])  # Raises if the task has no such metric.
     if task.selector.retrieves and (spec.pool or 0) > MAX_RETRIEVAL_POOL:
         raise UsageError(
-            f"Retrieval draws on at most {MAX_RETRIEVAL_POOL:,} rows. Lower --pool, or leave it out."
+            f"Retrieval draws on at most {MAX_RETRIEVAL_POOL:,} rows. Lower or drop --pool."
         )
     if spec.warm_start and task.selector.retriever and task.selector.score:
         raise UsageError(

@@ -4,9 +4,6 @@ A run's header holds everything that could change the model's answers, and is ha
 """
 
 from __future__ import annotations
-from lm_eval_icl_select.scoring.step_runner import TailScorer
-from lm_eval_icl_select.selection.retrieval import RetrievalIndex, retrieval_encoder
-from lm_eval_icl_select.prompting.inputs import shot_examples
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,14 +23,22 @@ from lm_eval_icl_select.data.splits import DrawnRows
 from lm_eval_icl_select.errors import DamagedMeasurementError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.calibration import content_free_rows
+from lm_eval_icl_select.prompting.inputs import shot_examples
 from lm_eval_icl_select.prompting.objective import metric_code_hash
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.scoring.searching import SearchRun
-from lm_eval_icl_select.scoring.step_runner import Embedder, PerplexityScorer, PromptScorer, Step
+from lm_eval_icl_select.scoring.step_runner import (
+    Embedder,
+    PerplexityScorer,
+    PromptScorer,
+    Step,
+    TailScorer,
+)
 from lm_eval_icl_select.scoring.subsets import SubsetSampler
 from lm_eval_icl_select.search.policy import POLICY_VERSION, SearchPolicy
 from lm_eval_icl_select.search.problem import SearchProblem, search_queries
+from lm_eval_icl_select.selection.retrieval import RetrievalIndex, retrieval_encoder
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.run_log import RunHeader, RunKind, read_log

@@ -1,7 +1,6 @@
 """Computing a job's score file from its run logs."""
 
 from __future__ import annotations
-from lm_eval_icl_select.scoring.plan import encoder_name
 
 import heapq
 import math
@@ -21,7 +20,7 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.prompting.builder import template_hash
 from lm_eval_icl_select.prompting.objective import config_hash, metric_code_hash, objective_hash
-from lm_eval_icl_select.scoring.plan import ScoringJob, requested_sizes
+from lm_eval_icl_select.scoring.plan import ScoringJob, encoder_name, requested_sizes
 from lm_eval_icl_select.scoring.runs import RunSnapshot
 from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selection.policy import pick_shots

@@ -1,10 +1,6 @@
 """Steps, and the ways to measure one: answer prompts, score whole examples, or embed."""
 
 from __future__ import annotations
-from lm_eval_icl_select.core.example import Example
-from lm_eval_icl_select.retrieval.encoder import Encoder
-from lm_eval_icl_select.prompting.inputs import query_examples
-from lm_eval_icl_select.selection.retrieval import RetrievalIndex, RetrievedShots
 
 import functools
 import time
@@ -14,11 +10,14 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.loading import seed_sampling
 from lm_eval_icl_select.backends.requests import loglikelihoods, respond
+from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.prompting.builder import Prompt, PromptBuilder
+from lm_eval_icl_select.prompting.inputs import query_examples
+from lm_eval_icl_select.retrieval.encoder import Encoder
+from lm_eval_icl_select.selection.retrieval import RetrievalIndex, RetrievedShots
 from lm_eval_icl_select.storage.run_log import Measurement
 
 
@@ -174,5 +173,3 @@ class Embedder:
 
 StepRunner = PromptScorer | Embedder
 """Anything that can measure a step and price it."""
-
-

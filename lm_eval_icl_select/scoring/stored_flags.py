@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lm_eval_icl_select.backends.fingerprint import public_name
-from lm_eval_icl_select.core.specs import DEFAULT_ENCODER, ScoreSpec
+from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.core.options import CalibrationMethod
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.data.splits import DrawnRows
 from lm_eval_icl_select.errors import UsageError
@@ -14,7 +15,6 @@ from lm_eval_icl_select.prompting.calibration import CalibrationSet, contextual_
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import draw_rows
 from lm_eval_icl_select.search.problem import search_queries
-from lm_eval_icl_select.core.options import CalibrationMethod
 from lm_eval_icl_select.selection import advice
 from lm_eval_icl_select.selection.result import Selection
 

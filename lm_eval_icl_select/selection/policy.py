@@ -5,40 +5,43 @@ fixed set of examples, or builds the selector's per-query policy.
 """
 
 from __future__ import annotations
-from lm_eval_icl_select.core.balance import take_balanced
-from lm_eval_icl_select.selection.lookup import supports_k
-from lm_eval_icl_select.selection.result import Selection
-from lm_eval_icl_select.selection.retrieval import RetrievalIndex, RetrievedShots, check_retrieval_pool, retrieval_encoder, whole_pool
-from lm_eval_icl_select.retrieval.encoder import Encoder
-from lm_eval_icl_select.storage.store import Store
-from lm_eval_icl_select.storage.flags_file import encoder_path
-from lm_eval_icl_select.backends.fingerprint import public_name
-from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
-from lm_eval_icl_select.core.options import CalibrationMethod
-from lm_eval_icl_select.prompting.inputs import shot_examples
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from random import Random
-from typing import Any
 
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
+from lm_eval_icl_select.backends.fingerprint import public_name
 from lm_eval_icl_select.backends.requests import request_loglikelihoods
+from lm_eval_icl_select.core.balance import take_balanced
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN, Example
-from lm_eval_icl_select.core.options import Options
+from lm_eval_icl_select.core.options import CalibrationMethod, Options
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
+from lm_eval_icl_select.prompting.inputs import shot_examples
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import draw_rows, report_reduction, resolve_num_fewshot
+from lm_eval_icl_select.retrieval.encoder import Encoder
 from lm_eval_icl_select.selection import advice, picking
-from lm_eval_icl_select.selection.lookup import ScoreLookup
+from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k
 from lm_eval_icl_select.selection.order_probing import best_orders
+from lm_eval_icl_select.selection.result import Selection
+from lm_eval_icl_select.selection.retrieval import (
+    RetrievalIndex,
+    RetrievedShots,
+    check_retrieval_pool,
+    retrieval_encoder,
+    whole_pool,
+)
 from lm_eval_icl_select.selectors.base import FixedShots, ShotPolicy
+from lm_eval_icl_select.storage.flags_file import encoder_path
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
+from lm_eval_icl_select.storage.store import Store
 
 
 def select(lookup: ScoreLookup, seed: int, needs_labels: bool = True) -> Selection:
@@ -72,7 +75,11 @@ def select_from(
         check_retrieval_pool(task, len(usable), k, is_whole)
     policy: ShotPolicy
     if selector.retriever:
-        block = _ranking(lookup, scores, rows, k, seed)[: selector.block_size(k)] if selector.score else []
+        block = (
+            _ranking(lookup, scores, rows, k, seed)[: selector.block_size(k)]
+            if selector.score
+            else []
+        )
         encoder = _encoder(lookup, scores)
         policy = RetrievedShots(RetrievalIndex.of(task, usable, encoder), k, block)
         # A sampled pool may lack an example of the block.
@@ -216,7 +223,9 @@ def _ranking(
     return [rows[example.id].example for example in usable]
 
 
-def _pick(lookup: ScoreLookup, scores: ScoreFile | None, ranking: list[Example], k: int, seed: int) -> list[Example]:
+def _pick(
+    lookup: ScoreLookup, scores: ScoreFile | None, ranking: list[Example], k: int, seed: int
+) -> list[Example]:
     """Take k examples from the ranking and order them, as the options ask."""
     task, options = lookup.builder.task, lookup.options
     if options.pattern:

@@ -60,7 +60,11 @@ def check_retrieval_pool(task: FewShotTask, size: int, k: int, is_whole: bool) -
 def retrieval_encoder(builder: PromptBuilder, name: str | None, store: Store | None) -> Encoder:
     """Return the named or default encoder. It runs on the model's device, and caches in `store`."""
     device = getattr(builder.lm, "device", None)
-    return Encoder(name or DEFAULT_RETRIEVAL_ENCODER, store.embeddings_dir if store else None, device and str(device))
+    return Encoder(
+        name or DEFAULT_RETRIEVAL_ENCODER,
+        store.embeddings_dir if store else None,
+        device and str(device),
+    )
 
 
 class RetrievalIndex:

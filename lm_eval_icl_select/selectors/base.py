@@ -34,7 +34,14 @@ if TYPE_CHECKING:
 _EXAMPLES_PER_TAIL_EXAMPLE = 4
 
 Need = Literal[
-    "subsets", "one_shot", "zero_shot", "content_free", "perplexity", "embeddings", "pool_embeddings", "search"
+    "subsets",
+    "one_shot",
+    "zero_shot",
+    "content_free",
+    "perplexity",
+    "embeddings",
+    "pool_embeddings",
+    "search",
 ]
 """A kind of run that a selector can ask for. Selectors that need the same run share it.
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from lm_eval_icl_select._util.files import read_model, replace_file
 from lm_eval_icl_select._util.redaction import is_argument_name, public_arguments
 from lm_eval_icl_select.core.shell import ModelSpec
-from lm_eval_icl_select.core.specs import DEFAULT_ENCODER, ScoreSpec
+from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError
 
 FORMAT: Literal[1] = 1

@@ -1,7 +1,6 @@
 """The score file: readable JSON that `icl-select score` writes and `lm_eval` reads."""
 
 from __future__ import annotations
-from lm_eval_icl_select.core.balance import take_balanced
 
 import hashlib
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, PositiveInt, 
 
 from lm_eval_icl_select._util.files import parse, replace_file
 from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.core.balance import take_balanced
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.identity import (
     ModelIdentity,
@@ -143,7 +143,8 @@ class ScoreFile(BaseModel, frozen=True):
     """The content of a score file: one selector's ranking of a pool, for one model and task.
 
     The selected examples are `ordered_set` if there is one, and otherwise come from the start of
-    `examples`, evenly from each label if `balanced`. `selected` gives them. Load a file with `read_scores`.
+    `examples`, evenly from each label if `balanced`. `selected` gives them.
+    Load a file with `read_scores`.
     """
 
     format: Literal[1]

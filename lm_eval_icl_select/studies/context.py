@@ -19,10 +19,9 @@ from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job
 from lm_eval_icl_select.scoring.results import placeholder_scores, scores_from_logs
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selection.options import check_options
-from lm_eval_icl_select.selection.policy import pick_shots
-from lm_eval_icl_select.selection.policy import require_labels
+from lm_eval_icl_select.selection.picking import ranked
+from lm_eval_icl_select.selection.policy import pick_shots, require_labels
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
