@@ -15,7 +15,8 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.retrieval import encoder_model
 from lm_eval_icl_select.retrieval.embedding_cache import EmbeddingCache
 
-DEFAULT_RETRIEVAL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+# The most accurate of those in benchmarks/encoders.py, and among the quicker ones.
+DEFAULT_RETRIEVAL_ENCODER = "intfloat/e5-small-v2"
 
 # Raise this when the vector that is stored for a text changes.
 _CACHE_FORMAT = 1

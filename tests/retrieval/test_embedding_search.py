@@ -49,9 +49,10 @@ def test_float32_cosines_are_exact_in_any_batch():
 def test_dpp_greedily_maximises_the_determinant():
     encoder, documents, queries = SeededEncoder(12), numbers(0, 300), numbers(300, 310)
     similarity = (1 + encoder.cosines(documents, documents)) / 2
+    trade_off = TRADE_OFF * (1 - encoder.cosines(documents, documents).mean())
     expected = []
     for relevance in (1 + encoder.cosines(queries, documents)) / 2:
-        quality = np.exp(relevance / (2 * TRADE_OFF))
+        quality = np.exp(relevance / (2 * trade_off))
         kernel = quality[:, None] * similarity * quality
         candidates, chosen = np.argsort(-relevance)[:100].tolist(), []
         for _ in range(6):
@@ -60,6 +61,22 @@ def test_dpp_greedily_maximises_the_determinant():
         expected.append([i for i in candidates if i in chosen])
     assert DppRetriever(documents, encoder).retrieve(queries, 6) == expected
     assert KnnRetriever(documents, encoder).retrieve(queries, 6) != expected
+
+
+def test_dpp_heeds_the_query_as_much_when_embeddings_lie_in_a_narrow_cone():
+    class NarrowEncoder(SeededEncoder):
+        def embed(self, texts):
+            return np.float32(np.c_[0.4 * super().embed(texts), np.full(len(texts), 0.84**0.5)])
+
+    def nearest_kept(encoder):
+        documents, queries = numbers(0, 300), numbers(300, 330)
+        nearest = KnnRetriever(documents, encoder).retrieve(queries, 8)
+        diverse = DppRetriever(documents, encoder).retrieve(queries, 8)
+        return np.mean([len({*a} & {*b}) for a, b in zip(nearest, diverse, strict=True)])
+
+    assert nearest_kept(NarrowEncoder(12)) == pytest.approx(
+        nearest_kept(SeededEncoder(12)), abs=0.3
+    )
 
 
 def test_ties_go_to_the_lower_index_and_dpp_skips_copies():
