@@ -10,7 +10,8 @@ labels, and the matrix W lets one label's probability count as evidence for anot
 
 The model is fitted for each pair (v_b, v_W) of a small grid, which includes 0. The fits are then
 averaged, weighted by their marginal likelihood in the Laplace approximation. So b and W stay near 0
-unless the rows are evidence for them, and no rows are spent on tuning.
+unless the rows are evidence for them, and no rows are spent on tuning. A label with no row is left
+out of the fit's softmax. It keeps the logit s z, where it would otherwise never be predicted.
 
 `leave_one_out` is a closed form of nearly the same fit, for comparing thousands of prompts.
 """
@@ -94,25 +95,30 @@ def _fit_with_prior(
     """Return the most probable coefficients of [z, 1], and the log posterior of this prior."""
     width = inputs.shape[1]
     targets, features = np.eye(width)[labels], _features(inputs, bias_variance, matrix_variance)
+    has_rows = targets.any(axis=0)
 
     # The parameters are log s, then W and b in units of their prior's standard deviation.
     def logits(parameters: Floats, inputs: Floats, features: Floats) -> Floats:
         return np.exp(parameters[0]) * inputs + features @ parameters[1:].reshape(-1, width)
 
+    def log_probabilities(parameters: Floats) -> Floats:
+        masked = np.where(has_rows, logits(parameters, inputs, features), -np.inf)
+        return np.asarray(log_softmax(masked, axis=1))
+
     def loss(parameters: Floats) -> tuple[float, Floats]:
-        log_probs = log_softmax(logits(parameters, inputs, features), axis=1)
+        log_probs = log_probabilities(parameters)
         errors = np.exp(log_probs) - targets
         gradient = np.append(np.exp(parameters[0]) * np.vdot(errors, inputs), features.T @ errors)
-        return parameters @ parameters / 2 - np.vdot(targets, log_probs), parameters + gradient
+        return parameters @ parameters / 2 - log_probs[targets == 1].sum(), parameters + gradient
 
     result = minimize(
         loss, np.zeros(1 + (width + 1) * width), jac=True, method="L-BFGS-B", tol=1e-7
     )
-    # The Hessian is approximated by one block for all K - 1 free directions of the softmax.
-    probabilities = softmax(logits(result.x, inputs, features), axis=1)
-    curvature = (1 - _row_dot(probabilities, probabilities)) / max(width - 1, 1)
+    # The Hessian is approximated by one block that all directions of the softmax share.
+    probabilities, directions = np.exp(log_probabilities(result.x)), has_rows.sum() - 1
+    curvature = (1 - _row_dot(probabilities, probabilities)) / max(directions, 1)
     block = np.eye(width + 1) + features.T @ (curvature * features)
-    log_evidence = -result.fun - (width - 1) / 2 * np.linalg.slogdet(block)[1]
+    log_evidence = -result.fun - directions / 2 * np.linalg.slogdet(block)[1]
     log_prior = _LOG_PRIOR_OF_TERM * np.count_nonzero([bias_variance, matrix_variance])
     # The logits are affine in z, so their values at 0 and the unit vectors give the coefficients.
     points = np.eye(width + 1, width)
