@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.backends import system_role
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.loading import Model
@@ -17,16 +18,22 @@ from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ExportSpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.exporting.source import as_scored, export_lookup, model_to_evaluate
+from lm_eval_icl_select.exporting.source import (
+    as_scored,
+    check_exportable,
+    export_lookup,
+    model_to_evaluate,
+)
 from lm_eval_icl_select.exporting.standalone import exported_name, group_file, task_files
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting import contexts
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.selection.calibration import prompt_calibrator
 from lm_eval_icl_select.selection.lookup import ScoreLookup
-from lm_eval_icl_select.selection.result import Selection
 from lm_eval_icl_select.selection.policy import select
+from lm_eval_icl_select.selection.result import Selection
 
 DEFAULT_FOLDER = "icl_export"
 
@@ -64,7 +71,7 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
 
     Raises:
         UsageError: The task cannot be exported in this format, a prompt does not fit the context
-            window, or a check needs the model and none was given.
+            window, or a check or a calibration needs the model and none was given.
         ScoresError: A score file is missing or out of date, or several models have one.
         ModelError: The model fails to load.
         StorageError: A file cannot be read or written.
@@ -84,6 +91,8 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
             f"--format {spec.format} holds the prompt of one task. Name one, such as "
             f"{tasks[0].name}, or use --format yaml."
         )
+    for task in tasks:
+        check_exportable(task, spec.format)
     loaded_model = None if model is None else LoadedModel.load(model, scoring, tasks)
     lookups = [export_lookup(task, loaded_model, scoring) for task in tasks]
     needs_labels = spec.format != "jsonl"
@@ -112,7 +121,8 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
     files: dict[str, bytes] = {}
     for lookup, selection in zip(lookups, selections, strict=True):
         _check_standalone(lookup.builder, selection)
-        files |= task_files(lookup.builder.task, selection.shots, _comment(lookup, selection))
+        comment, calibrator = _comment(lookup, selection), _calibrator(lookup.builder, selection)
+        files |= task_files(lookup.builder.task, selection.shots, comment, calibrator)
     names = []
     for named in loaded.values():
         for group in named.groups:
@@ -128,6 +138,11 @@ def _as_text(
 ) -> str:
     """Return the examples in the `text`, `messages` or `jsonl` format."""
     task = builder.task
+    if selection.calibration:
+        logger.warning(
+            f"These examples were selected for use with calibration, which --format {format} "
+            "cannot hold. --format yaml includes it."
+        )
     if format == "jsonl":
         return "".join(_json_line(row) for row in selection.shots)
     if not contexts.has_fixed_prefix(task):
@@ -217,6 +232,19 @@ def _check_standalone(builder: PromptBuilder, selection: Selection) -> None:
             "window, and a standalone task would cut them. Use a smaller --num_fewshot, with "
             "--model_args so that every test prompt is checked."
         )
+
+
+def _calibrator(builder: PromptBuilder, selection: Selection) -> Calibrator | None:
+    """Measure the prompt's calibration, if it has one."""
+    if selection.calibration is None:
+        return None
+    if builder.lm is None:
+        raise UsageError(
+            f"The {selection.calibration} calibration of {builder.task.name} is measured with the "
+            "model. Name it with --model_args."
+        )
+    with as_model_error("Cannot measure the calibration", "Check the task and the model.", {}):
+        return prompt_calibrator(builder, selection)
 
 
 def _check_not_a_source(path: Path, tasks: Sequence[FewShotTask]) -> None:

@@ -81,7 +81,7 @@ def describe_export(yaml_path: Path, secrets: Mapping[str, Any]) -> TestSetHashe
     if secrets:
         config["dataset_kwargs"] = {**config["dataset_kwargs"], **secrets}
     with _as_on_another_machine():
-        task = ConfigurableTask(config=config)
+        task = config.get("class", ConfigurableTask)(config=config)
         docs = list(task.eval_docs)
         prompts = (
             task.fewshot_context(doc, config["num_fewshot"], gen_prefix=task.doc_to_prefix(doc))

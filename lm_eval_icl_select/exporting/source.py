@@ -18,9 +18,8 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.mismatch import objective_mismatch
+from lm_eval_icl_select.selection.options import check_options, require_fixed_shots
 from lm_eval_icl_select.selection.result import Selection
-from lm_eval_icl_select.selection.options import check_options
-from lm_eval_icl_select.selection.options import require_fixed_shots
 from lm_eval_icl_select.storage.flags_file import read_flags
 from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
 from lm_eval_icl_select.storage.store import Store
@@ -44,12 +43,24 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
     return next((member for member in load(group) if member.name == task.name), task)
 
 
+def check_exportable(task: FewShotTask, format: str) -> None:
+    """Raise if the format cannot hold the task's selector or calibration. It needs no model."""
+    require_fixed_shots(task, "an export")
+    if task.options.icl_calibrate and format != "yaml":
+        raise UsageError(
+            f"--format {format} cannot hold a calibration. Use --format yaml, or leave out "
+            "icl_calibrate."
+        )
+    if task.options.icl_calibrate and not task.can_fit_calibration:
+        raise UsageError(
+            "An export holds a calibration only if each row has one correct label from the same "
+            f"list, which is not so for {task.name}. Leave out icl_calibrate."
+        )
+
+
 def export_lookup(task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec) -> ScoreLookup:
     """Return the task's score lookup. With no model, it uses the one that was scored."""
-    require_fixed_shots(task, "an export")
     options, k = task.options, check_options(task, task.options, spec.num_fewshot)
-    if options.icl_calibrate:
-        raise UsageError("icl_calibrate changes no prompt, so it cannot be exported. Leave it out.")
     if loaded:
         return ScoreLookup(loaded.builder(task), loaded.identity, options, k)
     if options.icl_order == "probe":

@@ -19,11 +19,12 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.redaction import redact
 from lm_eval_icl_select._util.yaml_text import Function, as_yaml
+from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.core.example import LOCATION_COLUMN
 from lm_eval_icl_select.core.identity import PromptFormat
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.exporting import check
+from lm_eval_icl_select.exporting import calibrated_task, check
 from lm_eval_icl_select.exporting.code_copy import CodeCopy
 from lm_eval_icl_select.prompting.contexts import context_of
 from lm_eval_icl_select.prompting.task import FewShotTask
@@ -56,7 +57,9 @@ def exported_name(name: str) -> str:
     return re.sub(r"[^\w-]+", "_", name) + "_export"
 
 
-def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[str, bytes]:
+def task_files(
+    task: FewShotTask, shots: Sequence[Row], comment: str, calibrator: Calibrator | None
+) -> dict[str, bytes]:
     """Return the standalone task's files by relative path, after checking its prompts."""
     source = Path(task.given_config["metadata"].get("config_source", ""))
     written = load_yaml(source, resolve_func=False) if source.is_file() else {}
@@ -67,6 +70,9 @@ def task_files(task: FewShotTask, shots: Sequence[Row], comment: str) -> dict[st
         try:
             config = _name_functions(_config(task, shots, written, writes_rows), written, code)
             files = _row_files(task) if writes_rows else {}
+            if calibrator:
+                config["class"] = Function(f"{name}_calibration.CalibratedTask")
+                files |= _calibration_files(name, calibrator)
             files[f"{name}.yaml"] = as_yaml(config, comment).encode()
             cause = _difference(task, shots, files, code, writes_rows)
         except check.CheckError as error:
@@ -131,6 +137,14 @@ def _row_files(task: FewShotTask) -> dict[str, bytes]:
     rows = map(_data_columns, task.splits.test)
     lines = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
     return {f"{name}_data.jsonl": lines.encode(), f"{name}_data.py": _LOADER.encode()}
+
+
+def _calibration_files(name: str, calibrator: Calibrator) -> dict[str, bytes]:
+    """Return a JSON file of the calibration, and the module of the task class that applies it."""
+    return {
+        f"{name}_calibration.json": (json.dumps(asdict(calibrator)) + "\n").encode(),
+        f"{name}_calibration.py": Path(calibrated_task.__file__).read_bytes(),
+    }
 
 
 def _code_files(code: CodeCopy) -> dict[str, bytes]:
