@@ -86,7 +86,7 @@ def leave_one_out(values: Floats, labels: Labels) -> Floats:
     scale = without_row(targets, target_residuals) / without_row(inputs, input_residuals)
     residuals = target_residuals - np.maximum(scale, _MIN_SCALE) * input_residuals
     logits = targets - residuals / unexplained
-    return logits * (spread / _root_mean_square(logits))
+    return np.asarray(logits * (spread / _root_mean_square(logits)))
 
 
 def _fit_with_prior(
@@ -99,7 +99,8 @@ def _fit_with_prior(
 
     # The parameters are log s, then W and b in units of their prior's standard deviation.
     def logits(parameters: Floats, inputs: Floats, features: Floats) -> Floats:
-        return np.exp(parameters[0]) * inputs + features @ parameters[1:].reshape(-1, width)
+        scale, coefficients = np.exp(parameters[0]), parameters[1:].reshape(-1, width)
+        return np.asarray(scale * inputs + features @ coefficients)
 
     def log_probabilities(parameters: Floats) -> Floats:
         masked = np.where(has_rows, logits(parameters, inputs, features), -np.inf)

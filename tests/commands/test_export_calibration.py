@@ -30,6 +30,8 @@ def items(output, task):
 def test_the_standalone_task_reports_its_own_metrics_and_the_plugins_calibrated_accuracy(
     plain, method, changes
 ):
+    # BiasedLM reads the label even of a content-free input, whichever test row that was made from.
+    plain.rows["test"][-1]["label"] = plain.rows["test"][0]["label"]
     plain.save(**changes)
     options = {"icl_calibrate": method}
     done = exported(plain, "mine+random", BiasedLM(), metadata=options)

@@ -8,7 +8,7 @@ from lm_eval_icl_select.storage.run_log import read_log
 from tests.support.models import BiasedLM
 from tests.support.page import Page
 from tests.support.plain import GENERATING
-from tests.support.toy import toy_rows
+from tests.support.toy import LABELS, toy_rows
 
 SIZES = {"pool": 16, "dev": 32}
 METRIC = "acc_calibrated"
@@ -29,10 +29,11 @@ def sharp_among_best(scores, sharp):
 
 
 class VeryBiasedLM(BiasedLM):
-    """Its bias is so strong that three examples of one label cannot be offset."""
+    """It leans so far to the first label that only examples of the other one offset that."""
 
     def answer(self, context, choice, doc):
-        return super().answer(context, choice, doc) + context.count(f"Kind:{choice}")
+        bias = 9 * (choice.strip() == LABELS[0]) + context.count(f"Kind:{choice}")
+        return super().answer(context, choice, doc) + bias
 
 
 @pytest.mark.parametrize(("selector", "subsets"), [("search", 16), ("influence", 60)])
@@ -68,7 +69,9 @@ def test_a_plus_task_and_the_report_use_the_calibrated_figures(plain):
     scores = plain.score(lm, "mine+best_set", subsets=12, dev=20, metric=METRIC).scores
     assert len(lm.calls) == calls
     assert min(uncalibrated.subset_metrics) < 0.7 < 0.9 < min(scores.subset_metrics)
-    assert "calibrated accuracy" in Page(report(ReportSpec()).path).text
+    written = report(ReportSpec())
+    assert not written.problems
+    assert "calibrated accuracy" in Page(written.path).text.lower()
 
 
 def test_the_noise_check_of_a_papers_template_recomputes_the_calibrated_metric(toy, tmp_path):
