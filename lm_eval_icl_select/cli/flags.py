@@ -159,7 +159,7 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
     )
     add(
         "--encoder NAME",
-        "Embedding model (default: all-MiniLM-L6-v2, and all-roberta-large-v1 for similarity)",
+        "Embedding model (default: e5-small-v2, and all-roberta-large-v1 for similarity)",
     )
     add("--dry_run", "Print the estimated cost, and write nothing", **_SWITCH)
 

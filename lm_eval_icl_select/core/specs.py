@@ -97,7 +97,7 @@ class ScoreSpec:
     encoder: str | None = None
     """The sentence-transformers model that embeds the inputs, by name or folder.
 
-    Default: all-roberta-large-v1 for `similarity`, as in its paper, and all-MiniLM-L6-v2 for the
+    Default: all-roberta-large-v1 for `similarity`, as in its paper, and e5-small-v2 for the
     other selectors that use one.
     """
     dir: str | Path | None = None

@@ -11,8 +11,10 @@ from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Estimate, Scoring, Selector
 from tests.support.models import ScriptedLM
 
+FIXED = [name for name, selector in SELECTORS.items() if not selector.is_per_query]
 
-@pytest.mark.parametrize("name", SELECTORS)
+
+@pytest.mark.parametrize("name", FIXED)
 def test_the_file_lists_the_pool_in_the_order_that_evaluation_selects_it(toy, name):
     scores = toy.score(ScriptedLM(), f"toy_{name}").scores
     evaluation = toy.evaluate(ScriptedLM(), f"toy_{name}")
@@ -21,7 +23,14 @@ def test_the_file_lists_the_pool_in_the_order_that_evaluation_selects_it(toy, na
     assert (scores.selector, evaluation.record["selector"]) == (name, name)
     assert len(listed) == 12
     assert len(set(selected)) == 4
-    assert set(selected) <= set(listed[:4] if SELECTORS[name].score else listed)
+    if SELECTORS[name].score:
+        assert set(selected) == {example.id for example in scores.selected}
+    if SELECTORS[name].balances:
+        for label in ("calm", "rough"):
+            best = [example.id for example in scores.examples if example.answer == label]
+            assert set(best[:2]) < set(selected)
+    else:
+        assert set(selected) <= set(listed[:4] if SELECTORS[name].score else listed)
     by_id = {example.id: example for example in scores.examples}
     prefix = "".join(f"{by_id[id].text} {by_id[id].answer}\n###\n" for id in selected)
     assert all(context.startswith(prefix) for context in evaluation.contexts)
@@ -37,7 +46,7 @@ def test_a_negative_selects_from_the_other_end(toy, name):
     assert best.made.runs == worst.made.runs
 
 
-@pytest.mark.parametrize("name", SELECTORS)
+@pytest.mark.parametrize("name", FIXED)
 @pytest.mark.parametrize(
     "options",
     [
