@@ -18,6 +18,7 @@ import bm25s
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_eval_icl_select.retrieval.base import Retriever
 from lm_eval_icl_select.retrieval.bm25 import BM25Retriever
 from lm_eval_icl_select.retrieval.coverage import CoverageRetriever
 from lm_eval_icl_select.retrieval.dpp import DppRetriever
@@ -76,12 +77,13 @@ def build(method: str, documents: list[str]) -> Search:
         return semantic_search(documents)
     if method == "votek":
         return lambda _: discounted_votes(RandomEncoder().embed(documents[:VOTEK_ROWS]))
-    retriever = {
+    builders: dict[str, Callable[[], Retriever]] = {
         "bm25": lambda: BM25Retriever(documents),
         "coverage": lambda: CoverageRetriever(documents),
         "knn": lambda: KnnRetriever(documents, RandomEncoder()),
         "dpp": lambda: DppRetriever(documents, RandomEncoder()),
-    }[method]()
+    }
+    retriever = builders[method]()
     return lambda queries: retriever.retrieve(queries, K)
 
 

@@ -97,7 +97,8 @@ class CoverageRetriever(Retriever):
         hashes = np.unique(np.concatenate(self._hash_ngrams(ids)))
         rows = np.searchsorted(self._hashes, hashes)
         rows = rows[rows < len(self._hashes)]
-        return rows[self._hashes[rows] == hashes[: len(rows)]]
+        known: Indices = rows[self._hashes[rows] == hashes[: len(rows)]]
+        return known
 
 
 def _index_keys(keys: Keys, lengths: Indices, document_mask: np.uint64) -> tuple[Keys, csr_array]:

@@ -11,19 +11,21 @@ neighbours among 3,000 rows, and smaller pools keep that share here.
 
 from __future__ import annotations
 
-import heapq
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from lm_eval_icl_select.retrieval.base import Indices
 from lm_eval_icl_select.retrieval.cosines import nearest, on_grid
 
 DISCOUNT = 10.0
 _MAX_NEIGHBOURS = 150
 _MIN_NEIGHBOURS = 2
 _ROWS_PER_NEIGHBOUR = 20
+_RECOUNT_BELOW = 0.01
+_TIE = 1e-9
 
 
 def neighbour_count(rows: int) -> int:
@@ -40,36 +42,33 @@ def discounted_votes(embeddings: NDArray[np.floating[Any]]) -> list[float]:
     count = len(embeddings)
     if count < 2:
         return [0.0] * count
-    voters = _voters(embeddings)
-    times_served = np.zeros(count, np.intp)
-    weights = np.ones(count)
+    neighbours = _neighbours(embeddings)
+    starts = np.arange(count + 1) * neighbours.shape[1]
+    ballots = (np.ones(neighbours.size), neighbours.ravel(), starts)
+    voters = csr_array(ballots, shape=(count, count)).T.tocsr()
+    weights, is_chosen = np.ones(count), np.zeros(count, bool)
+    votes = voters @ weights
+    counted_best, previous = votes.max(), np.inf
     scores = [0.0] * count
-    previous = np.inf
-    # Votes only fall, so a row whose fresh total still heads the queue is the best one.
-    queue = [(-float(len(own)), row) for row, own in enumerate(voters)]
-    heapq.heapify(queue)
-    while queue:
-        stale, row = queue[0]
-        # Summing in sorted order gives equal totals to equal sets of votes.
-        votes = float(np.sort(weights[voters[row]]).sum())
-        if votes < -stale:
-            heapq.heapreplace(queue, (-votes, row))
-            continue
-        heapq.heappop(queue)
-        scores[row] = previous = min(votes, previous - 1e-9)
-        weights[row] = 0
-        unchosen = voters[row][weights[voters[row]] > 0]
-        times_served[unchosen] += 1
-        weights[unchosen] = DISCOUNT ** -times_served[unchosen]
+    for _ in range(count):
+        # Subtraction leaves rounding errors, which matter once the totals have become small.
+        if votes.max() < counted_best * _RECOUNT_BELOW:
+            votes = np.where(is_chosen, -np.inf, voters @ weights)
+            counted_best = votes.max()
+        row = int(np.argmax(votes >= votes.max() * (1 - _TIE)))
+        scores[row] = previous = min(float(votes[row]), previous - _TIE)
+        votes[row], is_chosen[row] = -np.inf, True
+        changed = np.append(voters.indices[voters.indptr[row] : voters.indptr[row + 1]], row)
+        before = weights[changed]
+        weights[changed] = np.where(is_chosen[changed], 0, before / DISCOUNT)
+        losses = np.repeat(before - weights[changed], neighbours.shape[1])
+        np.subtract.at(votes, neighbours[changed].ravel(), losses)
     return scores
 
 
-def _voters(embeddings: NDArray[np.floating[Any]]) -> list[NDArray[np.intp]]:
-    """Return for each row the rows that have it among their nearest neighbours."""
-    count, neighbours = len(embeddings), neighbour_count(len(embeddings))
+def _neighbours(embeddings: NDArray[np.floating[Any]]) -> Indices:
+    """Return the rows that each row votes for."""
     norms = np.linalg.norm(embeddings, axis=1, keepdims=True)
     unit = on_grid((embeddings / np.where(norms, norms, 1)).astype(np.float32))
-    votes = np.concatenate([*nearest(unit, unit, neighbours, ([row] for row in range(count)))])
-    starts = np.arange(count + 1) * neighbours
-    graph = csr_array((np.ones(len(votes), bool), votes, starts), shape=(count, count)).tocsc()
-    return list(np.split(graph.indices.astype(np.intp), graph.indptr[1:-1]))
+    themselves = ([row] for row in range(len(unit)))
+    return np.array([*nearest(unit, unit, neighbour_count(len(unit)), themselves)])
