@@ -361,7 +361,9 @@ def test_two_local_writers_that_differ_on_few_rows_are_kept_apart(plain):
     assert not plain.score(Writer(twentieth["text"]), "mine+random").scores.identity.same_as(first)
 
 
-def test_a_key_in_gen_kwargs_is_refused_without_being_shown(plain):
-    with pytest.raises(UsageError, match="cannot hold api_key") as refusal:
-        plain.spec(gen_kwargs={"api_key": "SECRET"})
+@pytest.mark.parametrize("name", ["api_key", "api-key", "hf_token", "token", "Authorization"])
+def test_a_key_in_gen_kwargs_is_refused_without_being_shown(plain, name):
+    plain.spec(gen_kwargs={"max_tokens": 5, "max_new_tokens": 5, "stop_token_ids": [1]})
+    with pytest.raises(UsageError, match=f"cannot hold {name}") as refusal:
+        plain.spec(gen_kwargs={name: "SECRET"})
     assert "SECRET" not in str(refusal.value)
