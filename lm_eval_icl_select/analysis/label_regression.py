@@ -81,7 +81,7 @@ def leave_one_out(values: Floats, labels: Labels) -> Floats:
     def without_row(whole: Floats, residuals: Floats) -> Floats:
         """Return a term of the normal equation for s, with its prior and without each row."""
         total = _row_dot(input_residuals, whole).sum(axis=-2, keepdims=True)
-        return width + total - _row_dot(input_residuals, residuals) / unexplained
+        return np.asarray(width + total - _row_dot(input_residuals, residuals) / unexplained)
 
     scale = without_row(targets, target_residuals) / without_row(inputs, input_residuals)
     residuals = target_residuals - np.maximum(scale, _MIN_SCALE) * input_residuals

@@ -69,9 +69,10 @@ def test_a_plus_task_and_the_report_use_the_calibrated_figures(plain):
     scores = plain.score(lm, "mine+best_set", subsets=12, dev=20, metric=METRIC).scores
     assert len(lm.calls) == calls
     assert min(uncalibrated.subset_metrics) < 0.7 < 0.9 < min(scores.subset_metrics)
+    assert scores.score_name == "best calibrated accuracy"
     written = report(ReportSpec())
     assert not written.problems
-    assert "calibrated accuracy" in Page(written.path).text.lower()
+    assert "(k=4, acc_calibrated, 12 subsets)" in Page(written.path).text
 
 
 def test_the_noise_check_of_a_papers_template_recomputes_the_calibrated_metric(toy, tmp_path):
