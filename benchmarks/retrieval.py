@@ -30,7 +30,7 @@ class Task(NamedTuple):
 TASKS = {
     "trec": Task("trec_no_instruction+random", 200, 3, "50k"),
     "sst2": Task("sst2_random", 200, 3, "60k"),
-    "banking77": Task("banking77_csv+random", 100, 2, "80k"),
+    "banking77": Task("banking77_csv+random", 100, 1, "80k"),
     "cogs": Task("cogs_csv+random", 50, 1, "40k"),
     "trec_instruction": Task("trec_random", 200, 3, "50k"),
 }

@@ -48,7 +48,8 @@ def measure(cell: str, folder: Path) -> Iterator[Point]:
     sizes = ScoreSpec(f"icl_{template}", num_fewshot=8, pool=64, dev=48, dir=folder / "papers")
 
     def run(spec: ScoreSpec, share: int, seeds: int, **metadata: str) -> dict[str, Point]:
-        done = compare(lm, CompareSpec(spec, seeds=seeds, limit=TEST_ROWS, metadata=metadata))
+        options = {"icl_balance": False, **metadata}  # The authors' code: the plain top k.
+        done = compare(lm, CompareSpec(spec, seeds=seeds, limit=TEST_ROWS, metadata=options))
         if done.failures:
             raise SystemExit(done.failures[0].message)
         diagnostics = [
@@ -61,7 +62,7 @@ def measure(cell: str, folder: Path) -> Iterator[Point]:
                 row.selector, share, [row.scoring_tokens], [*row.by_seed.values()], diagnostics
             )
             for row in done.leaderboard.rows
-            if bool(row.variant) == bool(metadata)
+            if ("order" in row.variant) == bool(metadata)
         }
 
     whole = run(replace(sizes, selectors=PAPERS, subsets=SUBSETS), 1, SEEDS)

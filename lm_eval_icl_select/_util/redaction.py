@@ -107,7 +107,10 @@ def public_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_secret_name(name: str) -> bool:
     """Return whether an argument's name says that it holds a secret, as `hf_token` does."""
-    return re.search(rf"{_SECRET_NAME}$|api_?key|password|secret|credential|headers$", name, re.I) is not None
+    return (
+        re.search(rf"{_SECRET_NAME}$|api_?key|password|secret|credential|headers$", name, re.I)
+        is not None
+    )
 
 
 def is_argument_name(name: object) -> bool:

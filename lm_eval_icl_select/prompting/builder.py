@@ -5,6 +5,7 @@ Scoring and evaluation both use it, so the prompt that is evaluated is the one t
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,6 +25,11 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError, WindowError
 from lm_eval_icl_select.prompting.contexts import PlainContexts, context_of
 from lm_eval_icl_select.prompting.task import FewShotTask
+
+# Generous bounds. A tokenizer may put a marker before each character, and joining two texts may
+# change the tokens of the word at the join.
+_MAX_TOKENS_PER_BYTE = 2
+_MAX_TOKENS_AT_JOIN = 32
 
 
 @dataclass(frozen=True)
@@ -158,8 +164,24 @@ class PromptBuilder:
             return len(backend.encode(context)) <= backend.generation_limit(arguments[0])
         if not isinstance(context, str):
             raise UsageError(NO_LOGLIKELIHOODS)
-        texts = ("".join(request.args) for request in requests)
-        return limit is None or all(len(backend.encode(text)) <= limit for text in texts)
+        if limit is None:
+            return True
+        choices_by_context = defaultdict(list)
+        for request in requests:
+            choices_by_context[request.arguments[0]].append(request.arguments[1])
+        return all(self._choices_fit(*group, limit) for group in choices_by_context.items())
+
+    def _choices_fit(self, context: str, choices: Sequence[str], limit: int) -> bool:
+        """Whether the context fits with each choice. Only a close call tokenises every choice."""
+        encode, room = self.backend.encode, limit - _MAX_TOKENS_AT_JOIN
+        room -= _MAX_TOKENS_PER_BYTE * max(map(len, map(str.encode, choices)))
+        if context.isascii() and _MAX_TOKENS_PER_BYTE * len(context) <= room:
+            return True
+        if (length := len(encode(context.rstrip()))) + len(context) - len(context.rstrip()) <= room:
+            return True
+        if length - _MAX_TOKENS_AT_JOIN > limit:
+            return False
+        return all(len(encode(context + choice)) <= limit for choice in choices)
 
     def query_fits(self, query: Row) -> bool:
         """Return whether the query fits the context window with no examples."""

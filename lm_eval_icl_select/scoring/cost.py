@@ -49,8 +49,10 @@ def estimate_usage(runner: StepRunner, sample: Sequence[Step], steps: float) -> 
     """Estimate the cost of `steps` steps that are like those in `sample`."""
     if not steps:
         return Usage()
-    tokens = fmean(map(runner.tokens, sample))
-    requests = [runner.requests(step) for step in sample]
+    counts, requests = zip(
+        *((runner.tokens(step), runner.requests(step)) for step in sample), strict=True
+    )
+    tokens = fmean(counts)
     seconds = _seconds_for(runner, sample[0], tokens) * steps if runner.is_free else None
     tokens = tokens or fmean(map(estimate_tokens, requests))
     count = fmean(sum(request.repeats for request in step_requests) for step_requests in requests)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.errors import IclSelectError, WorkerError
 from lm_eval_icl_select.scoring.budget import Budget
+from lm_eval_icl_select.scoring.parallel_searches import search_in_parallel
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs
 from lm_eval_icl_select.scoring.results import scores_from_logs
 from lm_eval_icl_select.storage.flags_file import Flags, last_flags, write_flags
@@ -60,6 +61,7 @@ def score_jobs(
                 yield job, error
 
     yield from finished()
+    search_in_parallel(runs, budget, workers)
     for index, (path, run) in enumerate(runs.items()):
         share = budget.share(len(runs) - index)
         token_budgets[path] = share.tokens

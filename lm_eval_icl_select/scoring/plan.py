@@ -28,6 +28,7 @@ from lm_eval_icl_select.prompting.window import check_test_rows, draw_rows, reso
 from lm_eval_icl_select.retrieval.encoder import DEFAULT_RETRIEVAL_ENCODER
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.scoring.parallel_searches import searching_functions
 from lm_eval_icl_select.scoring.planner import RunPlanner, RunRequest
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.selection import advice
@@ -158,9 +159,10 @@ def requested_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:
 
 
 def measuring_functions(jobs: Sequence[ScoringJob]) -> dict[Hashable, Callable[..., Any]]:
-    """Return the function that measures a step of each fixed run, by run id, for `WorkerPool`."""
-    runs = (run for job in jobs for run in job.runs.values())
-    return {run.header.id: run.runner.measure for run in runs if isinstance(run, FixedRun)}
+    """Return the functions that measure the jobs' runs, for `WorkerPool`."""
+    runs = [run for job in jobs for run in job.runs.values()]
+    fixed = (run for run in runs if isinstance(run, FixedRun))
+    return {**{run.header.id: run.runner.measure for run in fixed}, **searching_functions(runs)}
 
 
 def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:

@@ -148,7 +148,10 @@ class RunPlanner:
         name = task_name(task.template.name, "search")
         if request.index:
             settings |= {"tail": [request.k - block_size, request.index.hash]}
-            name, scorer = task.name, TailScorer(**vars(scorer), index=request.index, k=request.k)
+            name, pool = task.name, self.rows.pool
+            scorer = TailScorer(
+                self.builder, pool, queries, task.is_plus, index=request.index, k=request.k
+            )
         examples = [row.example for row in queries]
         new_header = partial(RunHeader, kind="search", pool=subsets.header.pool, queries=examples)
         header = new_header(settings=settings | _start_of(request) | _if_set(helpers=helpers))

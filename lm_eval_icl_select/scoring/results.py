@@ -50,7 +50,8 @@ def scores_from_logs(
             with job.loaded.errors():
                 budget = (token_budgets or {}).get(path, math.inf)
                 snapshots[need] = replace(run, token_budget=budget).read(log)
-            recorded[need] = Recorded(run.header.queries, snapshots[need].measurements, run.metric)
+            measurements, history = snapshots[need].measurements, snapshots[need].history
+            recorded[need] = Recorded(run.header.queries, measurements, run.metric, history)
         try:
             evidence = Evidence(pool, recorded)
             scoring = score(evidence) if score else Scoring([Estimate()] * len(pool))

@@ -14,6 +14,7 @@ from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.scoring.cost import Cost
+from lm_eval_icl_select.search.posterior import History
 from lm_eval_icl_select.storage.run_log import Measurement, RunHeader, RunLog
 
 
@@ -51,6 +52,8 @@ class RunSnapshot:
     """False if a budget or an interruption stopped the run."""
     budget: int | None = None
     """For a search, the `--budget` that would stop it at the same round."""
+    history: History | None = None
+    """For a search, its replayed measurements."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,10 @@ def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -
     before = _in_use(job)
     at_k = before.get(job.k)
     is_outdated = at_k is not None and not (at_k.scores.is_usable and job.lookup.is_current(at_k))
-    stored = job.planner.store.save(scores.model_copy(update={"is_chosen": is_outdated}))
+    changes = {"is_chosen": is_outdated}
+    if at_k and at_k.scores.experiment == scores.experiment:
+        changes["balanced"] = at_k.scores.balanced  # Test the rule that lm_eval applies.
+    stored = job.planner.store.save(scores.model_copy(update=changes))
     _warn_if_file_changed(job, before)
     in_use, defaults = _in_use(job).get(job.k), (job.task.splits.sizes.pool, DEFAULT_SCORE_SEED)
     is_default = (scores.made.pool_flag, scores.made.score_seed) == defaults

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -23,8 +23,7 @@ from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.search.policy import SearchPolicy
-from lm_eval_icl_select.search.posterior import History, Posterior
-from lm_eval_icl_select.search.problem import Shots
+from lm_eval_icl_select.search.posterior import History
 from lm_eval_icl_select.storage.run_log import Measurement, RunLog, read_log
 
 # A confidence interval for the gain needs two random prompts.
@@ -43,13 +42,25 @@ class _SearchState:
 
     Held-out measurements are not counted, so that an interruption changes no later step.
     """
-    held_out_runs: dict[Shots, Measurement] = field(default_factory=dict)
-    """The measurement on the held-out rows of each incumbent at which the search has stopped."""
+    progress: Progress = field(default_factory=Progress)
+    """The totals of the rounds, including a warm start."""
+    is_cut: bool = False
+    """Whether the log goes on past this run's length or budget."""
+    is_over: bool = False
+    """Whether the policy or the run's length is known to allow no further round."""
 
     def add(self, measurements: Sequence[Measurement]) -> None:
         for measurement in measurements:
             self.history.add(measurement)
+            self.progress.add(measurement)
         self.spent += _cost_of_round(measurements)
+        self.entries += len(measurements)
+
+    @property
+    def held_out_run(self) -> Measurement | None:
+        """The incumbent's measurement on the held-out rows, if it has been made."""
+        history = self.history
+        return history.held_out_runs.get(history.posterior.incumbent) if history.results else None
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,8 @@ class SearchRun(Run):
     subsets_log: Path
     warm_start: int = 0
     """The number of measurements to copy from the start of `subsets_log`."""
+    _collected: dict[float, _SearchState] = field(default_factory=dict, repr=False)
+    """The state that `collect` ended in, by token budget, which saves `read` a replay."""
 
     @property
     def prompts(self) -> float:
@@ -75,39 +88,50 @@ class SearchRun(Run):
         return bool(self.warm_start)
 
     def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
-        """Run the search, in the main process only, since each round depends on the one before."""
+        """Run the search in this process, since each round depends on the one before."""
         if log.damaged():
             self._repair(log)
         if not len(log):
             log.write(0, *self._copied_subsets())
+        state = self._replay(log.first(len(log)))
+        total = round(min(self._cost_limit, self.token_budget))
         try:
-            self._search(log, deadline)
+            with tqdm(desc=self.name, total=total, initial=state.spent, unit="token") as bar:
+                for measured in self._rounds(state, deadline):
+                    log.write(len(log), *measured)
+                    bar.update(_cost_of_round(measured))
         except KeyboardInterrupt:
             logger.info("Measuring the best prompt on the held-out rows. Press Ctrl-C to skip.")
-            self._measure_held_out(log)
+            self._measure_held_out(log, self._replay(log.first(len(log))))
             raise
-        return self._measure_held_out(log)
+        self._measure_held_out(log, state)
+        self._collected[self.token_budget] = state
+        return state.spent + (state.held_out_run.tokens if state.held_out_run else 0)
+
+    def rounds_after(
+        self, logged: Iterable[Measurement], deadline: float
+    ) -> Iterator[list[Measurement]]:
+        """Measure and yield the rounds that follow `logged`. This needs no access to the log."""
+        return self._rounds(self._replay(logged), deadline)
 
     def read(self, log: RunLog) -> RunSnapshot:
-        state = self._replay(log)
-        held_out_run = None
-        if state.history.results:
-            held_out_run = state.held_out_runs.get(Posterior(state.history).incumbent)
+        state = self._collected.pop(self.token_budget, None) or self._replay(log.first(len(log)))
+        if held_out_run := state.held_out_run:
+            state.progress.add(held_out_run)
 
         def measurements() -> Iterator[Measurement]:
             yield from (entry for entry in log.first(state.entries) if entry.round is not None)
             if held_out_run:
                 yield held_out_run
 
-        is_complete = not self._next_round(state)[0]
-        budget = (
-            state.spent + self._held_out_cost if self.scorer.builder.backend.has_tokenizer else None
-        )
-        return RunSnapshot(measurements, Progress.of(measurements()), is_complete, budget)
+        is_complete = state.is_over or not self._next_round(state)[0]
+        has_tokens = self.scorer.builder.backend.has_tokenizer
+        budget = state.spent + self._held_out_cost if has_tokens else None
+        return RunSnapshot(measurements, state.progress, is_complete, budget, state.history)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         """Return an upper bound on the remaining cost, since the search may stop early."""
-        state = self._new_state() if log is None else self._replay(log)
+        state = self._replay(() if log is None else log.first(len(log)))
         done = state.spent / self._pass_cost
         remaining = max(self.passes - done, 0) if self._next_round(state)[0] else 0
         usage = estimate_usage(self.scorer, self.sample_passes, remaining)
@@ -116,32 +140,31 @@ class SearchRun(Run):
         total = logged + math.ceil(remaining * dev_size)
         return Cost(self.name, "prompt", total, logged, *usage, is_approximate=True)
 
-    def _search(self, log: RunLog, deadline: float) -> None:
-        """Measure and log rounds until the policy stops or a limit is reached."""
-        state, round_seconds = self._replay(log), 0.0
+    def _rounds(self, state: _SearchState, deadline: float) -> Iterator[list[Measurement]]:
+        """Measure and yield rounds until the policy stops or a limit is reached."""
         if state.spent and state.spent + self._held_out_cost > self.token_budget:
             raise self._budget_too_small(state.spent + self._held_out_cost)
-        total = round(min(self._cost_limit, self.token_budget))
-        with tqdm(desc=self.name, total=total, initial=state.spent, unit="token") as bar:
-            while True:
-                started, can_stop = time.monotonic(), state.history.rounds >= _MIN_ROUNDS
-                # Leave time for this round and for the held-out measurement.
-                if can_stop and started + 2 * round_seconds > deadline:
-                    return
+        round_seconds = 0.0
+        while not state.is_cut:
+            started, can_stop = time.monotonic(), state.history.rounds >= _MIN_ROUNDS
+            # Leave time for this round and for the held-out measurement.
+            if can_stop and started + 2 * round_seconds > deadline:
+                return
+            with self.scorer.builder.backend.caching_tokens():
                 steps, cost = self._next_round(state)
                 if not steps:
                     if not cost:
                         logger.info("%s: stopped early, as further gains are unlikely.", self.name)
+                    state.is_over = True
                     return
                 if state.spent + cost + self._held_out_cost > self.token_budget:
                     if can_stop:
                         return
                     raise self._budget_too_small(_MIN_ROUNDS * cost + self._held_out_cost)
                 measured = _in_round(state.history.rounds + 1, self.scorer.measure_all(steps))
-                log.write(len(log), *measured)
-                state.add(measured)
-                bar.update(cost)
-                round_seconds = time.monotonic() - started
+            yield measured
+            state.add(measured)
+            round_seconds = time.monotonic() - started
 
     def _next_round(self, state: _SearchState) -> tuple[list[Step], int]:
         """Return the next round's steps and their cost.
@@ -158,34 +181,29 @@ class SearchRun(Run):
         is_required = state.history.rounds < _MIN_ROUNDS
         return is_required or state.spent + cost + self._held_out_cost <= limit
 
-    def _measure_held_out(self, log: RunLog) -> int:
-        """Measure the incumbent on the held-out rows, and return the total cost of the search."""
-        state, held_out = self._replay(log), self.policy.problem.held_out
-        if not (state.history.results and held_out):
-            return state.spent
-        incumbent = Posterior(state.history).incumbent
-        if incumbent not in state.held_out_runs:
-            state.held_out_runs[incumbent] = self.scorer.measure(Step(incumbent, held_out))
-            log.write(len(log), state.held_out_runs[incumbent])
-        return state.spent + state.held_out_runs[incumbent].tokens
+    def _measure_held_out(self, log: RunLog, state: _SearchState) -> None:
+        """Measure the incumbent on the held-out rows, unless that has been done."""
+        held_out = self.policy.problem.held_out
+        if state.history.results and held_out and not state.held_out_run:
+            measurement = self.scorer.measure(Step(state.history.posterior.incumbent, held_out))
+            log.write(len(log), measurement)
+            state.history.add(measurement)
 
-    def _new_state(self) -> _SearchState:
-        return _SearchState(History(self.policy.problem))
-
-    def _replay(self, log: RunLog) -> _SearchState:
+    def _replay(self, logged: Iterable[Measurement]) -> _SearchState:
         """Rebuild the state from the logged rounds that fit this run's length and budget."""
-        state, is_within = self._new_state(), True
+        state = _SearchState(History(self.policy.problem))
         limit = min(self._cost_limit, self.token_budget)
-        for number, group in groupby(log.first(len(log)), key=lambda entry: entry.round):
+        for number, group in groupby(logged, key=lambda entry: entry.round):
             measurements = list(group)
             if number is None:
-                state.held_out_runs |= {tuple(entry.shots): entry for entry in measurements}
-            elif is_within and self._fits(state, _cost_of_round(measurements), limit):
+                for measurement in measurements:
+                    state.history.add(measurement)
+                if not state.is_cut:
+                    state.entries += len(measurements)
+            elif not state.is_cut and self._fits(state, _cost_of_round(measurements), limit):
                 state.add(measurements)
             else:
-                is_within = False
-            if is_within:
-                state.entries += len(measurements)
+                state.is_cut = True
         return state
 
     def _repair(self, log: RunLog) -> None:
@@ -193,7 +211,7 @@ class SearchRun(Run):
         logger.warning("%s has damaged measurements. Repeating them.", log.path)
         intact = [measurement for _, measurement in log.intact()]
         known = {(entry.round, tuple(entry.shots), tuple(entry.queries)): entry for entry in intact}
-        repaired, state = self._copied_subsets(), self._new_state()
+        repaired, state = self._copied_subsets(), self._replay(())
         state.add(repaired)
         for number in range(1, max((entry.round or 0 for entry in intact), default=0) + 1):
             steps = [Step(*proposal) for proposal in self.policy.next_round(state.history)]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
@@ -46,6 +45,10 @@ class PromptScorer:
     """The seed for sampled answers. With None, it is a hash of the steps."""
     shots_by_query: Sequence[Sequence[Row]] = ()
     """For a per-query selector: each query's examples, in place of those of the step."""
+    _last_built: dict[object, tuple[list[Prompt], int]] = field(
+        default_factory=dict, init=False, repr=False
+    )
+    """The prompts and tokens of the steps that were priced last, which are often measured next."""
 
     def measure(self, step: Step) -> Measurement:
         return self.measure_all([step])[0]
@@ -60,10 +63,9 @@ class PromptScorer:
             step_hash = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
             seed_sampling(step_hash if self.seed is None else self.seed)
         with self.builder.backend.caching_tokens():
-            prompts = [prompt for step in steps for prompt in self._prompts(step)]
-            requests = [prompt.requests for prompt in prompts]
-            tokens = self.builder.backend.count_tokens(list(chain(*requests)))
-            responses = respond(self.builder.lm, requests)
+            prompts, tokens = self._build(steps)
+            self._last_built.clear()
+            responses = respond(self.builder.lm, [prompt.requests for prompt in prompts])
         values, measurements, start = self._values(prompts, responses), [], 0
         for step in steps:
             end = start + len(step.queries)
@@ -82,19 +84,27 @@ class PromptScorer:
 
     def tokens(self, *steps: Step) -> int:
         """Return the number of tokens that measuring the steps together would compute."""
-        with self.builder.backend.caching_tokens():
-            return self.builder.backend.count_tokens(self.requests(*steps))
+        return self._build(steps)[1]
 
     def requests(self, *steps: Step) -> list[Any]:
         """Return the requests that the steps would send to the model."""
-        with self.builder.backend.caching_tokens():
-            prompts = [prompt for step in steps for prompt in self._prompts(step)]
-        return [request for prompt in prompts for request in prompt.requests]
+        return [request for prompt in self._build(steps)[0] for request in prompt.requests]
 
     @property
     def is_free(self) -> bool:
         """Whether measuring costs only time, so that a dry run may try it."""
         return not self.builder.backend.is_remote
+
+    def _build(self, steps: Sequence[Step]) -> tuple[list[Prompt], int]:
+        """Return the steps' prompts, and the tokens that the model would compute for them."""
+        key = tuple((tuple(step.shots), tuple(step.queries)) for step in steps)
+        if key not in self._last_built:
+            self._last_built.clear()
+            with self.builder.backend.caching_tokens():
+                prompts = [prompt for step in steps for prompt in self._prompts(step)]
+                requests = [request for prompt in prompts for request in prompt.requests]
+                self._last_built[key] = prompts, self.builder.backend.count_tokens(requests)
+        return self._last_built[key]
 
     def _prompts(self, step: Step) -> list[Prompt]:
         shots = self.shots_by_query or [[self.pool[i] for i in step.shots]] * len(self.queries)

@@ -36,7 +36,7 @@ from random import Random
 
 from lm_eval_icl_select.core.balance import BalancedSampler
 from lm_eval_icl_select.search.kernel import Floats
-from lm_eval_icl_select.search.posterior import History, Posterior
+from lm_eval_icl_select.search.posterior import BASELINE_ROUNDS, History, Posterior
 from lm_eval_icl_select.search.problem import SearchProblem, Shots
 
 Proposal = tuple[Shots, list[int]]
@@ -44,8 +44,6 @@ Proposal = tuple[Shots, list[int]]
 
 POLICY_VERSION = 1
 """The policy's version, which is hashed into run ids. Raise it if any decision changes."""
-BASELINE_ROUNDS = 6
-"""The number of first rounds whose random prompts are the baseline for the gain."""
 _INITIAL_PROMPTS, _MAX_DRAWS = 16, 99
 _PROBE_FRACTION, _MIN_PROBE_ROWS = 1 / 8, 8
 _NUM_PARENTS, _NUM_CHILDREN = 3, 4
@@ -78,7 +76,7 @@ class SearchPolicy:
                 shots = tuple(random.sample(range(len(self.problem.pool)), self.k))
                 if shots not in history.tried:
                     return [(shots, self._probe_rows(history, shots, random))]
-        posterior = Posterior(history)
+        posterior = history.posterior
         if self._should_stop(history, posterior):
             return []
         children = self._children(history, posterior, random)

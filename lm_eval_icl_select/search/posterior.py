@@ -23,6 +23,8 @@ from lm_eval_icl_select.search.objective import Objective
 from lm_eval_icl_select.search.problem import SearchProblem, Shots
 from lm_eval_icl_select.storage.run_log import Measurement
 
+BASELINE_ROUNDS = 6
+"""The number of first rounds whose random prompts are the baseline for the gain."""
 # Only the latest prompts are kept, so that a round costs the same however long the search is.
 _MAX_PROMPTS = 400
 # Scores are rounded, so that floating-point error never breaks a tie.
@@ -53,6 +55,9 @@ class History:
         results: The most recently measured prompts, oldest first.
         tried: Every prompt that was ever measured.
         rounds: The number of the latest round.
+        warm_start_prompts: The number of prompts that were copied from a log of subsets.
+        baselines: The measurements of the first random prompts, which the gain is measured from.
+        held_out_runs: The held-out measurement of each incumbent at which the search has stopped.
     """
 
     def __init__(self, problem: SearchProblem) -> None:
@@ -60,13 +65,28 @@ class History:
         self.objective = Objective(problem)
         self.results: dict[Shots, PromptResult] = {}
         self.tried: set[Shots] = set()
-        self.rounds = 0
+        self.rounds = self.warm_start_prompts = 0
+        self.baselines: list[Measurement] = []
+        self.held_out_runs: dict[Shots, Measurement] = {}
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """The posterior given the measurements so far. It is fitted once for each round."""
+        return Posterior(self)
 
     def add(self, measurement: Measurement) -> None:
-        """Record a measurement's answers on the search set, and ignore its other rows."""
+        """Record a measurement. Only its answers on the search set reach the posterior."""
         shots = tuple(measurement.shots)
+        if measurement.round is None:
+            self.held_out_runs[shots] = measurement
+            return
+        vars(self).pop("posterior", None)
+        if measurement.round == 0:
+            self.warm_start_prompts += 1
+        elif measurement.round <= BASELINE_ROUNDS:
+            self.baselines.append(measurement)
         search_set = set(self.problem.search_set_for(shots))
-        self.rounds = measurement.round or 0
+        self.rounds = measurement.round
         self.tried.add(shots)
         result = self.results[shots] = self.results.pop(shots, PromptResult())
         metric = self.problem.metric

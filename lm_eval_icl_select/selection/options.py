@@ -23,10 +23,10 @@ def check_options(task: FewShotTask, options: Options, k: int | None) -> int | N
             f"{task.name} is not multiple-choice, so it has no probabilities to calibrate "
             "or probe. Leave out icl_calibrate and icl_order=probe."
         )
-    if options.icl_calibrate in ("batch", "fitted") and not task.has_labels:
+    if options.icl_calibrate in ("batch", "fitted") and not task.can_fit_calibration:
         raise UsageError(
-            f"The questions of {task.name} share no list of choices, so it has no labels to fit "
-            f"icl_calibrate={options.icl_calibrate} to. Use icl_calibrate=contextual."
+            f"icl_calibrate={options.icl_calibrate} needs a task whose rows each have one correct "
+            f"label from the same list, and {task.name} is not one. Use icl_calibrate=contextual."
         )
     if options.icl_labels == "random" and not task.shows_choices:
         raise UsageError(

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.core.example import Example
     from lm_eval_icl_select.retrieval.base import Retriever
     from lm_eval_icl_select.retrieval.encoder import Encoder
+    from lm_eval_icl_select.search.posterior import History
     from lm_eval_icl_select.storage.run_log import Measurement
 
 # With a tail of a quarter, a query costs under a third of the tokens of k retrieved examples.
@@ -70,6 +71,8 @@ class Recorded:
     """A function that reads the measurements in order. Each call starts from the first one."""
     chosen_metric: Metric | None = None
     """The metric that the run is scored by, or None for accuracy. Read it through `metric`."""
+    history: History | None = None
+    """For "search", the measurements grouped by prompt, with the posterior that they give."""
 
     @property
     def metric(self) -> Metric:

@@ -9,7 +9,7 @@ single examples cannot express. The held-out rows take no part in any decision, 
 not inflate the gain.
 
 The method is this package's own, and `lm_eval_icl_select.search` states it. This module only turns
-a search's run log into scores.
+a search's history into scores.
 """
 
 from __future__ import annotations
@@ -20,29 +20,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm_eval_icl_select.analysis.uncertainty import MeanEstimate
-from lm_eval_icl_select.search.policy import BASELINE_ROUNDS
-from lm_eval_icl_select.search.posterior import History, Posterior
-from lm_eval_icl_select.search.problem import SearchProblem
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scoring, Selector
 from lm_eval_icl_select.storage.run_log import Measurement
 
 
 def best_prompt(evidence: Evidence) -> Scoring:
-    """Replay the search's measurements, and return its incumbent with the gain as diagnostics."""
+    """Return the search's incumbent, with its gain as diagnostics."""
     run = evidence.runs["search"]
-    history = History(SearchProblem(evidence.pool, run.metric))
-    baselines, held_out_runs, warm_start_prompts = [], {}, 0
-    for measurement in run.measurements():
-        if measurement.round is None:
-            held_out_runs[tuple(measurement.shots)] = measurement
-            continue
-        history.add(measurement)
-        if measurement.round == 0:
-            warm_start_prompts += 1
-        elif measurement.round <= BASELINE_ROUNDS:
-            baselines.append(measurement)
-
-    posterior = Posterior(history)
+    history = run.history
+    assert history is not None
+    posterior = history.posterior
     scores: dict[int, float] = {}
     for shots, estimate in posterior.estimates.items():
         for index in shots:
@@ -50,10 +37,10 @@ def best_prompt(evidence: Evidence) -> Scoring:
     counts = Counter(index for shots in history.tried for index in shots)
     diagnostics = {
         "prompts_tried": len(history.tried),
-        "prompts_from_log": warm_start_prompts,
+        "prompts_from_log": history.warm_start_prompts,
         "guide_rows": len(history.results[posterior.incumbent].answers),
         "held_aside_rows": len(history.problem.held_out),
-        **_gain(run, held_out_runs.get(posterior.incumbent), baselines),
+        **_gain(run, history.held_out_runs.get(posterior.incumbent), history.baselines),
     }
     estimates = [Estimate(scores.get(i), None, counts[i]) for i in range(len(evidence.pool))]
     return Scoring(estimates, posterior.incumbent, diagnostics)

@@ -39,9 +39,10 @@ def scores_in(folder):
     }
 
 
-def test_compare_under_torchrun_gives_what_one_process_gives(flags, port):
-    tasks = ["--tasks", "toy_influence,toy_cbs_maxig,toy_search", "--subsets", "7", "--seeds", "3"]
-    command = ["compare", *flags, *tasks, "--budget", "9000"]
+def test_compare_under_torchrun_gives_what_one_process_gives(flags, port, tiny_encoder):
+    tasks = "toy_influence,toy_cbs_maxig,toy_search,toy_search_knn,toy_knn"
+    sizes = ["--subsets", "7", "--seeds", "3", "--budget", "15000", "--encoder", tiny_encoder]
+    command = ["compare", *flags, "--tasks", tasks, *sizes]
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node", "2"]
     address = ["--master_addr", "127.0.0.1", "--master_port", port]
     done = subprocess.run(
@@ -52,12 +53,13 @@ def test_compare_under_torchrun_gives_what_one_process_gives(flags, port):
     )
     assert done.returncode == 0, done.stderr[-2000:]
     assert done.stdout.count("Saved as") == 1
+    assert "Searching: 100%" in done.stderr
 
     assert main([*command, "--dir", "one"]) == 0
     assert scores_in("two") == scores_in("one")
     boards = [json.loads(Path(name, "leaderboard.json").read_text()) for name in ("one", "two")]
     assert boards[0] == boards[1]
-    assert len(boards[0]["rows"]) == 4
+    assert len(boards[0]["rows"]) == 6
 
 
 def test_a_killed_worker_loses_only_its_work_in_hand_and_one_process_resumes(flags, port, tmp_path):
