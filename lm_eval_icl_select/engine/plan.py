@@ -6,20 +6,33 @@ follow it directly, up to `end[j]`, so
 
     token i attends to token j   if and only if   j <= i < end[j]
 
-That one comparison gives the attention mask, and says which cached tokens later batches need. This
-file works in plain integers, and uses no tensors.
+That one comparison gives the attention mask, and says which cached tokens later batches need.
+
+The tree is built in two levels, so that the work for a question does not grow with its choices: the
+contexts form a tree, and the trie of a list of choices is built once and copied under each context.
+This file works in integers, and uses no tensors.
 """
 
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate, repeat
 from operator import neg
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 TokenIds: TypeAlias = "array[int]"
+Reads: TypeAlias = "NDArray[np.int64]"
+"""The terms of the log-likelihoods, [3, reads]. Each is a node, a token and a request's index: that
+request gains the log-probability of the token after the node."""
+
+_CACHED_TRIES = 4096
 
 
 class TokenRequest(NamedTuple):
@@ -32,15 +45,24 @@ class TokenRequest(NamedTuple):
     targets: Sequence[int]
 
 
-class LogitRead(NamedTuple):
-    """One term of a request's log-likelihood: the log-probability of `token` after `node`.
+class RequestGroup(NamedTuple):
+    """The log-likelihood requests that have one context, such as the choices of a question."""
 
-    `request` is the index of that request.
-    """
+    context: TokenIds
+    continuations: tuple[tuple[int, ...], ...]
 
-    node: int
-    token: int
-    request: int
+    @classmethod
+    def of(cls, request: TokenRequest) -> RequestGroup:
+        """Return the group that holds only `request`."""
+        inputs, targets = request
+        return cls(inputs[: len(inputs) - len(targets) + 1], (tuple(targets),))
+
+    def requests(self) -> list[TokenRequest]:
+        """Return each request with its whole input."""
+        return [
+            TokenRequest(self.context + array("i", targets[:-1]), targets)
+            for targets in self.continuations
+        ]
 
 
 @dataclass(frozen=True)
@@ -57,24 +79,52 @@ class PackedBatch:
     """The number of cached nodes that are ancestors of the whole batch. They come first."""
     key_ends: list[int]
     """For each key, the first node after its descendants."""
-    reads: list[LogitRead]
+    reads: Reads
     keep: list[int]
     """The keys to keep in the KV cache (the next batch's ancestors), as `key_nodes` indices."""
 
 
 @dataclass
 class _PrefixTree:
-    """The prefix tree as lists indexed by node, and its reads sorted by node."""
+    """A prefix tree as lists indexed by node."""
 
     tokens: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
-    reads: list[LogitRead] = field(default_factory=list)
+
+    def add_paths(self, sequences: Sequence[TokenIds]) -> Iterator[tuple[int, list[int]]]:
+        """Add the sequences, and yield each one's index and nodes as soon as it has been added."""
+        path: list[int] = []
+
+        def close_path_from(depth: int) -> None:
+            for node in path[depth:]:
+                self.ends[node] = len(self.tokens)
+            del path[depth:]
+
+        for index, shared in _depth_first(sequences):
+            close_path_from(shared)
+            added = sequences[index][shared:]
+            path.extend(range(len(self.tokens), len(self.tokens) + len(added)))
+            self.tokens.extend(added)
+            self.depths.extend(range(shared, shared + len(added)))
+            self.ends.extend([0] * len(added))
+            yield index, path
+        close_path_from(0)
+
+    def add_subtree(self, subtree: _PrefixTree, depth: int) -> None:
+        """Copy `subtree` under the path that was added last, which has `depth` nodes."""
+        start = len(self.tokens)
+        self.tokens += subtree.tokens
+        self.depths += [depth + own for own in subtree.depths]
+        self.ends += [start + own for own in subtree.ends]
 
 
-def plan_batches(requests: Sequence[TokenRequest], max_batch_tokens: int) -> Iterator[PackedBatch]:
-    """Yield the batches that compute `requests`, each of at most `max_batch_tokens` tokens."""
-    tree = _build_tree(requests)
+def plan_batches(groups: Sequence[RequestGroup], max_batch_tokens: int) -> Iterator[PackedBatch]:
+    """Yield the batches that compute `groups`, each of at most `max_batch_tokens` tokens.
+
+    The requests are numbered through all the groups, in order.
+    """
+    tree, all_reads = _build_tree(groups)
     cached: list[int] = []
     for start in range(0, len(tree.tokens), max_batch_tokens):
         stop = min(start + max_batch_tokens, len(tree.tokens))
@@ -84,41 +134,44 @@ def plan_batches(requests: Sequence[TokenRequest], max_batch_tokens: int) -> Ite
         key_depths = [*range(len(cached)), *tree.depths[start:stop]]
         prefix_len = bisect_right(key_ends, -stop, hi=len(cached), key=neg)
         keep = [index for index, end in enumerate(key_ends) if end > stop]
-        reads = tree.reads[bisect_left(tree.reads, (start,)) : bisect_left(tree.reads, (stop,))]
+        reads = all_reads[:, slice(*all_reads[0].searchsorted([start, stop]))]
         tokens = tree.tokens[start:stop]
         yield PackedBatch(start, tokens, key_nodes, key_depths, prefix_len, key_ends, reads, keep)
         cached = [key_nodes[index] for index in keep]
 
 
-def count_distinct_tokens(sequences: Sequence[TokenIds]) -> int:
+def count_planned_tokens(groups: Sequence[RequestGroup]) -> int:
     """Return the number of tokens that `plan_batches` would send through the model."""
+    in_tries = sum(len(_trie(group.continuations)[0].tokens) for group in groups)
+    return count_distinct_tokens([group.context for group in groups]) + in_tries
+
+
+def count_distinct_tokens(sequences: Sequence[TokenIds]) -> int:
+    """Return the number of nodes in the prefix tree of `sequences`."""
     return sum(len(sequences[index]) - shared for index, shared in _depth_first(sequences))
 
 
-def _build_tree(requests: Sequence[TokenRequest]) -> _PrefixTree:
-    tree = _PrefixTree()
-    path: list[int] = []
+def _build_tree(groups: Sequence[RequestGroup]) -> tuple[_PrefixTree, Reads]:
+    """Return the tree of all the requests, and its reads sorted by node."""
+    tree, parts = _PrefixTree(), []
+    first_requests = [0, *accumulate(len(group.continuations) for group in groups)]
+    for index, path in tree.add_paths([group.context for group in groups]):
+        trie, (nodes, tokens, requests) = _trie(groups[index].continuations)
+        nodes = np.where(nodes < 0, path[-1], nodes + len(tree.tokens))
+        parts.append([nodes, tokens, requests + first_requests[index]])
+        tree.add_subtree(trie, len(path))
+    reads = np.concatenate(parts, axis=1)
+    return tree, reads[:, reads[0].argsort(kind="stable")]
 
-    def close_path_from(depth: int) -> None:
-        for node in path[depth:]:
-            tree.ends[node] = len(tree.tokens)
-        del path[depth:]
 
-    for index, shared in _depth_first([request.inputs for request in requests]):
-        inputs, targets = requests[index]
-        close_path_from(shared)
-        added = len(inputs) - shared
-        path.extend(range(len(tree.tokens), len(tree.tokens) + added))
-        tree.tokens.extend(inputs[shared:])
-        tree.depths.extend(range(shared, len(inputs)))
-        tree.ends.extend([0] * added)
-        predicting_nodes = path[len(inputs) - len(targets) :]
-        tree.reads.extend(
-            LogitRead(*pair, index) for pair in zip(predicting_nodes, targets, strict=True)
-        )
-    close_path_from(0)
-    tree.reads.sort()
-    return tree
+@lru_cache(_CACHED_TRIES)
+def _trie(continuations: tuple[tuple[int, ...], ...]) -> tuple[_PrefixTree, Reads]:
+    """Return the tree of the continuations and its reads, in which node -1 is the context's last."""
+    trie, reads = _PrefixTree(), list[tuple[int, int, int]]()
+    # A continuation's last token is only predicted.
+    for index, path in trie.add_paths([array("i", targets[:-1]) for targets in continuations]):
+        reads += zip([-1, *path], continuations[index], repeat(index))
+    return trie, np.array(reads, np.int64).reshape(-1, 3).T
 
 
 def _depth_first(sequences: Sequence[TokenIds]) -> Iterator[tuple[int, int]]:

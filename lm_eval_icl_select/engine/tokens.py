@@ -2,7 +2,7 @@
 
 Two strings that are tokenised separately can differ from their concatenation at the join. In
 byte-pair encoding (BPE), though, a token sequence is correct if each adjacent pair in it is, which
-allows two shortcuts. Neither holds for unigram models, in which a late character can move every
+allows three shortcuts. None holds for unigram models, in which a late character can move every
 boundary of a long word.
 
 1. Suffix cache. A suffix that starts at a space and follows the same token always has the same
@@ -10,12 +10,15 @@ boundary of a long word.
 2. Splicing. For a new suffix, the tails of this text and of the previous text are tokenised from
    the same index, well inside their common prefix. The ids are spliced only where both tails and
    the whole previous text agree on a run of tokens. Otherwise the text is tokenised whole.
+3. Choices. A choice that starts with whitespace has the same ids after every context that ends in the
+   same token and characters. So a label is tokenised once in a run, whatever the question.
 """
 
 from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable
 
 from lm_eval_icl_select.engine.plan import TokenIds, common_prefix_length
@@ -31,33 +34,70 @@ class SuffixCache(dict[tuple[int, str], TokenIds]):
     It outlives a `TokenCache`, and empties itself when it is full.
     """
 
-    _tokens = 0
+    def __init__(self) -> None:
+        self._tokens = 0
+        self.choices: dict[tuple[int, str], dict[str, tuple[int, ...]]] = defaultdict(dict)
+        """The ids of each choice, by the last token and the last characters of its context."""
 
     def add(self, previous_token: int, text: str, ids: TokenIds) -> None:
-        self._tokens += len(ids)
+        self.make_room(len(ids))
+        self[previous_token, text] = ids
+
+    def make_room(self, tokens: int) -> None:
+        """Count `tokens` that are about to be stored, and empty the cache if they overfill it."""
+        self._tokens += tokens
         if self._tokens > _MAX_CACHED_SUFFIX_TOKENS:
             self.clear()
-            self._tokens = len(ids)
-        self[previous_token, text] = ids
+            self.choices.clear()
+            self._tokens = tokens
 
 
 class TokenCache:
     """A caching wrapper around `encode`. Callers must not change the arrays that it returns."""
 
     def __init__(self, encode: Callable[[str], list[int]], suffixes: SuffixCache | None) -> None:
-        """`suffixes` is None unless the tokenizer uses BPE, which turns both shortcuts off."""
+        """`suffixes` is None unless the tokenizer uses BPE, which turns the shortcuts off."""
         self._encode = encode
         self._suffix_cache = suffixes
         self._ids: dict[str, TokenIds] = {}
         self._previous = ""
         self._cuts: list[int] = []
         """The lengths of the previous text's prefixes whose ids are cached, in increasing order."""
+        self._context: str | None = None
+        self._context_ids: TokenIds = array("i")
+        self._choices: dict[str, tuple[int, ...]] = {}
+        """The known ids of the choices that may follow `_context`."""
 
     def __call__(self, text: str) -> TokenIds:
         if (ids := self._ids.get(text)) is None:
             ids = self._ids[text] = self._encode_new(text)
             self._previous = text
         return ids
+
+    def pair(self, context: str, choice: str) -> tuple[TokenIds, tuple[int, ...]]:
+        """Return the ids of a context and of its choice, as lm-eval splits them for a causal model.
+
+        The whole text is tokenised, and the context's trailing whitespace counts as the choice's.
+        """
+        if context is not self._context:
+            self._context, stripped = context, context.rstrip()
+            self._context_ids, self._choices = self(stripped), {}
+            if self._suffix_cache is not None and self._context_ids and stripped:
+                ending = self._context_ids[-1], context[len(stripped) - 1 :]
+                self._choices = self._suffix_cache.choices[ending]
+        context_ids = self._context_ids
+        if (ids := self._choices.get(choice)) is None:
+            whole = self(context + choice)
+            ids = tuple(whole[len(context_ids) :])
+            has_space = context[-1:].isspace() or choice[:1].isspace()
+            if (
+                has_space
+                and self._suffix_cache is not None
+                and whole[: len(context_ids)] == context_ids
+            ):
+                self._suffix_cache.make_room(len(ids))
+                self._choices[choice] = ids
+        return context_ids, ids
 
     def _encode_new(self, text: str) -> TokenIds:
         """Encode an uncached text, cutting it where it departs from the previous text."""
