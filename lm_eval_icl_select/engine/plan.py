@@ -166,7 +166,7 @@ def _build_tree(groups: Sequence[RequestGroup]) -> tuple[_PrefixTree, Reads]:
 
 @lru_cache(_CACHED_TRIES)
 def _trie(continuations: tuple[tuple[int, ...], ...]) -> tuple[_PrefixTree, Reads]:
-    """Return the tree of the continuations and its reads, in which node -1 is the context's last."""
+    """Return the continuations' tree and its reads, in which node -1 is the context's last."""
     trie, reads = _PrefixTree(), list[tuple[int, int, int]]()
     # A continuation's last token is only predicted.
     for index, path in trie.add_paths([array("i", targets[:-1]) for targets in continuations]):

@@ -10,8 +10,8 @@ boundary of a long word.
 2. Splicing. For a new suffix, the tails of this text and of the previous text are tokenised from
    the same index, well inside their common prefix. The ids are spliced only where both tails and
    the whole previous text agree on a run of tokens. Otherwise the text is tokenised whole.
-3. Choices. A choice that starts with whitespace has the same ids after every context that ends in the
-   same token and characters. So a label is tokenised once in a run, whatever the question.
+3. Choices. A choice that starts with whitespace has the same ids after every context that ends in
+   the same token and characters. So a label is tokenised once in a run, whatever the question.
 """
 
 from __future__ import annotations

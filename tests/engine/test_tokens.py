@@ -73,7 +73,7 @@ def test_a_context_and_its_choice_are_split_as_lm_eval_splits_them(
 ):
     encode, suffix_cache = encoder(kind, form), None if kind == "unigram" else SuffixCache()
     stock = SimpleNamespace(backend="causal", tok_encode=encode)
-    for context in (f"x{start}{end}" for start in starts):
+    for context in (f"sea{start}{end}" for start in starts):
         memo = TokenCache(encode, suffix_cache)
         for choice in (space + choice for choice in choices for space in ("", " ", "\n")):
             expected = TemplateLM._encode_pair(stock, context, choice)
