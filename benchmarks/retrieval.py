@@ -29,9 +29,9 @@ class Task(NamedTuple):
 
 TASKS = {
     "trec": Task("trec_no_instruction+random", 200, 3, "50k"),
-    "sst2": Task("sst2_random", 200, 3, "60k"),
-    "banking77": Task("banking77_csv+random", 100, 1, "80k"),
-    "cogs": Task("cogs_csv+random", 50, 1, "40k"),
+    "sst2": Task("sst2_random", 100, 3, "40k"),
+    "banking77": Task("banking77_csv+random", 60, 1, "50k"),
+    "cogs": Task("cogs_csv+random", 40, 1, "20k"),
     "trec_instruction": Task("trec_random", 200, 3, "50k"),
 }
 PARTS = ("retrieval", "search_knn", "calibration")
@@ -45,7 +45,7 @@ def comparisons(part: str, key: str) -> Iterator[tuple[dict[str, Any], dict[str,
         sizes = {"num_fewshot": 16, "dev": 48, "budget": TASKS[key].search_budget}
         yield {"selectors": "knn,search", **sizes}, {}
         yield {"selectors": "search_knn", **sizes}, {}
-    elif part == "calibration" and key != "cogs":
+    elif part == "calibration" and key not in ("cogs", "banking77"):
         sizes = {"num_fewshot": 8, "pool": 64, "dev": 48}
         for method in (None, "contextual", "batch", "fitted"):
             yield {"selectors": "random", **sizes}, {"icl_calibrate": method}
