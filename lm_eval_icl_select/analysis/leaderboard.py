@@ -74,6 +74,8 @@ class LeaderboardRow(BaseModel):
     """The mean number of prompt tokens that the model computed for a test row."""
     retrieval_pool: int | None = None
     """For a retrieval selector, the number of rows that it retrieved from."""
+    encoder: str | None = None
+    """The name of the selector's encoder, if it has one."""
     neighbour_vote: float | None = None
     """For a retrieval selector, the accuracy of the retrieved examples' majority vote."""
 
@@ -210,6 +212,7 @@ def _row(result: Result, group: Sequence[Result], model: str) -> LeaderboardRow:
         shortened_prompts=max((count for count in shortened if count is not None), default=None),
         query_tokens=_mean_if_known([run.query_tokens for run in evaluations]),
         retrieval_pool=evaluations[0].retrieval_pool,
+        encoder=evaluations[0].encoder,
         neighbour_vote=_mean_if_known([run.neighbour_vote for run in evaluations]),
     )
     random = next((other for other in group if other.selector == "random"), result)

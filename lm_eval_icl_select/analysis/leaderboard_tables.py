@@ -41,11 +41,12 @@ def retrieval_table(rows: Sequence[LeaderboardRow]) -> TextTable | None:
             "" if row.neighbour_vote is None else Scale(True).number(row.neighbour_vote),
             f"{row.retrieval_pool:,}" if row.retrieval_pool else "",
             f"{row.query_tokens:,.0f}" if row.query_tokens else "-",
+            (row.encoder or "").rpartition("/")[2],
         ]
         for row in rows
     ]
     headers = ["Selector", metric, "Neighbours' vote", "Retrieval pool", "Tokens per query"]
-    return TextTable("Retrieval: its control and its cost", headers, table)
+    return TextTable("Retrieval: its control and its cost", [*headers, "Encoder"], table)
 
 
 def selector_table(rows: Sequence[LeaderboardRow]) -> TextTable:

@@ -9,6 +9,9 @@ from lm_eval_icl_select.storage.score_file import ScoreFile
 def describe_run(scores: ScoreFile) -> list[str]:
     """Return sentences that say what was measured and how many tokens it took."""
     run = scores.made
+    if scores.score_name is None and run.retrieval_pool:
+        rows = "all {:,} spare rows" if run.whole_pool else "a pool of {:,} rows"
+        return [f"Retrieves from {rows.format(run.retrieval_pool)}. It needs no measurement."]
     if scores.score_name is None:
         return [f"Drew a pool of {run.pool} examples. This selector measures nothing."]
     cost = f", using {run.tokens:,} tokens" if run.tokens else ""  # Not every backend counts them.

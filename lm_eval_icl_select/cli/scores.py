@@ -58,7 +58,10 @@ def _best_and_worst(scores: ScoreFile) -> Table:
     worst = "Worst (selected)" if SELECTORS[scores.selector].picks_worst else "Worst"
     for title, examples in (("Best", scored[:count]), (worst, scored[count:][::-1][:count])):
         for index, example in enumerate(examples):
-            cells = {"": title if index == 0 else "", score_header: f"{example.score:.4f}"}
+            cells = {
+                "": title if index == 0 else "",
+                score_header: f"{round(example.score or 0, 4) + 0.0:.4f}",
+            }
             if scores.made.subsets and has_stderr:
                 cells["Stderr"] = "" if example.stderr is None else f"±{example.stderr:.3f}"
             if scores.made.subsets:

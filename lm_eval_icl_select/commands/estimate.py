@@ -6,22 +6,27 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from random import Random
 
 from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
+from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, Failure, plan_comparison
 from lm_eval_icl_select.prompting.calibration import content_free_rows
-from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, estimate_usage
+from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, Usage, estimate_usage
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs, plan_jobs
 from lm_eval_icl_select.scoring.results import scores_from_logs
 from lm_eval_icl_select.scoring.runs import Run
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
+from lm_eval_icl_select.selection.calibration import calibration_rows
 from lm_eval_icl_select.selection.order_probing import orders_to_probe
 from lm_eval_icl_select.selection.picking import shuffled
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.studies.running import plan_studies
+
+_QUERIES_SAMPLED = 200
 
 
 @dataclass(frozen=True)
@@ -88,15 +93,18 @@ def _run_cost(path: Path, run: Run, loaded: LoadedModel) -> Cost:
 
 
 def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
-    """Return the cost of the missing evaluations, for each template and k.
+    """Return the cost of the missing evaluations, for each template, k and kind of prompt.
 
     The examples are not known before scoring, so random prompts of the same k stand in for them.
     """
     groups = defaultdict(list)
     for entry in plan.entries:
-        groups[entry.setting.template, entry.setting.num_fewshot].append(entry)
+        setting, selector = entry.setting, entry.task.selector
+        k = setting.num_fewshot
+        fixed = 0 if selector.policy else selector.block_size(k)
+        groups[setting.template, k, fixed, entry.options.icl_calibrate].append(entry)
     costs = []
-    for (_, k), entries in groups.items():
+    for (_, k, fixed, calibration), entries in groups.items():
         total = remaining = 0
         for entry in entries:
             if entry.stored:
@@ -104,23 +112,46 @@ def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
             else:
                 jobs = set(entry.jobs.values())
                 known = {job: scores_from_logs(job) for job in jobs if job.is_logged}
-            stored = entry.reusable(known)
+            stored = entry.reusable(known, is_estimate=True)
             total += len(entry.distinct_seeds(entry.jobs))
             remaining += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
 
         job, options = entries[0].first_job, entries[0].options
         name = f"{job.task.template.title} test, {k}-shot"
-        builder, rows, queries = job.planner.builder, job.planner.rows, entries[0].evaluator.rows
-        if options.icl_calibrate:
-            queries = [*queries, *content_free_rows(job.task, queries)]
+        if fixed < k:
+            name += f", {k - fixed} retrieved"
+        rows, queries = job.planner.rows, entries[0].evaluator.rows
         parts = [("evaluation", queries, 1)]
+        if calibration == "contextual" and fixed < k:  # Each query has a prompt to calibrate.
+            blanks = [blank for row in queries for blank in content_free_rows(job.task, [row])]
+            parts = [("evaluation", [*queries, *blanks], 1)]
+        elif calibration == "contextual":
+            parts = [("evaluation", [*queries, *content_free_rows(job.task, queries)], 1)]
+        elif calibration:
+            parts.append(("calibration", calibration_rows(job.task, calibration, rows), 1))
         if options.icl_order == "probe" and k > 1:
             parts.append(("order", rows.dev, len(orders_to_probe(range(k), 0))))
-        prompts = [shuffled(range(len(rows.pool)), seed)[:k] for seed in range(STEPS_SAMPLED)]
         for unit, queries, count in parts:
-            scorer = PromptScorer(builder, rows.pool, queries)
-            sample = [Step(shots, range(len(queries))) for shots in prompts]
             with job.loaded.errors():
-                usage = estimate_usage(scorer, sample, remaining * count)
+                usage = _random_prompts_usage(job, fixed, queries, remaining * count)
             costs.append(Cost(name, unit, total * count, (total - remaining) * count, *usage))
     return costs
+
+
+def _random_prompts_usage(
+    job: ScoringJob, fixed: int, queries: Sequence[Row], passes: int
+) -> Usage:
+    """Estimate passes over `queries`, in which all but `fixed` examples differ by query."""
+    builder, pool, k = job.planner.builder, job.planner.rows.pool, job.k
+    if fixed == k or not queries:
+        prompts = [shuffled(range(len(pool)), seed)[:k] for seed in range(STEPS_SAMPLED)]
+        sample = [Step(shots, range(len(queries))) for shots in prompts]
+        return estimate_usage(
+            PromptScorer(builder, pool, queries), sample, passes if queries else 0
+        )
+    random, sampled = Random(0), queries[:: len(queries) // _QUERIES_SAMPLED + 1]
+    candidates = [row for row in job.retrieval_pool or pool if row.example.label is not None]
+    shots = [[*pool[:fixed], *random.sample(candidates, k - fixed)] for _ in sampled]
+    scorer = PromptScorer(builder, (), sampled, shots_by_query=shots)
+    steps = passes * len(queries) / len(sampled)
+    return estimate_usage(scorer, [Step((), range(len(sampled)))], steps)

@@ -79,11 +79,16 @@ class ComparisonEntry:
         """Read the entry's result file, or return None if there is none."""
         return read_result(path) if (path := self.path).exists() else None
 
-    def reusable(self, scores: Mapping[ScoringJob, ScoreFile]) -> dict[int, Evaluation]:
-        """Return, by seed, the stored evaluations of `scores` that need nothing from the model."""
+    def reusable(
+        self, scores: Mapping[ScoringJob, ScoreFile], is_estimate: bool = False
+    ) -> dict[int, Evaluation]:
+        """Return, by seed, the stored evaluations of `scores` that need nothing from the model.
+
+        No hash covers a policy's code or a retrieval pool, so a per-query selector's prompts are
+        always built again, and looked up in the run log. An estimate goes by the pool's size.
+        """
         result = self.result()
-        # No hash covers a policy's code or a retrieval pool. The run log still saves the model.
-        if result is None or self.task.selector.is_per_query:
+        if result is None or (self.task.selector.is_per_query and not is_estimate):
             return {}
         current = {job: file.selection_hash for job, file in scores.items()}
         same_code = result.setting.helpers == self.setting.helpers
@@ -92,6 +97,7 @@ class ComparisonEntry:
             for seed, evaluation in result.all_evaluations
             if seed in self.jobs
             and evaluation.scores == current.get(self.jobs[seed])
+            and (evaluation.retrieval_pool or 0) == len(self.jobs[seed].retrieval_pool)
             and (same_code or self.evaluator.logged(self.prompt(seed, evaluation.example_ids)))
         }
 

@@ -34,6 +34,7 @@ class _Outcome(NamedTuple):
     shortened_prompts: int
     retrieval_pool: int | None = None
     neighbour_vote: float | None = None
+    encoder: str | None = None
 
 
 class _ResultWriter:
@@ -115,6 +116,7 @@ class _ResultWriter:
             shortened_prompts=outcome.shortened_prompts,
             query_tokens=answers.tokens / len(answers.queries) or None,
             retrieval_pool=outcome.retrieval_pool,
+            encoder=outcome.encoder,
             neighbour_vote=outcome.neighbour_vote,
             calibrator=bias.calibrator if bias else None,
         )
@@ -203,4 +205,6 @@ def _evaluate_seed(entry: ComparisonEntry, seed: int, stored: StoredScores) -> _
         shortened = sum(shown < job.k for shown in answers.raw.shown)
     example_ids = [row.example.id for row in selection.shots]
     vote = selection.neighbour_vote(rows)
-    return _Outcome(example_ids, answers, shortened, selection.retrieval_pool, vote)
+    return _Outcome(
+        example_ids, answers, shortened, selection.retrieval_pool, vote, selection.encoder
+    )

@@ -42,12 +42,13 @@ def compared_selectors(
         for task in selecting
     }
     # The sizes in a file of retrieval over all rows are only defaults, so others take precedence.
-    stored_scores = sorted((file.scores for file in files.values() if file), key=_only_retrieves)
+    stored_scores = [file.scores for file in files.values() if file]
+    stored_scores.sort(key=lambda scores: scores.only_retrieves)
     compared = []
     for task in selecting:
         file, scoring = files[task.name], spec
         keeps_whole_pool = spec.pool is None and (file is None or file.scores.made.whole_pool)
-        if file and _only_retrieves(file.scores):
+        if file and file.scores.only_retrieves:
             encoder = fill_flags(spec, file.scores, task).encoder
             scoring, file = fill_flags(replace(spec, encoder=encoder), stored_scores[0], task), None
         elif reference := file.scores if file else _closest(task, stored_scores):
@@ -66,10 +67,6 @@ def compared_selectors(
     # Once for each set of rows, since planning it again would repeat its warnings.
     by_rows = {_rows_and_metric(other.scoring): other.scoring for other in compared}
     return [*(ComparedSelector("random", scoring) for scoring in by_rows.values()), *compared]
-
-
-def _only_retrieves(scores: ScoreFile) -> bool:
-    return scores.made.whole_pool and scores.score_name is None
 
 
 def _rows_and_metric(scoring: ScoreSpec) -> object:

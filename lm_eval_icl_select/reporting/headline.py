@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, RankedResult
-from lm_eval_icl_select.analysis.leaderboard_tables import footnotes, selector_table
+from lm_eval_icl_select.analysis.leaderboard_tables import (
+    footnotes,
+    retrieval_table,
+    selector_table,
+)
 from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import describe_gain, score_warnings
@@ -24,7 +28,16 @@ _VERDICTS = {
 }
 _NO_PROMPT = "No prompt is stored for this selection. icl-select export can write it as a task."
 # The order is fixed, so that scoring one more selector for the report keeps the headline.
-_PREFERRED = ("search", "best_set", "datamodel", "influence", "cbs_maxig", "maxig", "one_shot")
+_PREFERRED = (
+    "search",
+    "search_knn",
+    "best_set",
+    "datamodel",
+    "influence",
+    "cbs_maxig",
+    "maxig",
+    "one_shot",
+)
 
 
 def headline_panel(results: TaskResults) -> Panel:
@@ -45,7 +58,10 @@ def leaderboard_section(results: TaskResults, left_out: int) -> Section | None:
         return None
     panels, is_headline = [], True
     for table in results.tables:
-        panels.append(_table_panel([row for row, _ in table]))
+        rows = [row for row, _ in table]
+        panels.append(_table_panel(rows))
+        if retrieval := retrieval_table(rows):
+            panels.append(Panel(retrieval.title, [], below=retrieval, is_wide=True))
         if best := _best_selector_panel(results, table):
             if not is_headline:  # The first one already opens the chapter.
                 panels.append(replace(best, is_wide=True))
@@ -92,7 +108,13 @@ def _best_selector_panel(results: TaskResults, table: Sequence[RankedResult]) ->
     if results.scores and any(run.scores not in results.current_hashes for run in evaluations):
         text.append(f"{row.task} now uses another prompt. Run compare with no scoring flags.")
     prompt, seed = evaluations[0].prompt, result.seeds[0]
-    if prompt is None:
+    if row.retrieval_pool:
+        after = ", which follow this fixed block" if prompt else ""
+        text.append(f"Each query has examples retrieved from {row.retrieval_pool:,} rows{after}.")
+        if row.neighbour_vote is not None:
+            vote = Scale(True).number(row.neighbour_vote)
+            text.append(f"Their majority vote alone, with no model, scores {vote}%.")
+    elif prompt is None:
         text.append(_NO_PROMPT)
     elif any(run.prompt != prompt for run in evaluations):
         score = Scale(row.is_share_right).number(row.by_seed[seed])
@@ -132,12 +154,14 @@ def _preference_index(scores: ScoreFile) -> int:
 
 def _untested_panel(results: TaskResults, scores: ScoreFile) -> Panel:
     """Describe a selection that has not been evaluated on the test rows."""
-    selected, text = scores.examples[: scores.num_fewshot], score_warnings(scores)
+    selected, text = scores.selected, score_warnings(scores)
     if scores.is_search:
         text.insert(0, describe_gain(scores))
     if unlabelled := [example for example in selected if example.answer is None]:
         rows = "; ".join(example.place or repr(example.text[:60]) for example in unlabelled)
         text.append(f"Label these rows, and some others to use as a test set: {rows}.")
+    elif scores.made.retrieval_pool:
+        text.append("They are a fixed block, which each query's retrieved examples follow.")
     elif scores.prompt is None:
         text.append(_NO_PROMPT)
     text.append("To test this selection against random examples on the test rows, run:")

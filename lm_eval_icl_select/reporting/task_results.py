@@ -10,9 +10,10 @@ from lm_eval_icl_select.analysis.leaderboard import RankedResult
 from lm_eval_icl_select.core.shell import ModelSpec, task_command
 from lm_eval_icl_select.reporting.noise_check import NoiseCheck, check_noise
 from lm_eval_icl_select.reporting.store_reader import StoreReader
+from lm_eval_icl_select.retrieval.stored_encoder import stored_encoder
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
-from lm_eval_icl_select.storage.flags_file import Flags, encoder_path, read_flags
+from lm_eval_icl_select.storage.flags_file import Flags, read_flags
 from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.study_file import StudyFile
 
@@ -96,9 +97,8 @@ class TaskResults:
                 flags |= dict.fromkeys(_SELECTOR_SPECIFIC_FLAGS)
             if action == "compare":  # Given a length, it would score again and not test the file.
                 flags |= {"subsets": None, "budget": None}
-        if file and "embeddings" in SELECTORS[selector].needs:
-            flags_path = self.reader.store.flags_path(file.identity, self.template)
-            flags["encoder"] = encoder_path(flags_path, file.made.encoder)
+        if file and ("embeddings" in SELECTORS[selector].needs or flags.get("encoder")):
+            flags["encoder"] = stored_encoder(self.reader.store, file)
         last = self._last_flags
         others = last.others if last else {}
         return task_command(

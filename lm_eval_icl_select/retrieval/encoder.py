@@ -25,6 +25,11 @@ _SECONDS_BETWEEN_WRITES = 5
 _SECONDS_BEFORE_PROGRESS_BAR = 3
 
 
+def local_encoder_hash(name: str | None) -> str | None:
+    """Return the hash of an encoder's folder, or None if `name` is not a folder."""
+    return Encoder(name, None).key if name and Path(name).expanduser().is_dir() else None
+
+
 class Encoder:
     """A sentence-transformers model, which is loaded only if a text is not in the cache.
 

@@ -40,6 +40,8 @@ def locate(name: str, device: str | None) -> ModelSource:
     with _model_errors("load", name):
         if (folder := Path(name).expanduser()).is_dir():
             return ModelSource(str(folder.resolve()), _hash_files(folder))
+        if name.startswith((".", "/", "~")):
+            raise FileNotFoundError("there is no such folder")
         if not (source := _downloaded(name)):
             _sentence_transformer(name, None, device)
             source = _downloaded(name)

@@ -125,12 +125,13 @@ def plan_job(
         _check_task(task, spec)
         builder = loaded.builder(task)
         rows = _draw(builder, spec)
-        k = resolve_num_fewshot(builder, spec.num_fewshot, task.template.num_fewshot)
         retrieval_pool: list[Row] = []
         if selector.retrieves:
             drawn = whole_pool(task) if is_whole else rows
             retrieval_pool = [row for row in drawn.pool if row.example.label is not None]
-            check_retrieval_pool(task, len(retrieval_pool), k, is_whole)
+            wanted = spec.num_fewshot or task.template.num_fewshot
+            check_retrieval_pool(task, len(retrieval_pool), wanted, is_whole)
+        k = resolve_num_fewshot(builder, spec.num_fewshot, task.template.num_fewshot)
         _check_pool(task, rows, selector.block_size(k))
         check_test_rows(builder, spec.limit)
         planner = RunPlanner(

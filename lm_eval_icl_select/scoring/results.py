@@ -20,6 +20,7 @@ from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.prompting.builder import template_hash
 from lm_eval_icl_select.prompting.objective import config_hash, metric_code_hash, objective_hash
+from lm_eval_icl_select.retrieval.encoder import local_encoder_hash
 from lm_eval_icl_select.scoring.plan import ScoringJob, encoder_name, requested_sizes
 from lm_eval_icl_select.scoring.runs import RunSnapshot
 from lm_eval_icl_select.selection.picking import ranked
@@ -211,6 +212,7 @@ def _provenance(
         helpers=metric_code_hash(job.task) if job.metric else None,
         task_config=config_hash(job.task),
         has_spare_rows=len(more_dev) > requested.dev,
+        encoder_hash=local_encoder_hash(encoder) if job.task.selector.uses_encoder else None,
         retrieval_pool=len(job.retrieval_pool) or None,
         whole_pool=job.is_whole_pool,
     )

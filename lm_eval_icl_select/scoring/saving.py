@@ -48,7 +48,7 @@ def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -
             f"{scores.task} now has the settings compared here ({scores.summary}). To go back "
             f"to its default, delete {stored.path}"
         )
-    if in_use and in_use.path != stored.path and not varies_score_seed:
+    if in_use and not _select_alike(in_use, stored) and not varies_score_seed:
         logger.warning(
             f"{scores.task}: at k={job.k} lm_eval still uses {describe(in_use)}, and not the "
             f"scores compared here ({scores.summary}). {_switch_advice(job, stored, 'switch')}"
@@ -67,6 +67,13 @@ def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
         files = {k: job.loaded.lookup(job.task, k).in_use() for k in (None, job.k)}
         return {k: file for k, file in files.items() if file and supports_k(file.scores, k)}
     return {}
+
+
+def _select_alike(first: StoredScores, second: StoredScores) -> bool:
+    """Whether two files of one task and k are known to give the same prompts."""
+    if first.scores.only_retrieves:
+        return first.scores.picking_rule == second.scores.picking_rule
+    return first.path == second.path
 
 
 def _is_longer_run(job: ScoringJob, stored: StoredScores, scores: ScoreFile) -> bool:

@@ -127,7 +127,8 @@ class TailScorer(PromptScorer):
 
     @functools.cached_property
     def _neighbours(self) -> list[list[Example]]:
-        return self.index.neighbours(query_examples(self.builder.task, self.queries), self.k)
+        queries = query_examples(self.builder.task, self.queries)
+        return self.index.neighbours(queries, self.k, skips_near_copies=True)
 
     def _prompts(self, step: Step) -> list[Prompt]:
         block = [self.pool[index] for index in step.shots]

@@ -7,11 +7,12 @@ from dataclasses import replace
 from lm_eval_icl_select.backends.fingerprint import public_name
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.retrieval.encoder import local_encoder_hash
+from lm_eval_icl_select.retrieval.stored_encoder import stored_encoder
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k
 from lm_eval_icl_select.selection.mismatch import has_metric
 from lm_eval_icl_select.selectors import SELECTORS
-from lm_eval_icl_select.storage.flags_file import encoder_path
 from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.store import Store
 
@@ -43,6 +44,10 @@ def matches_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> bool
             or metric in (None, provenance.metric or "acc")
         )
         and (provenance.encoder is None or encoder in (None, provenance.encoder))
+        and (
+            not (encoder and provenance.encoder_hash)
+            or local_encoder_hash(spec.encoder) == provenance.encoder_hash
+        )
     )
 
 
@@ -57,8 +62,7 @@ def fill_flags(spec: ScoreSpec, scores: ScoreFile, task: FewShotTask) -> ScoreSp
     encoder = spec.encoder
     # `similarity` and retrieval have different defaults, so neither takes the other's encoder.
     if encoder is None and selector.uses_encoder == SELECTORS[scores.selector].uses_encoder:
-        flags_path = Store(spec.dir).flags_path(scores.identity, task.template.name)
-        encoder = encoder_path(flags_path, provenance.encoder)
+        encoder = stored_encoder(Store(spec.dir), scores)
     return replace(
         spec,
         num_fewshot=scores.num_fewshot,

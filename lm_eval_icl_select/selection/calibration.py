@@ -48,7 +48,7 @@ def calibration_set(builder: PromptBuilder, selection: Selection) -> Calibration
             f"{task.name} has too few rows outside the prompt to fit icl_calibrate={method} on. "
             f"{advice.how_to_get_dev_rows(task)} icl_calibrate=contextual needs none."
         )
-    shots = [prompt.shots for prompt in selection.prompts(builder, rows)]
+    shots = [prompt.shots for prompt in selection.for_dev_rows().prompts(builder, rows)]
     return CalibrationSet(method, list(zip(shots, rows, strict=True)))
 
 

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from lm_eval_icl_select._util.redaction import without_url_credentials
+from lm_eval_icl_select.backends.fingerprint import public_name
 from lm_eval_icl_select.core.identity import ModelIdentity
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import ScoresError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.objective import config_hash
+from lm_eval_icl_select.retrieval.encoder import local_encoder_hash
+from lm_eval_icl_select.retrieval.stored_encoder import stored_encoder
 from lm_eval_icl_select.selection.mismatch import format_mismatch, mismatch, objective_mismatch
 from lm_eval_icl_select.selection.score_command import score_command
 from lm_eval_icl_select.selectors import SELECTORS
@@ -129,6 +133,8 @@ class ScoreLookup:
             refuse(f"for other data: the text of {ids[0]} was edited there. Edit the data instead")
         if cause := objective_mismatch(task, scores.made):
             refuse(cause)
+        if task.selector.uses_encoder and task.selector.score:
+            self._check_encoder(stored)
         dev = task.splits.find_in_dev_split(list(scores.dev_rows))
         for key, answer in scores.dev_rows.items():
             current_row(dev.get(key, []), answer)
@@ -143,6 +149,17 @@ class ScoreLookup:
             self.builder, self.model, self.options, self.explicit_k, based_on, changes
         )
         raise ScoresError(f"{cause}\nTo score for this evaluation, run:\n{line}")
+
+    def _check_encoder(self, stored: StoredScores) -> None:
+        """Raise if the scores came from another encoder, or from other files in its folder."""
+        made, store = stored.scores.made, Store(self.options.icl_dir)
+        name = self.options.icl_encoder or stored_encoder(store, stored.scores) or ""
+        files = local_encoder_hash(name)
+        is_same = files == made.encoder_hash if files else public_name(name, True) == made.encoder
+        if not is_same:
+            name = without_url_credentials(name)
+            cause = f"{stored.path} was not made with the encoder that is now at {name}."
+            self.refuse(cause, based_on=stored.scores, encoder=name)
 
     def _check_named_file(self, stored: StoredScores) -> StoredScores:
         """Return the file that `icl_scores` names, after checking its selector and format."""

@@ -46,5 +46,6 @@ def require_fixed_shots(task: FewShotTask, action: str) -> None:
     if task.selector.is_per_query:
         raise UsageError(
             f"{task.name} selects examples for each query, and {action} needs one fixed set of "
-            "examples. Evaluate it with lm_eval or icl-select compare, with no such option."
+            "examples. Use a selector such as search for that. lm_eval and icl-select compare "
+            "evaluate this one as it is."
         )

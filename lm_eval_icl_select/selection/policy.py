@@ -27,6 +27,7 @@ from lm_eval_icl_select.prompting.inputs import shot_examples
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import draw_rows, report_reduction, resolve_num_fewshot
 from lm_eval_icl_select.retrieval.encoder import Encoder
+from lm_eval_icl_select.retrieval.stored_encoder import stored_encoder
 from lm_eval_icl_select.selection import advice, picking
 from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k
 from lm_eval_icl_select.selection.order_probing import best_orders
@@ -39,7 +40,6 @@ from lm_eval_icl_select.selection.retrieval import (
     whole_pool,
 )
 from lm_eval_icl_select.selectors.base import FixedShots, ShotPolicy
-from lm_eval_icl_select.storage.flags_file import encoder_path
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 from lm_eval_icl_select.storage.store import Store
 
@@ -64,15 +64,17 @@ def select_from(
     if stored:
         details = task.name, stored.path, stored.scores.summary
         logger.info("%s: using %s (%s)", *details, extra={"for_lm_eval": True})
-    k = resolve_num_fewshot(builder, lookup.explicit_k, (scores or task.template).num_fewshot)
+    usable = [row for row in rows.values() if row.example.label is not None]
+    if is_whole:
+        usable, duplicates = whole_pool(task).pool, whole_pool(task).repeats_of_test
+    default_k = (scores or task.template).num_fewshot
+    if selector.retrieves:
+        check_retrieval_pool(task, len(usable), lookup.explicit_k or default_k, is_whole)
+    k = resolve_num_fewshot(builder, lookup.explicit_k, default_k)
     if scores:
         _log_caveats(lookup, scores, k)
 
-    usable, encoder = [row for row in rows.values() if row.example.label is not None], None
-    if is_whole:
-        usable, duplicates = whole_pool(task).pool, whole_pool(task).repeats_of_test
-    if selector.retrieves:
-        check_retrieval_pool(task, len(usable), k, is_whole)
+    encoder_name = scores.made.encoder if scores else None
     policy: ShotPolicy
     if selector.retriever:
         block = (
@@ -81,6 +83,7 @@ def select_from(
             else []
         )
         encoder = _encoder(lookup, scores)
+        encoder_name = public_name(encoder.name, True) if selector.uses_encoder else None
         policy = RetrievedShots(RetrievalIndex.of(task, usable, encoder), k, block)
         # A sampled pool may lack an example of the block.
         usable = _apply_icl_labels(lookup, [*usable, *(rows[shot.id] for shot in block)], seed)
@@ -103,13 +106,15 @@ def select_from(
         stored,
         duplicates,
         calibration_method(lookup.options, scores.made.metric if scores else None),
-        public_name(encoder.name, True) if encoder and selector.uses_encoder else None,
+        encoder_name,
     )
 
 
 def calibration_method(options: Options, scored_by: str | None) -> CalibrationMethod | None:
     """Return the calibration to apply. Examples that were selected for `fitted` get that one."""
-    return options.icl_calibrate or ("fitted" if scored_by == CALIBRATED_ACCURACY else None)
+    if "icl_calibrate" in options.model_fields_set:
+        return options.icl_calibrate
+    return "fitted" if scored_by == CALIBRATED_ACCURACY else None
 
 
 def _listed_pool(
@@ -128,8 +133,7 @@ def _encoder(lookup: ScoreLookup, scores: ScoreFile | None) -> Encoder:
     """Return the encoder that `icl_encoder` names, or else the score file's, or the default."""
     name, store = lookup.options.icl_encoder, Store(lookup.options.icl_dir)
     if name is None and scores and scores.made.encoder:
-        flags_path = store.flags_path(scores.identity, scores.template_name)
-        name = encoder_path(flags_path, scores.made.encoder)
+        name = stored_encoder(store, scores)
     return retrieval_encoder(lookup.builder, name, store)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -33,7 +33,7 @@ class Selection:
     """How many duplicates of test rows were left out of the pool and the dev set."""
     calibration: CalibrationMethod | None = None
     encoder: str | None = None
-    """The public name of the encoder that retrieves the examples, if one does."""
+    """The public name of the selector's encoder, if it has one."""
     _chosen: dict[Example, Sequence[Example]] = field(default_factory=dict, repr=False)
     """The policy's examples for each query that it has been asked about."""
 
@@ -51,6 +51,12 @@ class Selection:
     def retrieval_pool(self) -> int | None:
         """The number of rows that examples are retrieved from, or None if they are not."""
         return len(self.pool) if self.k and self.task.selector.retrieves else None
+
+    def for_dev_rows(self) -> Selection:
+        """Return a copy for queries that may be in the pool, whose near copies it does not show."""
+        if not isinstance(self.policy, RetrievedShots):
+            return self
+        return replace(self, policy=replace(self.policy, skips_near_copies=True), _chosen={})
 
     def prompts(self, builder: PromptBuilder, queries: Sequence[Row]) -> Iterator[Prompt]:
         """Yield each query's prompt, with as many of its examples as fit the context window."""
@@ -72,6 +78,7 @@ class Selection:
     def record(self) -> dict[str, Any]:
         """Return what lm-eval's results keep about the selection."""
         source = self.source
+        has_pool = source and not source.scores.only_retrieves
         return {
             "example_ids": [row.example.id for row in self.shots],
             "example_answers": [row.example.answer for row in self.shots],
@@ -80,7 +87,7 @@ class Selection:
             "scored_model": str(source.scores.identity) if source else None,
             "repeats_of_test_left_out": self.repeats_of_test,
             "scored_num_fewshot": source.scores.num_fewshot if source else None,
-            "scored_pool": source.scores.made.pool if source else None,
+            "scored_pool": source.scores.made.pool if has_pool and source else None,
             "scored_dev": source.scores.made.dev if source else None,
             "scored_tokens": source.scores.made.tokens if source else None,
             "retrieval_pool": self.retrieval_pool,

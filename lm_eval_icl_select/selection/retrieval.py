@@ -12,6 +12,7 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.core.specs import MAX_RETRIEVAL_POOL
+from lm_eval_icl_select.data.deduplication import NearDuplicateIndex
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.data.splits import DrawnRows
 from lm_eval_icl_select.errors import UsageError
@@ -92,14 +93,35 @@ class RetrievalIndex:
         cls, task: FewShotTask, rows: Sequence[Row], encoder: Encoder, is_placeholder: bool = False
     ) -> RetrievalIndex:
         """Return the index of these rows, built once however many seeds and k's use it."""
-        key = (task.selector.retriever, encoder.name, is_placeholder, frozenset(map(id, rows)))
+        version = encoder.key if task.selector.uses_encoder else None
+        key = (task.selector.retriever, version, is_placeholder, frozenset(map(id, rows)))
         return task.splits.cached(key, lambda: cls(task, rows, encoder, is_placeholder))
 
-    def neighbours(self, queries: Sequence[Example], count: int) -> list[list[Example]]:
-        """Return each query's `count` examples, most similar first. None is the query itself."""
-        excluded = [self._by_question.get(_question(query), ()) for query in queries]
+    def neighbours(
+        self, queries: Sequence[Example], count: int, skips_near_copies: bool = False
+    ) -> list[list[Example]]:
+        """Return each query's `count` examples, most similar first. None is the query itself.
+
+        The pool has no near copy of a test row. `skips_near_copies` makes that true of other rows.
+        """
+        excluded = [set(self._by_question.get(_question(query), ())) for query in queries]
         found = self._retriever.retrieve([query.input for query in queries], count, excluded)
+        for position, query in enumerate(queries if skips_near_copies else ()):
+            while copies := self._near_copies(query, found[position]) - excluded[position]:
+                excluded[position] |= copies
+                (found[position],) = self._retriever.retrieve(
+                    [query.input], count, [excluded[position]]
+                )
         return [[self._examples[index] for index in indices] for indices in found]
+
+    def _near_copies(self, query: Example, indices: Sequence[int]) -> set[int]:
+        original = NearDuplicateIndex([(query.input, query.choices)])
+        examples = {index: without_answer(self._task, self._examples[index]) for index in indices}
+        return {
+            i
+            for i, other in examples.items()
+            if original.has_duplicate_of(other.input, other.choices)
+        }
 
     @property
     def hash(self) -> str:
@@ -126,12 +148,14 @@ class RetrievedShots(ShotPolicy):
     index: RetrievalIndex
     k: int
     block: Sequence[Example] = ()
+    skips_near_copies: bool = False
 
     def shots_for(self, query: Example) -> Sequence[Example]:
         return self.shots_for_all([query])[0]
 
     def shots_for_all(self, queries: Sequence[Example]) -> list[list[Example]]:
-        return [self.with_block(nearest) for nearest in self.index.neighbours(queries, self.k)]
+        neighbours = self.index.neighbours(queries, self.k, self.skips_near_copies)
+        return [self.with_block(nearest) for nearest in neighbours]
 
     def with_block(self, nearest: Sequence[Example]) -> list[Example]:
         """Return the prompt of a query, given its k neighbours with the most similar first."""

@@ -15,8 +15,9 @@ from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec, task_command
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.retrieval.stored_encoder import stored_encoder
 from lm_eval_icl_select.selection.mismatch import has_metric
-from lm_eval_icl_select.storage.flags_file import encoder_path, last_model
+from lm_eval_icl_select.storage.flags_file import last_model
 from lm_eval_icl_select.storage.score_file import ScoreFile
 from lm_eval_icl_select.storage.store import Store
 
@@ -91,12 +92,11 @@ def _flags_to_repeat(
     provenance = scores.made
     is_default_k = scores.num_fewshot == task.template.num_fewshot or provenance.reduced_from
     is_default_pool = provenance.pool_flag == task.splits.sizes.pool and not task.selector.retrieves
-    flags_path = store.flags_path(scores.identity, task.template.name)
     return scores.flags | {
         "num_fewshot": k or (None if is_default_k else scores.num_fewshot),
         "pool": None if is_default_pool else scores.flags["pool"],
         "dev": provenance.dev_flag if provenance.dev_flag != task.splits.sizes.dev else None,
-        "encoder": encoder_path(flags_path, provenance.encoder) if provenance.encoder else None,
+        "encoder": stored_encoder(store, scores) if provenance.encoder else None,
         "metric": provenance.metric if has_metric(task, provenance.metric) else None,
         # The subsets that the warm start copied were measured for another evaluation.
         "warm_start": None,

@@ -79,15 +79,14 @@ def last_model(path: Path) -> ModelSpec | None:
     return flags.model_spec if (flags := last_flags(path)) else None
 
 
-def encoder_path(path: Path, name: str | None) -> str | None:
-    """Return the `--encoder` value that a score file calls `name`, or the last one if that is None.
+def encoders_named(path: Path, name: str | None) -> list[str]:
+    """Return the `--encoder` values that a score file may mean by `name`, or all, newest first.
 
     For a local encoder, a score file holds only the folder's name and not its path.
     """
     flags = last_flags(path)
     names = [flags.encoder, *flags.earlier_encoders] if flags and flags.encoder else []
-    matches = (encoder for encoder in names if name in (None, Path(encoder).resolve().name))
-    return next(matches, name)
+    return [encoder for encoder in names if name in (None, Path(encoder).resolve().name)]
 
 
 def write_flags(path: Path, flags: Flags) -> None:

@@ -62,6 +62,8 @@ class Evaluation(BaseModel, frozen=True, populate_by_name=True):
     """The mean number of prompt tokens that the model computed for a test row."""
     retrieval_pool: int | None = None
     """For a retrieval selector, the number of rows that it retrieved from."""
+    encoder: str | None = None
+    """The name of the selector's encoder, if it has one."""
     neighbour_vote: float | None = None
     """For a retrieval selector, the accuracy of the retrieved examples' majority vote."""
     calibrator: dict[str, Any] | None = None

@@ -123,6 +123,8 @@ class Provenance(BaseModel, frozen=True):
     """Whether the longest test rows fit the context window with all the selected examples."""
     has_spare_rows: bool = True
     """Whether the task has enough rows for a larger dev set."""
+    encoder_hash: str | None = None
+    """For a retrieval encoder in a local folder, a hash of its files."""
     retrieval_pool: int | None = None
     """For a retrieval selector, the number of rows that it could retrieve when it was scored."""
     whole_pool: bool = False
@@ -215,7 +217,7 @@ class ScoreFile(BaseModel, frozen=True):
     def picking_rule(self) -> list[object]:
         """The settings, apart from the scores, that decide the prompts. Empty for a plain top k."""
         if self.made.retrieval_pool:
-            return [self.made.whole_pool, self.made.encoder]
+            return [self.made.whole_pool, self.made.encoder, self.made.encoder_hash]
         return ["balanced"] if self.balanced else []
 
     @property
@@ -255,11 +257,11 @@ class ScoreFile(BaseModel, frozen=True):
         """One line with k, the sizes and the cost, such as `k=4, pool 100, dev 100`."""
         made = self.made
         parts = [f"k={self.num_fewshot}"]
-        if self.score_name or not made.whole_pool:
+        if not self.only_retrieves:
             parts.append(f"pool {made.pool}")
         if made.whole_pool:
             parts.append("retrieval from all spare rows")
-        if made.retrieval_pool and made.encoder:
+        if made.encoder:
             parts.append(made.encoder)
         if self.dev_rows:
             parts.append(f"dev {made.dev}")
@@ -272,6 +274,11 @@ class ScoreFile(BaseModel, frozen=True):
         if made.tokens:
             parts.append(f"{made.tokens:,} tokens")
         return ", ".join(parts)
+
+    @property
+    def only_retrieves(self) -> bool:
+        """Whether the file holds only the settings of a retrieval from all spare rows."""
+        return self.made.whole_pool and self.score_name is None
 
     @property
     def is_search(self) -> bool:

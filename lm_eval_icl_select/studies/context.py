@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.analysis.calibration import CALIBRATED_ACCURACY
 from lm_eval_icl_select.core.specs import StudySpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
@@ -101,6 +102,11 @@ class StudyContext:
         if len(self._metrics) > 1:
             metrics = " and ".join(sorted(self._metrics))
             notes.append(f"Selectors were scored by {metrics}. --metric sets one.")
+        if CALIBRATED_ACCURACY in self._metrics:
+            notes.append(
+                "The examples were scored by acc_calibrated, but a study fits no calibration. "
+                "icl-select compare reports the accuracy after fitted calibration."
+            )
         return notes
 
     def resolve_k(self, default: int) -> int:

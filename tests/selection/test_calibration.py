@@ -80,6 +80,10 @@ def test_examples_selected_by_calibrated_accuracy_are_evaluated_with_calibration
     run = toy.evaluate(StubbornLM(), "toy_search")
     rows = toy.compare(StubbornLM(), "toy_search", {"subsets": None}).leaderboard.rows
     assert run.record["calibration"]["method"] == "fitted"
+    assert (
+        "calibration"
+        not in toy.evaluate(StubbornLM(), "toy_search", {"icl_calibrate": False}).record
+    )
     assert [row.metric for row in rows] == ["acc_calibrated"] * 2
     assert calibrated(run, "toy_search") in [row.mean for row in rows if row.selector == "search"]
 

@@ -1,12 +1,14 @@
 """The retrieval selectors, `search_knn` and `votek`, through the real harness."""
 
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import transformers
 
-from lm_eval_icl_select import ExportSpec, estimate, export
+from lm_eval_icl_select import ExportSpec, compare, estimate, export
 from lm_eval_icl_select.errors import IclSelectError, ScoresError, UsageError
 from lm_eval_icl_select.harness.loading import load_tasks
 from lm_eval_icl_select.prompting.inputs import query_examples
@@ -51,14 +53,15 @@ def test_it_needs_no_scoring_and_compare_gives_lm_evals_figure(toy, name):
     assert set(evaluated.contexts) <= set(compared.contexts)
     assert row.retrieval_pool == run.record["retrieval_pool"] == 60
     assert len({note for context in run.contexts for note in notes(context)[:-1]}) > 12
-    assert row.query_tokens == 2 * (len(run.contexts[0].split()) + 1 - 1)
+    assert row.query_tokens == 2 * len(run.contexts[0].split())
 
     labels = [re.findall(r"Kind: (\w+)", context)[::-1] for context in run.contexts]
     votes = [Counter(shown).most_common(1)[0][0] for shown in labels]
     truth = [LABELS[sample["doc"]["label"]] for sample in run.output["samples"][f"toy_{name}"]]
     correct = sum(vote == label for vote, label in zip(votes, truth, strict=True))
     assert row.neighbour_vote == run.record["neighbour_vote"] == correct / 20
-    assert "Tokens per query" in done.report.read_text()
+    page = done.report.read_text()
+    assert "Retrieval pool" in page and "retrieved from 60 rows" in page
 
 
 def test_the_most_similar_example_is_last_and_is_dropped_last(toy):
@@ -231,3 +234,60 @@ def test_an_empty_pool_is_refused(plain):
     plain.save()
     with pytest.raises(UsageError, match="no labelled row to retrieve"):
         plain.run(ScriptedLM(), ["mine+bm25"], {"icl_unlabelled": True})
+
+
+def test_a_dry_run_prices_retrieved_prompts_and_the_fit_and_then_knows_that_they_are_done(toy):
+    lm, spec = ScriptedLM(), toy.compare_spec("toy_bm25", metadata={"icl_calibrate": "batch"})
+    costs = estimate(lm, spec).costs
+    lm.calls.clear()
+    compare(lm, spec)
+    assert sum(cost.requests for cost in costs) == len(lm.contexts)
+    assert [cost.run for cost in costs].count("toy test, 4-shot, 4 retrieved") == 2
+    assert sum(cost.requests for cost in estimate(lm, spec).costs) == 0
+
+
+def test_a_dev_row_does_not_retrieve_its_near_copies(toy):
+    toy.rows["train"] += [{**row, "text": f"Hi team, {row['text']}"} for row in toy.rows["train"]]
+    toy.save()
+    lm = BiasedLM()
+    toy.evaluate(lm, "toy_bm25", {"icl_calibrate": "fitted"}, limit=1)
+    for *shown, query in map(notes, lm.contexts):
+        assert len(shown) == 4
+        assert query.removeprefix("Hi team, ") not in [t.removeprefix("Hi team, ") for t in shown]
+
+
+@pytest.fixture
+def encoders(toy):
+    """Two different encoders, in folders with the same name."""
+    first, second = (shutil.copytree(toy.encoder, toy.root / run / "final") for run in "AB")
+    model = transformers.BertModel.from_pretrained(second)
+    model.embeddings.word_embeddings.weight.data.neg_()
+    model.save_pretrained(second)
+    return str(first), str(second)
+
+
+def test_encoders_whose_folders_have_the_same_name_are_told_apart(toy, encoders):
+    lm, (first, second) = ScriptedLM(), encoders
+    toy.score(lm, "toy_knn", encoder=first)
+    before = toy.evaluate(lm, "toy_knn").contexts
+    toy.score(lm, "toy_votek", encoder=second)
+    assert toy.evaluate(lm, "toy_knn").contexts == before
+    assert toy.evaluate(lm, "toy_knn", {"icl_encoder": second}).contexts != before
+
+    done = toy.compare(lm, "toy_votek", {"encoder": first, "subsets": None})
+    assert len({stored.scores.made.encoder_hash for stored in done.scores} - {None}) == 1
+    assert len(list(Path("icl_runs").glob("scores/*/toy_votek/*.json"))) == 2
+
+
+@pytest.mark.parametrize("name", ["toy_votek", "toy_search_knn"])
+def test_scores_are_refused_for_another_or_a_retrained_encoder(toy, encoders, name):
+    lm, (first, second) = ScriptedLM(), encoders
+    toy.score(lm, name, encoder=first)
+    nearest = toy.evaluate(lm, "toy_knn", {"icl_encoder": first}).contexts
+    with pytest.raises(ScoresError, match=f"--encoder {second}"):
+        toy.evaluate(lm, name, {"icl_encoder": second})
+
+    shutil.copytree(second, first, dirs_exist_ok=True)
+    with pytest.raises(ScoresError, match="was not made with the encoder"):
+        toy.evaluate(lm, name)
+    assert toy.evaluate(lm, "toy_knn", {"icl_encoder": first}).contexts != nearest
