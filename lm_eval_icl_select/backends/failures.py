@@ -10,6 +10,7 @@ from typing import Any
 from lm_eval_icl_select._util.redaction import redact
 from lm_eval_icl_select.errors import IclSelectError, ModelError
 
+CHECK_THE_SERVER = "Check the server, then run the same command again. What was stored is kept."
 # The modules of lm-eval that log a server's URL or its reply.
 _REQUEST_LOGGERS = (
     "models.api_models",

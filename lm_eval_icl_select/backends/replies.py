@@ -6,6 +6,7 @@ fewer tokens.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ _EXTRA_TOKENS = (
     "The server gave log-probabilities for more tokens than it was sent, so they cannot be matched "
     "to the answer and are not used. Stop it from adding tokens of its own, or use --model hf."
 )
+_TOKEN_ID = re.compile(r"token_id:(\d+)")
 _FAILED_REASONS = ("error", "abort", "insufficient_system_resource")
 # Asking again would give the same: the token limit or the provider's filter ended the answer.
 _CUT_OFF_REASONS = ("length", "content_filter")
@@ -74,6 +76,25 @@ def check_logprobs(reply: Any, prompts: Sequence[Sequence[int]], sent_as_ids: bo
         # Given text, a server tokenises it, and may rightly put a BOS token first.
         if len(values) > len(prompt) + 1 and sent_as_ids:
             raise ModelError(_EXTRA_TOKENS)
+
+
+def next_token_logprobs(reply: Any, prompts: int) -> list[dict[int, float]]:
+    """Return the log-probabilities of the token after each prompt, for the tokens named by id."""
+    answers = []
+    for choice in _choices(reply, prompts):
+        match choice.get("logprobs"):
+            case {"top_logprobs": [dict(top)]} if top and all(map(_is_number, top.values())):
+                ids = ((_TOKEN_ID.fullmatch(name), value) for name, value in top.items())
+                answers.append({int(id[1]): float(value) for id, value in ids if id})
+            case _:
+                raise BadReplyError("has no log-probabilities for one generated token")
+    if len(answers) > prompts:
+        raise BadReplyError(f"has {len(answers)} choices for {prompts} prompts")
+    return answers
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float)
 
 
 def _bodies(reply: Any) -> list[Any]:

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 from weakref import WeakSet
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
-from tqdm import tqdm
 
 from lm_eval_icl_select.backends import api_client
-from lm_eval_icl_select.backends.failures import as_model_error
+from lm_eval_icl_select.backends.failures import CHECK_THE_SERVER, as_model_error
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.replies import MISSING_LOGPROBS_MESSAGE
 from lm_eval_icl_select.errors import ModelError, UsageError
 
-_CHECK_THE_SERVER = "Check the server, then run the same command again. What was stored is kept."
 _SERVERS_CHECKED: WeakSet[LM] = WeakSet()
 NO_LOGLIKELIHOODS = (
     "This backend only writes text, and this run needs log-likelihoods. It can score a "
@@ -50,37 +48,32 @@ def answers_to(lm: LM, requests: list[Instance], show_progress: bool = False) ->
     """Return the answer to each request, all of one request type. A failure is a `ModelError`."""
     if not backend_info(lm).is_server:
         return _call(lm, requests)
-    with (
-        as_model_error("The model failed", _CHECK_THE_SERVER, api_client.connection_arguments(lm)),
-        tqdm(desc="Requesting API", total=len(requests), disable=not show_progress) as bar,
-    ):
+    with as_model_error("The model failed", CHECK_THE_SERVER, api_client.connection_arguments(lm)):
         needs_probe = not api_client.counts_reply_tokens(lm) and lm not in _SERVERS_CHECKED
         if needs_probe and requests[0].request_type != "generate_until":
             # In a format that we cannot count, a missing token shows only on a one-token answer.
             _call(lm, [Instance("loglikelihood", {}, ("It is so", "."), 0)])
             _SERVERS_CHECKED.add(lm)
-        return _call(lm, requests, bar.update)
+        return _call(lm, requests, show_progress)
 
 
-def _call(
-    lm: LM, requests: list[Instance], on_progress: Callable[[int], object] = lambda count: None
-) -> list[Any]:
+def _call(lm: LM, requests: list[Instance], show_progress: bool = False) -> list[Any]:
     generates = requests[0].request_type == "generate_until"
     try:
         if api_client.is_api_backend(lm):
-            answers = api_client.send(lm, requests, on_progress)
+            answers = api_client.send(lm, requests, show_progress)
         else:
             method = lm.generate_until if generates else lm.loglikelihood
             has_bar = "disable_tqdm" in inspect.signature(method).parameters
-            answers = list(method(requests, **({"disable_tqdm": True} if has_bar else {})))
-            on_progress(len(answers))
+            quiet = {"disable_tqdm": not show_progress}
+            answers = list(method(requests, **(quiet if has_bar else {})))
     except NotImplementedError:
         if generates:
             raise
         raise UsageError(NO_LOGLIKELIHOODS) from None
     if len(answers) != len(requests):
         cause = f"The backend gave {len(answers)} answers to {len(requests)} requests."
-        raise ModelError(f"{cause} {_CHECK_THE_SERVER}")
+        raise ModelError(f"{cause} {CHECK_THE_SERVER}")
     check_answered(answers)
     return answers
 
@@ -89,7 +82,7 @@ def check_answered(answers: Sequence[Any]) -> None:
     """Raise for the placeholders that backends return when a request has failed."""
     if failed := sum(answer is None for answer in answers):
         cause = f"The backend failed on {failed} of {len(answers)} requests."
-        raise ModelError(f"{cause} {_CHECK_THE_SERVER}")
+        raise ModelError(f"{cause} {CHECK_THE_SERVER}")
     # lm-eval sums no log-probabilities at all to the integer 0, and any others to a float.
     values = (answer[0] for answer in answers if isinstance(answer, tuple))
     if any(type(value) is int and not value for value in values):

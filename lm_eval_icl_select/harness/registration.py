@@ -1,4 +1,4 @@
-"""Registration of our tasks and backend with lm-eval, which has no plugin discovery.
+"""Registration of our tasks and backends with lm-eval, which has no plugin discovery.
 
 The start-up hook calls `extend` for each watched module. `register` does the same on request.
 """
@@ -19,7 +19,7 @@ _problem: str | None = None
 
 
 def register() -> None:
-    """Make this package's tasks and the `hf-shared` backend available in lm-eval.
+    """Make this package's tasks and `-shared` backends available in lm-eval.
 
     The start-up hook normally does this when lm-eval is imported. Call `register` where the hook
     does not run, such as with `ICL_SELECT_DISABLE=1` or `python -S`. Call it before you create a

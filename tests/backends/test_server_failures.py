@@ -10,6 +10,8 @@ from lm_eval.models.api_models import JsonChatStr
 
 from lm_eval_icl_select import ModelSpec
 from lm_eval_icl_select.backends import api_client
+from lm_eval_icl_select.backends.api_client import RETRY_WAITS
+from lm_eval_icl_select.backends.loading import load_model, with_defaults
 from lm_eval_icl_select.backends.requests import respond
 from lm_eval_icl_select.errors import ModelError, ScoresError
 from lm_eval_icl_select.storage.run_log import read_log
@@ -220,10 +222,32 @@ def test_scoring_goes_through_a_proxy(toy, server, spec, monkeypatch):
     assert proxy.max_waiting > 1
 
 
-def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(server, load, monkeypatch):
+@pytest.fixture
+def waits(monkeypatch):
     waits = []
     stopped = SimpleNamespace(is_set=lambda: False, set=lambda: None, wait=waits.append)
     monkeypatch.setattr(api_client, "threading", SimpleNamespace(Event=lambda: stopped))
-    server.fault, server.message, server.headers = {1: 429}.get, "Slow down", {"Retry-After": "60"}
+    monkeypatch.setattr(api_client, "time", SimpleNamespace(time=lambda: 0))
+    return waits
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [("60", 60), ("7.5", 7.5), ("Thu, 01 Jan 1970 00:00:45 GMT", 45), ("9999", 120), ("soon", 0)],
+)
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(
+    server, load, waits, header, seconds
+):
+    server.fault, server.message, server.headers = {1: 429}.get, "Slow", {"Retry-After": header}
     assert generated(load(CHAT)).startswith("It is")
-    assert waits == [60]
+    assert waits == [seconds]
+
+
+@pytest.mark.parametrize("backend", [CHAT, "openai-chat-completions"])
+def test_the_default_retries_outlast_a_limit_of_one_minute(
+    server, spec, waits, monkeypatch, backend
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    monkeypatch.setattr(api_client, "RETRY_WAITS", RETRY_WAITS)
+    server.fault, server.message = lambda _: 429 if sum(waits) <= 60 else None, "Slow"
+    assert generated(load_model(with_defaults(spec(backend)))).startswith("It is")

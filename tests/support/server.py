@@ -7,6 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 
+from tests.support.engines import MAX_TOKEN_IDS
+from tests.support.vllm_cases import logprobs_after
+
 REFERENCE_REQUESTS = 8
 """Each command first sends so many, to tell which model stands behind the name."""
 
@@ -15,10 +18,15 @@ class ModelServer:
     """From a request's number, `fault` gives what goes wrong with it, if anything.
 
     That is a status, "no echo", "short", "long", "restart", or a body to send with status 200.
+
+    With a `BlockCache` it is vLLM 0.32. Without one it is older, and ignores `logprob_token_ids`:
+    such a request is then counted in `ignored`, and not in `requests`.
     """
 
-    def __init__(self, model):
-        self.model, self.port = model, 0
+    def __init__(self, model, cache=None):
+        self.model, self.cache, self.port = model, cache, 0
+        self.has_metrics, self.repetition_penalty = cache is not None, 1.0
+        self.ignored, self.pages = 0, []
         self.fault = lambda number: None
         self.requests = self.waiting = self.max_waiting = 0
         self.payloads, self.headers = [], {}
@@ -38,9 +46,24 @@ class ModelServer:
     def echo(self, ids):
         """As vLLM does: nothing for the first token, and one generated token at the end."""
         with self.model_lock:
-            logs = self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+            logs = logprobs_after(self.model, ids)
+            if self.cache:
+                self.cache.run(ids, readable=0)
         values = logs[range(len(ids)), [*ids[1:], int(logs[-1].argmax())]].tolist()
         return [None, *values], [None, *({"best": best} for best in logs.amax(-1).tolist())]
+
+    def next_token(self, ids, request):
+        """The generated token's log-probability, and those of the candidates or the likeliest."""
+        with self.model_lock:
+            logs = logprobs_after(self.model, ids)[-1]
+            if self.cache:
+                self.cache.run(ids)
+        penalised = logs.clone()
+        penalised[ids] *= request.get("repetition_penalty", self.repetition_penalty)
+        others = request["logprob_token_ids"] if self.cache else [int(logs.argmax())]
+        name = "token_id:{}" if request.get("return_tokens_as_token_ids") else "text {}"
+        top = {name.format(id): float(logs[id]) for id in [int(penalised.argmax()), *others]}
+        return {"token_logprobs": [next(iter(top.values()))], "top_logprobs": [top]}
 
 
 class _Http(ThreadingHTTPServer):
@@ -48,9 +71,24 @@ class _Http(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        owner = self.server.owner
+        owner.pages.append(self.path)
+        if not (owner.has_metrics and self.path.partition("?")[0].endswith("/metrics")):
+            return self._reply(404, {"detail": "Not Found"})
+        labels = (
+            f'_block_size_resolved="True",block_size="{owner.cache.block_size}",'
+            f'enable_prefix_caching="{owner.cache.is_on}",mamba_block_size="None"'
+        )
+        page = f"# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{{labels}}} 1.0\n"
+        return self._reply(200, page.encode())
+
     def do_POST(self):
         owner = self.server.owner
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "logprob_token_ids" in request and not owner.cache:
+            owner.ignored += 1
+            return self._answer(owner, request, fault=None)
         with owner.lock:
             owner.requests += 1
             owner.payloads.append(request)
@@ -78,6 +116,11 @@ class _Handler(BaseHTTPRequestHandler):
         prompts = (
             request["prompt"] if isinstance(request["prompt"][0], list) else [request["prompt"]]
         )
+        if candidates := request.get("logprob_token_ids"):
+            if owner.cache and len(candidates) > MAX_TOKEN_IDS:
+                return self._reply(400, {"error": {"message": "greater than max allowed: 128"}})
+            answers = enumerate(owner.next_token(ids, request) for ids in prompts)
+            return self._reply(200, {"choices": [{"index": i, "logprobs": a} for i, a in answers]})
         if not request.get("echo"):
             texts = [" It is " + ("calm", "rough")[sum(ids) % 2] for ids in prompts]
             choices = [{"index": index, "text": text} for index, text in enumerate(texts)]
