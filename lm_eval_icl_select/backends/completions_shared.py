@@ -40,19 +40,29 @@ class SharedCompletionsAPI(PrefixCacheLM, LocalCompletionsAPI):
     """A `LocalCompletionsAPI` whose log-likelihood requests read a vLLM server's prefix cache.
 
     It takes the arguments of `local-completions`, and `block_size` for a server whose `/metrics`
-    cannot be read. Its log-likelihood requests are checked and retried by `api_client`.
+    cannot be read. With `enable_prefix_caching=False` it sends only the stock request. Either way,
+    its log-likelihood requests are checked and retried by `api_client`.
     """
 
     stock_name = "local-completions"
     _given_block_size: int | None = None
+    _is_enabled = True
 
-    def __init__(self, *args: Any, block_size: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        block_size: int | None = None,
+        enable_prefix_caching: bool = True,
+        **kwargs: Any,
+    ) -> None:
         if block_size is not None and (type(block_size) is not int or block_size < 1):
             raise UsageError("Set block_size to the server's, a number of tokens such as 16.")
         super().__init__(*args, **kwargs)
-        self._given_block_size = block_size
+        self._given_block_size, self._is_enabled = block_size, enable_prefix_caching
 
     def _offered(self) -> list[Route]:
+        if not self._is_enabled:
+            raise UnsupportedRequestError("--model_args has enable_prefix_caching=False")
         if not self.tokenized_requests:
             raise UnsupportedRequestError("it needs a tokenizer and tokenized_requests=True")
         return ["trie"]

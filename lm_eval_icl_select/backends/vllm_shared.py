@@ -11,6 +11,7 @@ from importlib.metadata import version
 from itertools import islice
 from typing import Any
 
+from lm_eval.api.instance import Instance
 from lm_eval.models.vllm_causallms import VLLM
 from vllm import SamplingParams, TokensPrompt
 from vllm.platforms import current_platform
@@ -48,6 +49,12 @@ class SharedVLLM(PrefixCacheLM, VLLM):
         if current_platform.is_cpu():
             kwargs.setdefault("block_size", _CPU_BLOCK_SIZE)
         super().__init__(*args, **kwargs)
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Result]:
+        before, results = self.computed_tokens, super().loglikelihood(requests, disable_tqdm)
+        if (computed := self.computed_tokens - before) and not disable_tqdm:
+            logger.info(f"vLLM computed {computed:,} tokens for the requests that used its cache.")
+        return results
 
     def _offered(self) -> list[Route]:
         installed = version("vllm")

@@ -193,6 +193,11 @@ def test_without_a_known_cache_no_request_costs_more_than_stock(
     assert len(warnings(caplog)) == (setting != "given")
 
 
+def test_a_server_can_be_sent_only_the_stock_request(load, server, cases):
+    check(load(SERVER, enable_prefix_caching=False), cases["greedy"])
+    assert all(payload["echo"] for payload in server.payloads)
+
+
 def test_failures_are_retried_and_never_show_a_key(arguments, server, cases, caplog):
     lm = get_model(f"{SERVER}-shared")(**arguments(SERVER, max_retries=2))
     server.fault = {1: 429}.get
