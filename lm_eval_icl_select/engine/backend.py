@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lm_eval.api.instance import Instance
@@ -76,6 +76,10 @@ class SharedPrefixLM(HFLM):
             self._reported_reason = reason = self._why_unsupported
             logger.warning("Not sharing prefixes, so this runs at the speed of hf: %s.", reason)
         return self._why_unsupported is None
+
+    def sharing_method(self) -> Literal["tree", "copy"] | None:
+        """Return how prefixes are shared: in a prefix tree, by copying their state, or not."""
+        return "tree" if self.shares_prefixes() else None
 
     def _encode_pair(self, context: str, continuation: str) -> Any:
         """Run lm-eval's own method, with `tok_encode` replaced by the cached `token_ids`."""

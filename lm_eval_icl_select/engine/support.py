@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from transformers import PreTrainedModel
+
 # Each has a case in tests/engine/test_backend.py.
 TESTED_MODEL_TYPES = frozenset(
     {
@@ -24,7 +27,6 @@ TESTED_MODEL_TYPES = frozenset(
         "qwen3",
     }
 )
-_WITH_SLIDING_WINDOW = ("gemma2", "gemma3_text", "mistral", "phi3", "qwen2", "qwen3")
 _ATTENTION_WITH_ANY_MASK = ("eager", "sdpa")
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
@@ -45,13 +47,32 @@ def why_unsupported(model: Any) -> str | None:
     return None
 
 
-def sliding_window(model: Any) -> int | None:
-    """Return the size of the model's sliding attention window, or None.
+def base_model(model: Any) -> Any:
+    """Return the transformers model inside a wrapper, such as PEFT's, or None if there is none."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return next((module for module in modules if isinstance(module, PreTrainedModel)), None)
 
-    Some configs have the key `sliding_window` although their architecture ignores it.
-    """
-    is_windowed = model.config.model_type in _WITH_SLIDING_WINDOW
-    return getattr(model.config, "sliding_window", None) if is_windowed else None
+
+def text_config(model: Any) -> Any:
+    """Return the language model's config, which a multimodal checkpoint nests in its own."""
+    config = model.config
+    return config.get_text_config() if config.sub_configs else config
+
+
+def layer_windows(model: Any) -> list[int | None]:
+    """Return the size of each layer's sliding attention window, or None for a layer without one."""
+    config = text_config(model)
+    # Some checkpoints have the key `sliding_window` although their architecture ignores it.
+    is_declared = hasattr(type(config), "sliding_window") or hasattr(config, "layer_types")
+    window = (getattr(config, "sliding_window", None) or None) if is_declared else None
+    if kinds := getattr(config, "layer_types", None):
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window] * getattr(config, "num_hidden_layers", 1)
+
+
+def sliding_window(model: Any) -> int | None:
+    """Return the size of the model's sliding attention window, or None if no layer has one."""
+    return next(filter(None, layer_windows(model)), None)
 
 
 def _rope_types(config: Any) -> list[str | None]:
