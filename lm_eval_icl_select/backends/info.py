@@ -20,7 +20,6 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from lm_eval_icl_select._util.hashing import digest
-from lm_eval_icl_select.engine.plan import count_distinct_tokens
 
 _TOKENIZER_LOGGER = logging.getLogger("transformers.tokenization_utils_base")
 _HOSTED_BACKENDS = ("lm_eval.models.ibm_watsonx_ai",)
@@ -176,7 +175,8 @@ class _HuggingFaceInfo(BackendInfo):
         settings["config"] = digest({k: v for k, v in config.items() if k not in _IGNORED_CONFIG})
         if self.in_memory_name:
             settings["values"] = str(self.hash_loaded_weights(signs_only=False))
-        if not self._is_shared_backend:
+        # A subclass may compute something else, whether or not it shares prefixes.
+        if not self._is_shared_backend or self.lm.stock_class:
             settings["backend"] = type(self.lm).__name__
         return settings
 
@@ -215,8 +215,8 @@ class _HuggingFaceInfo(BackendInfo):
 
     def _computed_tokens(self, inputs: Iterable[Sequence[int]]) -> int:
         arrays = [array("i", ids) for ids in inputs]
-        if self._is_shared_backend and self.lm.shares_prefixes():
-            return count_distinct_tokens(arrays)
+        if self._is_shared_backend and (count := self.lm.shared_tokens(arrays)) is not None:
+            return int(count)
         distinct = {ids.tobytes(): ids for ids in arrays}.values()
         return sum(map(len, distinct if self.lm.logits_cache else arrays))
 

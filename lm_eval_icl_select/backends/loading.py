@@ -30,6 +30,8 @@ _LOCAL_SERVERS = ("local-completions", "local-chat-completions")
 _MAX_RETRIES = 8
 _NUM_CONCURRENT = 16
 _HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
+# The devices other than CUDA's that `hf` knows. All but mps need an index.
+_OTHER_ACCELERATORS = ("mps", "xpu:", "npu:", "hpu:")
 
 
 def with_defaults(spec: ModelSpec) -> ModelSpec:
@@ -54,9 +56,13 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
         # Without this, lm-eval drops the map.
         spec = replace(spec, model_args={"parallelize": True, **spec.model_args})
     device = spec.device or spec.model_args.get("device")
-    if device is None and not torch.cuda.is_available() and torch.backends.mps.is_available():
-        return replace(spec, device="mps")
-    on_cpu = device == "cpu" or not (torch.cuda.is_available() or str(device).startswith("mps"))
+    if device is None and not torch.cuda.is_available():
+        if torch.backends.mps.is_available():
+            return replace(spec, device="mps")
+        if torch.xpu.is_available():
+            return replace(spec, device="xpu:0")
+    has_accelerator = torch.cuda.is_available() or str(device).startswith(_OTHER_ACCELERATORS)
+    on_cpu = device == "cpu" or not has_accelerator
     if on_cpu and "dtype" not in spec.model_args:
         logger.info("Loading in float32: 16-bit types are slow on most CPUs. Set dtype to change.")
         return replace(spec, model_args={**spec.model_args, "dtype": "float32"})
@@ -77,9 +83,9 @@ def load_model(model: LM | ModelSpec) -> LM:
             "pretrained=NAME."
         )
     # As in lm_eval, `hf` takes "cuda" to mean a GPU if there is one.
-    device = model.device or ("cuda:0" if model.model in _HUGGING_FACE else None)
-    flags = {"device": device, "batch_size": model.batch_size}
-    arguments = {name: value for name, value in flags.items() if value is not None}
+    defaults = {"device": "cuda:0", "batch_size": "auto"} if model.model in _HUGGING_FACE else {}
+    flags = {"device": model.device, "batch_size": model.batch_size}
+    arguments = defaults | {name: value for name, value in flags.items() if value is not None}
     with as_model_error("Cannot load the model", "Check --model_args.", model.model_args):
         backend = model_registry.get(model.model)
         return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
@@ -129,9 +135,14 @@ def single_process_copy(lm: LM) -> LM:
 
 
 def _with_shared_prefixes(lm: LM) -> LM:
-    # A subclass may compute something else, so it keeps its own path.
-    if backend_info(lm).is_hugging_face and type(lm).__module__ == "lm_eval.models.huggingface":
-        from lm_eval_icl_select.engine.backend import SharedPrefixLM
+    if not backend_info(lm).is_hugging_face:
+        return lm
+    from lm_eval_icl_select.engine import subclasses
+    from lm_eval_icl_select.engine.backend import NOT_SHARING, SharedPrefixLM
 
-        return SharedPrefixLM.from_hflm(lm)
-    return lm
+    if isinstance(lm, SharedPrefixLM):
+        return lm
+    if reason := subclasses.why_unsupported(lm):
+        logger.warning(NOT_SHARING, reason)
+        return lm
+    return SharedPrefixLM.from_hflm(lm)

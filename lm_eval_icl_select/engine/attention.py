@@ -23,6 +23,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from lm_eval_icl_select.engine import support
+
 _ATTENTION_NAME = "icl_select_tree"
 _SDPA_OP = "_scaled_dot_product_flash_attention_for_cpu"
 _BLOCK_SIZE = 96
@@ -55,7 +57,7 @@ _context: ContextVar[_AttentionContext] = ContextVar("tree attention context")
 def applies_to(model: Any) -> bool:
     """Whether the model is on the CPU and uses SDPA, and torch has the kernel that this needs."""
     on_cpu = all(weight.device.type == "cpu" for weight in model.parameters())
-    uses_sdpa = model.config._attn_implementation == "sdpa"
+    uses_sdpa = support.attention_with_masks(model) == "sdpa"
     return on_cpu and uses_sdpa and hasattr(torch.ops.aten, _SDPA_OP)
 
 
@@ -76,14 +78,27 @@ def tree_attention(model: Any, mask: Tensor, prefix_len: int, read: Tensor) -> I
         return _Block(queries, keys + prefix_len, visible_mask[:, keys])
 
     blocks = [block(slice(i, i + _BLOCK_SIZE)) for i in range(0, len(mask), _BLOCK_SIZE)]
-    last_layer = model.config.num_hidden_layers - 1
+    last_layer = support.text_config(model).num_hidden_layers - 1
     token = _context.set(_AttentionContext(prefix_len, blocks, last_layer, block(read)))
-    model.config._attn_implementation = _ATTENTION_NAME
+    try:
+        with support.using_attention(model, _ATTENTION_NAME):
+            yield
+    finally:
+        _context.reset(token)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keep SDPA off cuDNN, which builds a plan for each new pair of lengths.
+
+    Almost every batch here has a new pair. The flag has no effect on other devices than CUDA's.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
-        model.config._attn_implementation = "sdpa"
-        _context.reset(token)
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _attend(

@@ -1,7 +1,7 @@
 """`--model hf-shared`: lm-eval's stock `hf` backend, with shared prefixes computed once.
 
-The engine's results are cross-checked against `hf`, on a small trial and on the longest prompts. If
-they differ by more than rounding error, or the model is unsupported, it falls back to `hf`.
+`trial` chooses the method. The results are then cross-checked against `hf` on the longest prompts.
+If they differ by more than rounding error, or no method is exact, the backend falls back to `hf`.
 
 This file overrides `_encode_pair` and `_loglikelihood_tokens`, private names of lm-eval.
 """
@@ -9,11 +9,10 @@ This file overrides `_encode_pair` and `_loglikelihood_tokens`, private names of
 from __future__ import annotations
 
 import math
-import random
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property, partial
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -23,8 +22,18 @@ from lm_eval.models.huggingface import HFLM
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.engine import forward, sizing, support
+from lm_eval_icl_select.engine import (
+    attention,
+    copy_plan,
+    copying,
+    forward,
+    sizing,
+    subclasses,
+    support,
+    trial,
+)
 from lm_eval_icl_select.engine.plan import TokenIds, TokenRequest, count_distinct_tokens
+from lm_eval_icl_select.engine.stock import StockLM
 from lm_eval_icl_select.engine.tokens import SuffixCache, TokenCache
 
 Result = tuple[float, bool]
@@ -32,23 +41,30 @@ Result = tuple[float, bool]
 EncodedRequest = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]
 """lm-eval's tokenised request: the two texts, the context's ids and the continuation's ids."""
 
-_FLOAT32_TOLERANCE = 1e-3
+NOT_SHARING = "Not sharing prefixes, so this runs at the speed of hf: %s."
 
 
-class SharedPrefixLM(HFLM):
+class SharedPrefixLM(StockLM):
     """An `HFLM` whose log-likelihood requests share the computation of common prefixes.
 
     It takes the arguments of `hf`. Generation and rolling log-likelihood are unchanged.
     """
 
+    stock_class: type | None = None
+    """The subclass of `HFLM` that `from_hflm` combined with this class, if any."""
     _token_cache: TokenCache | None = None
     _reported_reason: str | None = None
     _longest_checked = 0
 
     @classmethod
     def from_hflm(cls, lm: HFLM) -> SharedPrefixLM:
-        """Return a backend with the model and settings of a loaded `HFLM`, which is not changed."""
-        shared = cls.__new__(cls)
+        """Return a backend with the model and settings of a loaded `HFLM`, which is not changed.
+
+        For a subclass of `HFLM`, the result is an instance of that subclass too.
+        """
+        is_plain = type(lm) is HFLM or isinstance(lm, SharedPrefixLM)
+        own_class = type(lm) if isinstance(lm, cls) else cls
+        shared: SharedPrefixLM = object.__new__(own_class if is_plain else _combined(type(lm), cls))
         shared.__dict__.update(lm.__dict__)
         return shared
 
@@ -72,14 +88,27 @@ class SharedPrefixLM(HFLM):
 
     def shares_prefixes(self) -> bool:
         """Whether the engine is in use for this model. If not, the reason is logged once."""
-        if self._why_unsupported not in (None, self._reported_reason):
-            self._reported_reason = reason = self._why_unsupported
-            logger.warning("Not sharing prefixes, so this runs at the speed of hf: %s.", reason)
-        return self._why_unsupported is None
+        if self._choice.reason:
+            self._report(self._choice.reason)
+        return self._choice.method is not None
 
     def sharing_method(self) -> Literal["tree", "copy"] | None:
         """Return how prefixes are shared: in a prefix tree, by copying their state, or not."""
-        return "tree" if self.shares_prefixes() else None
+        if not self.shares_prefixes():
+            return None
+        return "tree" if isinstance(self._choice.method, forward.TreeOptions) else "copy"
+
+    def shared_tokens(self, inputs: Sequence[TokenIds]) -> int | None:
+        """Count the tokens that the engine computes for one call. None if `hf` would run it."""
+        if not self._can_share(max(map(len, inputs), default=0)):
+            return None
+        method = self._choice.method
+        if not isinstance(method, copying.CopyOptions):
+            return count_distinct_tokens(inputs)
+        segments = copy_plan.build_segments(
+            inputs, sizing.min_saving(self.model), method.is_stepwise
+        )
+        return copy_plan.count_tokens(segments)
 
     def _encode_pair(self, context: str, continuation: str) -> Any:
         """Run lm-eval's own method, with `tok_encode` replaced by the cached `token_ids`."""
@@ -93,17 +122,30 @@ class SharedPrefixLM(HFLM):
     ) -> list[Result]:
         # Rolling log-likelihood requests have no text, and share no prefix.
         can_share = (text and 0 < len(targets) <= self.max_length for text, _, targets in requests)
-        if requests and all(can_share) and self.shares_prefixes():
-            results = self._run_with_progress(self._to_engine_requests(requests), disable_tqdm)
-            self._check_longest(requests, results)
-            if self.shares_prefixes():
-                for (text, _, _), result in zip(requests, results, strict=True):
-                    self.cache_hook.add_partial("loglikelihood", text, result)
-                return results
-        if self._longest_checked and self._why_unsupported and self.batch_size == "auto":
-            # Finding a batch size needs every process, and the others may be on the fast path.
-            kwargs["override_bs"] = 1
+        if requests and all(can_share):
+            longest = max(len(context) + len(targets) for _, context, targets in requests) - 1
+            while self._can_share(longest):
+                results = self._run_with_progress(self._to_engine_requests(requests), disable_tqdm)
+                if self._check_longest(requests, results):
+                    for (text, _, _), result in zip(requests, results, strict=True):
+                        self.cache_hook.add_partial("loglikelihood", text, result)
+                    return results
         return self._run_stock(requests, disable_tqdm=disable_tqdm, **kwargs)
+
+    def _can_share(self, longest: int) -> bool:
+        """Whether the engine can run a call whose longest input has so many tokens."""
+        if not self.shares_prefixes():
+            return False
+        limit = support.length_limit(self.model)
+        if longest > limit and self.max_length > limit:
+            self._report(f"its rotary embedding changes in calls with more than {limit} tokens")
+            return False
+        return True
+
+    def _report(self, reason: str) -> None:
+        if reason != self._reported_reason:
+            self._reported_reason = reason
+            logger.warning(NOT_SHARING, reason)
 
     def _run_stock(self, requests: Sequence[EncodedRequest], **kwargs: Any) -> list[Result]:
         as_lists = [(text, list(context), list(targets)) for text, context, targets in requests]
@@ -122,7 +164,7 @@ class SharedPrefixLM(HFLM):
 
     def _run_with_progress(self, requests: list[TokenRequest], disable_tqdm: bool) -> list[Result]:
         is_quiet = disable_tqdm or self.rank != 0
-        total = None if is_quiet else count_distinct_tokens([inputs for inputs, _ in requests])
+        total = None if is_quiet else self.shared_tokens([inputs for inputs, _ in requests])
         title = "Running loglikelihood requests"
         with tqdm(total=total, desc=title, unit="token", disable=is_quiet) as bar:
 
@@ -138,9 +180,20 @@ class SharedPrefixLM(HFLM):
         max_batch_tokens: int,
         on_batch: Callable[[int], object] = lambda tokens: None,
     ) -> list[Result]:
+        run: Callable[..., list[Result]] = forward.loglikelihoods
+        if isinstance(self._choice.method, copying.CopyOptions):
+            run = partial(copying.loglikelihoods, min_saving=sizing.min_saving(self.model))
+        settings = {"options": self._choice.method, "softmax_dtype": self.softmax_dtype}
+        with self._computing():
+            return run(self.model, requests, max_batch_tokens, on_batch, **settings)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Set the precision and the attention kernels for the engine's forward passes."""
         mixed = self.mixed_precision_dtype
-        with torch.autocast(self.device.type, dtype=mixed, enabled=mixed is not None):
-            return forward.loglikelihoods(self.model, requests, max_batch_tokens, on_batch)
+        autocast = torch.autocast(self.device.type, dtype=mixed, enabled=mixed is not None)
+        with autocast, attention.without_cudnn():
+            yield
 
     @cached_property
     def _batch_sizer(self) -> sizing.BatchSizer:
@@ -148,40 +201,30 @@ class SharedPrefixLM(HFLM):
 
     @cached_property
     def _suffix_cache(self) -> SuffixCache | None:
+        if subclasses.overrides(self, "tok_encode"):
+            return None  # Its ids need not follow the rules of BPE.
         algorithm = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
         return SuffixCache() if type(algorithm).__name__ == "BPE" else None
 
     @cached_property
-    def _why_unsupported(self) -> str | None:
-        """The reason for falling back to `hf`, or None. `_check_longest` may set it later."""
+    def _choice(self) -> trial.Choice:
+        """The method in use, or the reason for falling back to `hf`. It may change later."""
         if self.backend != "causal":
-            return "it is an encoder-decoder model"
-        return support.why_unsupported(self.model) or self._why_trial_failed()
+            return trial.Choice(None, "it is an encoder-decoder model")
+        reason = subclasses.why_unsupported(self) or support.why_unsupported(self.model)
+        return trial.Choice(None, reason) if reason else self._run_trial(allows_tree=True)
 
-    def _why_trial_failed(self) -> str | None:
-        """Compare with `hf` on a small prefix tree, in case transformers has changed."""
-        rng = random.Random(0)
+    def _run_trial(self, allows_tree: bool) -> trial.Choice:
+        return trial.choose_method(
+            self.model,
+            trial.ModelCalls(
+                self._model_call, self._computing, self.vocab_size, self.compute_dtype
+            ),
+            allows_tree,
+        )
 
-        def tokens(count: int) -> list[int]:
-            return [rng.randrange(self.vocab_size) for _ in range(count)]
-
-        prefix = tokens(3)
-        contexts = [prefix + tokens(length) for length in (1, 2, 3)]
-        probes: list[EncodedRequest] = [
-            (None, context, tokens(2)) for context in contexts for _ in range(2)
-        ]
-        expected = self._run_stock(probes, disable_tqdm=True, override_bs=1)
-        try:
-            actual = self._run(self._to_engine_requests(probes), max_batch_tokens=8)
-        except Exception as error:  # Whatever the cause, the stock path has just worked.
-            return f"a trial run raised {type(error).__name__}"
-        for shared, stock in zip(actual, expected, strict=True):
-            if mismatch := self._mismatch(shared, stock, tokens=2):
-                return f"a trial run {mismatch}"
-        return None
-
-    def _check_longest(self, requests: Sequence[EncodedRequest], results: list[Result]) -> None:
-        """Compare the longest request with `hf`, and stop using the engine if they differ.
+    def _check_longest(self, requests: Sequence[EncodedRequest], results: list[Result]) -> bool:
+        """Compare the longest request with `hf`. If they differ, drop the method and return False.
 
         Some faults show only in long prompts. So the check is repeated when a prompt is 25% longer
         than the last one checked, or is the first to exceed the sliding window.
@@ -190,7 +233,7 @@ class SharedPrefixLM(HFLM):
         window = support.sliding_window(self.model) or math.inf
         crosses_window = self._longest_checked <= window + 1 < max(lengths)
         if max(lengths) <= 1.25 * self._longest_checked and not crosses_window:
-            return
+            return True
         self._longest_checked = max(lengths)
         index = lengths.index(max(lengths))
         _, context, targets = requests[index]
@@ -202,16 +245,27 @@ class SharedPrefixLM(HFLM):
             logger.warning(
                 "hf ran out of memory on the longest prompt, so it is not cross-checked."
             )
-            return
-        if mismatch := self._mismatch(results[index], stock, len(targets)):
-            self._why_unsupported = f"on a prompt of {max(lengths)} tokens it {mismatch}"
+            return True
+        mismatch = self._mismatch(results[index], stock, len(targets))
+        if mismatch is None:
+            return True
+        if self.sharing_method() == "tree":
+            self._choice, self._longest_checked = self._run_trial(allows_tree=False), 0
+        else:
+            self._choice = trial.Choice(None, f"on a prompt of {max(lengths)} tokens it {mismatch}")
+        return False
 
     def _mismatch(self, shared: Result, stock: Result, tokens: int) -> str | None:
-        """Describe how two results differ, or return None if rounding error explains it.
-
-        The tolerance grows with the dtype's epsilon, the number of tokens and the size of the sum.
-        """
-        eps = torch.finfo(self.mixed_precision_dtype or self.model.dtype).eps
-        rounding = eps * (64 * math.sqrt(tokens) + 4 * abs(stock[0]))
-        is_close = abs(shared[0] - stock[0]) <= _FLOAT32_TOLERANCE * max(1, tokens / 20) + rounding
+        """Describe how two results differ, or return None if rounding error explains it."""
+        dtypes = self.compute_dtype, self.softmax_dtype or self.compute_dtype
+        limit = max(trial.tolerance(dtype, tokens, stock[0]) for dtype in dtypes)
+        is_close = abs(shared[0] - stock[0]) <= limit
         return None if is_close else f"gave {shared[0]:.4f} where hf gives {stock[0]:.4f}"
+
+
+@cache
+def _combined(subclass: type, shared: type) -> Any:
+    """Return a class in which the subclass's overrides run first, and `super()` is the engine."""
+    # Run ids hold the subclass's name, and its module says whether it is one of lm-eval's.
+    namespace = {"__module__": subclass.__module__, "stock_class": subclass}
+    return type(subclass.__name__, (subclass, shared), namespace)

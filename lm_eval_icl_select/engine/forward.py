@@ -1,4 +1,4 @@
-"""The model runner, which sends packed batches through a transformers model.
+"""The model runner of the tree method, which sends packed batches through a transformers model.
 
 The host waits for the device only once, after the last batch. In tensor shapes, `tokens` counts the
 batch's tokens, `cached` those in the KV cache, `reads` the batch's `LogitRead`s, and `read_nodes`
@@ -7,21 +7,33 @@ the distinct tokens that those read from.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lm_eval_icl_select.engine import attention, support
-from lm_eval_icl_select.engine.cache import KVCache
+from lm_eval_icl_select.engine.cache import KVCache, forward_parameters
 from lm_eval_icl_select.engine.plan import PackedBatch, TokenRequest, plan_batches
 
 # Positions per log_softmax call, few enough that their logits stay in the CPU's cache.
 _CPU_LOGITS_CHUNK = 16
+MASKED_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+class TreeOptions(NamedTuple):
+    """The shortcuts of the tree method, each of which some architectures cannot take."""
+
+    splits_attention: bool = True
+    """Whether to use `attention.tree_attention` where it applies, in place of a dense mask."""
+    narrows_last_mlp: bool = True
+
+
+_ALL_SHORTCUTS = TreeOptions()
 
 
 @torch.no_grad()
@@ -30,6 +42,9 @@ def loglikelihoods(
     requests: Sequence[TokenRequest],
     max_batch_tokens: int,
     on_batch: Callable[[int], object] = lambda tokens: None,
+    *,
+    options: TreeOptions = _ALL_SHORTCUTS,
+    softmax_dtype: torch.dtype | None = None,
 ) -> list[tuple[float, bool]]:
     """Return each request's log-likelihood, and whether greedy decoding gives its targets.
 
@@ -38,16 +53,23 @@ def loglikelihoods(
     window = support.sliding_window(model)
     if window and max(len(request.inputs) for request in requests) <= window:
         window = None
-    runner = _ModelRunner(model, window)
+    runner = _ModelRunner(model, window, options, softmax_dtype)
     request_indices: list[int] = []
     results = []
-    for batch in plan_batches(requests, max_batch_tokens):
-        results.append(runner.run(batch))
-        request_indices += (read.request for read in batch.reads)
-        on_batch(len(batch.tokens))
+    with support.using_attention(model, support.attention_with_masks(model)):
+        for batch in plan_batches(requests, max_batch_tokens):
+            results.append(runner.run(batch))
+            request_indices += (read.request for read in batch.reads)
+            on_batch(len(batch.tokens))
+    return sum_by_request(results, request_indices, len(requests))
 
-    totals, greedy = [0.0] * len(requests), [True] * len(requests)
-    logprobs, greedy_flags = torch.cat(results, dim=1).tolist()
+
+def sum_by_request(
+    results: Sequence[Tensor], request_indices: Sequence[int], count: int
+) -> list[tuple[float, bool]]:
+    """Add up the reads of `target_logprobs` for `count` requests. This waits for the device."""
+    totals, greedy = [0.0] * count, [True] * count
+    logprobs, greedy_flags = torch.cat(list(results), dim=1).tolist()
     for index, logprob, is_greedy in zip(request_indices, logprobs, greedy_flags, strict=True):
         totals[index] += logprob
         greedy[index] &= bool(is_greedy)
@@ -60,20 +82,30 @@ class _ModelRunner:
     `window` is the size of the model's sliding attention window, or None if it has no effect.
     """
 
-    def __init__(self, model: Any, window: int | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        window: int | None,
+        options: TreeOptions = _ALL_SHORTCUTS,
+        softmax_dtype: torch.dtype | None = None,
+    ) -> None:
         self._model, self._window = model, window
         self._device, self._dtype = model.device, model.dtype
-        self._cache = KVCache(model)
-        self._uses_tree_attention = window is None and attention.applies_to(model)
-        mlps = [module for name, module in model.named_modules() if name.endswith(".mlp")]
-        self._last_mlp = mlps[-1] if mlps else None
+        self._cache, self._parameters = KVCache(model), forward_parameters(model)
+        self._softmax_dtype = softmax_dtype
+        self._uses_tree_attention = (
+            options.splits_attention and window is None and attention.applies_to(model)
+        )
+        self._last_mlp = _last_mlp(model) if options.narrows_last_mlp else None
+        self._has_full_layers = None in support.layer_windows(model)
 
     def run(self, batch: PackedBatch) -> Tensor:
-        """Run one batch, and return the tensor that `_target_logprobs` describes, [2, reads]."""
+        """Run one batch, and return the tensor that `target_logprobs` describes, [2, reads]."""
         # Some output layers reject an empty input, so every batch reads at least one position.
         read_nodes = sorted({read.node for read in batch.reads}) or [batch.start]
         logit_index = {node: index for index, node in enumerate(read_nodes)}
-        tokens, depths, nodes, ends, read, indices, targets, keep = self._to_device(
+        tokens, depths, nodes, ends, read, indices, targets, keep = to_device(
+            self._device,
             *(batch.tokens, batch.key_depths, batch.key_nodes, batch.key_ends),
             [node - batch.start for node in read_nodes],
             [logit_index[read.node] for read in batch.reads],
@@ -89,16 +121,14 @@ class _ModelRunner:
                 stack.enter_context(tree)
             if self._last_mlp is not None:
                 stack.enter_context(_mlp_only_at(self._last_mlp, read, len(tokens)))
-            logits = self._model(
-                input_ids=tokens[None],
-                position_ids=depths[None, in_batch],
-                attention_mask=self._with_sliding_window(mask, masked, depths),
-                # Calling the output layer directly would skip later steps, such as soft-capping.
-                logits_to_keep=read,
+            arguments = {
+                "position_ids": depths[None, in_batch],
+                "attention_mask": self._with_sliding_window(mask, masked, depths),
                 **self._cache.as_arguments(),
-            ).logits[0]  # [read_nodes, vocab_size]
+            }
+            logits, _ = logits_at(self._model, self._parameters, tokens[None], read, arguments)
         self._cache.keep(keep, is_prefix=batch.keep[-1:] in ([], [len(batch.keep) - 1]))
-        return _target_logprobs(logits, indices.to(logits.device), targets.to(logits.device))
+        return target_logprobs(logits[0], indices, targets, self._softmax_dtype)
 
     def _with_sliding_window(self, mask: Tensor, masked: Tensor, depths: Tensor) -> Any:
         """Return the model's `attention_mask` argument, with any sliding window applied.
@@ -115,8 +145,8 @@ class _ModelRunner:
             return mask
         too_far = depths[-len(masked) :, None] - depths >= self._window
         sliding = self._additive_mask(masked | too_far)
-        if getattr(self._model.config, "layer_types", None):
-            return {"full_attention": mask, "sliding_attention": sliding}
+        if self._has_full_layers:
+            return dict(zip(MASKED_LAYER_TYPES, (mask, sliding), strict=True))
         return sliding
 
     def _additive_mask(self, masked: Tensor) -> Tensor:
@@ -127,15 +157,39 @@ class _ModelRunner:
         mask = torch.zeros(masked.shape, dtype=self._dtype, device=masked.device)
         return mask.masked_fill_(masked, torch.finfo(self._dtype).min)[None, None]
 
-    def _to_device(self, *lists: Sequence[int]) -> tuple[Tensor, ...]:
-        """Move integer lists to the device in one copy, and return a 1-D tensor for each.
 
-        On CUDA the copy is from pinned memory, so it does not wait for the previous batch.
-        """
-        joined = torch.from_numpy(np.fromiter(chain(*lists), np.int64))
-        if is_cuda := self._device.type == "cuda":
-            joined = joined.pin_memory()
-        return joined.to(self._device, non_blocking=is_cuda).split(list(map(len, lists)))  # type: ignore[no-any-return]
+def to_device(device: torch.device, *lists: Sequence[int]) -> tuple[Tensor, ...]:
+    """Move integer lists to the device in one copy, and return a 1-D tensor for each.
+
+    On CUDA the copy is from pinned memory, so it does not wait for the previous batch.
+    """
+    joined = torch.from_numpy(np.fromiter(chain(*lists), np.int64))
+    if is_cuda := device.type == "cuda":
+        joined = joined.pin_memory()
+    return joined.to(device, non_blocking=is_cuda).split(list(map(len, lists)))  # type: ignore[no-any-return]
+
+
+def logits_at(
+    model: Any, parameters: Collection[str], tokens: Tensor, kept: Tensor, arguments: dict[str, Any]
+) -> tuple[Tensor, Any]:
+    """Run the model on `tokens`, [rows, tokens]. `parameters` is its `forward_parameters`.
+
+    Returns:
+        The logits at the positions `kept`, [rows, kept, vocab_size], and the model's whole output.
+    """
+    if "logits_to_keep" in parameters:
+        # Calling the output layer directly would skip later steps, such as soft-capping.
+        output = model(input_ids=tokens, logits_to_keep=kept, **arguments)
+        return output.logits, output
+    output = model(input_ids=tokens, **arguments)
+    return output.logits[:, kept.to(output.logits.device)], output
+
+
+def _last_mlp(model: Any) -> torch.nn.Module | None:
+    # The decoder, because a vision tower has MLPs too.
+    modules = support.base_model(model).get_decoder().named_modules()
+    mlps = [module for name, module in modules if name.endswith(".mlp")]
+    return mlps[-1] if mlps else None
 
 
 @contextmanager
@@ -157,17 +211,22 @@ def _mlp_only_at(mlp: torch.nn.Module, indices: Tensor, length: int) -> Iterator
         yield
 
 
-def _target_logprobs(logits: Tensor, indices: Tensor, targets: Tensor) -> Tensor:
+def target_logprobs(
+    logits: Tensor, indices: Tensor, targets: Tensor, softmax_dtype: torch.dtype | None = None
+) -> Tensor:
     """Gather the log-probabilities of the target tokens.
 
     Args:
         logits: [read_nodes, vocab_size].
         indices: For each read, its index into `logits`, [reads].
         targets: For each read, its token id, [reads].
+        softmax_dtype: The type of the softmax, as in `hf`. The default is float32 or wider.
 
     Returns:
         [2, reads]: each target's log-probability, and 1 where the target is the argmax.
     """
+    indices, targets = indices.to(logits.device), targets.to(logits.device)
+    logits = logits.to(softmax_dtype or logits.dtype)
     dtype = torch.promote_types(logits.dtype, torch.float32)
     if logits.device.type == "cpu":
         # On a CPU, numpy's argmax is ten times as fast as torch's.
@@ -179,5 +238,5 @@ def _target_logprobs(logits: Tensor, indices: Tensor, targets: Tensor) -> Tensor
     chunks = zip(logits.split(size), best[:, None].split(size), strict=True)
     best_logprobs = torch.cat([x.log_softmax(-1, dtype=dtype).gather(1, top) for x, top in chunks])
     below_best = logits[indices, targets].to(dtype) - logits[indices, best[indices]].to(dtype)
-    logprobs = best_logprobs[indices, 0] + below_best
+    logprobs = (best_logprobs[indices, 0] + below_best).to(softmax_dtype or dtype).to(dtype)
     return torch.stack([logprobs, (best[indices] == targets).to(dtype)])
