@@ -22,6 +22,8 @@ _TOKENS_PER_ROW = 32  # A row's recurrent state takes memory even if the row is 
 class CopyOptions(NamedTuple):
     """How the model must be called to continue from a copied state."""
 
+    passes_positions: bool = False
+    """Most models count positions from their cache, and some add an offset of their own."""
     is_stepwise: bool = False
     """Whether to continue one token at a time. Mamba ignores its state in a longer call."""
     batches_rows: bool = True
@@ -111,12 +113,12 @@ class _CopyRunner:
         if start and self._options.is_stepwise:
             steps = []
             for column, step in enumerate(tokens.split(1, dim=1)):
-                logits, state = self._forward(step, kept.new_zeros(1), state, keeps_state=True)
+                logits, state = self._forward(step, start + column, kept.new_zeros(1), state, True)
                 if column in columns:
                     steps.append(logits)
             logits = torch.cat(steps, dim=1)
         else:
-            logits, state = self._forward(tokens, kept, state, keeps_state=is_continued)
+            logits, state = self._forward(tokens, start, kept, state, is_continued)
         read = logits[cell_rows.to(logits.device), cell_columns.to(logits.device)]
         self.results.append(
             forward.target_logprobs(read, indices, targets_read, self._softmax_dtype)
@@ -124,13 +126,15 @@ class _CopyRunner:
         return state if is_continued else None
 
     def _forward(
-        self, tokens: Tensor, kept: Tensor, state: Any, keeps_state: bool
+        self, tokens: Tensor, start: int, kept: Tensor, state: Any, keeps_state: bool
     ) -> tuple[Tensor, Any]:
         """Continue from `state`, which this changes. Return the logits at `kept` and the state."""
-        # No position ids: models count from their cache, and some add an offset of their own.
         arguments: dict[str, Any] = {"use_cache": keeps_state or state is not None}
         if state is not None:
             arguments[cache.state_keyword(self._parameters)] = state
+        if self._options.passes_positions:
+            positions = torch.arange(start, start + tokens.shape[1], device=self._device)
+            arguments["position_ids"] = positions.expand_as(tokens)
         logits, output = forward.logits_at(self._model, self._parameters, tokens, kept, arguments)
         return logits, cache.state_of(output) if keeps_state else None
 

@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 _ATTENTION_WITH_ANY_MASK = ("eager", "sdpa")
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def why_unsupported(model: Any) -> str | None:
@@ -70,9 +71,10 @@ def length_limit(model: Any) -> float:
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
     limit = math.inf
     for settings in by_layer_type or [rope]:
-        if settings.get("rope_type") == "longrope":
-            limit = min(limit, settings["original_max_position_embeddings"])
-        elif "dynamic" in (settings.get("rope_type") or ""):
+        kind = settings.get("rope_type") or settings.get("type") or ""
+        if kind == "longrope":
+            limit = min(limit, settings.get(_ORIGINAL_LENGTH, getattr(config, _ORIGINAL_LENGTH, 0)))
+        elif "dynamic" in kind:
             limit = min(limit, config.max_position_embeddings)
     return limit
 

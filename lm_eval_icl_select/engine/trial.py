@@ -33,11 +33,16 @@ Method = TreeOptions | CopyOptions
 
 _FLOAT32_TOLERANCE = 1e-3
 _TWIN_TOLERANCE = 2e-4
-_MAX_DAMPINGS = 3
+_DAMPINGS = 4
 _TARGETS = 4
 # The fastest first.
 _TREE_METHODS = [TreeOptions(*flags) for flags in product((True, False), repeat=2)]
-_COPY_METHODS = [CopyOptions(), CopyOptions(is_stepwise=True), CopyOptions(batches_rows=False)]
+_COPY_METHODS = [
+    CopyOptions(),
+    CopyOptions(passes_positions=True),
+    CopyOptions(is_stepwise=True),
+    CopyOptions(batches_rows=False),
+]
 
 
 class _Shape(NamedTuple):
@@ -118,15 +123,15 @@ class _Judge:
     def fault(self, method: Method) -> str | None:
         """Describe how the method fails, or return None if it passes."""
         where = "on a small twin of the model" if self.is_twin else "in a trial run"
-        for requests, expected, limits in self.references:
-            try:
+        try:
+            for requests, expected, limits in self.references:
                 with self.calls.computing():
                     actual = self._run(method, requests)
-            except Exception as error:  # Whatever the cause, the plain forward pass has worked.
-                return f"raised {type(error).__name__} {where}"
-            for (value, _), stock, limit in zip(actual, expected, limits, strict=True):
-                if not abs(value - stock) <= limit:
-                    return f"gave {value:.4f} {where}, where hf gives {stock:.4f}"
+                for (value, _), stock, limit in zip(actual, expected, limits, strict=True):
+                    if not abs(value - stock) <= limit:
+                        return f"gave {value:.4f} {where}, where hf gives {stock:.4f}"
+        except Exception as error:  # If `hf` fails too, the stock path will say so.
+            return f"raised {type(error).__name__} {where}"
         return None
 
     @cached_property
@@ -175,24 +180,25 @@ def _probe(shape: _Shape, vocab_size: int) -> list[TokenRequest]:
 
 def _twin_judge(model: Any) -> _Judge | None:
     """Return a judge for the first twin that can be built and run, or None."""
-    base, attention = support.base_model(model), support.attention_with_masks(model)
-    for config in twin.twin_configs(base.config):
-        with suppress(Exception):  # The architecture rejects these sizes.
-            return _judge_of(twin.build_twin(type(base), config, attention))
+    base = support.base_model(model)
+    with suppress(Exception):  # The config is of a kind that cannot be shrunk.
+        for config in twin.twin_configs(base.config):
+            with suppress(Exception):  # The architecture rejects these sizes.
+                attention = support.attention_with_masks(model)
+                return _judge_of(twin.build_twin(type(base), config, attention))
     return None
 
 
 def _judge_of(small: Any) -> _Judge:
     """Return a judge for a twin, which is damped until rounding alone cannot fail a method."""
     calls = ModelCalls(lambda ids: small(ids).logits, nullcontext, twin.VOCAB_SIZE, torch.float32)
-    for _ in range(1 + _MAX_DAMPINGS):
+    for _ in twin.dampings(small, _DAMPINGS):
         judge = _Judge(small, calls, [_LONG, _SHORT], is_twin=True)
         before = judge.reference(_LONG)
         twin.nudge(small)
         after = judge.references[0]
         if max(map(abs, map(sub, before.expected, after.expected))) < after.limits[0] / 2:
             return judge
-        twin.damp(small)
     raise ValueError("The twin amplifies rounding too much.")
 
 

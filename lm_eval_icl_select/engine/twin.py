@@ -44,10 +44,8 @@ _KINDS = {
 
 def twin_configs(config: Any) -> Iterator[Any]:
     """Yield small copies of a config, the smallest first. Some architectures reject the first."""
-    yield _Shrinker(heads=2, width=32).config(config)
-    yield _Shrinker(heads=4, width=64).config(config)
-    yield _Shrinker(heads=2, width=None).config(config)
-    yield _Shrinker(heads=4, width=None).config(config)
+    for heads, width in ((2, 32), (4, 64), (2, None), (4, None)):
+        yield _Shrinker(heads, width).config(config)
 
 
 def build_twin(model_class: Any, config: Any, attention: str | None) -> Any:
@@ -73,11 +71,18 @@ def build_twin(model_class: Any, config: Any, attention: str | None) -> Any:
     return twin
 
 
-def damp(twin: Any) -> None:
-    """Halve the gains of the twin's normalisation layers, so that it amplifies rounding less."""
-    for name, weight in twin.named_parameters():
-        if "norm" in name:
-            weight.mul_(0.5)
+def dampings(twin: Any, count: int) -> Iterator[None]:
+    """Yield `count` times, and halve the gains of the twin's normalisation layers in between.
+
+    Deep models with large gains amplify rounding as much as they would a real error.
+    """
+    gains = [weight for name, weight in twin.named_parameters() if re.search("norm.*weight", name)]
+    offsets = [float(gain.mean() < 0.5) for gain in gains]  # Some layers use 1 + weight.
+    yield
+    for _ in range(count - 1):
+        for gain, offset in zip(gains, offsets, strict=True):
+            gain.sub_(offset).mul_(0.5)
+        yield
 
 
 def nudge(twin: Any) -> None:
