@@ -9,6 +9,7 @@ a second run goes on where the first stopped. It forks and limits memory, so it 
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import logging
 import math
@@ -170,6 +171,7 @@ def _isolated(model_type: str) -> dict[str, Any]:
     process.start()
     process.join(_SECONDS)
     process.kill()
+    process.join()
     result = {"type": model_type, "path": "unbuilt"}
     while receiver.poll():
         result |= receiver.recv()
@@ -209,6 +211,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Forking a process that has started threads can hang.
     _answers(SharedPrefixLM.from_hflm(_stock("llama")[0]))  # Import once what all types need.
+    gc.freeze()  # Or each child would copy the parent's memory while collecting garbage.
 
     arguments.results.touch()
     results = {

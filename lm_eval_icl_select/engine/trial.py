@@ -38,8 +38,9 @@ _TARGETS = 4
 # The fastest first.
 _TREE_METHODS = [TreeOptions(*flags) for flags in product((True, False), repeat=2)]
 _COPY_METHODS = [
-    CopyOptions(),
+    # First, because a multimodal model may otherwise add offsets left over from an earlier call.
     CopyOptions(passes_positions=True),
+    CopyOptions(),
     CopyOptions(is_stepwise=True),
     CopyOptions(batches_rows=False),
 ]
@@ -171,7 +172,8 @@ def _probe(shape: _Shape, vocab_size: int) -> list[TokenRequest]:
     def tokens(count: int) -> list[int]:
         return [rng.randrange(3, vocab_size) for _ in range(count)]  # The first ids are special.
 
-    prefix = tokens(shape.prefix)
+    # Repeated tokens tie in some sparse attention, which then breaks ties by the call's length.
+    prefix = rng.choices(tokens(8), k=shape.prefix)
     # Many models have separate code for a call with one token.
     questions = [prefix + tokens(length) for length in (shape.question, shape.question, 1)]
     rows = [question + tokens(1 + length) for question in questions for length in (1, shape.choice)]

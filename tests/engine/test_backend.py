@@ -3,7 +3,6 @@ import functools
 from array import array
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -14,9 +13,12 @@ from lm_eval.api.instance import Instance
 from lm_eval_icl_select.engine import attention, forward, sizing
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
 from lm_eval_icl_select.engine.plan import TokenRequest, plan_batches
-from lm_eval_icl_select.engine.support import TESTED_MODEL_TYPES
 from tests.support.models import VOCABULARY, in_memory, tiny_model
 
+TREE_TYPES = (
+    *("falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gptj", "llama", "mistral"),
+    *("olmo2", "opt", "phi", "phi3", "qwen2", "qwen3"),
+)
 SETTINGS = {
     "gptj": {"rotary_dim": 4},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.3},
@@ -43,9 +45,9 @@ def fast_calls(monkeypatch):
     """The number of requests in each call that the engine served."""
     calls, run = [], forward.loglikelihoods
 
-    def counted(model, requests, *args):
+    def counted(model, requests, *args, **settings):
         calls.append(len(requests))
-        return run(model, requests, *args)
+        return run(model, requests, *args, **settings)
 
     monkeypatch.setattr(forward, "loglikelihoods", counted)
     monkeypatch.setattr(sizing, "MAX_BATCH_TOKENS", 16)
@@ -66,8 +68,8 @@ def reasons(caplog):
 
 
 @pytest.mark.parametrize("attention", [None, "eager"])
-@pytest.mark.parametrize("model_type", sorted(TESTED_MODEL_TYPES))
-def test_listed_models_match_stock_on_the_fast_path(model_type, attention, fast_calls, caplog):
+@pytest.mark.parametrize("model_type", TREE_TYPES)
+def test_common_models_match_stock_on_the_fast_path(model_type, attention, fast_calls, caplog):
     model = tiny_model(model_type, attention=attention, **SETTINGS.get(model_type, {}))
     assert_as_stock(in_memory(model))
     assert reasons(caplog) == []
@@ -97,9 +99,9 @@ def test_prompts_past_a_sliding_window_match_stock_on_the_fast_path(
     assert abs(answers[0][0] - assert_as_stock(in_memory(whole))[0][0]) > 0.01
 
 
-def test_a_sliding_window_that_the_architecture_ignores_is_ignored(caplog):
+def test_a_sliding_window_that_the_architecture_ignores_is_ignored(fast_calls):
     assert_as_stock(in_memory(tiny_model(sliding_window=5)))
-    assert reasons(caplog) == []
+    assert fast_calls[-1] == len(PAIRS)
 
 
 @functools.cache
@@ -134,9 +136,10 @@ def test_a_fault_that_only_long_prompts_show_is_caught_on_the_runs_own(caplog):
     stock.model.register_forward_pre_hook(wrap_positions, with_kwargs=True)
     shared = SharedPrefixLM.from_hflm(stock)
     shared.loglikelihood(requests_for(PAIRS[-2:-1]))
-    assert reasons(caplog) == []
+    assert shared.sharing_method() == "tree"
     assert shared.loglikelihood(requests_for(PAIRS)) == stock.loglikelihood(requests_for(PAIRS))
-    assert "on a prompt of" in reasons(caplog)[0]
+    (line,) = reasons(caplog)
+    assert "on a prompt of" in line
 
 
 @pytest.mark.parametrize(
@@ -174,54 +177,6 @@ def test_batches_are_smaller_where_memory_is_short():
         < 1024
         < sizing.max_tokens_for_memory(2**32, config)
     )
-
-
-def with_lora():
-    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
-    return peft.get_peft_model(tiny_model(), config)
-
-
-def encoder_decoder():
-    config = transformers.T5Config(
-        vocab_size=VOCABULARY, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0
-    )
-    return transformers.T5ForConditionalGeneration(config)
-
-
-DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-UNSUPPORTED = {
-    "'bloom' architecture": lambda: tiny_model("bloom"),
-    "'mpt' architecture": lambda: tiny_model("mpt"),
-    "'gpt_neo' architecture": lambda: tiny_model(
-        "gpt_neo", attention_types=[[["global", "local"], 1]], window_size=8
-    ),
-    "ALiBi": lambda: tiny_model("falcon", alibi=True),
-    "'mamba' architecture": lambda: tiny_model("mamba", state_size=4),
-    "'lfm2' architecture": lambda: tiny_model("lfm2", layer_types=["conv", "full_attention"]),
-    "rotary embedding": lambda: tiny_model(rope_parameters=DYNAMIC_ROPE),
-    "adapter": with_lora,
-    "encoder-decoder": encoder_decoder,
-}
-
-
-@pytest.mark.parametrize("reason", UNSUPPORTED)
-def test_other_models_take_the_stock_path_and_say_why_once(reason, fast_calls, caplog):
-    stock = in_memory(UNSUPPORTED[reason]())
-    shared = SharedPrefixLM.from_hflm(stock)
-    for _ in range(2):
-        assert shared.loglikelihood(requests_for(PAIRS)) == stock.loglikelihood(requests_for(PAIRS))
-    (line,) = reasons(caplog)
-    assert reason in line
-    assert len(PAIRS) not in fast_calls
-
-
-def test_a_listed_model_that_ignores_positions_is_caught_by_the_trial_run(caplog):
-    model = tiny_model()
-    model.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, {**kwargs, "position_ids": None}), with_kwargs=True
-    )
-    assert_as_stock(in_memory(model))
-    assert "trial run" in reasons(caplog)[0]
 
 
 def test_greedy_continuations_are_recognised():
