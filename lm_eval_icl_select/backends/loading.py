@@ -15,20 +15,20 @@ from lm_eval.api.registry import model_registry
 
 from lm_eval_icl_select._util import redaction
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.backends import registry
+from lm_eval_icl_select.backends.defaults import (
+    INFERENCE_ENGINES,
+    LOCAL_SERVERS,
+    with_server_defaults,
+)
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.info import backend_info
-from lm_eval_icl_select.backends.registry import register_shared_backend
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.errors import UsageError
 
 Model: TypeAlias = LM | ModelSpec
 """A model as the commands take it: already loaded, or to be loaded."""
 
-_INFERENCE_ENGINES = ("vllm", "sglang")
-_LOCAL_SERVERS = ("local-completions", "local-chat-completions")
-# The waits between eight tries add up to half a minute, which outlasts a quick restart.
-_MAX_RETRIES = 8
-_NUM_CONCURRENT = 16
 _HUGGING_FACE = ("hf", "hf-auto", "huggingface", "hf-shared")
 # The devices other than CUDA's that `hf` knows. All but mps need an index.
 _OTHER_ACCELERATORS = ("mps", "xpu:", "npu:", "hpu:")
@@ -41,13 +41,8 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
     size or a concurrency that keeps them busy.
     """
     _check_arguments(spec)
-    if spec.model in _LOCAL_SERVERS:
-        defaults = {"num_concurrent": _NUM_CONCURRENT, "max_retries": _MAX_RETRIES}
-        return replace(spec, model_args={**defaults, **spec.model_args})
-    if spec.model in _INFERENCE_ENGINES and "batch_size" not in spec.model_args:
-        return replace(spec, batch_size=spec.batch_size or "auto")
     if spec.model not in _HUGGING_FACE:
-        return spec
+        return with_server_defaults(spec)
     import torch
 
     if "pretrained" not in spec.model_args:
@@ -74,7 +69,7 @@ def load_model(model: LM | ModelSpec) -> LM:
     if not isinstance(model, ModelSpec):
         # Bypass `--use_cache`, whose keys leave out which model answered.
         return _with_shared_prefixes(model.lm if isinstance(model, CachingLM) else model)
-    register_shared_backend()
+    registry.register_shared_backend()
     _check_arguments(model)
     if model.model not in model_registry:
         raise UsageError(
@@ -87,7 +82,7 @@ def load_model(model: LM | ModelSpec) -> LM:
     flags = {"device": model.device, "batch_size": model.batch_size}
     arguments = defaults | {name: value for name, value in flags.items() if value is not None}
     with as_model_error("Cannot load the model", "Check --model_args.", model.model_args):
-        backend = model_registry.get(model.model)
+        backend = registry.backend_class(model.model)
         return _with_shared_prefixes(backend.create_from_arg_obj({**arguments, **model.model_args}))
 
 
@@ -101,7 +96,7 @@ def _check_arguments(spec: ModelSpec) -> None:
         if redaction.runs_into_another_argument(name, value):
             raise UsageError(f"The value of `{name}` runs into another argument. {fix}")
     url = str(spec.model_args.get("base_url", "http://"))
-    if spec.model in _LOCAL_SERVERS and not url.strip().lower().startswith(("http://", "https://")):
+    if spec.model in LOCAL_SERVERS and not url.strip().lower().startswith(("http://", "https://")):
         raise UsageError("Start base_url with http:// or https:// in --model_args.")
 
 
@@ -112,10 +107,10 @@ def check_replicable(spec: ModelSpec) -> None:
             "tp_plan makes all processes one model, and here each runs a model of its own. "
             "For a model that needs several GPUs, set parallelize=True instead."
         )
-    if spec.model in _INFERENCE_ENGINES:
+    if spec.model in INFERENCE_ENGINES:
         raise UsageError(
-            f"{spec.model} spreads itself over the GPUs. Start one process, and set its parallel "
-            "sizes in --model_args."
+            f"{spec.model} spreads itself over the GPUs. Start one process, and set "
+            f"{'tp_size' if spec.model == 'sglang' else 'tensor_parallel_size'} in --model_args."
         )
 
 
@@ -127,6 +122,7 @@ def seed_sampling(seed: int) -> None:
 
 def single_process_copy(lm: LM) -> LM:
     """Return a backend whose world size is 1, so that lm-eval gives it every row."""
+    registry.check_keeps_engine(lm)
     if lm.world_size == 1:
         return lm
     copied = copy.copy(lm)
@@ -136,7 +132,7 @@ def single_process_copy(lm: LM) -> LM:
 
 def _with_shared_prefixes(lm: LM) -> LM:
     if not backend_info(lm).is_hugging_face:
-        return lm
+        return registry.with_prefix_cache(lm)
     from lm_eval_icl_select.engine import subclasses
     from lm_eval_icl_select.engine.backend import NOT_SHARING, SharedPrefixLM
 
