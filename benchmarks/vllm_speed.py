@@ -80,7 +80,8 @@ def _timed(lm: Any, prompts: Sequence[Sequence[Any]], rows_run: int) -> Outcome:
     requests = [request for prompt in prompts[:rows_run] for request in prompt]
     assert lm.model.reset_prefix_cache()
     Path("/proc/self/clear_refs").write_text("5")
-    lm.computed_tokens, stock_tokens = 0, []
+    lm.computed_tokens = 0
+    stock_tokens: list[int] = []
     stock_call = lm._model_generate
 
     def counted(requests: list[list[int]], **settings: Any) -> Any:
