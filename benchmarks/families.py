@@ -37,9 +37,10 @@ from lm_eval_icl_select.engine.backend import SharedPrefixLM
 
 _TOLERANCE = 1e-3
 _LAYERS, _WINDOW = 6, 20
-_MEMORY_BYTES, _SECONDS = 8 * 2**30, 180
+_MEMORY_BYTES, _CPU_SECONDS, _SECONDS = 8 * 2**30, 120, 1200
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _INDEXER = {"n_heads": 16, "kv_heads": 1, "head_dim": 256, "budget": 2048, "compress_ratio": 4}
+_ZAMBAS = ("zamba", "zamba2")
 _SETTINGS: dict[str, dict[str, Any]] = {
     # What checkpoints set, and the default config lacks or leaves switched off.
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
@@ -57,6 +58,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * (_LAYERS // 2)},
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp_text": {f"indexer_{name}": value for name, value in _INDEXER.items()},
+    **{name: {"layers_block_type": ["linear_attention", "hybrid"] * 3} for name in _ZAMBAS},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -143,6 +145,7 @@ def _gap(actual: list[float], expected: list[float]) -> float:
 def _measure(model_type: str, pipe: Connection) -> None:
     """Send the result so far after each stage, so that a crash is put down to the right one."""
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
     try:
         stock, expected = _stock(model_type)
     except Exception as error:

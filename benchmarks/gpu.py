@@ -3,7 +3,8 @@
 Nothing is downloaded. The prompts are random token ids, so tokenisation is not timed.
 
 Exactness: the same weights run in float32 and in bfloat16. In float32, each method must match stock
-`hf` within 1e-3. In bfloat16, its error against float32 may be at most twice that of stock `hf`.
+`hf` within 1e-3. In bfloat16, its error against float32 may be at most twice that of stock `hf`
+with a float32 softmax.
 
 Speed: stock `hf` runs a sample of the rows at each batch size, and its best time is scaled up by
 rows. Each timed call of `hf-shared` has a new prefix length, as the subsets of a real run have.
@@ -96,9 +97,9 @@ def _cast(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def _stock(model: Any, batch_size: int | str = 1) -> Any:
-    tokenizer = numbered_tokenizer(512)
-    return HFLM(model, tokenizer=tokenizer, batch_size=batch_size, max_length=2048)
+def _stock(model: Any, batch_size: int | str = 1, **settings: Any) -> Any:
+    settings |= {"tokenizer": numbered_tokenizer(512), "max_length": 2048}
+    return HFLM(model, batch_size=batch_size, **settings)
 
 
 def _methods(model: Any) -> Iterator[tuple[str, SharedPrefixLM]]:
@@ -122,7 +123,8 @@ def _answers(lm: Any, requests: list[EncodedRequest]) -> Any:
 
 
 def _all_answers(model: Any, requests: list[EncodedRequest]) -> dict[str, Any]:
-    answers = {"stock": _answers(_stock(model), requests)}
+    # A bfloat16 softmax, the default of `hf`, adds noise that would hide the model's own.
+    answers = {"stock": _answers(_stock(model, softmax_dtype="float32"), requests)}
     for name, lm in _methods(model):
         answers[name] = _answers(lm, requests)
         _require(lm, name)
@@ -134,7 +136,8 @@ def _check_exactness(model: Any, workload: Workload) -> bool:
     requests = workload.requests(_CHECKED_ROWS, model.config.vocab_size)
     exact = _all_answers(model, requests)
     rounded = _all_answers(_cast(model, torch.bfloat16), requests)
-    rounded["stock, batch 4"] = _answers(_stock(model, 4), requests)
+    rounded["stock, batch 4"] = _answers(_stock(model, 4, softmax_dtype="float32"), requests)
+    rounded["stock, bfloat16 softmax"] = _answers(_stock(model), requests)
     noise, passes = np.abs(rounded["stock"] - exact["stock"]).mean(), True
     print("  bfloat16, mean / largest error   against float32   against stock in bfloat16")
     for name, answers in rounded.items():
@@ -193,7 +196,7 @@ def _run(size: str, device: torch.device, workloads: tuple[Workload, ...]) -> bo
         model = _build(size, device)
         passes = _check_exactness(model, workloads[-1])
     except torch.cuda.OutOfMemoryError:
-        print("  Out of memory. 7B needs about 32 GiB for float32: try --sizes 1B.")
+        print("  Out of memory. 7B needs 27 GiB for its float32 weights: try --sizes 1B.")
         return False
     for workload in workloads:
         _check_speed(model, workload)

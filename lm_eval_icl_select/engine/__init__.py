@@ -2,9 +2,12 @@
 
 A call goes through these modules:
 
-- `backend`: the lm-eval model class, which falls back to `hf` if `support` rejects the model.
+- `backend`: the lm-eval model class. It falls back to `stock`, which is `hf` with a batch size.
+- `trial`: the choice of a method, tested on the model and on its `twin`. `support` reads the
+  model's config, and `subclasses` the overrides of `HFLM`.
 - `tokens`: tokenisation, with a cache for shared prefixes.
-- `plan`: the scheduler, which packs the requests' prefix tree into batches, in plain integers.
 - `sizing`: the number of tokens in a batch.
-- `forward`: the model runner, which uses `cache` (the KV cache) and `attention`.
+- The tree method: `plan` packs the requests' prefix tree into batches, in plain integers. `forward`
+  runs them, with `cache` (the KV cache) and `attention`.
+- The copy method: `copy_plan` and `copying` do the same two jobs.
 """

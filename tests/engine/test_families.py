@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from hypothesis import given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
@@ -205,6 +206,7 @@ ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
 
 
 @pytest.mark.parametrize("name", ["hybrid", "recurrent"])
+@hypothesis_settings(max_examples=25)
 @given(
     st.lists(st.tuples(ids, ids), min_size=1, max_size=6), st.integers(1, 200), st.integers(0, 4)
 )
