@@ -12,7 +12,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -263,7 +263,6 @@ class SharedPrefixLM(StockLM):
         return None if is_close else f"gave {shared[0]:.4f} where hf gives {stock[0]:.4f}"
 
 
-@cache
 def _combined(subclass: type, shared: type) -> Any:
     """Return a class in which the subclass's overrides run first, and `super()` is the engine."""
     # Run ids hold the subclass's name, and its module says whether it is one of lm-eval's.

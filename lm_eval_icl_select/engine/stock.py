@@ -3,7 +3,7 @@
 With `batch_size=auto`, `hf` runs five trial batches for each size that it tries, in every call, and
 all processes must take part. Scoring makes hundreds of calls.
 
-This file overrides `_loglikelihood_tokens` and sets `batch_size_per_gpu`, private names of lm-eval.
+This file overrides `_loglikelihood_tokens` and `_detect_batch_size`, private names of lm-eval.
 """
 
 from __future__ import annotations
@@ -52,6 +52,10 @@ class StockLM(HFLM):
         """The type that the model computes in."""
         dtype: torch.dtype = self.mixed_precision_dtype or self.model.dtype
         return dtype
+
+    def _detect_batch_size(self, requests: Any = None, pos: int = 0) -> int:
+        """Return 1. Only rolling log-likelihood gets here, and its rows fill the context window."""
+        return 1
 
     def _run_batched(self, run: Callable[[], T], longest: int, factor: int, can_pad: bool) -> T:
         """Call `run` with as many rows of `longest` tokens as fit `factor` times the budget."""
@@ -103,6 +107,6 @@ class StockLM(HFLM):
             alone = logits(*inputs).float().log_softmax(-1)
             padded = logits(*(torch.nn.functional.pad(x, padding) for x in inputs))
             error = (padded.float().log_softmax(-1) - alone).abs().mean()
+            return float(error) <= trial.tolerance(self.compute_dtype, 1, 0) / 4
         except Exception:  # Then the real call, at batch size 1, reports any real fault.
             return False
-        return float(error) <= trial.tolerance(self.compute_dtype, 1, 0) / 4

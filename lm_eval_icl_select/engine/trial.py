@@ -90,8 +90,9 @@ def choose_method(model: Any, real: ModelCalls, allows_tree: bool = True) -> Cho
         else:
             return Choice(None, "no small twin of it can be built, so checking it needs float32")
         trees = _TREE_METHODS if allows_tree and _may_take_tree(model) else []
+        methods: list[Method] = [*trees, *_COPY_METHODS]
         faults = []
-        for method in (*trees, *_COPY_METHODS):
+        for method in methods:
             faults.append(next(filter(None, (judge.fault(method) for judge in judges)), None))
             if faults[-1] is None:
                 return Choice(method)

@@ -100,7 +100,8 @@ def test_a_log_is_shared_only_by_runs_with_the_same_results(toy, tiny_path):
 
 def test_the_fast_path_gives_the_scores_of_the_stock_path_for_fewer_tokens(toy):
     class Stock(HFLM):
-        pass
+        def _model_call(self, inps):
+            return super()._model_call(inps)
 
     fast, stock = (
         score(in_memory(tiny_model(), backend), toy.spec("toy_influence,toy_cbs_maxig"))

@@ -30,6 +30,8 @@ from tests.support.models import ScriptedLM
         (TaskIndex.build, ["paths", "resolve_includes"]),
         (HFLM._encode_pair, ["self", "context", "continuation"]),
         (HFLM._loglikelihood_tokens, ["self", "requests", "disable_tqdm", "override_bs"]),
+        (HFLM._detect_batch_size, ["self", "requests", "pos"]),
+        (HFLM._model_call, ["self", "inps", "attn_mask", "labels"]),
         (MergeDictAction.__call__, ["self", "parser", "namespace", "values", "option_string"]),
     ],
 )
