@@ -45,7 +45,7 @@ _PUBLIC_ARGUMENTS = NOT_ALWAYS_RECORDED | frozenset(
         "enforce_eager", "gpu_memory_utilization", "logits_cache", "max_batch_size",
         "max_cpu_memory", "max_lora_rank", "max_memory_per_gpu", "max_retries", "num_concurrent",
         "offload_folder", "parallelize", "tensor_parallel_size", "timeout", "tp_plan", "tp_size",
-        "verify_certificate",
+        "verify_certificate", "block_size",
     }
 )  # fmt: skip
 # Masking shorter values, such as `true` or `512`, would also mask ordinary words.

@@ -35,7 +35,4 @@ def with_server_defaults(spec: ModelSpec) -> ModelSpec:
         defaults["num_concurrent"] = _NUM_CONCURRENT
     if spec.model in LOCAL_SERVERS or spec.model in _OTHER_APIS:
         defaults["max_retries"] = _MAX_RETRIES
-    if spec.model == "local-completions-shared":
-        # lm-eval's default, spelled out so that a dry run sees that it would ask the server.
-        defaults["tokenizer_backend"] = "auto"
     return replace(spec, model_args={**defaults, **spec.model_args}) if defaults else spec

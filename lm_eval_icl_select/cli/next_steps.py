@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from lm_eval_icl_select.backends.registry import SHARED_BACKENDS
 from lm_eval_icl_select.core.shell import ModelSpec, task_command
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.storage.score_file import StoredScores
@@ -36,7 +37,10 @@ def show_evaluation_command(
         chat=spec,
         unsafe_code=spec.confirm_run_unsafe_code,
     )
-    hint = " (--model hf-shared gives the same numbers faster)" if model.model == "hf" else ""
+    hint = ""
+    if (shared := f"{model.model}-shared") in SHARED_BACKENDS:
+        speed = "faster on a vLLM server" if "completions" in shared else "faster"
+        hint = f" (--model {shared} gives the same numbers {speed})"
     print(f"\nTo evaluate the selected examples{hint}, run:\n{line}")
 
 

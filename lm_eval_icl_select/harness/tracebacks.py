@@ -62,7 +62,7 @@ def _is_about_us(error: BaseException) -> bool:
     if not raised_in.f_globals["__name__"].startswith("lm_eval."):
         return False
     words = re.findall(r"[\w+*-]+", str(error))
-    return "'hf-shared'" in str(error) or any(map(_is_our_task, words))
+    return "-shared'" in str(error) or any(map(_is_our_task, words))
 
 
 def _is_our_task(name: str) -> bool:

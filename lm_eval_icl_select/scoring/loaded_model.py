@@ -69,9 +69,9 @@ class LoadedModel:
             lm = _load_without_requests(model)
         else:
             lm = loading.single_process_copy(loading.load_model(model))
-        backend, backend_name = backend_info(lm), model_spec.model if model_spec else None
+        backend = backend_info(lm)
         # In a dry run, the server's tokenizer exists but is not used.
-        has_server_tokenizer = dry_run and backend_name == "local-completions"
+        has_server_tokenizer = dry_run and model_spec and _is_local_completions(model_spec)
         has_token_budget = Budget.starting_now(spec.budget).tokens < math.inf
         if has_token_budget and not (backend.has_tokenizer or has_server_tokenizer):
             raise UsageError(
@@ -150,9 +150,13 @@ class LoadedModel:
             return error
 
 
+def _is_local_completions(spec: ModelSpec) -> bool:
+    return spec.model.removesuffix("-shared") == "local-completions"
+
+
 def _load_without_requests(spec: ModelSpec) -> LM:
     """Load a model for a dry run, replacing a server's tokenizer with a local one or with none."""
-    default = "auto" if spec.model == "local-completions" else None
+    default = "auto" if _is_local_completions(spec) else None
     if spec.model_args.get("tokenizer_backend", default) not in ("auto", "remote"):
         return loading.load_model(spec)
     arguments = {**spec.model_args, "tokenizer_backend": "huggingface"}

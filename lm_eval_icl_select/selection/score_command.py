@@ -70,7 +70,8 @@ def model_spec_of(lm: Any, model: ModelIdentity, arguments: Mapping[str, Any] | 
         arguments = _arguments_of(lm, model)
     names = [name for name, backend in model_registry.items() if backend is type(lm)]
     is_hugging_face = lm is None or backend_info(lm).is_hugging_face
-    backend = "hf" if is_hugging_face else next(iter(names), "BACKEND")
+    stock_name = getattr(lm, "stock_name", None) or next(iter(names), "BACKEND")
+    backend = "hf" if is_hugging_face else stock_name
     return ModelSpec(backend, {k: v for k, v in arguments.items() if not k.startswith("icl_")})
 
 
