@@ -21,6 +21,7 @@ from lm_eval_icl_select.engine.decoding_attention import (
     Span,
     Step,
     decoding_attention,
+    to_device,
 )
 from lm_eval_icl_select.engine.decoding_plan import PrefixGroup, bucket_by_length
 from lm_eval_icl_select.engine.plan import TokenIds
@@ -37,14 +38,15 @@ class Row:
 
 
 class Limits(NamedTuple):
-    """The most rows in a batch, prompt tokens in a step, and tokens in the cache.
+    """The size of a batch. One row always runs, whatever its length."""
 
-    One row always runs, whatever its size.
-    """
-
-    rows: int
+    max_rows: int
     step_tokens: int
+    """The most prompt tokens that join in one step."""
     cached_tokens: int
+    """The most tokens in the rows' slots, and again in the prefixes."""
+    min_rows: int = 1
+    """This many slots are allowed even if they exceed `cached_tokens`."""
 
 
 ChooseTokens = Callable[[Sequence[Row], Tensor], list[int]]
@@ -92,12 +94,13 @@ class _Batch:
         self, model: Any, waiting: deque[tuple[Row, Prefix | None]], slot_size: int, limits: Limits
     ) -> None:
         self._model, self._waiting, self._limits = model, waiting, limits
-        self._slots = max(1, min(limits.rows, len(waiting), limits.cached_tokens // slot_size))
+        fitting = min(limits.max_rows, limits.cached_tokens // slot_size)
+        self._slots = min(max(fitting, limits.min_rows), len(waiting))
         self._cache = SlotCache(self._slots, slot_size)
         self.running: list[tuple[Row, Prefix | None]] = []
 
     def admit(self) -> None:
-        """Move waiting rows into free slots, and compute the prefixes that they are first to need."""
+        """Move waiting rows into free slots, and compute any prefix that is new."""
         tokens = 0
         while self._waiting and len(self.running) < self._slots:
             row, prefix = self._waiting[0]
@@ -123,7 +126,7 @@ class _Batch:
         last = [slot for slot in range(kept, len(running)) if running[slot][0] not in done]
         if gaps:
             length = max(_next_span(*running[slot]).cached for slot in last)
-            sources, targets = torch.tensor([last, gaps]).to(self._model.device, non_blocking=True)
+            sources, targets = to_device(torch.tensor([last, gaps]), self._model.device)
             self._cache.move(sources, targets, length)
         for gap, slot in zip(gaps, last, strict=True):
             running[gap] = running[slot]
@@ -143,7 +146,7 @@ def _forward(model: Any, spans: Sequence[Span], cache: SlotCache | Prefix) -> Te
     step = Step(spans, cache)
     ids = torch.from_numpy(np.fromiter(chain(*(span.tokens for span in spans)), np.int64))
     tokens, positions, read = (
-        x.to(model.device, non_blocking=True) for x in (ids, step.positions, step.last_tokens)
+        to_device(x, model.device) for x in (ids, step.positions, step.last_tokens)
     )
     with decoding_attention(model, step):
         logits: Tensor = model(

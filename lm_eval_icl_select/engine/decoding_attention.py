@@ -15,7 +15,7 @@ chunked attention need no code here.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -26,6 +26,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
+
+from lm_eval_icl_select.engine import support
 
 _ATTENTION_NAME = "icl_select_decoding"
 _CPU_KERNEL = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
@@ -172,7 +174,7 @@ class Step:
 
     def _lay_out(self, rule: _MaskRule, device: torch.device, dtype: torch.dtype) -> _Layout:
         indices = torch.stack([self._slots, self._offsets, self.positions])
-        slots, offsets, positions = indices.to(device, non_blocking=True)
+        slots, offsets, positions = to_device(indices, device)
         running = self._spans[: self._running]
 
         def additive(allowed: Tensor) -> Tensor:
@@ -196,7 +198,7 @@ class Step:
                 continue
             rows: Tensor | slice = slice(members[0], members[-1] + 1)
             if members[-1] - members[0] >= len(members):
-                rows = torch.tensor(members).to(device, non_blocking=True)
+                rows = to_device(torch.tensor(members), device)
             mask = None
             if not rule.is_causal_up_to(max(starts) + 1):
                 keys = torch.arange(first, prefix.length, device=device)
@@ -215,6 +217,13 @@ class Step:
                 mask = additive(allowed)
             joining.append(_Part(tokens, prefix, first, mask))
         return _Layout(slots, offsets, own_keys, own_mask, shared, joining)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a small tensor from the host. On CUDA the host does not wait for the device."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _blocks(spans: Sequence[Span], start: int, size: int) -> Iterator[tuple[slice, list[Span]]]:
@@ -291,7 +300,10 @@ def _attend_with_lse(
     if has_kernel and scoring.softcap is None:
         output, lse = _CPU_KERNEL(query, key, value, attn_mask=mask, scale=scoring.scale)
         return output.to(wide), lse[..., None]
-    scores = ((query * scoring.scale) @ key.mT).to(wide)
+    # Fused kernels keep their scores in float32. With 16 bits, large keys would lose accuracy.
+    may_autocast = torch.amp.is_autocast_available(query.device.type)
+    with torch.autocast(query.device.type, enabled=False) if may_autocast else nullcontext():
+        scores = (query.to(wide) * scoring.scale) @ key.to(wide).mT
     if scoring.softcap is not None:
         scores = scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
     if mask is not None:
@@ -306,15 +318,12 @@ _step: ContextVar[Step] = ContextVar("decoding step")
 @contextmanager
 def decoding_attention(model: Any, step: Step) -> Iterator[None]:
     """Make the model use `step.attend` for one forward pass."""
-    config = model.config.get_text_config()
-    original = config._attn_implementation
-    step.applies_softcap = original != "sdpa"
+    step.applies_softcap = support.attention_with_masks(model) != "sdpa"
     token = _step.set(step)
-    config._attn_implementation = _ATTENTION_NAME
     try:
-        yield
+        with support.using_attention(model, _ATTENTION_NAME):
+            yield
     finally:
-        config._attn_implementation = original
         _step.reset(token)
     if not step.layers_run:
         raise NotImplementedError("its attention does not use transformers' attention interface")

@@ -73,9 +73,3 @@ def bucket_by_length(
             buckets.append((slot_size(group), []))
         buckets[-1][1].append(group)
     return buckets
-
-
-def count_prompt_tokens(prompts: Sequence[TokenIds]) -> int:
-    """Return the number of prompt tokens that remain when each group's prefix counts once."""
-    saved = sum(group.prefix_len * (len(group.rows) - 1) for group in group_by_prefix(prompts))
-    return sum(map(len, prompts)) - saved
