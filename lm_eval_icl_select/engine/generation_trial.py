@@ -32,9 +32,9 @@ class _Shape(NamedTuple):
     answer: int
 
 
-_REAL_SHAPE = _Shape(3, (3, 1), 2)
-# In the first, the prefix leaves the window during the answers. The second starts far past it.
-_TWIN_SHAPES = (_Shape(5, (3, 1), twin.WINDOW + 2), _Shape(26, (17, 4, 1), 3))
+_SHORT_SHAPE = _Shape(3, (3, 1), 2)
+# In the first, the prefix leaves a twin's window during the answers. The second starts past it.
+_LONG_SHAPES = (_Shape(5, (3, 1), twin.WINDOW + 2), _Shape(26, (17, 4, 1), 3))
 
 
 def choose_method(
@@ -47,6 +47,7 @@ def choose_method(
     with torch.random.fork_rng(devices=[]), torch.no_grad(), trial._silence():
         torch.default_generator.manual_seed(0)
         twin_probes = _twin_probes(model)
+        shapes = [_SHORT_SHAPE] if twin_probes else _LONG_SHAPES
         if not twin_probes and (support.sliding_window(model) or dtype.itemsize < 4):
             # A short trial cannot vouch for batches here. Copying runs the model's own attention.
             methods = [method for method in methods if method == "copy"]
@@ -54,7 +55,7 @@ def choose_method(
             with suppress(Exception):  # Whatever the cause, the method is not for this model.
                 if all(probe.passes(method, torch.float32) for probe in twin_probes):
                     with computing():
-                        if _Probe(model, _REAL_SHAPE).passes(method, dtype):
+                        if all(_Probe(model, shape).passes(method, dtype) for shape in shapes):
                             return method
     return None
 
@@ -124,5 +125,5 @@ def _twin_probes(model: Any) -> list[_Probe]:
     for config in twin.twin_configs(base.config):
         with suppress(Exception):  # The architecture rejects these sizes.
             small = twin.build_twin(type(base), config, attention)
-            return [_Probe(small, shape) for shape in _TWIN_SHAPES]
+            return [_Probe(small, shape) for shape in _LONG_SHAPES]
     return []

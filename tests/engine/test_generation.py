@@ -14,6 +14,7 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 from lm_eval_icl_select.engine import decoding, decoding_attention, decoding_sizing
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
@@ -84,7 +85,7 @@ def warnings(caplog):
         ("mistral", {"sliding_window": 9}, "batch"),
         ("gemma2", {"sliding_window": 9, "head_dim": 8, "attn_logit_softcapping": 1.0}, "batch"),
         ("gpt_oss", {"sliding_window": 9, "head_dim": 8, "num_local_experts": 4}, "batch"),
-        ("gptj", {"rotary_dim": 4}, "copy"),
+        ("bloom", {}, "copy"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "copy"),
     ],
 )
@@ -103,6 +104,13 @@ def test_architectures_give_the_stock_text(model_type, settings, method, few_slo
 def test_the_unfused_attention_of_accelerators_gives_the_same(shared, stock, monkeypatch):
     monkeypatch.setattr(decoding_attention, "_CPU_KERNEL", None)
     assert generate(shared, MIXED) == generate(stock, MIXED)
+
+
+def test_mixed_precision_keeps_the_fast_path(model):
+    ours, theirs = (in_memory(model, lm, mixed_precision_dtype="float16") for lm in (Shared, HFLM))
+    pairs = zip(generate(ours, MIXED), generate(theirs, MIXED), strict=True)
+    assert sum(a == b for a, b in pairs) >= len(MIXED) - 2  # Rounding may flip a near tie.
+    assert ours.generation_method() == "batch"
 
 
 def test_a_step_never_reads_from_the_device():
@@ -181,7 +189,8 @@ def test_the_checkpoints_generation_config_applies(model, shared, stock, monkeyp
 def test_reasoning_is_cut_off(as_id, model, shared, stock, monkeypatch):
     plain = generate(shared, ONE_PREFIX, until=[])
     ids = torch.tensor([stock.tok_encode(ONE_PREFIX[0])])
-    marker = int(model.generate(ids, max_new_tokens=3)[0, -1])
+    answer = model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :].tolist()
+    marker = next(token for token in answer if stock.tok_decode([token]).isalpha())
     for lm in (shared, stock):
         monkeypatch.setattr(lm, "think_end_token", marker if as_id else lm.tok_decode([marker]))
     assert generate(shared, ONE_PREFIX, until=[]) == generate(stock, ONE_PREFIX, until=[]) != plain
@@ -221,7 +230,7 @@ def test_one_call_may_mix_settings_and_beam_search_goes_to_stock(shared, stock, 
 
 def test_rotary_embeddings_that_depend_on_length_go_to_stock(warnings):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
-    model = tiny_model(rope_parameters=rope, max_position_embeddings=40)
+    model = tiny_model(rope_parameters=rope, max_position_embeddings=20)
     ours, theirs = (in_memory(model, backend, max_length=512) for backend in (Shared, HFLM))
     assert generate(ours, MIXED) == generate(theirs, MIXED)
     assert "rotary" in warnings()[0].getMessage()
@@ -292,7 +301,11 @@ def test_a_chat_task_with_repeats_through_the_harness(shared, stock):
 
     def responses(lm):
         run = lm_eval.simple_evaluate(
-            lm, tasks=[dict(task)], num_fewshot=1, apply_chat_template=True
+            lm,
+            tasks=[dict(task)],
+            task_manager=TaskManager(include_defaults=False),
+            num_fewshot=1,
+            apply_chat_template=True,
         )
         return [sample["resps"] for sample in run["samples"]["echo"]]
 
