@@ -43,8 +43,8 @@ class Case:
 
 
 CASES = {
-    "trec": Case("trec_generated+random", 16, 200, 4, {1: 24, 4: 24, 16: 32}),
-    "gsm8k": Case("gsm8k+random", 8, 64, 128, {1: 4, 4: 8, 8: 8, 16: 16}),
+    "trec": Case("trec_generated+random", 16, 200, 4, {1: 16, 4: 16, 16: 16}),
+    "gsm8k": Case("gsm8k+random", 8, 64, 128, {1: 8, 4: 8, 8: 8}),
 }
 
 

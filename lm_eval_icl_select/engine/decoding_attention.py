@@ -30,7 +30,7 @@ from transformers.masking_utils import causal_mask_function
 from lm_eval_icl_select.engine import support
 
 _ATTENTION_NAME = "icl_select_decoding"
-_CPU_KERNEL = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+_CPU_KERNEL: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 # Joining prompts attend in blocks of this many tokens, whose masked pairs are wasted work.
 _CPU_BLOCK_SIZE, _ACCELERATOR_BLOCK_SIZE = 128, 2048
 _MAX_UNFUSED_QUERIES = 256
@@ -182,6 +182,7 @@ class Step:
                 ~allowed, torch.finfo(dtype).min
             )
 
+        prefix: Prefix | None
         own_keys, own_mask, shared, joining = slice(0), None, [], []
         if running:
             first = min(rule.first_visible(span.cached) for span in running)

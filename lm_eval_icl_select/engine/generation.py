@@ -43,6 +43,8 @@ from lm_eval_icl_select.engine.stock import StockLM
 class SharedGeneration(StockLM):
     """The part of `SharedPrefixLM` that generates."""
 
+    _generation_reasons: frozenset[str] = frozenset()
+
     if TYPE_CHECKING:  # `SharedPrefixLM` defines these.
 
         def caching_tokens(self) -> AbstractContextManager[None]: ...
@@ -207,8 +209,8 @@ class SharedGeneration(StockLM):
         return str(postprocess_generated_text(self.tok_decode(answer).lstrip(), until, None))
 
     def _report_once(self, reason: str) -> None:
-        if reason not in (reported := vars(self).setdefault("_generation_reasons", set())):
-            reported.add(reason)
+        if reason not in self._generation_reasons:
+            self._generation_reasons |= {reason}
             logger.warning("Generating at the speed of hf: %s.", reason)
 
 
