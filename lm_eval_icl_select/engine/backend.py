@@ -62,9 +62,10 @@ class SharedPrefixLM(StockLM):
 
         For a subclass of `HFLM`, the result is an instance of that subclass too.
         """
-        is_plain = type(lm) is HFLM or isinstance(lm, SharedPrefixLM)
-        own_class = type(lm) if isinstance(lm, cls) else cls
-        shared: SharedPrefixLM = object.__new__(own_class if is_plain else _combined(type(lm), cls))
+        shared_class: Any = type(lm)
+        if not isinstance(lm, cls):
+            shared_class = cls if type(lm) is HFLM else _combined(type(lm), cls)
+        shared: SharedPrefixLM = object.__new__(shared_class)
         shared.__dict__.update(lm.__dict__)
         return shared
 

@@ -55,7 +55,7 @@ class _Shape(NamedTuple):
 
 
 _SHORT = _Shape(3, 3, 4)  # Within the twin's window, where the tree method takes shortcuts.
-_LONG = _Shape(26, 7, 9)
+_LONG = _Shape(22, 18, 6)  # Both the prefix and a question pass each of the twin's thresholds.
 
 
 @dataclass(frozen=True)

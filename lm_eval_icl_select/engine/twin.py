@@ -2,7 +2,7 @@
 
 Sharing can go wrong in ways that a short trial on the real model misses: only past a window of
 thousands of tokens, or by less than 16-bit rounding. In the twin, every large integer of the config
-is small. So a prompt of 40 tokens crosses each window, chunk or threshold, whatever its name.
+is small. So a prompt of 46 tokens crosses each window, chunk or threshold, whatever its name.
 """
 
 from __future__ import annotations
