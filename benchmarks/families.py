@@ -9,6 +9,7 @@ a second run goes on where the first stopped. It forks and limits memory, so it 
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import logging
 import math
@@ -36,9 +37,10 @@ from lm_eval_icl_select.engine.backend import SharedPrefixLM
 
 _TOLERANCE = 1e-3
 _LAYERS, _WINDOW = 6, 20
-_MEMORY_BYTES, _SECONDS = 8 * 2**30, 180
+_MEMORY_BYTES, _CPU_SECONDS, _SECONDS = 8 * 2**30, 120, 1200
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _INDEXER = {"n_heads": 16, "kv_heads": 1, "head_dim": 256, "budget": 2048, "compress_ratio": 4}
+_ZAMBAS = ("zamba", "zamba2")
 _SETTINGS: dict[str, dict[str, Any]] = {
     # What checkpoints set, and the default config lacks or leaves switched off.
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
@@ -56,6 +58,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * (_LAYERS // 2)},
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp_text": {f"indexer_{name}": value for name, value in _INDEXER.items()},
+    **{name: {"layers_block_type": ["linear_attention", "hybrid"] * 3} for name in _ZAMBAS},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -142,6 +145,7 @@ def _gap(actual: list[float], expected: list[float]) -> float:
 def _measure(model_type: str, pipe: Connection) -> None:
     """Send the result so far after each stage, so that a crash is put down to the right one."""
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
     try:
         stock, expected = _stock(model_type)
     except Exception as error:
@@ -170,6 +174,7 @@ def _isolated(model_type: str) -> dict[str, Any]:
     process.start()
     process.join(_SECONDS)
     process.kill()
+    process.join()
     result = {"type": model_type, "path": "unbuilt"}
     while receiver.poll():
         result |= receiver.recv()
@@ -209,6 +214,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # Forking a process that has started threads can hang.
     _answers(SharedPrefixLM.from_hflm(_stock("llama")[0]))  # Import once what all types need.
+    gc.freeze()  # Or each child would copy the parent's memory while collecting garbage.
 
     arguments.results.touch()
     results = {

@@ -12,7 +12,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -62,9 +62,10 @@ class SharedPrefixLM(StockLM):
 
         For a subclass of `HFLM`, the result is an instance of that subclass too.
         """
-        is_plain = type(lm) is HFLM or isinstance(lm, SharedPrefixLM)
-        own_class = type(lm) if isinstance(lm, cls) else cls
-        shared: SharedPrefixLM = object.__new__(own_class if is_plain else _combined(type(lm), cls))
+        shared_class: Any = type(lm)
+        if not isinstance(lm, cls):
+            shared_class = cls if type(lm) is HFLM else _combined(type(lm), cls)
+        shared: SharedPrefixLM = object.__new__(shared_class)
         shared.__dict__.update(lm.__dict__)
         return shared
 
@@ -263,7 +264,6 @@ class SharedPrefixLM(StockLM):
         return None if is_close else f"gave {shared[0]:.4f} where hf gives {stock[0]:.4f}"
 
 
-@cache
 def _combined(subclass: type, shared: type) -> Any:
     """Return a class in which the subclass's overrides run first, and `super()` is the engine."""
     # Run ids hold the subclass's name, and its module says whether it is one of lm-eval's.

@@ -38,8 +38,9 @@ _TARGETS = 4
 # The fastest first.
 _TREE_METHODS = [TreeOptions(*flags) for flags in product((True, False), repeat=2)]
 _COPY_METHODS = [
-    CopyOptions(),
+    # First, because a multimodal model may otherwise add offsets left over from an earlier call.
     CopyOptions(passes_positions=True),
+    CopyOptions(),
     CopyOptions(is_stepwise=True),
     CopyOptions(batches_rows=False),
 ]
@@ -54,7 +55,7 @@ class _Shape(NamedTuple):
 
 
 _SHORT = _Shape(3, 3, 4)  # Within the twin's window, where the tree method takes shortcuts.
-_LONG = _Shape(26, 7, 9)
+_LONG = _Shape(22, 18, 6)  # Both the prefix and a question pass each of the twin's thresholds.
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,9 @@ def choose_method(model: Any, real: ModelCalls, allows_tree: bool = True) -> Cho
         else:
             return Choice(None, "no small twin of it can be built, so checking it needs float32")
         trees = _TREE_METHODS if allows_tree and _may_take_tree(model) else []
+        methods: list[Method] = [*trees, *_COPY_METHODS]
         faults = []
-        for method in (*trees, *_COPY_METHODS):
+        for method in methods:
             faults.append(next(filter(None, (judge.fault(method) for judge in judges)), None))
             if faults[-1] is None:
                 return Choice(method)
@@ -171,7 +173,8 @@ def _probe(shape: _Shape, vocab_size: int) -> list[TokenRequest]:
     def tokens(count: int) -> list[int]:
         return [rng.randrange(3, vocab_size) for _ in range(count)]  # The first ids are special.
 
-    prefix = tokens(shape.prefix)
+    # Repeated tokens tie in some sparse attention, which then breaks ties by the call's length.
+    prefix = rng.choices(tokens(8), k=shape.prefix)
     # Many models have separate code for a call with one token.
     questions = [prefix + tokens(length) for length in (shape.question, shape.question, 1)]
     rows = [question + tokens(1 + length) for question in questions for length in (1, shape.choice)]
