@@ -22,14 +22,9 @@ from speed import _timed, isolated, peak_mib
 
 import lm_eval_icl_select
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
-from lm_eval_icl_select.engine.generation import SharedGeneration
 
 Request = tuple[str, dict[str, Any]]
 """A prompt and its generation arguments."""
-
-
-class _Shared(SharedPrefixLM, SharedGeneration):
-    pass
 
 
 @dataclass(frozen=True)
@@ -83,7 +78,7 @@ def generate(backend: type[HFLM], model_args: dict[str, Any], requests: list[Req
 def report(case: Case, model_args: dict[str, str]) -> int:
     """Print one case's figures, and return the number of texts that differ from stock's."""
     requests = isolated(task_requests, case, model_args)
-    ours = isolated(generate, _Shared, model_args, requests)
+    ours = isolated(generate, SharedPrefixLM, model_args, requests)
     print(f"{case.task}, k={case.k}, {len(requests)} rows, up to {case.max_gen_toks} new tokens")
     print(f"  shared: {ours.seconds:,.1f} s, peak {ours.peak_mib:,.0f} MiB", flush=True)
     results, differing = [], 0

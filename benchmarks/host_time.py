@@ -5,7 +5,8 @@
     python benchmarks/host_time.py dry_run
 
 Run it in a folder that holds banking77_train.csv. The model has SmolLM2's tokenizer, one thin layer
-and random weights. In the first two cases, the time of its forward passes is subtracted.
+and random weights. In the first two cases, the time of its
+forward passes, including their masks, is subtracted.
 """
 
 from __future__ import annotations
@@ -21,10 +22,12 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import transformers
 
 from lm_eval_icl_select import InitSpec, ModelSpec, ScoreSpec, estimate, init
+from lm_eval_icl_select.engine import forward
 from lm_eval_icl_select.harness.loading import load_tasks
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
@@ -68,9 +71,7 @@ class HostClock:
     """A clock of CPU seconds that stands still while the engine's tensor code runs."""
 
     def __init__(self) -> None:
-        from lm_eval_icl_select.engine import forward
-
-        self._excluded, run_batch = 0.0, forward._run_batch
+        self._excluded, run_batch = 0.0, forward._ModelRunner.run
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             started = time.process_time()
@@ -79,7 +80,7 @@ class HostClock:
             finally:
                 self._excluded += time.process_time() - started
 
-        forward._run_batch = timed
+        patch.object(forward._ModelRunner, "run", timed).start()
 
     @contextmanager
     def measure(self, times: list[float]) -> Iterator[None]:

@@ -30,7 +30,13 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_icl_select import ScoreSpec
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.engine import forward
-from lm_eval_icl_select.engine.plan import TokenRequest, common_prefix_length, plan_batches
+from lm_eval_icl_select.engine.plan import (
+    RequestGroup,
+    TokenRequest,
+    common_prefix_length,
+    group_requests,
+    plan_batches,
+)
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.plan import plan_jobs
 from lm_eval_icl_select.scoring.step_runner import Step
@@ -93,7 +99,10 @@ class Workload:
 
     def planned(self, step: Step) -> list[TokenRequest]:
         pairs = (self.builder.lm._encode_pair(*request.args) for request in self.requests(step))
-        return [TokenRequest((context + targets)[:-1], targets) for context, targets in pairs]
+        return [
+            TokenRequest(array("i", [*context, *targets[:-1]]), targets)
+            for context, targets in pairs
+        ]
 
 
 def shared(case: Scenario) -> Outcome:
@@ -106,7 +115,7 @@ def shared(case: Scenario) -> Outcome:
     peak, rate = peak_mib(), max(rate, _matrix_rate(workload.stock.model))
     assert workload.builder.lm.shares_prefixes()
     limit = _flops(workload.stock.model, workload.planned(workload.step)) / rate
-    with patch.object(forward._ModelRunner, "run", lambda _, row: -torch.ones(2, len(row.reads))):
+    with patch.object(forward._ModelRunner, "run", lambda _, row: -torch.ones(row.reads[:2].shape)):
         workload.builder.lm._longest_checked = 2**30
         outside = [1000 * _timed(workload.runner.measure, step)[0] for step in workload.later]
     remark = (
@@ -224,20 +233,16 @@ def _flops(model: Any, requests: Sequence[TokenRequest]) -> float:
     weights = sum(
         parameter.numel() for parameter in model.parameters() if id(parameter) not in tables
     )
-    (row,) = plan_batches(
-        [TokenRequest(array("i", request.inputs), request.targets) for request in requests], 2**30
-    )
+    singles = map(RequestGroup.of, requests)
+    groups, _ = group_requests((context, targets) for context, (targets,) in singles)
+    (row,) = plan_batches(groups, 2**30)
     attention = (
         4
         * config.hidden_size
         * config.num_hidden_layers
         * sum(depth + 1 for depth in row.key_depths)
     )
-    return float(
-        2 * weights * len(row.tokens)
-        + attention
-        + 2 * head * len({read.node for read in row.reads})
-    )
+    return float(2 * weights * len(row.tokens) + attention + 2 * head * len(set(row.reads[0])))
 
 
 def _matrix_rate(model: Any) -> float:

@@ -9,7 +9,7 @@ import hashlib
 import logging
 import sys
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,6 +101,11 @@ class BackendInfo:
         finally:
             _TOKENIZER_LOGGER.disabled = was_disabled
 
+    def encode_joined(self, start: str, end: str) -> list[int]:
+        """Return the ids of `start + end`, which is quick if many texts have the same `end`."""
+        joined = getattr(self.lm, "joined_token_ids", None)
+        return list(joined(start, end) if joined else self.encode(start + end))
+
     def caching_tokens(self) -> AbstractContextManager[None]:
         """Return a context manager in which `hf-shared` tokenises each text only once."""
         return getattr(self.lm, "caching_tokens", nullcontext)()
@@ -125,14 +130,25 @@ class BackendInfo:
         settings = normalize_gen_kwargs(dict(generation_kwargs), default)
         return int(self.lm.max_length - settings["max_gen_toks"])
 
-    def count_tokens(self, requests: Sequence[Instance]) -> int:
-        """Count the prompt tokens that the model computes for `requests`. 0 if no tokenizer."""
+    @property
+    def shares_generation(self) -> bool:
+        """Whether a prefix that several generation requests share is computed once."""
+        return False
+
+    def count_tokens(self, requests: Sequence[Instance], whole_prompts: bool = False) -> int:
+        """Count the prompt tokens that the model computes for `requests`. 0 if no tokenizer.
+
+        With `whole_prompts`, every generation request counts in full, whatever is shared.
+        """
         if not self.has_tokenizer:
             return 0
         if requests[0].request_type == "generate_until":
             as_text = (request for request in requests if isinstance(request.args[0], str))
-            return sum(len(self.encode(request.args[0])) * request.repeats for request in as_text)
-        return self._computed_tokens(map(self._input_ids, requests))
+            prompts = [self.encode(r.args[0]) for r in as_text for _ in range(r.repeats)]
+            if self.shares_generation and not whole_prompts:
+                return int(self.lm.shared_prompt_tokens(prompts))
+            return sum(map(len, prompts))
+        return self._computed_tokens(requests)
 
     def _input_ids(self, request: Instance) -> Sequence[int]:
         ids = self.encode("".join(request.args))[:-1]  # The last token is only predicted.
@@ -141,8 +157,8 @@ class BackendInfo:
     def _token_limit(self, max_length: int) -> int:
         return max_length - 1  # An inference engine generates one token for every request.
 
-    def _computed_tokens(self, inputs: Iterable[Sequence[int]]) -> int:
-        return sum(map(len, inputs))
+    def _computed_tokens(self, requests: Sequence[Instance]) -> int:
+        return sum(map(len, map(self._input_ids, requests)))
 
 
 class _ServerInfo(BackendInfo):
@@ -213,10 +229,14 @@ class _HuggingFaceInfo(BackendInfo):
         # A causal model is never fed the answer's last token.
         return max_length + 1 if self.lm.backend == "causal" else max_length
 
-    def _computed_tokens(self, inputs: Iterable[Sequence[int]]) -> int:
-        arrays = [array("i", ids) for ids in inputs]
-        if self._is_shared_backend and (count := self.lm.shared_tokens(arrays)) is not None:
+    @property
+    def shares_generation(self) -> bool:
+        return self._is_shared_backend and self.lm.generation_method() is not None
+
+    def _computed_tokens(self, requests: Sequence[Instance]) -> int:
+        if self._is_shared_backend and (count := self.lm.shared_tokens(requests)) is not None:
             return int(count)
+        arrays = [array("i", self._input_ids(request)) for request in requests]
         distinct = {ids.tobytes(): ids for ids in arrays}.values()
         return sum(map(len, distinct if self.lm.logits_cache else arrays))
 

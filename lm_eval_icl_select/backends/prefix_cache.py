@@ -8,7 +8,7 @@ A request takes the cheapest of three routes, which give the same result:
 
 Before the first request, each route that the engine offers is compared with the stock route.
 
-This file overrides `_encode_pair` and `_loglikelihood_tokens`, private names of lm-eval.
+This file overrides `_loglikelihood_tokens`, a private name of lm-eval.
 """
 
 from __future__ import annotations
@@ -17,19 +17,17 @@ import math
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import cycle, islice
-from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
-from lm_eval.api.instance import Instance
-from lm_eval.api.model import LM, TemplateLM
+from lm_eval.api.model import LM
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.engine.encoding import CachedEncoding
 from lm_eval_icl_select.engine.plan import TokenIds
-from lm_eval_icl_select.engine.tokens import SuffixCache, TokenCache
 from lm_eval_icl_select.engine.vllm_plan import Logprobs, Path, Result, Trie, plan_tries
 from lm_eval_icl_select.errors import ModelError
 
@@ -63,17 +61,15 @@ class _EngineState:
     routes: list[Route] | None = None
     """The routes that passed the trial, or None before it."""
     block_size: int | None = None
-    suffixes: SuffixCache = field(default_factory=SuffixCache)
 
 
 _STATES: WeakKeyDictionary[LM, _EngineState] = WeakKeyDictionary()
 
 
-class PrefixCacheLM(TemplateLM):
+class PrefixCacheLM(CachedEncoding):
     """A mixin that goes before a stock backend, and changes only its log-likelihood requests."""
 
     stock_name: ClassVar[str]
-    _token_cache: TokenCache | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -85,26 +81,6 @@ class PrefixCacheLM(TemplateLM):
         shared = cls.__new__(cls)
         vars(shared).update(vars(lm), _engine_state=_STATES.setdefault(lm, _EngineState()))
         return shared
-
-    @contextmanager
-    def caching_tokens(self) -> Iterator[None]:
-        """Cache tokenisation in the block. lm-eval tokenises a context again for each choice."""
-        algorithm = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
-        suffixes = self._engine_state.suffixes if type(algorithm).__name__ == "BPE" else None
-        outer = self._token_cache
-        self._token_cache = outer or TokenCache(self.tok_encode, suffixes)
-        try:
-            yield
-        finally:
-            self._token_cache = outer
-
-    def token_ids(self, text: str) -> TokenIds:
-        """Return the ids of `tok_encode` as an array."""
-        return self._token_cache(text) if self._token_cache else array("i", self.tok_encode(text))
-
-    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Result]:
-        with self.caching_tokens():
-            return list(super().loglikelihood(requests, disable_tqdm=disable_tqdm))
 
     def routes(self) -> list[Route]:
         """Return the routes that agree with the stock one. The first call sends a few requests."""
@@ -159,13 +135,6 @@ class PrefixCacheLM(TemplateLM):
             raise UnsupportedRequestError(
                 f"a trial request raised {type(error).__name__}"
             ) from None
-
-    def _encode_pair(self, context: str, continuation: str) -> Any:
-        """Run lm-eval's own method, with `tok_encode` replaced by the cached `token_ids`."""
-        if self.tokenizer is None:
-            return super()._encode_pair(context, continuation)
-        cached_encoder = SimpleNamespace(backend=self.backend, tok_encode=self.token_ids)
-        return TemplateLM._encode_pair(cached_encoder, context, continuation)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[EncodedRequest], disable_tqdm: bool = False

@@ -3,7 +3,7 @@
 `trial` chooses the method. The results are then cross-checked against `hf` on the longest prompts.
 If they differ by more than rounding error, or no method is exact, the backend falls back to `hf`.
 
-This file overrides `_encode_pair` and `_loglikelihood_tokens`, private names of lm-eval.
+This file overrides `_loglikelihood_tokens`, a private name of lm-eval.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -32,9 +31,13 @@ from lm_eval_icl_select.engine import (
     support,
     trial,
 )
-from lm_eval_icl_select.engine.plan import TokenIds, TokenRequest, count_distinct_tokens
-from lm_eval_icl_select.engine.stock import StockLM
-from lm_eval_icl_select.engine.tokens import SuffixCache, TokenCache
+from lm_eval_icl_select.engine.generation import SharedGeneration
+from lm_eval_icl_select.engine.plan import (
+    RequestGroup,
+    count_planned_tokens,
+    group_requests,
+    longest_input,
+)
 
 Result = tuple[float, bool]
 """A continuation's log-likelihood, and whether greedy decoding would produce it."""
@@ -44,15 +47,14 @@ EncodedRequest = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]
 NOT_SHARING = "Not sharing prefixes, so this runs at the speed of hf: %s."
 
 
-class SharedPrefixLM(StockLM):
-    """An `HFLM` whose log-likelihood requests share the computation of common prefixes.
+class SharedPrefixLM(SharedGeneration):
+    """An `HFLM` whose requests share the computation of common prefixes.
 
-    It takes the arguments of `hf`. Generation and rolling log-likelihood are unchanged.
+    It takes the arguments of `hf`. Rolling log-likelihood is unchanged.
     """
 
     stock_class: type | None = None
     """The subclass of `HFLM` that `from_hflm` combined with this class, if any."""
-    _token_cache: TokenCache | None = None
     _reported_reason: str | None = None
     _longest_checked = 0
 
@@ -69,24 +71,6 @@ class SharedPrefixLM(StockLM):
         shared.__dict__.update(lm.__dict__)
         return shared
 
-    @contextmanager
-    def caching_tokens(self) -> Iterator[None]:
-        """Cache tokenisation in the block. lm-eval tokenises a context again for each choice."""
-        outer = self._token_cache
-        self._token_cache = outer or TokenCache(self.tok_encode, self._suffix_cache)
-        try:
-            yield
-        finally:
-            self._token_cache = outer
-
-    def token_ids(self, text: str) -> TokenIds:
-        """Return the ids of `tok_encode` as an array, which is much faster to copy than a list."""
-        return self._token_cache(text) if self._token_cache else array("i", self.tok_encode(text))
-
-    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Result]:
-        with self.caching_tokens():
-            return list(super().loglikelihood(requests, disable_tqdm=disable_tqdm))
-
     def shares_prefixes(self) -> bool:
         """Whether the engine is in use for this model. If not, the reason is logged once."""
         if self._choice.reason:
@@ -99,35 +83,38 @@ class SharedPrefixLM(StockLM):
             return None
         return "tree" if isinstance(self._choice.method, forward.TreeOptions) else "copy"
 
-    def shared_tokens(self, inputs: Sequence[TokenIds]) -> int | None:
+    def shared_tokens(self, requests: Sequence[Instance]) -> int | None:
         """Count the tokens that the engine computes for one call. None if `hf` would run it."""
-        if not self._can_share(max(map(len, inputs), default=0)):
+        if not self.shares_prefixes():
             return None
-        method = self._choice.method
-        if not isinstance(method, copying.CopyOptions):
-            return count_distinct_tokens(inputs)
-        segments = copy_plan.build_segments(
-            inputs, sizing.min_saving(self.model), method.is_stepwise
-        )
-        return copy_plan.count_tokens(segments)
+        no_context = array("i", [self.prefix_token_id])
+        with self.caching_tokens():
+            groups, _ = group_requests(
+                self._encode_pair(context, text) if context else (no_context, self.token_ids(text))
+                for context, text in (request.arguments for request in requests)
+            )
+        return self._count_tokens(groups) if self._can_share(longest_input(groups)) else None
 
-    def _encode_pair(self, context: str, continuation: str) -> Any:
-        """Run lm-eval's own method, with `tok_encode` replaced by the cached `token_ids`."""
-        if self.backend != "causal":
-            return super()._encode_pair(context, continuation)
-        cached_encoder = SimpleNamespace(backend=self.backend, tok_encode=self.token_ids)
-        return HFLM._encode_pair(cached_encoder, context, continuation)
+    def _count_tokens(self, groups: Sequence[RequestGroup]) -> int:
+        if self.sharing_method() == "tree":
+            return count_planned_tokens(groups)
+        inputs = [request.inputs for group in groups for request in group.requests()]
+        segments = copy_plan.build_segments(inputs, sizing.min_saving(self.model))
+        return copy_plan.count_tokens(segments)
 
     def _loglikelihood_tokens(
         self, requests: list[EncodedRequest], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[Result]:
         # Rolling log-likelihood requests have no text, and share no prefix.
-        can_share = (text and 0 < len(targets) <= self.max_length for text, _, targets in requests)
-        if requests and all(can_share):
-            longest = max(len(context) + len(targets) for _, context, targets in requests) - 1
-            while self._can_share(longest):
-                results = self._run_with_progress(self._to_engine_requests(requests), disable_tqdm)
-                if self._check_longest(requests, results):
+        limit = self.max_length
+        can_share = (text and ids and 0 < len(targets) <= limit for text, ids, targets in requests)
+        if requests and all(can_share) and self.shares_prefixes():
+            lengths = [len(context) + len(targets) for _, context, targets in requests]
+            while self._can_share(max(lengths) - 1):
+                groups, positions = group_requests(self._truncated(requests, lengths))
+                grouped = self._run_with_progress(groups, disable_tqdm)
+                results = [grouped[position] for position in positions]
+                if self._check_longest(requests, lengths, results):
                     for (text, _, _), result in zip(requests, results, strict=True):
                         self.cache_hook.add_partial("loglikelihood", text, result)
                     return results
@@ -152,32 +139,34 @@ class SharedPrefixLM(StockLM):
         as_lists = [(text, list(context), list(targets)) for text, context, targets in requests]
         return list(super()._loglikelihood_tokens(as_lists, **kwargs))
 
-    def _to_engine_requests(self, requests: Sequence[EncodedRequest]) -> list[TokenRequest]:
-        """Join each context to its continuation, and left-truncate to the context window."""
+    def _truncated(
+        self, requests: Sequence[EncodedRequest], lengths: Sequence[int]
+    ) -> list[tuple[Sequence[int], Sequence[int]]]:
+        """Return each context and continuation, left-truncated to the context window."""
         limit = self.max_length + 1
-        if count := sum(len(context) + len(targets) > limit for _, context, targets in requests):
+        if max(lengths) > limit:
             message = "%d prompts exceed the model's %d tokens and are left-truncated, as in hf."
-            logger.warning(message, count, self.max_length)
+            logger.warning(message, sum(length > limit for length in lengths), self.max_length)
         return [
-            TokenRequest((array("i", context) + array("i", targets))[-limit:-1], targets)
-            for _, context, targets in requests
+            (context if length <= limit else context[length - limit :], targets)
+            for (_, context, targets), length in zip(requests, lengths, strict=True)
         ]
 
-    def _run_with_progress(self, requests: list[TokenRequest], disable_tqdm: bool) -> list[Result]:
+    def _run_with_progress(self, groups: list[RequestGroup], disable_tqdm: bool) -> list[Result]:
         is_quiet = disable_tqdm or self.rank != 0
-        total = None if is_quiet else self.shared_tokens([inputs for inputs, _ in requests])
+        total = None if is_quiet else self._count_tokens(groups)
         title = "Running loglikelihood requests"
         with tqdm(total=total, desc=title, unit="token", disable=is_quiet) as bar:
 
             def run(max_batch_tokens: int) -> list[Result]:
                 bar.reset()
-                return self._run(requests, max_batch_tokens, bar.update)
+                return self._run(groups, max_batch_tokens, bar.update)
 
             return self._batch_sizer.run_with_backoff(run)
 
     def _run(
         self,
-        requests: list[TokenRequest],
+        groups: list[RequestGroup],
         max_batch_tokens: int,
         on_batch: Callable[[int], object] = lambda tokens: None,
     ) -> list[Result]:
@@ -186,7 +175,7 @@ class SharedPrefixLM(StockLM):
             run = partial(copying.loglikelihoods, min_saving=sizing.min_saving(self.model))
         settings = {"options": self._choice.method, "softmax_dtype": self.softmax_dtype}
         with self._computing():
-            return run(self.model, requests, max_batch_tokens, on_batch, **settings)
+            return run(self.model, groups, max_batch_tokens, on_batch, **settings)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -200,12 +189,9 @@ class SharedPrefixLM(StockLM):
     def _batch_sizer(self) -> sizing.BatchSizer:
         return sizing.BatchSizer(self.model)
 
-    @cached_property
-    def _suffix_cache(self) -> SuffixCache | None:
-        if subclasses.overrides(self, "tok_encode"):
-            return None  # Its ids need not follow the rules of BPE.
-        algorithm = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "model", None)
-        return SuffixCache() if type(algorithm).__name__ == "BPE" else None
+    def _uses_bpe(self) -> bool:
+        # A subclass's own ids need not follow the rules of BPE.
+        return super()._uses_bpe() and not subclasses.overrides(self, "tok_encode")
 
     @cached_property
     def _choice(self) -> trial.Choice:
@@ -224,13 +210,14 @@ class SharedPrefixLM(StockLM):
             allows_tree,
         )
 
-    def _check_longest(self, requests: Sequence[EncodedRequest], results: list[Result]) -> bool:
+    def _check_longest(
+        self, requests: Sequence[EncodedRequest], lengths: list[int], results: list[Result]
+    ) -> bool:
         """Compare the longest request with `hf`. If they differ, drop the method and return False.
 
         Some faults show only in long prompts. So the check is repeated when a prompt is 25% longer
         than the last one checked, or is the first to exceed the sliding window.
         """
-        lengths = [len(context) + len(targets) for _, context, targets in requests]
         window = support.sliding_window(self.model) or math.inf
         crosses_window = self._longest_checked <= window + 1 < max(lengths)
         if max(lengths) <= 1.25 * self._longest_checked and not crosses_window:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lm_eval_icl_select.engine import cache, forward, sizing
 from lm_eval_icl_select.engine.copy_plan import Row, build_segments, split_into_batches
-from lm_eval_icl_select.engine.plan import TokenRequest
+from lm_eval_icl_select.engine.plan import RequestGroup, TokenRequest
 
 _TOKENS_PER_ROW = 32  # A row's recurrent state takes memory even if the row is short.
 
@@ -33,7 +33,7 @@ class CopyOptions(NamedTuple):
 @torch.no_grad()
 def loglikelihoods(
     model: Any,
-    requests: Sequence[TokenRequest],
+    groups: Sequence[RequestGroup],
     max_batch_tokens: int,
     on_batch: Callable[[int], object] = lambda tokens: None,
     *,
@@ -42,6 +42,7 @@ def loglikelihoods(
     softmax_dtype: torch.dtype | None = None,
 ) -> list[tuple[float, bool]]:
     """Do what `forward.loglikelihoods` does. `min_saving` is that of `build_segments`."""
+    requests = [request for group in groups for request in group.requests()]
     runner = _CopyRunner(model, requests, max_batch_tokens, options, softmax_dtype)
     roots = build_segments(
         [request.inputs for request in requests], min_saving, options.is_stepwise

@@ -1,7 +1,7 @@
 """The model runner of the tree method, which sends packed batches through a transformers model.
 
 The host waits for the device only once, after the last batch. In tensor shapes, `tokens` counts the
-batch's tokens, `cached` those in the KV cache, `reads` the batch's `LogitRead`s, and `read_nodes`
+batch's tokens, `cached` those in the KV cache, `reads` the batch's `Reads`, and `read_nodes`
 the distinct tokens that those read from.
 """
 
@@ -9,16 +9,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lm_eval_icl_select.engine import attention, support
 from lm_eval_icl_select.engine.cache import KVCache, forward_parameters
-from lm_eval_icl_select.engine.plan import PackedBatch, TokenRequest, plan_batches
+from lm_eval_icl_select.engine.plan import (
+    PackedBatch,
+    RequestGroup,
+    longest_input,
+    plan_batches,
+)
 
 # Positions per log_softmax call, few enough that their logits stay in the CPU's cache.
 _CPU_LOGITS_CHUNK = 16
@@ -39,7 +44,7 @@ _ALL_SHORTCUTS = TreeOptions()
 @torch.no_grad()
 def loglikelihoods(
     model: Any,
-    requests: Sequence[TokenRequest],
+    groups: Sequence[RequestGroup],
     max_batch_tokens: int,
     on_batch: Callable[[int], object] = lambda tokens: None,
     *,
@@ -51,29 +56,27 @@ def loglikelihoods(
     `on_batch` is called with the number of tokens after each batch, to report progress.
     """
     window = support.sliding_window(model)
-    if window and max(len(request.inputs) for request in requests) <= window:
+    if window and longest_input(groups) <= window:
         window = None
     runner = _ModelRunner(model, window, options, softmax_dtype)
-    request_indices: list[int] = []
-    results = []
+    results, request_indices = [], []
     with support.using_attention(model, support.attention_with_masks(model)):
-        for batch in plan_batches(requests, max_batch_tokens):
+        for batch in plan_batches(groups, max_batch_tokens):
             results.append(runner.run(batch))
-            request_indices += (read.request for read in batch.reads)
+            request_indices.append(batch.reads[2])
             on_batch(len(batch.tokens))
-    return sum_by_request(results, request_indices, len(requests))
+    count = sum(len(group.continuations) for group in groups)
+    return sum_by_request(results, np.concatenate(request_indices), count)
 
 
 def sum_by_request(
-    results: Sequence[Tensor], request_indices: Sequence[int], count: int
+    results: Sequence[Tensor], request_indices: ArrayLike, count: int
 ) -> list[tuple[float, bool]]:
     """Add up the reads of `target_logprobs` for `count` requests. This waits for the device."""
-    totals, greedy = [0.0] * count, [True] * count
-    logprobs, greedy_flags = torch.cat(list(results), dim=1).tolist()
-    for index, logprob, is_greedy in zip(request_indices, logprobs, greedy_flags, strict=True):
-        totals[index] += logprob
-        greedy[index] &= bool(is_greedy)
-    return list(zip(totals, greedy, strict=True))
+    logprobs, is_greedy = torch.cat(list(results), dim=1).cpu().double().numpy()
+    totals = np.bincount(request_indices, logprobs, count)
+    misses = np.bincount(request_indices, 1 - is_greedy, count)
+    return list(zip(totals.tolist(), (misses == 0).tolist(), strict=True))
 
 
 class _ModelRunner:
@@ -102,14 +105,13 @@ class _ModelRunner:
     def run(self, batch: PackedBatch) -> Tensor:
         """Run one batch, and return the tensor that `target_logprobs` describes, [2, reads]."""
         # Some output layers reject an empty input, so every batch reads at least one position.
-        read_nodes = sorted({read.node for read in batch.reads}) or [batch.start]
-        logit_index = {node: index for index, node in enumerate(read_nodes)}
+        read_nodes, logit_indices = np.unique(batch.reads[0], return_inverse=True)
         tokens, depths, nodes, ends, read, indices, targets, keep = to_device(
             self._device,
             *(batch.tokens, batch.key_depths, batch.key_nodes, batch.key_ends),
-            [node - batch.start for node in read_nodes],
-            [logit_index[read.node] for read in batch.reads],
-            [read.token for read in batch.reads],
+            read_nodes - batch.start if len(read_nodes) else [0],
+            logit_indices,
+            batch.reads[1],
             batch.keep,
         )
         in_batch = slice(-len(tokens), None)
@@ -158,15 +160,16 @@ class _ModelRunner:
         return mask.masked_fill_(masked, torch.finfo(self._dtype).min)[None, None]
 
 
-def to_device(device: torch.device, *lists: Sequence[int]) -> tuple[Tensor, ...]:
+def to_device(device: torch.device, *lists: ArrayLike) -> tuple[Tensor, ...]:
     """Move integer lists to the device in one copy, and return a 1-D tensor for each.
 
     On CUDA the copy is from pinned memory, so it does not wait for the previous batch.
     """
-    joined = torch.from_numpy(np.fromiter(chain(*lists), np.int64))
+    arrays = [np.asarray(values, np.int64) for values in lists]
+    joined = torch.from_numpy(np.concatenate(arrays))
     if is_cuda := device.type == "cuda":
         joined = joined.pin_memory()
-    return joined.to(device, non_blocking=is_cuda).split(list(map(len, lists)))  # type: ignore[no-any-return]
+    return joined.to(device, non_blocking=is_cuda).split(list(map(len, arrays)))  # type: ignore[no-any-return]
 
 
 def logits_at(

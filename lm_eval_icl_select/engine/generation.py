@@ -35,20 +35,19 @@ from lm_eval_icl_select.engine import (
 from lm_eval_icl_select.engine.decoding import Limits, Row
 from lm_eval_icl_select.engine.decoding_plan import PrefixGroup, group_by_prefix
 from lm_eval_icl_select.engine.decoding_sizing import DecodingSizer, prefix_overhead
+from lm_eval_icl_select.engine.encoding import CachedEncoding
 from lm_eval_icl_select.engine.generation_rules import GenerationRules, UnsupportedError
 from lm_eval_icl_select.engine.plan import TokenIds
 from lm_eval_icl_select.engine.stock import StockLM
 
 
-class SharedGeneration(StockLM):
+class SharedGeneration(CachedEncoding, StockLM):
     """The part of `SharedPrefixLM` that generates."""
 
     _generation_reasons: frozenset[str] = frozenset()
 
     if TYPE_CHECKING:  # `SharedPrefixLM` defines these.
 
-        def caching_tokens(self) -> AbstractContextManager[None]: ...
-        def token_ids(self, text: str) -> TokenIds: ...
         def sharing_method(self) -> Literal["tree", "copy"] | None: ...
         def _computing(self) -> AbstractContextManager[None]: ...
 

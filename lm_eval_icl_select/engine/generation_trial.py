@@ -44,7 +44,7 @@ def choose_method(
     dtype: torch.dtype,
 ) -> Method | None:
     """Return the first of `methods` that is exact, and leave the global random state as it was."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), trial._silence():
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), trial.silence():
         torch.default_generator.manual_seed(0)
         twin_probes = _twin_probes(model)
         shapes = [_SHORT_SHAPE] if twin_probes else _LONG_SHAPES

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, repeat
@@ -117,6 +117,32 @@ class _PrefixTree:
         self.tokens += subtree.tokens
         self.depths += [depth + own for own in subtree.depths]
         self.ends += [start + own for own in subtree.ends]
+
+
+def group_requests(
+    pairs: Iterable[tuple[Sequence[int], Sequence[int]]],
+) -> tuple[list[RequestGroup], list[int]]:
+    """Group contexts and continuations by context.
+
+    Returns:
+        The groups, and each pair's position when the requests are numbered through all the groups.
+    """
+    by_context: dict[bytes, tuple[TokenIds, list[tuple[int, ...]], list[int]]] = {}
+    previous = None
+    for index, (context, targets) in enumerate(pairs):
+        if context is not previous:  # A question's choices have the same object as their context.
+            previous, ids = context, array("i", context)
+            _, continuations, indices = by_context.setdefault(ids.tobytes(), (ids, [], []))
+        continuations.append(tuple(targets))
+        indices.append(index)
+    groups = [RequestGroup(ids, tuple(targets)) for ids, targets, _ in by_context.values()]
+    order = [index for *_, indices in by_context.values() for index in indices]
+    return groups, np.argsort(order).tolist()
+
+
+def longest_input(groups: Sequence[RequestGroup]) -> int:
+    """Return the most tokens that the model reads for one request."""
+    return max(len(context) + max(map(len, targets)) for context, targets in groups) - 1
 
 
 def plan_batches(groups: Sequence[RequestGroup], max_batch_tokens: int) -> Iterator[PackedBatch]:

@@ -99,6 +99,12 @@ class TokenCache:
                 self._choices[choice] = ids
         return context_ids, ids
 
+    def joined(self, start: str, end: str) -> TokenIds:
+        """Return the ids of `start + end`, reusing those of `end` as `pair` reuses a choice's."""
+        start_ids, end_ids = self.pair(start, end)
+        # A choice is kept only if the context's own ids are the start of the whole text's.
+        return start_ids + array("i", end_ids) if end in self._choices else self(start + end)
+
     def _encode_new(self, text: str) -> TokenIds:
         """Encode an uncached text, cutting it where it departs from the previous text."""
         if self._suffix_cache is None:

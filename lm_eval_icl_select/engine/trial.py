@@ -26,7 +26,7 @@ from torch import Tensor
 from lm_eval_icl_select.engine import copying, forward, support, twin
 from lm_eval_icl_select.engine.copying import CopyOptions
 from lm_eval_icl_select.engine.forward import TreeOptions
-from lm_eval_icl_select.engine.plan import TokenRequest
+from lm_eval_icl_select.engine.plan import RequestGroup, TokenRequest
 
 Method = TreeOptions | CopyOptions
 """A way to share prefixes: the tree or the copy method, with its options."""
@@ -81,7 +81,7 @@ def choose_method(model: Any, real: ModelCalls, allows_tree: bool = True) -> Cho
 
     The model and the global random state are left as they were.
     """
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), _silence():
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), silence():
         torch.default_generator.manual_seed(0)  # `torch.manual_seed` would also seed the GPUs.
         if twin_judge := _twin_judge(model):
             judges = [twin_judge, _Judge(model, real, [_SHORT])]
@@ -159,11 +159,12 @@ class _Judge:
         return _Reference(requests, expected, [1e-5 + _TWIN_TOLERANCE * spread] * len(requests))
 
     def _run(self, method: Method, requests: list[TokenRequest]) -> list[tuple[float, bool]]:
+        groups = list(map(RequestGroup.of, requests))
         if isinstance(method, CopyOptions):
-            return copying.loglikelihoods(self.model, requests, 512, min_saving=0, options=method)
+            return copying.loglikelihoods(self.model, groups, 512, min_saving=0, options=method)
         # Several batches, so that the cache is used and pruned.
         size = max(len(request.inputs) for request in requests) // 2 + 8
-        return forward.loglikelihoods(self.model, requests, size, options=method)
+        return forward.loglikelihoods(self.model, groups, size, options=method)
 
 
 def _probe(shape: _Shape, vocab_size: int) -> list[TokenRequest]:
@@ -212,7 +213,7 @@ def _may_take_tree(model: Any) -> bool:
 
 
 @contextmanager
-def _silence() -> Iterator[None]:
+def silence() -> Iterator[None]:
     """Hide what the libraries say about odd sizes and failed attempts, which are not the user's."""
     library = logging.getLogger("transformers")
     level = library.level

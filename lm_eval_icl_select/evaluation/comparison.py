@@ -27,6 +27,7 @@ from lm_eval_icl_select.evaluation.setting import evaluated_rows, reported_metri
 from lm_eval_icl_select.harness.loading import TaskLoader
 from lm_eval_icl_select.prompting.objective import config_hash, metric_code_hash, samples_answers
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.prompting.window import draw_rows
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, plan_job, planning_progress, requested_sizes
 from lm_eval_icl_select.selection.options import check_options
@@ -216,6 +217,12 @@ def _entry(
     metric = reported_metric(task, scoring.metric, test, calibration is not None)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(*requested_sizes(task, scoring), score_seed, True)
+    # A setting hashes the template on the pool. All selectors must use that of `random` for this.
+    planner, is_stratified = job.planner, not task.splits.allows_unlabelled
+    if task.draws_by_label != is_stratified:
+        sizes = requested_sizes(task, scoring)
+        drawn = draw_rows(planner.builder, *sizes, planner.score_seed, is_stratified)
+        planner = replace(planner, rows=drawn)
     setting = Setting(
         model_key=loaded.identity.key,
         template=template.name,
@@ -225,7 +232,7 @@ def _entry(
         test_rows=len(test),
         varies_score_seed=spec.vary_score_seed,
         details={
-            **job.planner.settings(test),
+            **planner.settings(test),
             "token_limit": job.planner.builder.backend.token_limit,
             "test": _whole_content(test) if task.is_plus else _content(test),
             "pool": _content(rows.pool),
@@ -238,7 +245,7 @@ def _entry(
     )
     by_seed = {seed: jobs[score_seed] for seed, score_seed in score_seeds.items()}
     stored = None if spec.vary_score_seed else compared.stored
-    evaluator = CachedEvaluator(template.title, job.planner, test)
+    evaluator = CachedEvaluator(template.title, planner, test)
     return ComparisonEntry(task, setting, options, metric, evaluator, by_seed, stored)
 
 

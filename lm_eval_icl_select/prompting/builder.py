@@ -206,8 +206,9 @@ class PromptBuilder:
         """Return a hash of the token ids of these rows, or None with no tokenizer."""
         if not self.backend.has_tokenizer:
             return None
-        texts = (" ".join([row.example.text, *row.example.choices]) for row in rows)
-        return digest([list(self.backend.encode(text)) for text in texts])
+        texts = ((row.example.text, " ".join(["", *row.example.choices])) for row in rows)
+        with self.backend.caching_tokens():
+            return digest([self.backend.encode_joined(*parts) for parts in texts])
 
 
 def _requests(task: FewShotTask, query: Row, context: Any, is_chat: bool) -> list[Instance]:

@@ -160,6 +160,12 @@ class RunPlanner:
         old_header = new_header(settings=settings)
         if not request.warm_start and self._can_resume_old_log(old_header, helpers):
             header = old_header
+        # A search's length is in tokens, so a log must go on in the unit that it was started in.
+        if task.generates and self.builder.backend.shares_generation:
+            if is_main_process() and self.log_path(header).exists():
+                scorer = replace(scorer, counts_whole_prompts=True)
+            else:
+                header = new_header(settings=header.settings | {"shared_generation": True})
         return SearchRun(
             f"{name}, {request.k}-shot",
             header,

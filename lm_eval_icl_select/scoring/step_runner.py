@@ -45,6 +45,8 @@ class PromptScorer:
     """The seed for sampled answers. With None, it is a hash of the steps."""
     shots_by_query: Sequence[Sequence[Row]] = ()
     """For a per-query selector: each query's examples, in place of those of the step."""
+    counts_whole_prompts: bool = False
+    """Whether to count every generation request in full, as some stored searches did."""
     _last_built: dict[object, tuple[list[Prompt], int]] = field(
         default_factory=dict, init=False, repr=False
     )
@@ -103,7 +105,8 @@ class PromptScorer:
             with self.builder.backend.caching_tokens():
                 prompts = [prompt for step in steps for prompt in self._prompts(step)]
                 requests = [request for prompt in prompts for request in prompt.requests]
-                self._last_built[key] = prompts, self.builder.backend.count_tokens(requests)
+                tokens = self.builder.backend.count_tokens(requests, self.counts_whole_prompts)
+                self._last_built[key] = prompts, tokens
         return self._last_built[key]
 
     def _prompts(self, step: Step) -> list[Prompt]:

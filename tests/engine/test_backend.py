@@ -12,7 +12,7 @@ from lm_eval.api.instance import Instance
 
 from lm_eval_icl_select.engine import attention, forward, sizing
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
-from lm_eval_icl_select.engine.plan import TokenRequest, plan_batches
+from lm_eval_icl_select.engine.plan import RequestGroup, group_requests, plan_batches
 from tests.support.models import VOCABULARY, in_memory, tiny_model
 
 TREE_TYPES = (
@@ -118,8 +118,12 @@ ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
 def test_any_tree_of_tokens_matches_stock_at_any_batch_size(name, pairs, max_batch_tokens):
     """With duplicates, and with prompts on both sides of the model's 12 tokens."""
     stock, requests = stock_of(name), [(None, *pair) for pair in pairs + pairs[:1]]
-    planned = SharedPrefixLM.from_hflm(stock)._to_engine_requests(requests)
-    actual = forward.loglikelihoods(stock.model, planned, max_batch_tokens)
+    lengths = [len(context) + len(targets) for _, context, targets in requests]
+    groups, positions = group_requests(
+        SharedPrefixLM.from_hflm(stock)._truncated(requests, lengths)
+    )
+    grouped = forward.loglikelihoods(stock.model, groups, max_batch_tokens)
+    actual = [grouped[position] for position in positions]
     expected = [
         stock._loglikelihood_tokens([request], disable_tqdm=True)[0] for request in requests
     ]
@@ -161,7 +165,7 @@ def test_on_running_out_of_memory_it_goes_on_with_smaller_batches(error, caplog)
 
 def test_the_host_never_waits_for_a_batch():
     """A tensor on the meta device has no values, so any such wait would raise."""
-    requests = [TokenRequest(array("i", [1, 2, 3, token, token]), [4, 5]) for token in range(4)]
+    requests = [RequestGroup(array("i", [1, 2, 3, token]), ((4, 5),)) for token in range(4)]
     for model in (tiny_model(), tiny_model("mistral", sliding_window=2)):
         runner = forward._ModelRunner(
             model.to("meta"), getattr(model.config, "sliding_window", None)

@@ -24,7 +24,7 @@ from lm_eval_icl_select.backends.loading import load_model, with_defaults
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.engine import copy_plan, copying, sizing, twin
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
-from lm_eval_icl_select.engine.plan import count_distinct_tokens
+from lm_eval_icl_select.engine.plan import count_distinct_tokens, group_requests
 from lm_eval_icl_select.engine.stock import StockLM
 from tests.engine.test_backend import MIXED, PAIRS, PREFIX, reasons, requests_for
 from tests.support.models import VOCABULARY, in_memory, tiny_model, tiny_tokenizer
@@ -212,14 +212,18 @@ ids = st.lists(st.integers(1, 3), min_size=1, max_size=7)
 )
 def test_copying_matches_stock_on_any_tree_and_counts_its_tokens(name, pairs, max_tokens, saving):
     (stock, shared), requests = copied(name), [(None, *pair) for pair in pairs + pairs[:1]]
-    planned, options, counts = shared._to_engine_requests(requests), shared._choice.method, []
-    actual = copying.loglikelihoods(
-        stock.model, planned, max_tokens, counts.append, min_saving=saving, options=options
+    groups, positions = group_requests(
+        shared._truncated(requests, [len(a + b) for _, a, b in requests])
     )
+    options, counts = shared._choice.method, []
+    grouped = copying.loglikelihoods(
+        stock.model, groups, max_tokens, counts.append, min_saving=saving, options=options
+    )
+    actual = [grouped[position] for position in positions]
     expected = [stock._loglikelihood_tokens([one], disable_tqdm=True)[0] for one in requests]
     assert [value for value, _ in actual] == pytest.approx([v for v, _ in expected], abs=1e-3)
     assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
-    inputs = [request.inputs for request in planned]
+    inputs = [request.inputs for group in groups for request in group.requests()]
     segments = copy_plan.build_segments(inputs, saving, options.is_stepwise)
     assert sum(counts) == copy_plan.count_tokens(segments)
     assert saving or sum(counts) == count_distinct_tokens(inputs)

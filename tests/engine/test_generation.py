@@ -19,7 +19,6 @@ from lm_eval.tasks import TaskManager
 from lm_eval_icl_select.engine import decoding, decoding_attention, decoding_sizing
 from lm_eval_icl_select.engine.backend import SharedPrefixLM
 from lm_eval_icl_select.engine.decoding_plan import bucket_by_length, group_by_prefix
-from lm_eval_icl_select.engine.generation import SharedGeneration
 from lm_eval_icl_select.engine.plan import common_prefix_length
 from tests.support.models import in_memory, tiny_model, tiny_tokenizer
 from tests.support.toy import toy_rows
@@ -28,10 +27,6 @@ TEXTS = [row["text"] for row in toy_rows("train", 40)]
 FIRST, SECOND = "\n".join(TEXTS[:3]), "\n".join(TEXTS[3:5])
 ONE_PREFIX = [f"{FIRST}\n{text[: 4 + 3 * index]}" for index, text in enumerate(TEXTS[10:16])]
 MIXED = [*ONE_PREFIX[:4], *(f"{SECOND}\n{text}" for text in TEXTS[20:23]), FIRST, "Z", TEXTS[30]]
-
-
-class Shared(SharedPrefixLM, SharedGeneration):
-    pass
 
 
 def generate(lm, prompts, **settings):
@@ -56,7 +51,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def shared(model):
-    lm = in_memory(model, Shared)
+    lm = in_memory(model, SharedPrefixLM)
     assert lm.generation_method() == "batch"
     generate(lm, ["Warm up"])
     return lm
@@ -91,7 +86,7 @@ def warnings(caplog):
 )
 def test_architectures_give_the_stock_text(model_type, settings, method, few_slots):
     model = tiny_model(model_type, tie_word_embeddings=False, **settings)
-    lm = in_memory(model, Shared)
+    lm = in_memory(model, SharedPrefixLM)
     assert lm.generation_method() == method
     with counting_tokens(model) as ours:
         texts = generate(lm, MIXED)
@@ -107,7 +102,9 @@ def test_the_unfused_attention_of_accelerators_gives_the_same(shared, stock, mon
 
 
 def test_mixed_precision_keeps_the_fast_path(model):
-    ours, theirs = (in_memory(model, lm, mixed_precision_dtype="float16") for lm in (Shared, HFLM))
+    ours, theirs = (
+        in_memory(model, lm, mixed_precision_dtype="float16") for lm in (SharedPrefixLM, HFLM)
+    )
     pairs = zip(generate(ours, MIXED), generate(theirs, MIXED), strict=True)
     assert sum(a == b for a, b in pairs) >= len(MIXED) - 2  # Rounding may flip a near tie.
     assert ours.generation_method() == "batch"
@@ -125,7 +122,7 @@ def test_a_step_never_reads_from_the_device():
 def test_a_fault_past_the_window_is_caught(monkeypatch):
     monkeypatch.setattr(decoding_attention._MaskRule, "is_causal_up_to", lambda *_: True)
     model = tiny_model("mistral", sliding_window=40)
-    lm = in_memory(model, Shared)
+    lm = in_memory(model, SharedPrefixLM)
     assert lm.generation_method() == "copy"
     assert generate(lm, ONE_PREFIX) == generate(in_memory(model), ONE_PREFIX)
 
@@ -207,7 +204,9 @@ def test_bos_tokens_and_truncation(arguments, model):
     template = tokenizers.processors.TemplateProcessing("</s> $A", special_tokens=[("</s>", 0)])
     tokenizer.backend_tokenizer.post_processor = template
     prompts = [*ONE_PREFIX[:2], f"</s>{FIRST}", f"{tokenizer.decode(58)} so"]
-    ours, theirs = (backend(model, tokenizer=tokenizer, **arguments) for backend in (Shared, HFLM))
+    ours, theirs = (
+        backend(model, tokenizer=tokenizer, **arguments) for backend in (SharedPrefixLM, HFLM)
+    )
     assert generate(ours, prompts) == generate(theirs, prompts)
 
 
@@ -231,7 +230,7 @@ def test_one_call_may_mix_settings_and_beam_search_goes_to_stock(shared, stock, 
 def test_rotary_embeddings_that_depend_on_length_go_to_stock(warnings):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     model = tiny_model(rope_parameters=rope, max_position_embeddings=20)
-    ours, theirs = (in_memory(model, backend, max_length=512) for backend in (Shared, HFLM))
+    ours, theirs = (in_memory(model, backend, max_length=512) for backend in (SharedPrefixLM, HFLM))
     assert generate(ours, MIXED) == generate(theirs, MIXED)
     assert "rotary" in warnings()[0].getMessage()
 
@@ -262,7 +261,7 @@ def test_samples_follow_the_models_distribution(model, shared):
 
 
 def test_running_out_of_memory_halves_the_batch(model, stock):
-    lm = in_memory(model, Shared)
+    lm = in_memory(model, SharedPrefixLM)
     generate(lm, ["Warm up"])
 
     def allocate(_, inputs):

@@ -78,6 +78,7 @@ def test_a_context_and_its_choice_are_split_as_lm_eval_splits_them(
         for choice in (space + choice for choice in choices for space in ("", " ", "\n")):
             expected = TemplateLM._encode_pair(stock, context, choice)
             assert tuple(map(list, memo.pair(context, choice))) == expected
+            assert list(memo.joined(context, choice)) == encode(context + choice)
 
 
 def test_examples_are_tokenised_once_and_so_are_the_questions_that_follow_them():

@@ -291,3 +291,13 @@ def test_scores_are_refused_for_another_or_a_retrained_encoder(toy, encoders, na
     with pytest.raises(ScoresError, match="was not made with the encoder"):
         toy.evaluate(lm, name)
     assert toy.evaluate(lm, "toy_knn", {"icl_encoder": first}).contexts != nearest
+
+
+def test_selectors_that_read_no_labels_share_the_table_of_the_others(plain):
+    for row in plain.rows["train"][10:]:
+        row["label"] = 0  # So that a stratified pool differs from a plain one.
+    plain.save()
+    rows = plain.compare(BiasedLM(), "mine+votek,mine+maxig,mine+bm25").leaderboard.rows
+    assert {(row.selector, row.variant) for row in rows} == {
+        (name, "") for name in ("random", "votek", "maxig", "bm25")
+    }
