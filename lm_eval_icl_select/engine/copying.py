@@ -26,8 +26,6 @@ class CopyOptions(NamedTuple):
     """Most models count positions from their cache, and some add an offset of their own."""
     is_stepwise: bool = False
     """Whether to continue one token at a time. Mamba ignores its state in a longer call."""
-    batches_rows: bool = True
-    """False if the rows of the state cannot be repeated."""
 
 
 @torch.no_grad()
@@ -65,7 +63,7 @@ class _CopyRunner:
         self._model, self._requests, self._options = model, requests, options
         self._device, self._softmax_dtype = model.device, softmax_dtype
         self._parameters = cache.forward_parameters(model)
-        max_rows = max(max_batch_tokens // _TOKENS_PER_ROW, 1) if options.batches_rows else 1
+        max_rows = max(max_batch_tokens // _TOKENS_PER_ROW, 1)
         self._limits = max_batch_tokens, sizing.CACHED_PER_NEW_TOKEN * max_batch_tokens, max_rows
         self.results: list[Tensor] = []
         self.request_indices: list[int] = []
@@ -108,7 +106,7 @@ class _CopyRunner:
             [token for _, _, token in reads],
         )
         if start:
-            state = cache.copy_state(state, parents if self._options.batches_rows else None)
+            state = cache.copy_state(state, parents)
         tokens = tokens.view(len(batch), -1)
         if start and self._options.is_stepwise:
             steps = []

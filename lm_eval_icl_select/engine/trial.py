@@ -42,7 +42,6 @@ _COPY_METHODS = [
     CopyOptions(passes_positions=True),
     CopyOptions(),
     CopyOptions(is_stepwise=True),
-    CopyOptions(batches_rows=False),
 ]
 
 
