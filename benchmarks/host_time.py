@@ -27,6 +27,7 @@ from unittest.mock import patch
 import transformers
 
 from lm_eval_icl_select import InitSpec, ModelSpec, ScoreSpec, estimate, init
+from lm_eval_icl_select._util.memory import frozen_heap
 from lm_eval_icl_select.engine import forward
 from lm_eval_icl_select.harness.loading import load_tasks
 from lm_eval_icl_select.scoring.fixed import FixedRun
@@ -117,7 +118,7 @@ def main() -> None:
         print(f"Set-up: {setup[0]:.1f} s, {peak_mib() - memory:.0f} MiB added", flush=True)
         assert isinstance(run, FixedRun)
         for step in islice(run.steps, flags.subsets):
-            with clock.measure(subsets):
+            with frozen_heap(), clock.measure(subsets):  # As `score` does.
                 run.runner.measure(step)
         if subsets:
             print(f"Each subset: {median(subsets):.2f} s (median), {max(subsets):.2f} s (most)")

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from lm_eval_icl_select._util.memory import frozen_heap
 from lm_eval_icl_select.errors import IclSelectError, UsageError, WorkerError
 
 T = TypeVar("T")
@@ -94,8 +95,9 @@ class WorkerPool:
 
     def serve(self) -> None:
         """Run the work items that the main process sends, until it says to stop."""
-        while (item := self._receive(0)) is not None:
-            self._send(self._run(item), 0)
+        with frozen_heap():
+            while (item := self._receive(0)) is not None:
+                self._send(self._run(item), 0)
 
     @contextmanager
     def as_main_process(self) -> Iterator[None]:
@@ -105,7 +107,8 @@ class WorkerPool:
         stopping the workers is left to the launcher.
         """
         try:
-            yield
+            with frozen_heap():
+                yield
         except IclSelectError:
             self._stop_workers()
             raise

@@ -104,7 +104,10 @@ def _add_model(parser: argparse.ArgumentParser, note: str | None = None) -> None
     add("--model -M NAME", "The lm-eval backend, such as hf or vllm (default: hf)")
     add("--model_args -a KEY=VALUE", "Backend arguments, such as pretrained=gpt2", **_KEY_VALUES)
     add("--device NAME", "Device to run on, such as cuda:0 (default: the best available)")
-    add("--batch_size -b N", "Batch size if prefixes cannot be shared (default: the backend's)")
+    add(
+        "--batch_size -b N",
+        "Batch size if prefixes cannot be shared (default: auto for hf and vllm)",
+    )
 
 
 def _add_tasks(parser: argparse.ArgumentParser) -> None:

@@ -31,6 +31,7 @@ from tests.support.models import ScriptedLM
         (HFLM._encode_pair, ["self", "context", "continuation"]),
         (HFLM._loglikelihood_tokens, ["self", "requests", "disable_tqdm", "override_bs"]),
         (HFLM._detect_batch_size, ["self", "requests", "pos"]),
+        (HFLM._model_generate, ["self", "context", "max_length", "stop", "generation_kwargs"]),
         (HFLM._model_call, ["self", "inps", "attn_mask", "labels"]),
         (MergeDictAction.__call__, ["self", "parser", "namespace", "values", "option_string"]),
     ],
