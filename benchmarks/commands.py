@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import lm_eval
 import transformers
@@ -26,7 +27,7 @@ from lm_eval_icl_select.backends.loading import load_model
 from lm_eval_icl_select.selectors import SELECTORS
 
 TOKENIZER = "sentence-transformers/all-MiniLM-L6-v2"
-SIZES = {  # Rows in the file, and the scoring flags.
+SIZES: dict[str, tuple[int, dict[str, Any]]] = {  # Rows in the file, and the scoring flags.
     "small": (200, {"num_fewshot": 4, "pool": 20, "dev": 20, "subsets": 10}),
     "large": (10_000, {"num_fewshot": 16, "pool": 200, "dev": 100, "subsets": 50}),
 }

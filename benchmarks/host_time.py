@@ -35,7 +35,7 @@ from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import plan_job
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
-CASES = {  # The number of labels, and the scoring flags.
+CASES: dict[str, tuple[int, dict[str, Any]]] = {  # The number of labels, and the scoring flags.
     "labels77": (77, {"num_fewshot": 52, "pool": 400, "dev": 200}),
     "labels150": (150, {"num_fewshot": 200, "pool": 400, "dev": 200}),
     "dry_run": (77, {"num_fewshot": 52, "pool": 8800, "dev": 200}),

@@ -67,8 +67,12 @@ def main() -> None:
             for scoring, options in comparisons(part, key):
                 tasks = Path(__file__).parent / "tasks"
                 spec = ScoreSpec(task.name, dir=folder, include_path=tasks, **scoring)
-                evaluation = {"seeds": task.seeds, "limit": task.test_rows, "metadata": options}
-                result = compare(MODEL, CompareSpec(spec, report=False, **evaluation))
+                result = compare(
+                    MODEL,
+                    CompareSpec(
+                        spec, seeds=task.seeds, limit=task.test_rows, metadata=options, report=False
+                    ),
+                )
                 if result.failures:
                     raise SystemExit(result.failures[0].message)
             if result:

@@ -79,7 +79,7 @@ class PrefixCacheLM(CachedEncoding):
     def from_stock(cls, lm: LM) -> PrefixCacheLM:
         """Return a backend with the engine and settings of a loaded one, which is not changed."""
         shared = cls.__new__(cls)
-        vars(shared).update(vars(lm), _engine_state=_STATES.setdefault(lm, _EngineState()))
+        shared.__dict__.update(vars(lm), _engine_state=_STATES.setdefault(lm, _EngineState()))
         return shared
 
     def routes(self) -> list[Route]:

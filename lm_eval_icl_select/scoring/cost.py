@@ -12,7 +12,7 @@ from lm_eval_icl_select.backends.info import estimate_tokens
 from lm_eval_icl_select.scoring.step_runner import Step, StepRunner
 
 STEPS_SAMPLED = 5
-_SECONDS_TIMED = 3.0
+_SECONDS_TIMED = 1.0  # The last timed call may take four times as long.
 
 
 class Usage(NamedTuple):

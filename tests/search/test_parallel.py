@@ -4,13 +4,16 @@ from contextlib import nullcontext
 
 import pytest
 
+from lm_eval_icl_select import ModelSpec
 from lm_eval_icl_select._util.workers import WorkerPool
+from lm_eval_icl_select.engine.backend import SharedPrefixLM
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import score_jobs
 from lm_eval_icl_select.scoring.plan import measuring_functions, plan_job, plan_jobs
 from lm_eval_icl_select.storage.run_log import RunLog
 from tests.support.models import BiasedLM
+from tests.support.plain import GENERATING
 
 
 def searches(toy, lm, folder):
@@ -61,3 +64,15 @@ def test_a_search_builds_each_prompt_once_and_reads_its_log_once(toy, monkeypatc
 
     stored = toy.score(lm, "toy_search", subsets=100).scores
     assert 0 < counts["measurement"] < 2 * stored.diagnostics["prompts_tried"]
+
+
+def test_a_generation_search_that_was_logged_in_whole_prompts_keeps_its_result(plain, tiny_path):
+    plain.save(**GENERATING)
+    model = ModelSpec.named(tiny_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SharedPrefixLM, "generation_method", lambda self: None)
+        old = plain.score(model, "mine+search").scores
+    assert plain.score(model, "mine+search").scores == old
+
+    new = plain.score(model, "mine+search", dir="other").scores
+    assert new.made.runs != old.made.runs and new.made.tokens < old.made.tokens / 2
