@@ -64,50 +64,39 @@ def select_from(
     if stored:
         details = task.name, stored.path, stored.scores.summary
         logger.info("%s: using %s (%s)", *details, extra={"for_lm_eval": True})
-    usable = [row for row in rows.values() if row.example.label is not None]
+    candidates = [row for row in rows.values() if row.example.label is not None]
     if is_whole:
-        usable, duplicates = whole_pool(task).pool, whole_pool(task).repeats_of_test
+        candidates, duplicates = whole_pool(task).pool, whole_pool(task).repeats_of_test
     default_k = (scores or task.template).num_fewshot
     if selector.retrieves:
-        check_retrieval_pool(task, len(usable), lookup.explicit_k or default_k, is_whole)
+        check_retrieval_pool(task, len(candidates), lookup.explicit_k or default_k, is_whole)
     k = resolve_num_fewshot(builder, lookup.explicit_k, default_k)
     if scores:
         _log_caveats(lookup, scores, k)
 
-    encoder_name = scores.made.encoder if scores else None
     policy: ShotPolicy
+    encoder_name = scores.made.encoder if scores else None
     if selector.retriever:
-        block = (
-            _ranking(lookup, scores, rows, k, seed)[: selector.block_size(k)]
-            if selector.score
-            else []
-        )
+        block = _fixed_block(lookup, scores, rows, k)
         encoder = _encoder(lookup, scores)
         encoder_name = public_name(encoder.name, True) if selector.uses_encoder else None
-        policy = RetrievedShots(RetrievalIndex.of(task, usable, encoder), k, block)
+        index = RetrievalIndex.of(task, candidates, encoder)
+        policy = RetrievedShots(index, k, [row.example for row in block])
         # A sampled pool may lack an example of the block.
-        usable = _apply_icl_labels(lookup, [*usable, *(rows[shot.id] for shot in block)], seed)
+        usable = _apply_icl_labels(lookup, [*candidates, *block], seed)
     elif selector.policy:
-        by_id = {row.example.id: row for row in usable} if is_whole else rows
-        ranking = (by_id[example.id] for example in _ranking(lookup, scores, by_id, k, seed))
-        usable = [row for row in ranking if row.example.label is not None]
-        policy = selector.policy(shot_examples(task, usable), k, seed)
-        usable = _apply_icl_labels(lookup, usable, seed)
+        ranked = _labelled_ranking(
+            lookup, scores, _by_id(candidates) if is_whole else rows, k, seed
+        )
+        policy = selector.policy(shot_examples(task, ranked), k, seed)
+        usable = _apply_icl_labels(lookup, ranked, seed)
     else:
         usable = pick_shots(lookup, scores, rows, k, seed, needs_labels)
         if lookup.options.icl_order == "probe":
             usable = _best_order(builder, usable, seed, probe_rows(task, scores, rows))
         policy = FixedShots([row.example for row in usable])
-    return Selection(
-        task,
-        policy,
-        k,
-        {row.example.id: row for row in usable},
-        stored,
-        duplicates,
-        calibration_method(lookup.options, scores.made.metric if scores else None),
-        encoder_name,
-    )
+    calibration = calibration_method(lookup.options, scores.made.metric if scores else None)
+    return Selection(task, policy, k, _by_id(usable), stored, duplicates, calibration, encoder_name)
 
 
 def calibration_method(options: Options, scored_by: str | None) -> CalibrationMethod | None:
@@ -126,7 +115,26 @@ def _listed_pool(
     task = lookup.builder.task
     size = task.splits.sizes.pool
     drawn = draw_rows(lookup.builder, size, 0, DEFAULT_SCORE_SEED, task.draws_by_label)
-    return {row.example.id: row for row in drawn.pool}, drawn.repeats_of_test
+    return _by_id(drawn.pool), drawn.repeats_of_test
+
+
+def _by_id(rows: Sequence[Row]) -> dict[str, Row]:
+    return {row.example.id: row for row in rows}
+
+
+def _fixed_block(
+    lookup: ScoreLookup, scores: ScoreFile | None, rows: Mapping[str, Row], k: int
+) -> list[Row]:
+    """Return the scored examples that come before the retrieved ones, which may be none."""
+    size = lookup.builder.task.selector.block_size(k)
+    return _labelled_ranking(lookup, scores, rows, k, seed=0)[:size] if size else []
+
+
+def _labelled_ranking(
+    lookup: ScoreLookup, scores: ScoreFile | None, rows: Mapping[str, Row], k: int, seed: int
+) -> list[Row]:
+    ranking = _ranking(lookup, scores, rows, k, seed)
+    return [rows[example.id] for example in ranking if example.label is not None]
 
 
 def _encoder(lookup: ScoreLookup, scores: ScoreFile | None) -> Encoder:
