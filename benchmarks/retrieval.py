@@ -43,6 +43,9 @@ def comparisons(part: str, key: str) -> Iterator[tuple[dict[str, Any], dict[str,
         yield {"selectors": "knn,bm25,dpp,coverage,votek", "num_fewshot": 8}, {}
     elif part == "search_knn" and key != "trec_instruction":
         sizes = {"num_fewshot": 16, "dev": 48, "budget": TASKS[key].search_budget}
+        if key == "cogs":  # Each row takes seconds to generate, and fixed prompts score 0.
+            yield {"selectors": "knn,search_knn", **sizes, "dev": 16}, {}
+            return
         yield {"selectors": "knn,search", **sizes}, {}
         yield {"selectors": "search_knn", **sizes}, {}
     elif part == "calibration" and key not in ("cogs", "banking77"):
