@@ -175,8 +175,6 @@ class PromptBuilder:
         """Whether the context fits with each choice. Only a close call tokenises every choice."""
         encode, room = self.backend.encode, limit - _MAX_TOKENS_AT_JOIN
         room -= _MAX_TOKENS_PER_BYTE * max(map(len, map(str.encode, choices)))
-        if context.isascii() and _MAX_TOKENS_PER_BYTE * len(context) <= room:
-            return True
         if (length := len(encode(context.rstrip()))) + len(context) - len(context.rstrip()) <= room:
             return True
         if length - _MAX_TOKENS_AT_JOIN > limit:

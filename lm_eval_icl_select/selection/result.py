@@ -41,7 +41,7 @@ class Selection:
     def shots(self) -> list[Row]:
         """The examples that start every prompt. A per-query selector may have none."""
         shots: Sequence[Example] = ()
-        if isinstance(self.policy, FixedShots):
+        if isinstance(self.policy, FixedShots) and not self.task.selector.policy:
             shots = self.policy.shots
         elif isinstance(self.policy, RetrievedShots):
             shots = self.policy.block
@@ -71,6 +71,8 @@ class Selection:
         """
         has_own_choices = self.task.has_choices and not self.task.has_labels
         if has_own_choices or not isinstance(self.policy, RetrievedShots):
+            return None
+        if len(self.policy.block) == self.k:
             return None
         votes = map(self.policy.vote, self._examples_for(queries))
         return fmean(vote == row.example.answer for vote, row in zip(votes, queries, strict=True))

@@ -40,11 +40,6 @@ def whole_pool(task: FewShotTask) -> DrawnRows:
 
 def check_retrieval_pool(task: FewShotTask, size: int, k: int, is_whole: bool) -> None:
     """Raise unless a retrieval pool of this size can fill the selector's prompts of k examples."""
-    if task.selector.score and not task.selector.block_size(k):
-        raise UsageError(
-            f"{task.name} shows a fixed block and then a retrieved tail, which takes two examples "
-            "or more. Raise --num_fewshot, or use knn."
-        )
     if not size:
         raise UsageError(
             f"{task.name} has no labelled row to retrieve. Label some rows that are not test rows. "

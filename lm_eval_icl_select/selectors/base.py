@@ -239,7 +239,9 @@ class Selector:
         """Return how many of a prompt's k examples are not retrieved, but picked by `score`."""
         if not self.retrieves:
             return k
-        return k - max(k // _EXAMPLES_PER_TAIL_EXAMPLE, 1) if self.score else 0
+        if not self.score:
+            return 0
+        return k - max(k // _EXAMPLES_PER_TAIL_EXAMPLE, 1) if k > 1 else 1
 
     @property
     def highest_first(self) -> bool:

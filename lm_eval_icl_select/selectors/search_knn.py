@@ -2,9 +2,9 @@
 
     prompt(query) = block + the query's nearest neighbours that are not in the block
 
-The tail holds a quarter of the k examples, and at least one. All prompts start with the block, so a
-backend that shares prefixes computes it once, and a query pays only for its tail. The block is
-found as `search` finds a prompt, with each dev row's tail in place.
+The tail holds a quarter of the k examples, and at least one if k > 1. All prompts start with the
+block, so a backend that shares prefixes computes it once, and a query pays only for its tail. The
+block is found as `search` finds a prompt, with each dev row's tail in place.
 The method is this package's own.
 """
 

@@ -233,4 +233,4 @@ def test_a_new_run_in_compare_keeps_the_sizes_in_use_and_says_what_random_now_us
     done = compare(ScriptedLM(), CompareSpec(spec, seeds=1, report=False))
     sizes = {(f.scores.num_fewshot, f.scores.made.pool, f.scores.made.dev) for f in done.scores}
     assert sizes == {(3, 10, 8)}
-    assert "mine+random now draws from the pool compared here" in caplog.text
+    assert "mine+random now has the settings compared here" in caplog.text

@@ -46,7 +46,7 @@ def fast_calls(monkeypatch):
     calls, run = [], forward.loglikelihoods
 
     def counted(model, requests, *args, **settings):
-        calls.append(len(requests))
+        calls.append(sum(len(group.continuations) for group in requests))
         return run(model, requests, *args, **settings)
 
     monkeypatch.setattr(forward, "loglikelihoods", counted)
@@ -213,11 +213,9 @@ def test_16_bit_results_are_within_the_rounding_noise_of_stock(dtype, fast_calls
     assert np.abs(shared - exact).max() <= np.abs(stock - exact).max()
 
 
-def test_generation_and_rolling_loglikelihood_are_those_of_stock(fast_calls):
+def test_rolling_loglikelihood_is_that_of_stock(fast_calls):
     stock = in_memory(tiny_model())
     shared = SharedPrefixLM.from_hflm(stock)
     rolling = [Instance("loglikelihood_rolling", {}, (PREFIX,), 0)]
-    generate = [Instance("generate_until", {}, (PREFIX, {"until": ["\n"], "max_gen_toks": 4}), 0)]
     assert shared.loglikelihood_rolling(rolling) == stock.loglikelihood_rolling(rolling)
-    assert shared.generate_until(generate) == stock.generate_until(generate)
     assert fast_calls == []

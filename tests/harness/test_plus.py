@@ -98,9 +98,8 @@ def test_every_selector_works_on_a_template_that_is_a_function(plain, selector):
     plain.save(FUNCTIONS, doc_to_text="!utils.text")
     scores = plain.score(BiasedLM(), f"mine+{selector}").scores
     selected = plain.evaluate(BiasedLM(), f"mine+{selector}").record["example_ids"]
-    assert set(selected) <= {
-        example.id for example in scores.examples[: 12 if selector == "random" else 4]
-    }
+    expected = scores.examples if selector == "random" else scores.selected
+    assert set(selected) <= {example.id for example in expected}
 
 
 @pytest.mark.parametrize(

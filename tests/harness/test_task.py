@@ -14,7 +14,7 @@ def test_the_results_record_where_the_examples_came_from(toy):
     stored = toy.score(ScriptedLM())
     evaluation = toy.evaluate(ScriptedLM(), fewshot_random_seed=7)
     record = json.loads(json.dumps(evaluation.record))
-    assert set(record.pop("example_ids")) == {example.id for example in stored.scores.examples[:4]}
+    assert set(record.pop("example_ids")) == {example.id for example in stored.scores.selected}
     assert len(record.pop("example_answers")) == 4
     assert record == {
         "options": {},
@@ -30,6 +30,8 @@ def test_the_results_record_where_the_examples_came_from(toy):
         "scored_num_fewshot": 4,
         "scored_pool": 12,
         "scored_dev": 8,
+        "retrieval_pool": None,
+        "encoder": None,
         "scored_tokens": stored.scores.made.tokens,
     }
     assert evaluation.n_shot == 4

@@ -112,7 +112,7 @@ def test_unlabelled_rows_are_scored_once_and_evaluated_when_selected_and_test_ro
     made = init(InitSpec("tickets.csv", "text", choices="calm,rough"))
     assert (made.train, made.test) == (30, 0)
     lm, task = in_memory(tiny_model()), "tickets+cbs_maxig"
-    with pytest.raises(UsageError, match="cbs_maxig needs no labels"):
+    with pytest.raises(UsageError, match="cbs_maxig and votek need no labels"):
         score(lm, ScoreSpec("tickets+search", include_path="."))
     (stored,) = score(lm, ScoreSpec(task, include_path=".", num_fewshot=3))
     selected = [

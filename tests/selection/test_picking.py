@@ -1,12 +1,12 @@
 import pytest
 
+from lm_eval_icl_select.core.balance import take_balanced
 from lm_eval_icl_select.core.example import Example
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.selection.order_probing import orders_to_probe
 from lm_eval_icl_select.selection.picking import (
     random_ranking,
     ranked,
-    take_balanced,
     take_pattern,
 )
 from lm_eval_icl_select.storage.score_file import ScoredExample

@@ -198,6 +198,12 @@ def test_search_knn_searches_a_block_with_the_tail_in_place(toy):
         toy.evaluate(lm, "toy_search_knn", num_fewshot=6)
 
 
+def test_search_knn_with_one_example_has_only_a_block(toy):
+    rows = toy.compare(BiasedLM(), "toy_search_knn,toy_search", num_fewshot=[1]).leaderboard.rows
+    by_selector = {row.selector: (row.mean, row.neighbour_vote) for row in rows}
+    assert by_selector["search_knn"] == by_selector["search"]
+
+
 def test_a_dry_run_embeds_and_writes_nothing(toy):
     forecast = estimate(ScriptedLM(), toy.compare_spec("toy_knn,toy_search_knn"))
     assert not forecast.failures and all(cost.tokens for cost in forecast.costs)
@@ -216,7 +222,6 @@ def test_bad_input_names_its_cause_before_the_model_is_asked(toy):
         (lambda: toy.evaluate(lm, "toy_bm25", num_fewshot=61), "only 60 are in the pool"),
         (lambda: toy.score(lm, "toy_bm25", num_fewshot=7, pool=6), "a larger --pool"),
         (lambda: toy.score(lm, "toy_bm25", pool=100_001), "at most 100,000 rows"),
-        (lambda: toy.score(lm, "toy_search_knn", num_fewshot=1), "two examples or more"),
         (lambda: toy.score(lm, "toy_search_knn", warm_start=4), "Leave out --warm_start"),
         (lambda: toy.score(lm, "toy_search_knn", encoder=str(toy.tasks)), "encoder"),
         (lambda: toy.evaluate(lm, "toy_knn", {"icl_encoder": str(toy.tasks)}), "icl_encoder"),
