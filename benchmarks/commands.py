@@ -1,6 +1,6 @@
 """The CPU time of each command and selector with a tiny model, on a small and a large input.
 
-    python benchmarks/commands.py
+    OMP_NUM_THREADS=1 python benchmarks/commands.py
 
 Run it in a folder that holds banking77_train.csv. The task merges its intents into ten labels. The
 model and the encoder have one thin layer each. All commands run in one process, so a library's

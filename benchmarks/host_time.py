@@ -6,7 +6,8 @@
 
 Run it in a folder that holds banking77_train.csv. The model has SmolLM2's tokenizer, one thin layer
 and random weights. In the first two cases, the time of its
-forward passes, including their masks, is subtracted.
+forward passes, including their masks, is subtracted. Set OMP_NUM_THREADS=1, so that no idle thread
+is counted.
 """
 
 from __future__ import annotations

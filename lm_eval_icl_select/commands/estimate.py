@@ -1,6 +1,7 @@
 """`--dry_run`: estimate the remaining cost of a command."""
 
 from __future__ import annotations
+from lm_eval_icl_select._util.memory import frozen_heap
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -88,7 +89,7 @@ def _study_costs(model: Model, spec: StudySpec) -> list[Cost]:
 
 
 def _run_cost(path: Path, run: Run, loaded: LoadedModel) -> Cost:
-    with read_log(path) as log, loaded.errors():
+    with read_log(path) as log, loaded.errors(), frozen_heap():
         return run.remaining_cost(log)
 
 

@@ -11,7 +11,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import and_
 
 from lm_eval_icl_select._util.hashing import digest
@@ -45,8 +45,17 @@ _Ngram = tuple[str, ...]
 
 def duplicate_key(text: str, choices: tuple[str, ...] = ()) -> str:
     """Return a hash of a question that ignores only case, spacing and the order of its options."""
-    marks = sorted(_WORD_OR_MARK.findall("\n".join([text, *choices]).casefold()))
-    return digest([marks, _parse(fold(text), choices).keys[0]])
+    words, _ = _parse(fold(text), choices).keys[0]
+    return digest([_marks(text), words, _choices_hash(choices)])
+
+
+@lru_cache(maxsize=256)  # Many tasks have the same choices in every row.
+def _choices_hash(choices: tuple[str, ...]) -> str:
+    return digest([_marks("\n".join(choices)), choices_key(choices)])
+
+
+def _marks(text: str) -> list[str]:
+    return sorted(_WORD_OR_MARK.findall(text.casefold()))
 
 
 @dataclass(frozen=True)

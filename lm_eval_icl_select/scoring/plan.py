@@ -4,6 +4,7 @@ Every task is planned before any is measured, so that a mistake costs no model t
 """
 
 from __future__ import annotations
+from lm_eval_icl_select._util.memory import frozen_heap
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -121,7 +122,7 @@ def plan_job(
     """
     selector, store = task.selector, Store(spec.dir)
     is_whole = selector.retrieves and (spec.pool is None or keeps_whole_pool)
-    with loaded.errors("Cannot build the prompts"):
+    with loaded.errors("Cannot build the prompts"), frozen_heap():
         _check_task(task, spec)
         builder = loaded.builder(task)
         rows = _draw(builder, spec)
