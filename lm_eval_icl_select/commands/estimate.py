@@ -1,7 +1,6 @@
 """`--dry_run`: estimate the remaining cost of a command."""
 
 from __future__ import annotations
-from lm_eval_icl_select._util.memory import frozen_heap
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+from lm_eval_icl_select._util.memory import frozen_heap
 from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.data.rows import Row

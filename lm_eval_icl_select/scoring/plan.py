@@ -4,7 +4,6 @@ Every task is planned before any is measured, so that a mistake costs no model t
 """
 
 from __future__ import annotations
-from lm_eval_icl_select._util.memory import frozen_heap
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select._util.memory import frozen_heap
 from lm_eval_icl_select._util.workers import is_main_process
 from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.backends.loading import Model

@@ -78,7 +78,8 @@ class GaussianProcess:
         """
         shared = (kernel.examples + self._label_weight * kernel.labels) @ self._shared_weights
         row_effects = np.tensordot(kernel.examples + kernel.labels, self._row_weights, axes=1)
-        return np.asarray(self._row_means + shared[:, None] + row_effects)
+        row_effects += self._row_means + shared[:, None]
+        return np.asarray(row_effects)
 
     def predict_known(self, known: KernelMatrices) -> Floats:
         """Return the posterior mean for the known prompts, including the nugget term of g."""

@@ -73,7 +73,10 @@ class Objective:
             if self.is_calibrated:
                 vectors = leave_one_out(vectors, labels)
             correct = labels[:, None] == np.arange(width)
-            margins = vectors[:, correct] - np.where(correct, -np.inf, vectors).max(axis=2)
+            # Labels first, because numpy is slow to reduce over a short last axis.
+            wrong = vectors.transpose(2, 0, 1).copy()
+            wrong[labels, :, np.arange(len(labels))] = -np.inf
+            margins = vectors[:, correct] - wrong.max(axis=0)
             variance *= 2 * width / (width - 1)
         weights = [self._row_weights[query] for query in queries] if self._row_weights else None
         return np.asarray(np.average(ndtr(margins / np.sqrt(variance)), 1, weights))
