@@ -370,7 +370,7 @@ def read_scores(path: str | Path) -> StoredScores:
 
     Example:
         >>> scores = read_scores(path).scores
-        >>> best = [example.text for example in scores.examples[: scores.num_fewshot]]
+        >>> picked = [example.text for example in scores.selected]
     """
     path = Path(path)
     try:
