@@ -31,7 +31,8 @@ from families import numbered_tokenizer
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_icl_select.engine import trial
-from lm_eval_icl_select.engine.backend import EncodedRequest, SharedPrefixLM
+from lm_eval_icl_select.engine.backend import SharedPrefixLM
+from lm_eval_icl_select.engine.plan import EncodedRequest
 
 _SIZE_NAMES = (
     "hidden_size",

@@ -21,13 +21,13 @@ from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends import api_client, replies
 from lm_eval_icl_select.backends.failures import CHECK_THE_SERVER, as_model_error
 from lm_eval_icl_select.backends.prefix_cache import (
-    EncodedRequest,
     OnAnswers,
     PrefixCacheLM,
     Route,
     UnsupportedRequestError,
 )
-from lm_eval_icl_select.engine.vllm_plan import MAX_CANDIDATES, Logprobs, Query, Result, Trie
+from lm_eval_icl_select.engine.plan import EncodedRequest, Result
+from lm_eval_icl_select.engine.vllm_plan import MAX_CANDIDATES, Logprobs, Query, Trie
 from lm_eval_icl_select.errors import UsageError
 
 _MAX_PROMPTS = 256  # In one HTTP request. By default vLLM refuses more than 1,024.

@@ -27,13 +27,11 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.engine.encoding import CachedEncoding
-from lm_eval_icl_select.engine.plan import TokenIds
-from lm_eval_icl_select.engine.vllm_plan import Logprobs, Path, Result, Trie, plan_tries
+from lm_eval_icl_select.engine.plan import EncodedRequest, Result, TokenIds
+from lm_eval_icl_select.engine.vllm_plan import Logprobs, Path, Trie, plan_tries
 from lm_eval_icl_select.errors import ModelError
 
 Route: TypeAlias = Literal["trie", "tail"]
-EncodedRequest: TypeAlias = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]
-"""lm-eval's tokenised request: the two texts, the context's ids and the continuation's ids."""
 OnAnswers: TypeAlias = Callable[[Trie, Sequence[Logprobs]], object]
 
 _TRIAL_TEXT = " The tide came in, and seven boats left the harbour."

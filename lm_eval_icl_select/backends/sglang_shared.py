@@ -13,8 +13,8 @@ from lm_eval.models.sglang_causallms import SGLangLM
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.prefix_cache import PrefixCacheLM, Route, UnsupportedRequestError
-from lm_eval_icl_select.engine.plan import TokenIds
-from lm_eval_icl_select.engine.vllm_plan import Path, Result
+from lm_eval_icl_select.engine.plan import Result, TokenIds
+from lm_eval_icl_select.engine.vllm_plan import Path
 
 _RESERVED_TOKENS = 6  # SGLang's limit on a prompt is so far below the model's context window.
 

@@ -24,8 +24,8 @@ from lm_eval_icl_select.backends.prefix_cache import (
     UnsupportedRequestError,
 )
 from lm_eval_icl_select.backends.registry import refuse_data_parallel
-from lm_eval_icl_select.engine.plan import TokenIds
-from lm_eval_icl_select.engine.vllm_plan import Path, Result, Trie
+from lm_eval_icl_select.engine.plan import Result, TokenIds
+from lm_eval_icl_select.engine.vllm_plan import Path, Trie
 
 _FIRST_WITH_TRIE, _FIRST_WITH_TAIL = (0, 20), (0, 34)
 # The smallest that vLLM's CPU attention takes. Its default of 128 leaves more tokens uncached.

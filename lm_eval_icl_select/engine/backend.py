@@ -33,16 +33,13 @@ from lm_eval_icl_select.engine import (
 )
 from lm_eval_icl_select.engine.generation import SharedGeneration
 from lm_eval_icl_select.engine.plan import (
+    EncodedRequest,
     RequestGroup,
+    Result,
     count_planned_tokens,
     group_requests,
     longest_input,
 )
-
-Result = tuple[float, bool]
-"""A continuation's log-likelihood, and whether greedy decoding would produce it."""
-EncodedRequest = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]
-"""lm-eval's tokenised request: the two texts, the context's ids and the continuation's ids."""
 
 NOT_SHARING = "Not sharing prefixes, so this runs at the speed of hf: %s."
 

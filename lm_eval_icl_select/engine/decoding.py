@@ -21,9 +21,9 @@ from lm_eval_icl_select.engine.decoding_attention import (
     Span,
     Step,
     decoding_attention,
-    to_device,
 )
 from lm_eval_icl_select.engine.decoding_plan import PrefixGroup, bucket_by_length
+from lm_eval_icl_select.engine.forward import copy_to_device
 from lm_eval_icl_select.engine.plan import TokenIds
 
 
@@ -126,7 +126,7 @@ class _Batch:
         last = [slot for slot in range(kept, len(running)) if running[slot][0] not in done]
         if gaps:
             length = max(_next_span(*running[slot]).cached for slot in last)
-            sources, targets = to_device(torch.tensor([last, gaps]), self._model.device)
+            sources, targets = copy_to_device(torch.tensor([last, gaps]), self._model.device)
             self._cache.move(sources, targets, length)
         for gap, slot in zip(gaps, last, strict=True):
             running[gap] = running[slot]
@@ -146,7 +146,7 @@ def _forward(model: Any, spans: Sequence[Span], cache: SlotCache | Prefix) -> Te
     step = Step(spans, cache)
     ids = torch.from_numpy(np.fromiter(chain(*(span.tokens for span in spans)), np.int64))
     tokens, positions, read = (
-        to_device(x, model.device) for x in (ids, step.positions, step.last_tokens)
+        copy_to_device(x, model.device) for x in (ids, step.positions, step.last_tokens)
     )
     with decoding_attention(model, step):
         logits: Tensor = model(

@@ -28,6 +28,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from lm_eval_icl_select.engine import support
+from lm_eval_icl_select.engine.forward import copy_to_device
 
 _ATTENTION_NAME = "icl_select_decoding"
 _CPU_KERNEL: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
@@ -174,7 +175,7 @@ class Step:
 
     def _lay_out(self, rule: _MaskRule, device: torch.device, dtype: torch.dtype) -> _Layout:
         indices = torch.stack([self._slots, self._offsets, self.positions])
-        slots, offsets, positions = to_device(indices, device)
+        slots, offsets, positions = copy_to_device(indices, device)
         running = self._spans[: self._running]
 
         def additive(allowed: Tensor) -> Tensor:
@@ -199,7 +200,7 @@ class Step:
                 continue
             rows: Tensor | slice = slice(members[0], members[-1] + 1)
             if members[-1] - members[0] >= len(members):
-                rows = to_device(torch.tensor(members), device)
+                rows = copy_to_device(torch.tensor(members), device)
             mask = None
             if not rule.is_causal_up_to(max(starts) + 1):
                 keys = torch.arange(first, prefix.length, device=device)
@@ -218,13 +219,6 @@ class Step:
                 mask = additive(allowed)
             joining.append(_Part(tokens, prefix, first, mask))
         return _Layout(slots, offsets, own_keys, own_mask, shared, joining)
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a small tensor from the host. On CUDA the host does not wait for the device."""
-    if device.type != "cuda":
-        return tensor.to(device)
-    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _blocks(spans: Sequence[Span], start: int, size: int) -> Iterator[tuple[slice, list[Span]]]:

@@ -160,16 +160,18 @@ class _ModelRunner:
         return mask.masked_fill_(masked, torch.finfo(self._dtype).min)[None, None]
 
 
-def to_device(device: torch.device, *lists: ArrayLike) -> tuple[Tensor, ...]:
-    """Move integer lists to the device in one copy, and return a 1-D tensor for each.
+def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a small tensor from the host. On CUDA the host does not wait for the device."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
-    On CUDA the copy is from pinned memory, so it does not wait for the previous batch.
-    """
+
+def to_device(device: torch.device, *lists: ArrayLike) -> tuple[Tensor, ...]:
+    """Move integer lists to the device in one copy, and return a 1-D tensor for each."""
     arrays = [np.asarray(values, np.int64) for values in lists]
     joined = torch.from_numpy(np.concatenate(arrays))
-    if is_cuda := device.type == "cuda":
-        joined = joined.pin_memory()
-    return joined.to(device, non_blocking=is_cuda).split(list(map(len, arrays)))  # type: ignore[no-any-return]
+    return copy_to_device(joined, device).split(list(map(len, arrays)))  # type: ignore[no-any-return]
 
 
 def logits_at(

@@ -21,7 +21,7 @@ from lm_eval.models.utils_hf import MultiTokenEOSCriteria
 from torch import Tensor
 
 from lm_eval_icl_select.engine.decoding import Row
-from lm_eval_icl_select.engine.decoding_attention import to_device
+from lm_eval_icl_select.engine.forward import copy_to_device
 from lm_eval_icl_select.engine.plan import TokenIds
 
 # These read at most the set of a row's tokens, so one call serves rows of different lengths.
@@ -94,7 +94,7 @@ class GenerationRules:
         """Return each row's next token, given its logits, [rows, vocab_size]."""
         scores = logits.to(self._lm.device, torch.float32)
         if self._processors:
-            history = to_device(_history(rows), scores.device)
+            history = copy_to_device(_history(rows), scores.device)
             if self._is_length_free:
                 scores = self._processors(history, scores)
             else:
@@ -176,7 +176,7 @@ def _sample(rows: Sequence[Row], scores: Tensor) -> list[int]:
     """Sample by inverse transform, so that a row's draws do not depend on the rest of the batch."""
     dtype = torch.float32 if scores.is_mps else torch.float64
     draws = [[1 - Random(row.seed + len(row.answer)).random()] for row in rows]
-    uniform = to_device(torch.tensor(draws, dtype=dtype), scores.device)
+    uniform = copy_to_device(torch.tensor(draws, dtype=dtype), scores.device)
     cumulative = scores.softmax(-1).cumsum(-1, dtype=dtype)
     total = cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, uniform * total).masked_fill_(total.isnan(), -1)

@@ -28,6 +28,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 TokenIds: TypeAlias = "array[int]"
+Result: TypeAlias = tuple[float, bool]
+"""A continuation's log-likelihood, and whether greedy decoding would produce it."""
+EncodedRequest: TypeAlias = tuple[tuple[str, str] | None, Sequence[int], Sequence[int]]
+"""lm-eval's tokenised request: the two texts, the context's ids and the continuation's ids."""
 Reads: TypeAlias = "NDArray[np.int64]"
 """The terms of the log-likelihoods, [3, reads]. Each is a node, a token and a request's index: that
 request gains the log-probability of the token after the node."""

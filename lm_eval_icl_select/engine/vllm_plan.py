@@ -20,14 +20,12 @@ from functools import cached_property
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeAlias
 
-from lm_eval_icl_select.engine.plan import TokenIds, common_prefix_length
+from lm_eval_icl_select.engine.plan import Result, TokenIds, common_prefix_length
 
 Path: TypeAlias = tuple[int, ...]
 """Tokens that follow a context."""
 Logprobs: TypeAlias = Mapping[int, float]
 """The answer to a query: the log-probability of each candidate, and of the likeliest token."""
-Result: TypeAlias = tuple[float, bool]
-"""A continuation's log-likelihood, and whether greedy decoding would produce it."""
 
 MAX_CANDIDATES = 128
 """The most token ids that vLLM 0.32 takes in one request."""

@@ -217,7 +217,7 @@ def _entry(
     metric = reported_metric(task, scoring.metric, test, calibration is not None)
     score_seed = DEFAULT_SCORE_SEED if spec.vary_score_seed else scoring.seed_of_scoring
     rows = task.splits.draw(*requested_sizes(task, scoring), score_seed, True)
-    # A setting hashes the template on the pool. All selectors must use that of `random` for this.
+    # A setting's hash covers the pool's rows. To share a table, all hash the pool of `random`.
     planner, is_stratified = job.planner, not task.splits.allows_unlabelled
     if task.draws_by_label != is_stratified:
         sizes = requested_sizes(task, scoring)

@@ -118,7 +118,8 @@ def plan_job(
 ) -> ScoringJob:
     """Draw the task's pool and dev set, settle k, and plan the runs that its selector needs.
 
-    `spec.pool` narrows a retrieval pool, unless `keeps_whole_pool` says that it is not the user's.
+    `spec.pool` narrows a retrieval pool too. `compare` sets `keeps_whole_pool` to prevent that when
+    it has copied the size from a score file.
     """
     selector, store = task.selector, Store(spec.dir)
     is_whole = selector.retrieves and (spec.pool is None or keeps_whole_pool)
@@ -152,7 +153,9 @@ def encoder_name(task: FewShotTask, spec: ScoreSpec) -> str | None:
     """Return the encoder that the task's selector uses, or None if it uses none."""
     if task.selector.uses_encoder:
         return spec.encoder or DEFAULT_RETRIEVAL_ENCODER
-    return spec.encoder or SIMILARITY_ENCODER if "embeddings" in task.selector.needs else None
+    if "embeddings" in task.selector.needs:
+        return spec.encoder or SIMILARITY_ENCODER
+    return None
 
 
 def requested_sizes(task: FewShotTask, spec: ScoreSpec) -> Sizes:

@@ -20,7 +20,7 @@ from lm_eval_icl_select.selection.result import Selection
 
 
 def calibration_rows(task: FewShotTask, method: CalibrationMethod, drawn: DrawnRows) -> list[Row]:
-    """Return the rows that a `batch` or `fitted` calibration may use. None is a test row."""
+    """Return the dev and pool rows that a `batch` or `fitted` calibration may be fitted on."""
     pool = drawn.pool if task.splits.pool_can_be_queries else []
     if not drawn.dev:
         return pool

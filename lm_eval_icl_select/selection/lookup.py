@@ -154,8 +154,10 @@ class ScoreLookup:
         """Raise if the scores came from another encoder, or from other files in its folder."""
         made, store = stored.scores.made, Store(self.options.icl_dir)
         name = self.options.icl_encoder or stored_encoder(store, stored.scores) or ""
-        files = local_encoder_hash(name)
-        is_same = files == made.encoder_hash if files else public_name(name, True) == made.encoder
+        if folder_hash := local_encoder_hash(name):
+            is_same = folder_hash == made.encoder_hash
+        else:
+            is_same = public_name(name, True) == made.encoder
         if not is_same:
             name = without_url_credentials(name)
             cause = f"{stored.path} was not made with the encoder that is now at {name}."

@@ -53,7 +53,7 @@ class Selection:
         return len(self.pool) if self.k and self.task.selector.retrieves else None
 
     def for_dev_rows(self) -> Selection:
-        """Return a copy for queries that may be in the pool, whose near copies it does not show."""
+        """Return this selection for dev and pool rows, which must retrieve no near copy."""
         if not isinstance(self.policy, RetrievedShots):
             return self
         return replace(self, policy=replace(self.policy, skips_near_copies=True), _chosen={})

@@ -95,9 +95,10 @@ class RetrievalIndex:
     def neighbours(
         self, queries: Sequence[Example], count: int, skips_near_copies: bool = False
     ) -> list[list[Example]]:
-        """Return each query's `count` examples, most similar first. None is the query itself.
+        """Return each query's `count` examples, most similar first, without the query itself.
 
-        The pool has no near copy of a test row. `skips_near_copies` makes that true of other rows.
+        `skips_near_copies` also leaves out the query's near copies. A dev row needs that, whereas
+        the pool holds no near copy of a test row.
         """
         excluded = [set(self._by_question.get(_question(query), ())) for query in queries]
         found = self._retriever.retrieve([query.input for query in queries], count, excluded)
