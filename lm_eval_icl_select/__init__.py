@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.commands.report import report as report
     from lm_eval_icl_select.commands.score import score as score
     from lm_eval_icl_select.commands.study import study as study
+    from lm_eval_icl_select.core.init_spec import InitSpec as InitSpec
     from lm_eval_icl_select.core.shell import ModelSpec as ModelSpec
     from lm_eval_icl_select.core.specs import CompareSpec as CompareSpec
     from lm_eval_icl_select.core.specs import ExportSpec as ExportSpec
-    from lm_eval_icl_select.core.specs import InitSpec as InitSpec
     from lm_eval_icl_select.core.specs import ReportSpec as ReportSpec
     from lm_eval_icl_select.core.specs import ScoreSpec as ScoreSpec
     from lm_eval_icl_select.core.specs import StudySpec as StudySpec
@@ -24,12 +24,13 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.storage.score_file import read_scores as read_scores
 
 _COMMANDS = ("compare", "demo", "estimate", "export", "init", "report", "score", "study")
-_SPECS = ("CompareSpec", "ExportSpec", "InitSpec", "ReportSpec", "ScoreSpec", "StudySpec")
+_SPECS = ("CompareSpec", "ExportSpec", "ReportSpec", "ScoreSpec", "StudySpec")
 # Each name's module. They load on first use, because every lm-eval process imports this package.
 _MODULES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     **dict.fromkeys(_SPECS, "core.specs"),
     "IclSelectError": "errors",
+    "InitSpec": "core.init_spec",
     "ModelSpec": "core.shell",
     "read_scores": "storage.score_file",
     "register": "harness.registration",

@@ -13,6 +13,7 @@ from typing import Any
 
 from lm_eval_icl_select.core import specs
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.core.init_spec import InitSpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.harness.arguments import KeyValueAction
 
@@ -31,6 +32,7 @@ _SWITCH: dict[str, Any] = {"action": "store_true"}
 _OPTIONAL_VALUE: dict[str, Any] = {"nargs": "?", "const": True}
 _DIR_HELP = "Folder for score files and run logs (default: $ICL_SELECT_DIR, or icl_runs)"
 _LIMIT_HELP = "Number or fraction of test rows to evaluate (default: all)"
+_BASELINE_HELP = "Selector or task that differences are measured from (default: random)"
 _FIGURES_HELP = "Also save each figure in this format (default: no figure files)"
 
 
@@ -131,6 +133,7 @@ def _add_tasks(parser: argparse.ArgumentParser) -> None:
     add("--system_instruction TEXT", "System prompt to put before the examples (default: none)")
     add("--gen_kwargs KEY=VALUE", "Generation settings (default: the task's)", **_KEY_VALUES)
     add("--set_aside N", "Move N test rows to the pool and dev set (default: none)", type=int)
+    add("--pooled", "One pool, dev set and selection for a whole group (default: off)", **_SWITCH)
     add("--confirm_run_unsafe_code", "Allow tasks that run code (default: off)", **_SWITCH)
 
 
@@ -148,7 +151,7 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
         "Raise it to extend a run (default: 30 * pool / num_fewshot, and 20%% of that for search)",
         type=int,
     )
-    add("--budget LIMIT", "Stop scoring at a token count (2M) or time (10min) (default: none)")
+    add("--budget LIMIT", "Cap on tokens (2M), requests (5000req) or time (10min) (default: none)")
     add(
         "--score_seed N",
         f"Seed that draws the pool, dev rows and subsets (default: {DEFAULT_SCORE_SEED})",
@@ -188,6 +191,7 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> Callable[..., None]:
 
 def _add_comparison(parser: argparse.ArgumentParser) -> None:
     add = _add_evaluation(parser)
+    add("--baseline NAME", _BASELINE_HELP)
     add("--vary_score_seed", "Draw and score a new pool per seed (default: off)", **_SWITCH)
     options = "Options for every selector: icl_calibrate, icl_order, icl_balance or icl_labels"
     add("--metadata KEY=VALUE", options, **_KEY_VALUES)
@@ -207,12 +211,13 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     add = _adder(parser)
     add("--dir DIR", _DIR_HELP)
     add("--output_path -o PATH", f"HTML file or folder to write (default: {specs.REPORT_NAME})")
+    add("--baseline NAME", _BASELINE_HELP)
     add("--figures", _FIGURES_HELP, choices=specs.FIGURE_FORMATS)
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
     add = _adder(parser)
-    formats = "A standalone task, prompt text, example rows or chat messages (default: yaml)"
+    formats = "A task, prompt text, example rows, chat messages or a prompt file (default: yaml)"
     add("--format", formats, choices=specs.EXPORT_FORMATS)
     add("--output_path -o PATH", "Where to write (default: icl_export for yaml, otherwise stdout)")
     seed = f"Seed of the example order, as in lm_eval (default: {specs.DEFAULT_FEWSHOT_SEED})"
@@ -228,7 +233,9 @@ def _add_init(parser: argparse.ArgumentParser) -> None:
     add("--name NAME", "Name of the new task (default: the file's name)")
     add("--choices LABEL", "All labels, needed for unlabelled data (default: the file's)", **_LIST)
     add("--test N", "Number of test rows (default: a quarter of the rows, up to 1,000)", type=int)
-    add("--pool N", f"Unlabelled rows to select from (default: {specs.InitSpec.pool})", type=int)
+    add("--test_file FILE", "A separate file of test rows (default: split the data file)")
+    add("--generate", "Have the model write its answer as text (default: off)", **_SWITCH)
+    add("--pool N", f"Unlabelled rows to select from (default: {InitSpec.pool})", type=int)
     add("--encoding NAME", "Encoding of a text file, such as cp1252 (default: detected)")
     add("--output_path -o PATH", "Folder or .yaml file to write (default: the current folder)")
 

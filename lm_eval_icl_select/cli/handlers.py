@@ -14,6 +14,7 @@ from typing import Any
 
 import lm_eval_icl_select as api
 from lm_eval_icl_select.cli import next_steps, output
+from lm_eval_icl_select.cli.costs import show_costs
 from lm_eval_icl_select.cli.scores import show_scores
 from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec, command
 from lm_eval_icl_select.storage.score_file import StoredScores
@@ -31,7 +32,7 @@ def _score(flags: Namespace) -> int:
     spec = api.ScoreSpec(**_spec_fields(api.ScoreSpec, flags))
     model = with_defaults(_model_spec(flags))
     if flags.dry_run:
-        output.show_costs(api.estimate(model, spec).costs, spec.budget)
+        show_costs(api.estimate(model, spec).costs, spec.budget)
         return 0
     limit = f"{flags.limit:.15g}" if flags.limit else None
     evaluation_flags = {"seed": flags.seed, "output_path": flags.output_path, "limit": limit}
@@ -53,7 +54,7 @@ def _compare(flags: Namespace) -> int:
     model, spec = _model_spec(flags), api.CompareSpec(**_evaluation_fields(api.CompareSpec, flags))
     if flags.dry_run:
         forecast = api.estimate(model, spec)
-        output.show_costs(forecast.costs, flags.budget)
+        show_costs(forecast.costs, flags.budget)
         return output.show_failures(forecast.failures)
     comparison = api.compare(model, spec)
     output.show_comparison(comparison)
@@ -63,7 +64,7 @@ def _compare(flags: Namespace) -> int:
 def _study(flags: Namespace) -> int:
     model, spec = _model_spec(flags), api.StudySpec(**_evaluation_fields(api.StudySpec, flags))
     if flags.dry_run:
-        output.show_costs(api.estimate(model, spec).costs, flags.budget)
+        show_costs(api.estimate(model, spec).costs, flags.budget)
         return 0
     for study in api.study(model, spec):
         output.show_study(study)

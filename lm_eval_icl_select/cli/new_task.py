@@ -6,8 +6,8 @@ import textwrap
 
 from lm_eval_icl_select.analysis.text import printable
 from lm_eval_icl_select.commands.init import NewTask
+from lm_eval_icl_select.core.init_spec import InitSpec
 from lm_eval_icl_select.core.shell import SMALL_MODEL, task_command
-from lm_eval_icl_select.core.specs import InitSpec
 from lm_eval_icl_select.own_data.choices import prefix_pair
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.yaml_text import Function, as_yaml
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN
-from lm_eval_icl_select.core.specs import InitSpec
+from lm_eval_icl_select.core.init_spec import InitSpec
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.choices import prefix_free
 from lm_eval_icl_select.own_data.columns import Columns

@@ -7,7 +7,6 @@ and raises `UsageError` if a value is invalid.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,7 +23,7 @@ PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
 """The evaluation seeds of the influence paper."""
 DEFAULT_FEWSHOT_SEED = 1234
 """lm-eval's default seed for few-shot examples."""
-EXPORT_FORMATS = ("yaml", "text", "jsonl", "messages")
+EXPORT_FORMATS = ("yaml", "text", "jsonl", "messages", "prompt")
 FIGURE_FORMATS = ("svg", "pdf")
 STUDIES = {
     "quintiles": "Do better-scored examples make better prompts?",
@@ -38,8 +37,6 @@ STUDIES = {
     "addons": "Do calibration and order probing help?",
 }
 """The name of each study, and the question that it answers."""
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-"""The suffixes of the compressed files that `init` reads."""
 REPORT_NAME = "report.html"
 _MIN_VALUES = {"num_fewshot": 1, "pool": 1, "dev": 1, "subsets": 2, "set_aside": 1, "warm_start": 2}
 MAX_SUBSETS = 1_000_000
@@ -89,8 +86,9 @@ class ScoreSpec:
     budget: str | int | None = None
     """A limit that stops scoring early. Default: no limit.
 
-    It is a number of tokens (`500_000`, `"500k"`, `"2M"`) or a time (`"90s"`, `"10min"`, `"2h"`).
-    Tokens include those already in the run logs. Time counts from the start of the command.
+    It is a number of tokens (`500_000`, `"500k"`, `"2M"`) or of requests (`"5000req"`), or a time
+    (`"90s"`, `"10min"`, `"2h"`). Tokens and requests include those already in the run logs. Time
+    counts from the start of the command.
     """
     score_seed: int | None = None
     """The seed that draws the pool, the dev set and the subsets. Default: 42."""
@@ -138,6 +136,8 @@ class ScoreSpec:
 
     It changes no score. Only these rows are checked to fit the context window.
     """
+    pooled: bool = False
+    """Whether the tasks of each group share one pool, dev set and selection. Default: False."""
 
     def __post_init__(self) -> None:
         if not self.task_names:
@@ -183,12 +183,12 @@ class ScoreSpec:
     @property
     def task_names(self) -> list[str]:
         """`tasks`, as a list."""
-        return _split_at_commas(self.tasks)
+        return split_at_commas(self.tasks)
 
     @property
     def selector_names(self) -> list[str]:
         """`selectors`, as a list."""
-        return _split_at_commas(self.selectors)
+        return split_at_commas(self.selectors)
 
 
 @dataclass(frozen=True)
@@ -228,6 +228,8 @@ class CompareSpec:
     """
     report: bool = True
     """Whether to write the HTML report at the end. Default: True. False is `--no_report`."""
+    baseline: str | None = None
+    """The selector or task that differences are measured from. Default: `random`."""
 
     def __post_init__(self) -> None:
         for k in self.ks:
@@ -335,6 +337,8 @@ class ReportSpec:
     """An `.html` file, or a folder to write the page in. Default: `report.html`."""
     figures: str | None = None
     """`svg` or `pdf`, to also save each figure in a folder beside the page. Default: neither."""
+    baseline: str | None = None
+    """The selector or task that differences are measured from. Default: `random`."""
 
     def __post_init__(self) -> None:
         _check_figures(self.figures)
@@ -359,8 +363,8 @@ class ExportSpec:
     format: str = "yaml"
     """The output format. Default: `yaml`, a standalone lm-eval task.
 
-    `text` is the prompt as text, `jsonl` has a line for each example, and `messages` is a JSON list
-    of chat messages.
+    `text` is the prompt as text, `jsonl` has a line for each example, `messages` is a JSON list of
+    chat messages, and `prompt` is the file that `load_prompt` reads.
     """
     seed: int = DEFAULT_FEWSHOT_SEED
     """The few-shot seed, which orders the examples and draws those of `random`. Default: 1234."""
@@ -373,73 +377,6 @@ class ExportSpec:
         if self.format not in EXPORT_FORMATS:
             raise UsageError(f"--format must be one of {', '.join(EXPORT_FORMATS)}.")
         _check_metadata(self.metadata)
-
-
-@dataclass(frozen=True)
-class InitSpec:
-    """The settings of `init`, which writes an lm-eval task for a CSV, Excel, JSON or Parquet file.
-
-    Example:
-        >>> spec = InitSpec("tickets.csv", input="text", label="category")
-
-    Raises:
-        UsageError: A column or choice is listed twice, neither `label` nor `choices` is given, the
-            task's name is invalid, or a number is below 1.
-    """
-
-    file: str | Path
-    """The data file, which may be compressed. Required."""
-    input: str | Sequence[str]
-    """The columns that the model reads, as a list or a comma-separated string. Required."""
-    label: str | None = None
-    """The column of correct answers. Required without `choices`, and `label` by default with it."""
-    name: str | None = None
-    """The task's name, in letters, digits, `_` and `-`. Default: the file's stem."""
-    choices: str | Sequence[str] = ()
-    """All the labels, in order. Required for unlabelled data. Default: the labels in the file."""
-    test: int | None = None
-    """The number of test rows. Default: a quarter of the labelled rows, up to 1,000."""
-    pool: int = 100
-    """For unlabelled data, the number of rows to select examples from. Default: 100."""
-    output_path: str | Path | None = None
-    """A `.yaml` file, or a folder to write `NAME.yaml` in. Default: the current folder."""
-    encoding: str | None = None
-    """The encoding of a text file, such as `cp1250`. Default: detect UTF-8, UTF-16 or cp1252."""
-
-    def __post_init__(self) -> None:
-        names = [*self.input_names, self.label or "label"]
-        columns = [" ".join(name.split()).casefold() for name in names]
-        if not self.input_names or len(set(columns)) < len(columns):
-            raise UsageError(
-                "--input must name one or more different columns, and not the label's."
-            )
-        if not (self.label or self.choice_names):
-            raise UsageError(
-                "Name the labels' column with --label, or list the labels in --choices."
-            )
-        if len({name.casefold() for name in self.choice_names}) < len(self.choice_names):
-            raise UsageError("--choices lists a label twice. Leave one out.")
-        if not re.fullmatch(r"\w[\w-]*", self.task_name):
-            raise UsageError(f"--name takes letters, digits, _ and -, not {self.task_name!r}.")
-        if self.pool < 1 or (self.test is not None and self.test < 1):
-            raise UsageError("--pool and --test must be whole numbers from 1 up.")
-
-    @property
-    def task_name(self) -> str:
-        """`name`, or its default."""
-        file = Path(self.file)
-        stem = Path(file.stem).stem if file.suffix.lower() in COMPRESSED else file.stem
-        return self.name or re.sub(r"\W+", "_", stem).strip("_")
-
-    @property
-    def input_names(self) -> list[str]:
-        """`input`, as a list."""
-        return _split_unless_several(self.input)
-
-    @property
-    def choice_names(self) -> list[str]:
-        """`choices`, as a list."""
-        return _split_unless_several(self.choices)
 
 
 def rows_after_limit(limit: float | None, available: int) -> int:
@@ -477,13 +414,7 @@ def _check_metadata(metadata: Mapping[str, Any]) -> None:
         raise UsageError(f"--metadata takes only icl_ options here. Leave out {unknown[0]!r}.")
 
 
-def _split_unless_several(value: str | Sequence[str]) -> list[str]:
-    """Split a single string at commas. Keep several strings whole, so that one may hold a comma."""
-    if isinstance(value, str) or len(value) == 1:
-        return _split_at_commas(value)
-    return [text for item in value if (text := item.strip(" ,"))]
-
-
-def _split_at_commas(value: str | Sequence[str]) -> list[str]:
+def split_at_commas(value: str | Sequence[str]) -> list[str]:
+    """Return the names in a list or in a comma-separated string."""
     joined = value if isinstance(value, str) else ",".join(value)
     return [name.strip() for name in joined.split(",") if name.strip()]

@@ -13,7 +13,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from lm_eval_icl_select.core.specs import COMPRESSED
+from lm_eval_icl_select.core.init_spec import COMPRESSED
 from lm_eval_icl_select.errors import UsageError
 
 MAX_BYTES = 2**30

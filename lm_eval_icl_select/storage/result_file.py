@@ -11,6 +11,8 @@ from lm_eval_icl_select._util.files import read_model, replace_file
 from lm_eval_icl_select._util.hashing import digest
 
 FORMAT: Literal[1] = 1
+PLAIN = "plain"
+"""What a result gives as the selector of a task that has none."""
 
 
 class Setting(BaseModel, frozen=True):
@@ -75,6 +77,19 @@ class Evaluation(BaseModel, frozen=True, populate_by_name=True):
         return self.row_values or [float(digit) for digit in self.correct or ""]
 
 
+class GroupRecord(BaseModel, frozen=True):
+    """The lm-eval group that a task was compared as a member of."""
+
+    name: str
+    """The group's name with the selector, such as `mmlu+search`. A plain group has no selector."""
+    members: list[str]
+    """The `template` of each of its tasks' settings, such as `mmlu_anatomy+`."""
+    weight_by_size: bool
+    """Whether the aggregate weights each task by its test rows, or all tasks equally."""
+    is_defined_by_group: bool = True
+    """Whether the group's YAML aggregates this metric, so that `lm_eval` prints it too."""
+
+
 class Result(BaseModel, frozen=True):
     """The content of a result file: one selector's evaluations under one setting."""
 
@@ -91,6 +106,10 @@ class Result(BaseModel, frozen=True):
     """The latest evaluation at each seed."""
     earlier: list[tuple[int, Evaluation]] = []
     """Evaluations of other score files, with their seeds, for reuse if those are tested again."""
+    group: GroupRecord | None = None
+    """The group that the latest command named this task through, if any."""
+    own_num_fewshot: int | None = None
+    """For a plain task, the number of examples in its prompts, if the table has another k."""
 
     @model_validator(mode="after")
     def _covers_the_rows(self) -> Result:

@@ -129,6 +129,8 @@ class Provenance(BaseModel, frozen=True):
     """For a retrieval selector, the number of rows that it could retrieve when it was scored."""
     whole_pool: bool = False
     """Whether retrieval draws on all of the task's spare rows, and not only on those listed."""
+    members: list[str] = []
+    """With `--pooled`, the group's tasks, which all use this file. Otherwise empty."""
 
     @property
     def pool_flag(self) -> int:
