@@ -5,6 +5,7 @@ import lm_eval.evaluator
 import pytest
 from hypothesis import settings
 
+from tests.support.group import Group
 from tests.support.hub import write_hub
 from tests.support.models import save_tiny, save_tiny_encoder
 from tests.support.plain import Plain
@@ -64,3 +65,8 @@ def hub(tmp_path, _hub_folder):
     """`datasets` prefers a local folder to the Hub id of the same name."""
     for owner in _hub_folder.iterdir():
         (tmp_path / owner.name).symlink_to(owner)
+
+
+@pytest.fixture
+def group(tmp_path, tiny_encoder):
+    return Group(tmp_path, tiny_encoder)

@@ -13,7 +13,7 @@ from lm_eval_icl_select.cli.terminal import show_notes, show_text_table
 if TYPE_CHECKING:
     from lm_eval_icl_select.commands.compare import Comparison
     from lm_eval_icl_select.commands.study import Study
-    from lm_eval_icl_select.evaluation.comparison import Failure
+    from lm_eval_icl_select.evaluation.compared_tasks import Failure
 
 _EXAMPLES_SHOWN = 10
 _MAX_POSITIONS_SHOWN = 8

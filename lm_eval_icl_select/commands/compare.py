@@ -16,7 +16,8 @@ from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.commands.report import check_replaceable, report
 from lm_eval_icl_select.core.specs import REPORT_NAME, CompareSpec, ReportSpec
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.evaluation.comparison import Failure, plan_comparison
+from lm_eval_icl_select.evaluation.compared_tasks import Failure
+from lm_eval_icl_select.evaluation.comparison import plan_comparison
 from lm_eval_icl_select.evaluation.results import evaluate_entries, evaluating_functions
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import record_model, score_jobs
@@ -82,13 +83,16 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
 
     for failure in plan.failures:
         fail(failure)
-    scored = {entry.first_job: entry.stored for entry in plan.entries if entry.stored}
+    scored = {job: e.stored for e in plan.entries if e.stored for job in e.jobs.values()}
     for stored in scored.values():
         logger.info("%s: testing %s", stored.scores.task, describe(stored))
     save = partial(save_compared, varies_score_seed=spec.vary_score_seed)
     new_results: dict[Path, Result] = {}
     with workers.as_main_process():
         record_model(list(scored))
+        if not (scored or plan.jobs):
+            for template in {entry.task.template.name for entry in plan.entries}:
+                plan.loaded.store_reference(template)
         for job, outcome in score_jobs(plan.jobs, save, budget, workers, is_comparison=True):
             if isinstance(outcome, IclSelectError):
                 fail(Failure(job.task.name, job.k, str(outcome)))
@@ -97,7 +101,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
         ready = [entry for entry in plan.entries if scored.keys() >= set(entry.jobs.values())]
         for entry, result in evaluate_entries(ready, scored, workers):
             if isinstance(result, IclSelectError):
-                fail(Failure(entry.task.name, entry.setting.num_fewshot, str(result)))
+                fail(Failure(entry.name, entry.setting.num_fewshot, str(result)))
             else:
                 new_results[entry.path] = result
 

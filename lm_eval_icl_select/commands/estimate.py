@@ -13,7 +13,12 @@ from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, Failure, plan_comparison
+from lm_eval_icl_select.evaluation.compared_tasks import Failure
+from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, plan_comparison
+from lm_eval_icl_select.evaluation.entry import ComparisonEntry
+from lm_eval_icl_select.evaluation.evaluator import PromptSpec
+from lm_eval_icl_select.evaluation.plain_entry import PlainEntry
+from lm_eval_icl_select.evaluation.selector_entry import SelectorEntry
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, Usage, estimate_usage
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
@@ -99,12 +104,12 @@ def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
     The examples are not known before scoring, so random prompts of the same k stand in for them.
     """
     groups = defaultdict(list)
-    for entry in plan.entries:
+    for entry in (entry for entry in plan.entries if isinstance(entry, SelectorEntry)):
         setting, selector = entry.setting, entry.task.selector
         k = setting.num_fewshot
         fixed = 0 if selector.policy else selector.block_size(k)
         groups[setting.template, k, fixed, entry.options.icl_calibrate].append(entry)
-    costs = []
+    costs, seen = [], set()
     for (_, k, fixed, calibration), entries in groups.items():
         total = remaining = 0
         for entry in entries:
@@ -116,27 +121,61 @@ def _evaluation_costs(plan: ComparisonPlan) -> list[Cost]:
             stored = entry.reusable(known, is_estimate=True)
             total += len(entry.distinct_seeds(entry.jobs))
             remaining += len(entry.distinct_seeds(entry.jobs.keys() - stored.keys()))
+        if k == 0:  # All selectors have the same prompt.
+            seeds = [seeds[0] for seeds in entries[0].distinct_seeds(entries[0].seeds)]
+            logged = [entries[0].evaluator.logged(PromptSpec((), seed=seed)) for seed in seeds]
+            total, remaining = len(seeds), logged.count(None)
 
         job, options = entries[0].first_job, entries[0].options
-        name = f"{job.task.template.title} test, {k}-shot"
+        name = f"{_title(entries[0])} test, {k}-shot"
         if fixed < k:
             name += f", {k - fixed} retrieved"
         rows, queries = job.planner.rows, entries[0].evaluator.rows
         parts = [("evaluation", queries, 1)]
+        # A pooled group is calibrated and ordered once for all its members.
+        is_first_member = job not in seen
+        seen.add(job)
         if calibration == "contextual" and fixed < k:  # Each query has a prompt to calibrate.
             blanks = [blank for row in queries for blank in content_free_rows(job.task, [row])]
             parts = [("evaluation", [*queries, *blanks], 1)]
         elif calibration == "contextual":
             parts = [("evaluation", [*queries, *content_free_rows(job.task, queries)], 1)]
-        elif calibration:
+        elif calibration and is_first_member:
             parts.append(("calibration", calibration_rows(job.task, calibration, rows), 1))
-        if options.icl_order == "probe" and k > 1:
+        if options.icl_order == "probe" and k > 1 and is_first_member:
             parts.append(("order", rows.dev, len(orders_to_probe(range(k), 0))))
         for unit, queries, count in parts:
             with job.loaded.errors():
                 usage = _random_prompts_usage(job, fixed, queries, remaining * count)
             costs.append(Cost(name, unit, total * count, (total - remaining) * count, *usage))
-    return costs
+    costs += [_plain_cost(entry) for entry in plan.entries if isinstance(entry, PlainEntry)]
+    return _summed_by_name(costs)
+
+
+def _plain_cost(entry: PlainEntry) -> Cost:
+    evaluator = entry.evaluator
+    prompts = [PromptSpec((), seed=seeds[0]) for seeds in entry.distinct_seeds(entry.seeds)]
+    with entry.loaded.errors():
+        missing = [prompt for prompt in prompts if not evaluator.logged(prompt)]
+        step = Step((), range(len(evaluator.rows)))
+        usage = estimate_usage(evaluator.scorer(prompts[-1]), [step], len(missing))
+    name = f"{_title(entry)} test, {evaluator.k}-shot, no selector"
+    return Cost(name, "evaluation", len(prompts), len(prompts) - len(missing), *usage)
+
+
+def _title(entry: ComparisonEntry) -> str:
+    """Return the name of the entry's task or group, without a selector."""
+    if entry.group:
+        return entry.group.name.removesuffix(f"+{entry.task.template.selector}")
+    return entry.task.template.title
+
+
+def _summed_by_name(costs: Sequence[Cost]) -> list[Cost]:
+    """Add up the costs that have one name and unit, such as those of a group's members."""
+    sums: dict[tuple[str, str], Cost] = {}
+    for cost in costs:
+        sums[key] = sums[key] + cost if (key := (cost.run, cost.unit)) in sums else cost
+    return list(sums.values())
 
 
 def _random_prompts_usage(

@@ -8,6 +8,7 @@ from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.execution import score_jobs
+from lm_eval_icl_select.scoring.few_rows import warn_of_few_rows
 from lm_eval_icl_select.scoring.plan import distinct_runs, measuring_functions, plan_jobs
 from lm_eval_icl_select.scoring.saving import save_and_use
 from lm_eval_icl_select.storage.run_log import check_not_locked
@@ -38,6 +39,7 @@ def score(model: Model, spec: ScoreSpec) -> list[StoredScores]:
     if is_main_process():
         store.check_writable()
     jobs = plan_jobs(model, spec)
+    warn_of_few_rows(jobs)
     workers = WorkerPool(measuring_functions(jobs), jobs[0].loaded.errors)
     if not is_main_process():
         workers.serve()

@@ -14,6 +14,8 @@ DEFAULT_SCORE_SEED = 42
 """The default seed for drawing the pool, the dev set and the subsets."""
 LOCATION_COLUMN = "place_in_file"
 """The column that holds each row's location in the user's own file, such as `row 12`."""
+MEMBER_COLUMN = "icl_member"
+"""In a pooled group, the column that names the task that each row comes from."""
 
 
 @dataclass(frozen=True)

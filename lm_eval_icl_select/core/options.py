@@ -20,6 +20,8 @@ class Options(BaseModel, frozen=True):
     icl_scores: str | None = None
     icl_set_aside: NonNegativeInt = 0
     icl_unlabelled: bool = False
+    icl_pooled: bool | None = None
+    """None uses a group's pooled selection if it was scored after the task's own."""
     icl_encoder: str | None = None
     icl_calibrate: CalibrationMethod | None = None
     icl_order: Literal["shuffle", "probe", "ranked"] | None = None
@@ -65,7 +67,7 @@ class Options(BaseModel, frozen=True):
         options = self.model_dump(
             mode="json",
             exclude_defaults=True,
-            exclude={"icl_dir", "icl_scores", "icl_set_aside", "icl_unlabelled", "icl_encoder"},
+            include={"icl_calibrate", "icl_order", "icl_balance", "icl_labels"},
         )
         if self.icl_calibrate == "contextual":
             options["icl_calibrate"] = True  # This spelling is hashed into stored results.

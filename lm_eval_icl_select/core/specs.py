@@ -205,7 +205,7 @@ class CompareSpec:
     scoring: ScoreSpec
     """The tasks, and the settings for any scoring that is still needed. Required."""
     num_fewshot: Sequence[int] = ()
-    """The numbers of examples to compare at. Default: `scoring.num_fewshot`."""
+    """The numbers of examples to compare at, from 0 up. Default: `scoring.num_fewshot`."""
     seeds: int | Sequence[int] = len(PAPER_SEEDS)
     """The number of evaluation seeds, up to 1,000, or a list of the seeds. Default: 7.
 
@@ -232,8 +232,9 @@ class CompareSpec:
     """The selector or task that differences are measured from. Default: `random`."""
 
     def __post_init__(self) -> None:
-        for k in self.ks:
-            replace(self.scoring, num_fewshot=k)  # Validates k.
+        for k in self.num_fewshot:
+            if not (isinstance(k, int) and k >= 0):
+                raise UsageError(f"--num_fewshot must be a whole number from 0 up, not {k!r}.")
         _check_evaluation(self.seeds, self.limit)
         _check_metadata(self.metadata)
 
@@ -301,6 +302,8 @@ class StudySpec:
             raise UsageError(f"--count is for {', '.join(_STUDIES_WITH_COUNT)}. Leave it out.")
         if self.count is not None and not 1 <= self.count <= _MAX_COUNT:
             raise UsageError(f"--count must be from 1 to {_MAX_COUNT:,}, not {self.count}.")
+        if self.scoring.pooled:
+            raise UsageError("A study runs on each task alone. Leave out --pooled.")
         if self.name == "budget" and self.scoring.budget:
             raise UsageError(
                 "The budget study sets its own budgets. Give the largest as --subsets."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -21,6 +21,20 @@ class Documents:
     def __init__(self, parts: Sequence[datasets.Dataset | list[dict[str, Any]]]) -> None:
         self._parts = parts
         self._starts = [0, *accumulate(map(len, parts))]
+
+    @classmethod
+    def joined(cls, sources: Mapping[str, Documents], column: str) -> Documents:
+        """Concatenate the named sources, with each document's source name in a new column."""
+        return cls(
+            [
+                [{**sample, column: name} for sample in part]
+                if isinstance(part, list)
+                else part.add_column(column, [name] * len(part))
+                for name, source in sources.items()
+                for part in source._parts
+                if len(part)
+            ]
+        )
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -113,7 +113,7 @@ class CachedEvaluator:
         for k, distinct in sorted(by_k.items()):
             missing = [shots for key, shots in distinct.items() if key not in self._numbers]
             sample = missing[:: max(len(missing) // STEPS_SAMPLED, 1)]
-            scorer = self._scorer(PromptSpec([row for shots in sample for row in shots]))
+            scorer = self.scorer(PromptSpec([row for shots in sample for row in shots]))
             queries = range(len(self.rows))
             steps = [Step(range(k * i, k * i + k), queries) for i in range(len(sample))]
             usage = estimate_usage(scorer, steps, len(missing))
@@ -146,7 +146,7 @@ class CachedEvaluator:
     def _bias_key(self, key: str, prompt: PromptSpec) -> str:
         """Return the key of the calibration of the prompt whose own key is `key`."""
         fit_set = prompt.calibration_set
-        return f"{key} {fit_set.hash(self.planner.builder.task) if fit_set else 'bias'}"
+        return f"{key} {fit_set.hash if fit_set else 'bias'}"
 
     def _peek(self, prompt: PromptSpec) -> _LoggedParts:
         """Read a prompt's logged parts without locking the log for writing."""
@@ -183,12 +183,12 @@ class CachedEvaluator:
         key, (raw, bias) = self._key(prompt), logged
         if raw is None:
             step = Step(range(len(prompt.shots)), range(len(self.rows)))
-            raw = self._scorer(prompt).measure(step).model_copy(update={"prompt": key})
+            raw = self.scorer(prompt).measure(step).model_copy(update={"prompt": key})
         if prompt.calibrated and bias is None:
             started, builder = time.monotonic(), self.planner.builder
             changes: dict[str, Any] = {"prompt": self._bias_key(key, prompt), "responses": None}
             if prompt.calibration_set:
-                changes |= {"values": [], "calibrator": asdict(prompt.calibration_set.fit(builder))}
+                changes |= {"values": [], "calibrator": asdict(prompt.calibration_set.calibrator)}
             else:
                 selected = prompt.shots_by_query or [prompt.shots] * len(self.rows)
                 shown = [shots[:count] for shots, count in zip(selected, raw.shown, strict=True)]
@@ -200,7 +200,8 @@ class CachedEvaluator:
             )
         return Answers(raw, bias)
 
-    def _scorer(self, prompt: PromptSpec) -> PromptScorer:
+    def scorer(self, prompt: PromptSpec) -> PromptScorer:
+        """Return the step runner that measures `prompt`."""
         builder = self.planner.builder
         shots, is_plus = prompt.shots, builder.task.is_plus
         return PromptScorer(builder, shots, self.rows, is_plus, prompt.seed, prompt.shots_by_query)

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.specs import ScoreSpec
+from lm_eval_icl_select.errors import ScoresError
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.stored_flags import fill_flags, lookup_by_flags
+from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
@@ -28,7 +31,7 @@ class ComparedSelector(NamedTuple):
 
 
 def compared_selectors(
-    tasks: Sequence[FewShotTask], loaded: LoadedModel, spec: ScoreSpec
+    tasks: Sequence[FewShotTask], loaded: LoadedModel, spec: ScoreSpec, options: Options
 ) -> list[ComparedSelector]:
     """Return the selectors to compare on one template, with a `random` baseline for their rows.
 
@@ -37,10 +40,11 @@ def compared_selectors(
     selecting = [task for task in tasks if task.template.selector != "random"]
     has_baseline = 0 < len(selecting) < len(tasks)
     selecting = selecting or list(tasks)
-    files = {
-        task.name: None if spec.has_explicit_length else _stored_file(task, loaded, spec)
-        for task in selecting
-    }
+    files: dict[str, StoredScores | None] = dict.fromkeys(task.name for task in selecting)
+    if options.icl_scores:
+        files = {task.name: _pinned_file(task, loaded, spec, options) for task in selecting}
+    elif not spec.has_explicit_length:
+        files = {task.name: _stored_file(task, loaded, spec) for task in selecting}
     # The sizes in a file of retrieval over all rows are only defaults, so others take precedence.
     stored_scores = [file.scores for file in files.values() if file]
     stored_scores.sort(key=lambda scores: scores.only_retrieves)
@@ -53,12 +57,15 @@ def compared_selectors(
             scoring, file = fill_flags(replace(spec, encoder=encoder), stored_scores[0], task), None
         elif reference := file.scores if file else _closest(task, stored_scores):
             scoring = fill_flags(spec, reference, task)
-        else:
+        elif not options.icl_scores:
             scoring = _with_stored_sizes(selecting[0], loaded, spec)
         if not (scoring.metric or task.selector.has_metric):
             metrics = (scores.made.metric for scores in stored_scores if scores.made.metric)
             scoring = replace(scoring, metric=next(metrics, None))
-        testable = file if file and _can_be_tested(task, loaded, file) else None
+        if options.icl_scores and spec.num_fewshot:  # A ranking serves any k.
+            scoring = replace(scoring, num_fewshot=spec.num_fewshot)
+        is_testable = file and (options.icl_scores or _can_be_tested(task, loaded, file))
+        testable = file if is_testable else None
         compared.append(
             ComparedSelector(task.template.selector, scoring, testable, keeps_whole_pool)
         )
@@ -71,6 +78,22 @@ def compared_selectors(
 
 def _rows_and_metric(scoring: ScoreSpec) -> object:
     return scoring.num_fewshot, scoring.pool, scoring.dev, scoring.score_seed, scoring.metric
+
+
+def _pinned_file(
+    task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec, options: Options
+) -> StoredScores | None:
+    """Return the file that `icl_scores` gives the task, after checking that it can be tested."""
+    lookup = ScoreLookup(loaded.builder(task), loaded.named, options, spec.num_fewshot)
+    file = lookup.find()
+    if file and task.selector.score:
+        lookup.rows(file)
+        if not supports_k(file.scores, spec.num_fewshot):
+            raise ScoresError(
+                f"{file.path} is one whole prompt of {file.scores.num_fewshot} examples. Leave out "
+                f"--num_fewshot {spec.num_fewshot}, or pin a file that was scored at that k."
+            )
+    return file
 
 
 def _stored_file(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> StoredScores | None:

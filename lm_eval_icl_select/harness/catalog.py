@@ -22,6 +22,7 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
 from lm_eval_icl_select._util.folders import TASK_CONFIGS
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.harness.groups import LoadedGroups
 from lm_eval_icl_select.selectors import SELECTORS, task_names
 from lm_eval_icl_select.selectors.task_names import tag_name, task_name
 
@@ -100,7 +101,9 @@ def extend_task_manager(manager_class: Any) -> None:
             base, _, selector = spec.rpartition("+")
             if selector in SELECTORS and (entry := _entry_of(self, base)):
                 factory = _PlusFactory(self.metadata, selector, spec)
-                return factory.add_selector(factory.build(entry, registry=self._index))
+                built = factory.add_selector(factory.build(entry, registry=self._index))
+                vars(self).setdefault("_icl_groups", LoadedGroups(self)).add(spec, built)
+                return built
             _warn_of_unknown_name(self, spec)
         return load(self, spec)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from lm_eval_icl_select.errors import UsageError
 
+T = TypeVar("T")
 # For each wrapped function, the arguments of the call that is under way, by name.
 _CALLS = {name: ContextVar[dict[str, Any]](name) for name in ("evaluate", "simple_evaluate")}
 
@@ -65,6 +66,15 @@ def evaluated_tasks() -> Mapping[str, Any]:
     """Return the tasks of the evaluation under way, by name."""
     task_dict = _CALLS["evaluate"].get({}).get("task_dict") or {}
     return dict(task_dict.get("tasks", task_dict))
+
+
+def once_per_evaluation(key: Hashable, compute: Callable[[], T]) -> T:
+    """Return `compute()`, which the tasks of the evaluation under way share for each key."""
+    shared = _CALLS["evaluate"].get({}).setdefault("icl_shared", {})
+    if key not in shared:
+        shared[key] = compute()
+    result: T = shared[key]
+    return result
 
 
 def evaluated_model(task: str) -> Any:

@@ -6,6 +6,7 @@ Each override passes the work on to `FewShotTask` (data and templates) or `TaskE
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import lm_eval.evaluator
@@ -25,6 +26,7 @@ from lm_eval_icl_select.harness.tracebacks import print_our_errors_briefly
 from lm_eval_icl_select.prompting.contexts import FixedSampler
 from lm_eval_icl_select.prompting.paper_task import PaperTask
 from lm_eval_icl_select.prompting.plus_task import PlusTask
+from lm_eval_icl_select.prompting.pooled_task import PooledTask
 from lm_eval_icl_select.prompting.rendering import as_answer, render_once
 from lm_eval_icl_select.prompting.task import FewShotTask
 
@@ -36,18 +38,30 @@ class SelectionTask(ConfigurableTask):
         config: The task's YAML. Without `selector`, its `icl` block names the selector.
         selector: For `TASK+selector`, the part after the plus.
         requested_as: For `TASK+selector`, the name in `--tasks`, which may be a group's.
+        members: The tasks of the group `requested_as`, to build their `PooledTask` in place of
+            `config`.
     """
 
     multiple_input = 0  # lm-eval sets it only after it has asked for the test rows.
 
-    def __init__(self, config: dict[str, Any], selector: str = "", requested_as: str = "") -> None:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        selector: str = "",
+        requested_as: str = "",
+        members: Sequence[PlusTask] = (),
+    ) -> None:
         # A YAML can name this class in a process where the start-up hook has not run.
         check_supported()
         watch_evaluator(lm_eval.evaluator)
         print_our_errors_briefly()
-        self.few_shot: FewShotTask = (
-            PlusTask(self, config, selector, requested_as) if selector else PaperTask(self, config)
-        )
+        self.few_shot: FewShotTask
+        if members:
+            self.few_shot = PooledTask(self, members, requested_as)
+        elif selector:
+            self.few_shot = PlusTask(self, config, selector, requested_as)
+        else:
+            self.few_shot = PaperTask(self, config)
         super().__init__(config=self.few_shot.given_config)
         self.few_shot.finish_loading()
         self.sampler = FixedSampler()

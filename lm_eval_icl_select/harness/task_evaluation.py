@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any
 
@@ -30,8 +30,10 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.calibration import calibrators
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.options import check_options
-from lm_eval_icl_select.selection.policy import select
+from lm_eval_icl_select.selection.policy import select_from, zero_shot
+from lm_eval_icl_select.selection.pooling import applicable_lookup
 from lm_eval_icl_select.selection.recognition import evaluated_identity
+from lm_eval_icl_select.selection.result import Selection
 from lm_eval_icl_select.storage.store import Store
 
 _MIN_ROWS_FOR_COLLAPSE = 10
@@ -52,6 +54,7 @@ class TaskEvaluation:
         self.calibrators: dict[str, Calibrator] = {}
         self._contexts: dict[str, Any] = {}
         self._shots: dict[str, Sequence[Row]] = {}
+        self._labels: tuple[str, ...] | None = None
 
     def build_prompts(self, settings: Mapping[str, Any]) -> None:
         """Select the examples, and build each test row's prompt.
@@ -59,7 +62,8 @@ class TaskEvaluation:
         `settings` holds the arguments of lm-eval's `build_all_requests`.
         """
         task, lookup = self.task, self._score_lookup(settings)
-        selection, builder = select(lookup, self.seed), lookup.builder
+        selection, builder = self._select(lookup), lookup.builder
+        self._labels = selection.task.splits.labels if selection.k and task.has_choices else None
         # Build all rows, not only this rank's: rank 0 alone writes the results, with the counts.
         limit, samples = settings.get("limit"), settings.get("samples")
         docs = task.lm_eval_task.doc_iterator(limit=limit, samples=samples)
@@ -140,13 +144,21 @@ class TaskEvaluation:
         builder = PromptBuilder(task, lm, format, current_model.evaluated_arguments())
         if isinstance(evaluated, CachingLM):
             claim_cache(evaluated, builder, model)
-        if k != 0 and not options.icl_scores:
-            model = evaluated_identity(builder, model, Store(options.icl_dir))
         return ScoreLookup(builder, model, options, k)
+
+    def _select(self, lookup: ScoreLookup) -> Selection:
+        """Select the examples. The members of a pooled group share one selection."""
+        if lookup.explicit_k == 0:
+            return zero_shot(lookup)
+        lookup = applicable_lookup(lookup, _identified)
+        key = (lookup.builder.task, lookup.options, lookup.explicit_k, self.seed)
+        return current_model.once_per_evaluation(
+            key, lambda: select_from(lookup, lookup.find(), self.seed)
+        )
 
     def _warn_of_collapse(self, docs: Sequence[dict[str, Any]], answers: list[list[float]]) -> None:
         """Warn if the model gives one label for nearly every row, although the true labels vary."""
-        labels = self.task.splits.labels
+        labels = self._labels
         if labels is None or len(docs) < _MIN_ROWS_FOR_COLLAPSE:
             return
         predicted = Counter(int(np.argmax(values[: len(labels)])) for values in answers)
@@ -183,6 +195,18 @@ class TaskEvaluation:
                 ", ".join(f"{name} is {k}-shot" for name, k in unequal[0].items()),
                 f", and so on for {len(unequal) - 1} more" if len(unequal) > 1 else "",
             )
+
+
+def _identified(lookup: ScoreLookup) -> ScoreLookup:
+    """Return the lookup with the identity that the model's files are stored under."""
+    builder, options = lookup.builder, lookup.options
+    if options.icl_scores:
+        return lookup
+    model = current_model.once_per_evaluation(
+        (builder.task, options.icl_dir),
+        lambda: evaluated_identity(builder, lookup.model, Store(options.icl_dir)),
+    )
+    return replace(lookup, model=model)
 
 
 def _key(doc: dict[str, Any]) -> str:

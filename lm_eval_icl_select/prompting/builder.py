@@ -19,7 +19,7 @@ from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.backends.info import BackendInfo, backend_info
 from lm_eval_icl_select.backends.model_settings import model_settings
 from lm_eval_icl_select.backends.requests import NO_LOGLIKELIHOODS
-from lm_eval_icl_select.core.example import LOCATION_COLUMN
+from lm_eval_icl_select.core.example import LOCATION_COLUMN, MEMBER_COLUMN
 from lm_eval_icl_select.core.identity import ModelSettings, PromptFormat, Tokenisation
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError, WindowError
@@ -81,6 +81,8 @@ def template_hash(task: FewShotTask, rows: Sequence[Row]) -> str:
     texts = [[part for part in request.args if isinstance(part, str)] for request in requests]
     if task.is_plus:  # Its few-shot templates may treat each row in its own way.
         texts.append(sorted(task.shot_text(masked(row)) for row in rows))
+    if task.members:  # The one query above shows only its own member's description.
+        texts.append([task.config.description])
     return digest(texts)
 
 
@@ -130,8 +132,9 @@ class PromptBuilder:
     def too_long_error(self, query: Row, name: str = "A row") -> WindowError:
         """Return the error for a row that does not fit the context window by itself."""
         location = f" ({query[LOCATION_COLUMN]} of its file)" if LOCATION_COLUMN in query else ""
+        title = query.get(MEMBER_COLUMN, self.task.template.title)
         return WindowError(
-            f"{name} of {self.task.template.title}{location} does not fit the model's "
+            f"{name} of {title}{location} does not fit the model's "
             f"{self.lm.max_length} tokens even with no examples: {query.example.text[:80]!r}... "
             "Shorten or remove the row, use a model with a longer context window, or raise "
             "max_length in --model_args if the model allows more."

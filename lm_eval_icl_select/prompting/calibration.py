@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.analysis.calibration import Calibrator
@@ -18,15 +19,19 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 CONTENT_FREE_INPUTS = ("", "N/A", "[MASK]")
 
 
-class CalibrationSet(NamedTuple):
+@dataclass(frozen=True)
+class CalibrationSet:
     """The prompts on which a `batch` or `fitted` calibration is fitted."""
 
+    builder: PromptBuilder
     method: CalibrationMethod
     prompts: Sequence[tuple[Sequence[Row], Row]]
     """Each prompt's examples and its query."""
 
-    def fit(self, builder: PromptBuilder) -> Calibrator:
-        """Send the prompts to the model, and fit the calibrator to its answers."""
+    @cached_property
+    def calibrator(self) -> Calibrator:
+        """The calibrator, fitted to the model's answers. The first use sends the prompts."""
+        builder = self.builder
         with builder.backend.caching_tokens():
             requests = [builder.build(shots, query).choices for shots, query in self.prompts]
             answers = request_loglikelihoods(builder.lm, requests)
@@ -34,10 +39,12 @@ class CalibrationSet(NamedTuple):
             return Calibrator.batch(answers)
         return Calibrator.fitted(answers, [query.example.label or 0 for _, query in self.prompts])
 
-    def hash(self, task: FewShotTask) -> str:
-        """Return a hash of everything in this set that the fit depends on."""
+    @cached_property
+    def hash(self) -> str:
+        """A hash of everything in this set that the fit depends on."""
+        shot_text = self.builder.task.shot_text
         prompts = [
-            [[task.shot_text(row) for row in shots], query.key, query.example.label]
+            [[shot_text(row) for row in shots], query.key, query.example.label]
             for shots, query in self.prompts
         ]
         return digest([self.method, prompts])

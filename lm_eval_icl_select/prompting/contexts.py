@@ -145,7 +145,8 @@ def context_of(
     chat_template: Callable[..., Any] | None,
 ) -> Any:
     """Return the context that lm-eval builds for the query with exactly these examples."""
-    task.lm_eval_task.sampler.shots = shots
+    if shots:
+        task.lm_eval_task.sampler.shots = shots
     return ConfigurableTask.fewshot_context(
         task.lm_eval_task,
         doc=query,

@@ -57,11 +57,11 @@ def _metric_config(task: FewShotTask) -> list[Any]:
 def config_hash(task: FewShotTask) -> str:
     """Return a hash of the task's config, which differs in a group that overrides a setting."""
     config = {key: value for key, value in task.given_config.items() if key not in _LABELLING_KEYS}
-    return digest([_with_text_keys(config), task.template.num_fewshot], qualified_name)
+    return digest([with_text_keys(config), task.template.num_fewshot], qualified_name)
 
 
-def _with_text_keys(value: Any) -> Any:
+def with_text_keys(value: Any) -> Any:
     """Convert all keys to strings. YAML allows keys of mixed types, which JSON cannot sort."""
     if isinstance(value, Mapping):
-        return {str(key): _with_text_keys(inner) for key, inner in value.items()}
-    return [_with_text_keys(inner) for inner in value] if isinstance(value, list) else value
+        return {str(key): with_text_keys(inner) for key, inner in value.items()}
+    return [with_text_keys(inner) for inner in value] if isinstance(value, list) else value

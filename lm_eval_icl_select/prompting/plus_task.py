@@ -59,7 +59,7 @@ class PlusTask(FewShotTask):
 
     @cached_property
     def splits(self) -> Splits:
-        shots, dev = self._sources()
+        shots, dev = self.sources
         if shots is None:
             raise UsageError(
                 f"{self.name} has no rows to take examples from: its only split, "
@@ -67,8 +67,7 @@ class PlusTask(FewShotTask):
                 "of the test set for that, give --set_aside N to icl-select, and --metadata "
                 "icl_set_aside=N to lm_eval."
             )
-        can_query = shots is dev or not (self.has_fixed_samples or self._has_fewshot_processing)
-        test = Documents([self._test])
+        can_query, test = self.examples_can_be_queries, self.test_documents
 
         def unfit_for_pool(row: Row) -> bool:
             is_unfit_question = can_query and self.question_shows_missing_value(row)
@@ -95,11 +94,21 @@ class PlusTask(FewShotTask):
         return share_splits(splits, self.config, settings, sources)
 
     @property
+    def examples_can_be_queries(self) -> bool:
+        """Whether the rows that examples are drawn from also fit the task's own templates."""
+        shots, dev = self.sources
+        return shots is dev or not (self.has_fixed_samples or self._has_fewshot_processing)
+
+    @property
+    def test_documents(self) -> Documents:
+        return Documents([self._test])
+
+    @property
     def test_docs(self) -> datasets.Dataset:
         if len(self._test):
             return self._test
         # lm-eval looks at one row as it builds a task, and scoring needs no test set.
-        if not self._is_loaded and (pool_rows := self._sources()[0]):
+        if not self._is_loaded and (pool_rows := self.sources[0]):
             return datasets.Dataset.from_list([pool_rows[0]])
         raise UsageError(
             f"{self.name} has no row to test on. Check its data. If that is your own file, "
@@ -158,7 +167,8 @@ class PlusTask(FewShotTask):
         table = SplitTable(rows, self._input_columns(rows), (), self.to_example)
         return [*map(int, table.order("set aside")[:count])]
 
-    def _sources(self) -> tuple[Documents | None, Documents | None]:
+    @cached_property
+    def sources(self) -> tuple[Documents | None, Documents | None]:
         """Return the rows to draw the pool from, and those for the dev set. Often both are one."""
         shots, process = self.fewshot_config, self.config.process_docs
         set_aside = [self._evaluated.rows.select(self._set_aside)] if self._set_aside else []

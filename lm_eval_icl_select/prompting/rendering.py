@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jinja2.meta
@@ -14,23 +15,30 @@ from lm_eval_icl_select.data.rows import Row
 _compile_once = functools.lru_cache(1024)(jinja_environment.from_string)
 
 
-def render_once(doc: Any, render: Callable[[Any, Any], Any], template: Any) -> Any:
-    """Return `render(doc, template)`. If `doc` is a `Row`, the result is cached on it.
+@contextmanager
+def caching_templates() -> Iterator[None]:
+    """Let lm-eval's Jinja environment use our cache of compiled templates, in this block only.
 
-    lm-eval compiles a template again for each row, and that takes 50 times as long as rendering
-    it. So its Jinja environment uses our cache of compiled templates, for this call only.
+    lm-eval compiles a template again for each row, which takes 50 times as long as rendering it.
     """
+    attributes = vars(jinja_environment)
+    is_outermost = "from_string" not in attributes
+    attributes.setdefault("from_string", _compile_once)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            attributes.pop("from_string", None)
+
+
+def render_once(doc: Any, render: Callable[[Any, Any], Any], template: Any) -> Any:
+    """Return `render(doc, template)`. If `doc` is a `Row`, the result is cached on it."""
     is_cacheable = isinstance(doc, Row) and (isinstance(template, str) or callable(template))
     key = (render.__name__, template)
     if is_cacheable and key in doc.rendered:
         return doc.rendered[key]
-    attributes = vars(jinja_environment)
-    attributes.setdefault("from_string", _compile_once)
-    try:
+    with caching_templates():
         rendered = render(doc, template)
-    finally:
-        if attributes.get("from_string") is _compile_once:
-            attributes.pop("from_string", None)
     if is_cacheable:
         doc.rendered[key] = rendered
     return rendered

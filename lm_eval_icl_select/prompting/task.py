@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -28,6 +28,7 @@ from lm_eval_icl_select.prompting.rendering import as_answer, render_once
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.base import Selector
 from lm_eval_icl_select.selectors.task_names import explain_unknown_selector
+from lm_eval_icl_select.storage.result_file import PLAIN
 
 
 class Template(BaseModel, frozen=True):
@@ -44,7 +45,7 @@ class Template(BaseModel, frozen=True):
 
 
 class FewShotTask(ABC):
-    """A task's data, templates and metrics. `PaperTask` and `PlusTask` are its two kinds.
+    """A task's data, templates and metrics. The main kinds are `PaperTask` and `PlusTask`.
 
     Args:
         lm_eval_task: The lm-eval task, which need not be initialised yet.
@@ -55,14 +56,19 @@ class FewShotTask(ABC):
 
     is_plus = False
     """True for `TASK+selector`, whose splits, few-shot templates and metrics are the task's own."""
+    members: Sequence[FewShotTask] = ()
+    """For a `PooledTask`, the tasks of its group."""
+    load_pooled: Callable[[str], FewShotTask]
+    """Set by the `TaskManager` that loaded a `TASK+selector`. Call it through `pooled_with`."""
 
     def __init__(
         self, lm_eval_task: Any, config: dict[str, Any], template: Template, requested_as: str
     ) -> None:
         self.options = Options.from_metadata(config.get("metadata") or {})
-        if template.selector not in SELECTORS:
-            raise UsageError(explain_unknown_selector(template.selector))
-        _check_sampler(config)
+        if template.selector != PLAIN:
+            if template.selector not in SELECTORS:
+                raise UsageError(explain_unknown_selector(template.selector))
+            _check_sampler(config)
         self.lm_eval_task = lm_eval_task
         self.given_config = config
         self.template = template
@@ -87,6 +93,17 @@ class FewShotTask(ABC):
         return str(self.config.task)
 
     @property
+    def group(self) -> str | None:
+        """The group or tag that the task was requested through, if any."""
+        return self.requested_as if self.requested_as != self.name else None
+
+    def pooled_with(self, group: str) -> FewShotTask:
+        """Return the `PooledTask` of a group, such as `mmlu+search`, with our `gen_kwargs`."""
+        pooled = self.load_pooled(group)
+        pooled.apply_gen_kwargs(self.gen_kwargs)
+        return pooled
+
+    @property
     def selector(self) -> Selector:
         return SELECTORS[self.template.selector]
 
@@ -99,6 +116,11 @@ class FewShotTask(ABC):
     @abstractmethod
     def test_docs(self) -> datasets.Dataset:
         """The rows that lm-eval evaluates. Raises a `UsageError` if there are none."""
+
+    @property
+    def test_rows_by_member(self) -> dict[str, list[Row]]:
+        """The test rows of each task that lm-eval evaluates, by the name of its plain task."""
+        return {self.template.title: self.splits.test}
 
     @property
     def set_aside(self) -> int:

@@ -62,7 +62,7 @@ class TaskMetric(Metric):
         metrics, filters = config.metric_list or (), config.filter_list or ()
         definition = [entry for entry in metrics if entry["metric"] == self.key] or metrics
         steps = [entry for entry in filters if entry["name"] == self.pipeline.name]
-        return [self.name, digest([definition, steps, config.process_results], default=_as_source)]
+        return [self.name, digest([definition, steps, config.process_results], default=as_source)]
 
     def item_from_results(self, results: Mapping[str, Any]) -> Any:
         """Return this metric's value from the `process_results` of one row.
@@ -127,7 +127,7 @@ class TaskMetric(Metric):
         return compute
 
 
-def _as_source(value: Any) -> object:
+def as_source(value: Any) -> object:
     """Return a form of `value` that is the same in every process, unlike a function's `repr`."""
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
@@ -150,11 +150,11 @@ def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Met
     if name == CalibratedAccuracy.name:
         return FewShotTask.metric(task, name, rows)
     queries = [row.example for row in rows]
-    keys = [key for key in task.lm_eval_task.aggregation() if key != CalibratedAccuracy.name]
-    pipelines = {pipeline.name: pipeline for pipeline in task.lm_eval_task._filters}
     has_one_answer = task.has_choices and not task.lm_eval_task.multiple_target
+    keys = [key for key in task.lm_eval_task.aggregation() if key != CalibratedAccuracy.name]
     if name == Probability.name and has_one_answer and name not in keys:
         return Probability(queries)
+    pipelines = _pipelines(task)
     key, _, filter = (name or next(iter(keys), "")).partition(",")
     has_functions = any(callable(entry["metric"]) for entry in task.config.metric_list or ())
     if not (key in keys or has_functions) or (filter and filter not in pipelines):
@@ -167,7 +167,28 @@ def task_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> Met
         raise UsageError(f"{task.name} has no metric {name or 'at all'!r}. {fix}")
     if key == "bypass":
         raise UsageError(f"{task.name} only collects outputs. Give it a metric to select by.")
-    pipeline = pipelines[filter or next(iter(pipelines))]
-    name = key if pipeline.name == "none" else f"{key},{pipeline.name}"
-    metric = TaskMetric(queries, name, task=task, rows=rows, key=key, pipeline=pipeline)
-    return Metric(queries) if name == "acc" and metric.is_smoothable and has_one_answer else metric
+    metric = declared_metric(task, name or key, rows)
+    is_accuracy = metric.name == "acc" and metric.is_smoothable and has_one_answer
+    return Metric(queries) if is_accuracy else metric
+
+
+def declared_metric(task: FewShotTask, name: str | None, rows: Sequence[Row]) -> TaskMetric:
+    """Return one of `metric_names`, by default the first. With no filter, it takes the first."""
+    key, _, filter = (name or metric_names(task)[0]).partition(",")
+    pipeline = _pipelines(task)[filter] if filter else task.lm_eval_task._filters[0]
+    queries, name = [row.example for row in rows], _name(key, pipeline.name)
+    return TaskMetric(queries, name, task=task, rows=rows, key=key, pipeline=pipeline)
+
+
+def metric_names(task: FewShotTask) -> list[str]:
+    """Return the name of each of the task's metrics with each of its filters."""
+    keys = task.lm_eval_task.aggregation()
+    return [_name(key, filter) for key in keys for filter in _pipelines(task)]
+
+
+def _name(key: str, filter: str) -> str:
+    return key if filter == "none" else f"{key},{filter}"
+
+
+def _pipelines(task: FewShotTask) -> dict[str, Any]:
+    return {pipeline.name: pipeline for pipeline in task.lm_eval_task._filters}

@@ -49,10 +49,10 @@ def check_test_rows(builder: PromptBuilder, limit: float | None) -> None:
 
 
 def _check_test_rows(builder: PromptBuilder, limit: float | None) -> None:
-    test = builder.task.splits.test
-    for doc_id, row in enumerate(test[: rows_after_limit(limit, len(test))]):
-        if not builder.query_fits(row):
-            raise builder.too_long_error(row, f"The test row with doc_id {doc_id}")
+    for test in builder.task.test_rows_by_member.values():
+        for doc_id, row in enumerate(test[: rows_after_limit(limit, len(test))]):
+            if not builder.query_fits(row):
+                raise builder.too_long_error(row, f"The test row with doc_id {doc_id}")
 
 
 def _cached(function: Callable[[PromptBuilder, Any], T], builder: PromptBuilder, value: Any) -> T:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -43,6 +43,12 @@ class Cost:
     """The number of requests to the model."""
     is_approximate: bool = False
     """Whether `steps` and `logged` are estimates, as they are for a search."""
+
+    def __add__(self, other: Cost) -> Cost:
+        counts = ("steps", "logged", "tokens", "requests")
+        sums = {name: getattr(self, name) + getattr(other, name) for name in counts}
+        seconds = None if self.seconds is None else self.seconds + (other.seconds or 0)
+        return replace(self, **sums, seconds=seconds)
 
 
 def estimate_usage(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:

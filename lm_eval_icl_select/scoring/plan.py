@@ -149,6 +149,17 @@ def plan_job(
     return ScoringJob(loaded, spec, planner, k, runs, retrieval_pool, is_whole)
 
 
+def plan_zero_shot(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoringJob:
+    """Return a job with k=0, which has nothing to score. `compare` evaluates it."""
+    with loaded.errors("Cannot build the prompts"):
+        check_is_allowed(task, spec)
+        builder, seed = loaded.builder(task), spec.seed_of_scoring
+        rows = draw_rows(builder, *requested_sizes(task, spec), seed, task.draws_by_label)
+        check_test_rows(builder, spec.limit)
+    planner = RunPlanner(builder, loaded.identity, rows, seed, spec.metric, Store(spec.dir))
+    return ScoringJob(loaded, spec, planner, 0, {})
+
+
 def encoder_name(task: FewShotTask, spec: ScoreSpec) -> str | None:
     """Return the encoder that the task's selector uses, or None if it uses none."""
     if task.selector.uses_encoder:
@@ -183,13 +194,18 @@ def distinct_runs(jobs: Sequence[ScoringJob]) -> dict[Path, Run]:
     return dict(in_order)
 
 
-def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
-    """Raise if the task cannot be scored with its selector and these flags."""
+def check_is_allowed(task: FewShotTask, spec: ScoreSpec) -> None:
+    """Raise if the task's metric runs code that the user has not agreed to."""
     if task.is_unsafe and not spec.confirm_run_unsafe_code:
         raise UsageError(
             f"{task.name} is marked as unsafe: its metric runs answers as code. As with "
             "lm_eval, pass --confirm_run_unsafe_code to allow that."
         )
+
+
+def _check_task(task: FewShotTask, spec: ScoreSpec) -> None:
+    """Raise if the task cannot be scored with its selector and these flags."""
+    check_is_allowed(task, spec)
     if spec.metric:
         task.metric(spec.metric, [])  # Raises if the task has no such metric.
     if task.selector.retrieves and (spec.pool or 0) > MAX_RETRIEVAL_POOL:

@@ -113,7 +113,7 @@ class RunPlanner:
         # Hash the template on pool rows, because few-shot templates may fail on any other row.
         shots = self.rows.pool if self.builder.task.is_plus else None
         return {
-            **self._model_settings,
+            **self.model_settings,
             "tokenizer": self.builder.tokenizer_hash(rows),
             "prompt_format": self.builder.format.model_dump(),
             "template": template_hash(self.builder.task, shots or rows),
@@ -125,7 +125,8 @@ class RunPlanner:
         }
 
     @cached_property
-    def _model_settings(self) -> dict[str, Any]:
+    def model_settings(self) -> dict[str, Any]:
+        """The part of `settings` that describes the model."""
         lm, settings = self.builder.lm, self.builder.model_settings
         seed = sampling_seed(lm, self.builder.model_args) if self.builder.task.generates else None
         arguments = {**(settings.unknown or {}), **settings.known}

@@ -6,9 +6,10 @@ from contextlib import suppress
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
-from lm_eval_icl_select.errors import StorageError
+from lm_eval_icl_select.errors import ScoresError, StorageError
 from lm_eval_icl_select.scoring.plan import ScoringJob
 from lm_eval_icl_select.selection.lookup import supports_k
+from lm_eval_icl_select.selection.pooling import applicable_lookup
 from lm_eval_icl_select.selection.score_command import score_command
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 
@@ -33,7 +34,8 @@ def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -
     """Save scores that `compare` made. `lm_eval` uses them only if it has no up-to-date file."""
     before = _in_use(job)
     at_k = before.get(job.k)
-    is_outdated = at_k is not None and not (at_k.scores.is_usable and job.lookup.is_current(at_k))
+    is_own = at_k is not None and at_k.scores.task == scores.task
+    is_outdated = bool(at_k and is_own and not _is_up_to_date(job, at_k))
     changes = {"is_chosen": is_outdated}
     if at_k and at_k.scores.experiment == scores.experiment:
         changes["balanced"] = at_k.scores.balanced  # Test the rule that lm_eval applies.
@@ -43,6 +45,7 @@ def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -
     is_default = (scores.made.pool_flag, scores.made.score_seed) == defaults
     if job.retrieval_pool:
         is_default = job.is_whole_pool and not (job.spec.encoder and scores.made.encoder)
+    is_default = is_default and not job.task.members
     if not (before or job.task.selector.score or (is_default and job.spec.num_fewshot is None)):
         logger.warning(
             f"{scores.task} now has the settings compared here ({scores.summary}). To go back "
@@ -63,15 +66,21 @@ def describe(stored: StoredScores) -> str:
 
 def _in_use(job: ScoringJob) -> dict[int | None, StoredScores]:
     """Return the files that `lm_eval` uses, by k: with no --num_fewshot, and with the job's."""
-    with suppress(StorageError):  # Scoring again is the way to repair a damaged file.
-        files = {k: job.loaded.lookup(job.task, k).in_use() for k in (None, job.k)}
+    # Scoring again is the way to repair a damaged file, or to replace that of a lost group.
+    with suppress(StorageError, ScoresError):
+        task = job.task.members[0] if job.task.members else job.task
+        files = {k: applicable_lookup(job.loaded.lookup(task, k)).in_use() for k in (None, job.k)}
         return {k: file for k, file in files.items() if file and supports_k(file.scores, k)}
     return {}
 
 
+def _is_up_to_date(job: ScoringJob, stored: StoredScores) -> bool:
+    return stored.scores.is_usable and job.lookup.is_current(stored)
+
+
 def _select_alike(first: StoredScores, second: StoredScores) -> bool:
     """Whether two files of one task and k are known to give the same prompts."""
-    if first.scores.only_retrieves:
+    if first.scores.only_retrieves and first.scores.task == second.scores.task:
         return first.scores.picking_rule == second.scores.picking_rule
     return first.path == second.path
 
@@ -90,9 +99,13 @@ def _warn_if_file_changed(job: ScoringJob, before: dict[int | None, StoredScores
         new = after.get(k, old)
         if old.path != new.path and old.path not in reported:
             reported.add(old.path)
-            task = f"{job.task.name} at k={k}" if k else job.task.name
+            # One line serves all the members of a group that leaves its pooled selection.
+            name, replacement = job.task.name, describe(new)
+            if old.scores.made.members and job.task.group and not new.scores.made.members:
+                name, replacement = job.task.group, "a selection for each task"
+            task = f"{name} at k={k}" if k else name
             logger.warning(
-                f"{task} now uses {describe(new)} in place of {describe(old)}, which is kept. "
+                f"{task} now uses {replacement} in place of {describe(old)}, which is kept. "
                 f"{_switch_advice(job, old, 'go back')}"
             )
 
@@ -100,6 +113,8 @@ def _warn_if_file_changed(job: ScoringJob, before: dict[int | None, StoredScores
 def _switch_advice(job: ScoringJob, stored: StoredScores, action: str) -> str:
     """Return a sentence that says how to make `lm_eval` use `stored`."""
     scores, provenance = stored.scores, stored.scores.made
+    if scores.task != job.task.name:
+        return f"To {action}, give lm_eval --metadata icl_pooled={bool(provenance.members)}"
     by_name = f"give lm_eval --metadata icl_scores={stored.path}"
     if provenance.search_seed is None:
         can_repeat = provenance.complete or bool(provenance.subsets)

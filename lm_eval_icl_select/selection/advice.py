@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
+from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.task import FewShotTask
 
 
@@ -22,21 +23,44 @@ def largest_pool(task: FewShotTask, wanted: int) -> int:
 
 def how_to_fill_prompts(task: FewShotTask, k: int) -> str:
     """Return advice for a pool that is too small for prompts of `k` examples."""
-    min_pool = smallest_pool(task, k)
+    return how_to_enlarge_pool(task, smallest_pool(task, k), k)
+
+
+def how_to_enlarge_pool(task: FewShotTask, min_pool: int, k: int) -> str:
+    """Return advice for a pool that needs `min_pool` rows at this k."""
     if (max_pool := largest_pool(task, min_pool)) >= min_pool:
         return f"Pass a --pool of {min_pool} or more, or a smaller --num_fewshot."
     source = "fewshot_config.samples" if task.has_fixed_samples else "data"
     limit = f"Its {source} has only {max_pool} rows that can be examples."
     if (largest_k := max_pool - (min_pool - k)) < 1:
-        return f"{limit} Add rows there."
-    return f"{limit} Add rows there, or pass --num_fewshot {largest_k} or less."
+        return f"{limit} Add rows there.{how_to_pool(task)}"
+    return f"{limit} Add rows there, or pass --num_fewshot {largest_k} or less." + how_to_pool(task)
 
 
-def how_to_get_dev_rows(task: FewShotTask) -> str:
-    """Return advice for a task that has no rows left for a dev set."""
+def how_to_get_dev_rows(task: FewShotTask, wanted: int = 1, min_pool: int = 1) -> str:
+    """Return advice for a task with fewer than `wanted` rows left for a dev set."""
     fixes = []
-    if task.splits.draw(1, 1, DEFAULT_SCORE_SEED, task.draws_by_label).dev:
-        fixes.append("pass a smaller --pool")
+    drawn = task.splits.draw(min_pool, wanted, DEFAULT_SCORE_SEED, task.draws_by_label)
+    if len(drawn.dev) == wanted:
+        fixes.append("pass a smaller --pool" + (f" and --dev {wanted}" if wanted > 1 else ""))
     if task.is_plus:
         fixes.append("take rows from the test set with --set_aside N")
-    return f"To get some, {', or '.join(fixes) or 'add labelled rows to its data'}."
+    steps = ", or ".join(fixes) or "add labelled rows to its data"
+    return f"To get more rows, {steps}.{how_to_pool(task)}"
+
+
+def how_to_pool(task: FewShotTask) -> str:
+    """Return a sentence that suggests `--pooled`, or "" if that would give no more rows."""
+    if not (task.is_plus and task.group):
+        return ""
+    try:
+        pooled = task.pooled_with(task.group)
+        if len(pooled.members) < 2:
+            return ""
+        pool, dev = pooled.splits.sizes
+    except UsageError:
+        return ""
+    return (
+        f" With --pooled, the tasks of {task.group} share one pool of {pool} rows and one dev set "
+        f"of {dev}."
+    )

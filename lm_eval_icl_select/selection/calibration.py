@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lm_eval_icl_select.analysis.calibration import Calibrator
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
@@ -36,6 +37,15 @@ def calibration_set(builder: PromptBuilder, selection: Selection) -> Calibration
     method, task = selection.calibration, selection.task
     if method is None or method == "contextual":
         return None
+    if selection.calibration_set is None:
+        selection.calibration_set = _draw_set(replace(builder, task=task), selection, method)
+    return selection.calibration_set
+
+
+def _draw_set(
+    builder: PromptBuilder, selection: Selection, method: CalibrationMethod
+) -> CalibrationSet:
+    task = selection.task
     (pool, dev), seed = task.splits.sizes, DEFAULT_SCORE_SEED
     if selection.source:
         made = selection.source.scores.made
@@ -49,7 +59,7 @@ def calibration_set(builder: PromptBuilder, selection: Selection) -> Calibration
             f"{advice.how_to_get_dev_rows(task)} icl_calibrate=contextual needs none."
         )
     shots = [prompt.shots for prompt in selection.for_dev_rows().prompts(builder, rows)]
-    return CalibrationSet(method, list(zip(shots, rows, strict=True)))
+    return CalibrationSet(builder, method, list(zip(shots, rows, strict=True)))
 
 
 def calibrators(
@@ -57,7 +67,7 @@ def calibrators(
 ) -> list[Calibrator]:
     """Return the calibrator of each test prompt, which is given as its examples and its query."""
     if fit_set := calibration_set(builder, selection):
-        return [fit_set.fit(builder)] * len(prompts)
+        return [fit_set.calibrator] * len(prompts)
     return contextual_calibrators(builder, prompts)
 
 

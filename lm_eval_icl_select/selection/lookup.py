@@ -21,7 +21,8 @@ from lm_eval_icl_select.selection.mismatch import format_mismatch, mismatch, obj
 from lm_eval_icl_select.selection.score_command import score_command
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.selectors.task_names import task_name
-from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores, read_scores
+from lm_eval_icl_select.storage.pinned import pinned_files
+from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
 from lm_eval_icl_select.storage.store import Store
 
 
@@ -53,7 +54,7 @@ class ScoreLookup:
             ScoresError: No file applies. The message says why, and gives the command to run.
         """
         if self.options.icl_scores:
-            return self._check_named_file(read_scores(Path(self.options.icl_scores).expanduser()))
+            return self._find_pinned(self.options.icl_scores)
         task, store = self.builder.task, Store(self.options.icl_dir)
         if (stored := self.in_use()) or task.selector.score is None:
             return stored
@@ -78,11 +79,10 @@ class ScoreLookup:
     def model_files(self) -> list[StoredScores]:
         """Return this model's files for the task, in order of preference."""
         task = self.builder.task
-        group = task.requested_as if task.requested_as != task.name else None
 
         def has_other_overrides(file: StoredScores) -> bool:
             part_of, task_config = file.scores.made.part_of, file.scores.made.task_config
-            return part_of != group and task_config not in (None, config_hash(task))
+            return part_of != task.group and task_config not in (None, config_hash(task))
 
         files = Store(self.options.icl_dir).score_files(task.name, self.model)
         files = [file for file in files if file.scores.identity.same_as(self.model)]
@@ -91,6 +91,8 @@ class ScoreLookup:
 
     def in_use(self) -> StoredScores | None:
         """Return the first file that suits the evaluation, preferring the requested k."""
+        if self.options.icl_scores:
+            return self._pinned(self.options.icl_scores)
         suitable = (file for file in self.model_files() if not mismatch(self.builder, file.scores))
         return next(suitable, None)
 
@@ -162,6 +164,41 @@ class ScoreLookup:
             name = without_url_credentials(name)
             cause = f"{stored.path} was not made with the encoder that is now at {name}."
             self.refuse(cause, based_on=stored.scores, encoder=name)
+
+    def _pinned(self, icl_scores: str) -> StoredScores | None:
+        """Return this model's pinned file, or else that of the only model that has one."""
+        task, format = self.builder.task, self.builder.format
+        files = pinned_files(icl_scores, task.name)
+        files = [file for file in files if bool(file.scores.made.members) == bool(task.members)]
+        if task.members:
+            files = [file for file in files if file.scores.task == task.name]
+        own = [file for file in files if file.scores.identity.may_be_same_as(self.model)]
+        models = {file.scores.identity.key: file.scores.identity for file in own or files}
+        if len(models) > 1 and not all(file.scores.score_name is None for file in files):
+            raise ScoresError(
+                f"{icl_scores} holds score files of {task.name} for {len(models)} models "
+                f"({', '.join(map(str, models.values()))}), so it does not say which prompt to use "
+                f"for {self.model}. Keep the files of one model in that folder."
+            )
+
+        def preference(file: StoredScores) -> tuple[bool, ...]:
+            other = file.scores.prompt_format
+            is_chat_alike = bool(other.chat_template) == bool(format.chat_template)
+            return file.scores.num_fewshot == self.explicit_k, other == format, is_chat_alike
+
+        return max(own or files, key=preference, default=None)
+
+    def _find_pinned(self, icl_scores: str) -> StoredScores | None:
+        task = self.builder.task
+        if stored := self._pinned(icl_scores):
+            return self._check_named_file(stored)
+        if task.selector.score is None and Path(icl_scores).expanduser().is_dir():
+            return None
+        self.refuse(
+            f"{icl_scores} has no scores for {task.name}. Score it, and add the new score file to "
+            "the folder that icl_scores names.",
+            based_on=None,
+        )
 
     def _check_named_file(self, stored: StoredScores) -> StoredScores:
         """Return the file that `icl_scores` names, after checking its selector and format."""

@@ -31,6 +31,7 @@ from lm_eval_icl_select.retrieval.stored_encoder import stored_encoder
 from lm_eval_icl_select.selection import advice, picking
 from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k
 from lm_eval_icl_select.selection.order_probing import best_orders
+from lm_eval_icl_select.selection.pooling import applicable_lookup
 from lm_eval_icl_select.selection.result import Selection
 from lm_eval_icl_select.selection.retrieval import (
     RetrievalIndex,
@@ -45,11 +46,20 @@ from lm_eval_icl_select.storage.store import Store
 
 
 def select(lookup: ScoreLookup, seed: int, needs_labels: bool = True) -> Selection:
-    """Find the score file, and select the examples for the few-shot seed."""
+    """Find the score file, and select the examples for the few-shot seed.
+
+    For a member of a pooled group, the selection's `task` is the group's `PooledTask`.
+    """
     if lookup.explicit_k == 0:
-        calibration = lookup.options.icl_calibrate
-        return Selection(lookup.builder.task, FixedShots([]), 0, {}, calibration=calibration)
+        return zero_shot(lookup)
+    lookup = applicable_lookup(lookup)
     return select_from(lookup, lookup.find(), seed, needs_labels)
+
+
+def zero_shot(lookup: ScoreLookup) -> Selection:
+    """Return the selection that shows no examples."""
+    calibration = lookup.options.icl_calibrate
+    return Selection(lookup.builder.task, FixedShots([]), 0, {}, calibration=calibration)
 
 
 def select_from(

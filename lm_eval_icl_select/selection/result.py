@@ -12,6 +12,7 @@ from lm_eval_icl_select.core.options import CalibrationMethod
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.builder import Prompt, PromptBuilder
+from lm_eval_icl_select.prompting.calibration import CalibrationSet
 from lm_eval_icl_select.prompting.inputs import query_examples
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.retrieval import RetrievedShots
@@ -19,7 +20,7 @@ from lm_eval_icl_select.selectors.base import FixedShots, ShotPolicy
 from lm_eval_icl_select.storage.score_file import StoredScores
 
 
-@dataclass(frozen=True)
+@dataclass
 class Selection:
     """The few-shot examples of one evaluation: its policy, and where they came from."""
 
@@ -34,6 +35,8 @@ class Selection:
     calibration: CalibrationMethod | None = None
     encoder: str | None = None
     """The public name of the selector's encoder, if it has one."""
+    calibration_set: CalibrationSet | None = field(default=None, repr=False)
+    """The cache of the function of that name, so that a pooled group is calibrated once."""
     _chosen: dict[Example, Sequence[Example]] = field(default_factory=dict, repr=False)
     """The policy's examples for each query that it has been asked about."""
 
@@ -92,6 +95,7 @@ class Selection:
             "scored_pool": source.scores.made.pool if has_pool and source else None,
             "scored_dev": source.scores.made.dev if source else None,
             "scored_tokens": source.scores.made.tokens if source else None,
+            "pooled_group": self.task.name if self.task.members else None,
             "retrieval_pool": self.retrieval_pool,
             "encoder": self.encoder,
         }

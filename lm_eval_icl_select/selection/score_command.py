@@ -51,7 +51,7 @@ def score_command(
         "icl-select score",
         spec or model_spec_of(lm, model, builder.model_args),
         task.requested_as,
-        {"num_fewshot": k, **copied_flags, **changes},
+        {"num_fewshot": k, "pooled": bool(task.members), **copied_flags, **changes},
         include_path=source.parent if source.is_file() and not is_installed(source) else None,
         dir=options.icl_dir,
         set_aside=options.icl_set_aside,

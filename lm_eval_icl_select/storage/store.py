@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Literal
@@ -19,6 +20,7 @@ from lm_eval_icl_select.storage.study_file import StudyFile
 
 DEFAULT_DIR = "icl_runs"
 DIR_VARIABLE = "ICL_SELECT_DIR"
+_POOLED_ENDING = "-pooled.json"
 
 
 class Store:
@@ -101,6 +103,7 @@ class Store:
         key = _file_key(scores)
         matches = (file for file in files if _file_key(file.scores) == key)
         same = next(matches, None)
+        files = by_precedence([*files, *self._rivals(scores)])
         if same and (not scores.is_chosen or (same is files[0] and same.scores.is_chosen)):
             precedence = {"created": same.scores.created, "is_chosen": same.scores.is_chosen}
             scores = scores.model_copy(update=precedence)
@@ -110,7 +113,8 @@ class Store:
             latest = max(file.scores.created for file in files) + timedelta(microseconds=1)
             scores = scores.model_copy(update={"created": max(scores.created, latest)})
         folder = self.root / "scores" / _model_folder(scores.identity) / file_name(scores.task)
-        name = f"k{scores.num_fewshot}-{digest(key)[:8]}.json"
+        ending = _POOLED_ENDING if scores.made.members else ".json"
+        name = f"k{scores.num_fewshot}-{digest(key)[:8]}{ending}"
         return write_scores(same.path if same else folder / name, scores)
 
     def score_files(
@@ -121,9 +125,32 @@ class Store:
         An unreadable file raises an error if it may be `model`'s, so that no other file is silently
         used in its place. With `skip_damaged`, only a file of a newer format does.
         """
+        files = self._read(self._glob("scores/*/", task, "/[!.]*.json"), model, skip_damaged)
+        return by_precedence(file for file in files if file.scores.task == task)
+
+    def pooled_files(
+        self, task: str, model: ModelIdentity | None, skip_damaged: bool = False
+    ) -> list[StoredScores]:
+        """Like `score_files`, for the files of the pooled groups that `task` is a member of."""
+        selector = file_name(task.rpartition("+")[2])
+        paths = sorted(self.root.glob(f"scores/*/*+{selector}*/[!.]*{_POOLED_ENDING}"))
+        files = self._read(paths, model, skip_damaged)
+        return by_precedence(file for file in files if task in file.scores.made.members)
+
+    def _rivals(self, scores: ScoreFile) -> list[StoredScores]:
+        """Return the model's files under other task names that compete for the same tasks."""
+        members, model = scores.made.members, scores.identity
+        files = self.pooled_files(members[0] if members else scores.task, model, True)
+        files += [file for member in members for file in self.score_files(member, model, True)]
+        others = (file for file in files if file.scores.task != scores.task)
+        return [file for file in others if file.scores.identity.same_as(model)]
+
+    def _read(
+        self, paths: Iterable[Path], model: ModelIdentity | None, skip_damaged: bool
+    ) -> list[StoredScores]:
         model_name, _, model_key = (_model_folder(model) if model else "").rpartition("-")
         files = []
-        for path in self._glob("scores/*/", task, "/[!.]*.json"):
+        for path in paths:
             try:
                 files.append(read_scores(path))
             except IclSelectError as error:
@@ -131,8 +158,7 @@ class Store:
                 may_be_of_model = model is None or name == model_name or key == model_key
                 if may_be_of_model and (not skip_damaged or isinstance(error, NewerFormatError)):
                     raise
-        of_task = (file for file in files if file.scores.task == task)
-        return sorted(of_task, key=lambda file: (file.scores.precedence, file.path), reverse=True)
+        return files
 
     def _in_logs(self, model: ModelIdentity, template: str, ending: str) -> Path:
         return self.root / "logs" / _model_folder(model) / f"{file_name(template)}{ending}"
@@ -142,6 +168,11 @@ class Store:
         # Format 1 also allows the ASCII form of a name, which several tasks may share.
         names = dict.fromkeys([file_name(task), _ascii_name(task)])
         return [path for name in names for path in sorted(self.root.glob(prefix + name + suffix))]
+
+
+def by_precedence(files: Iterable[StoredScores]) -> list[StoredScores]:
+    """Return the files sorted so that the one in use is first."""
+    return sorted(files, key=lambda file: (file.scores.precedence, file.path), reverse=True)
 
 
 def _file_key(scores: ScoreFile) -> list[object]:

@@ -214,10 +214,10 @@ def test_a_dry_run_gives_the_whole_cost_and_then_what_is_left(toy, options):
         ({"seeds": 10**12}, "--seeds must be"),
         ({"scoring": {"subsets": 10**12}}, "--subsets must be at most"),
         ({"limit": 0}, "--limit must be"),
-        ({"num_fewshot": [4, 0]}, "--num_fewshot must be"),
+        ({"num_fewshot": [4, -1]}, "--num_fewshot must be"),
         ({"metadata": {"icl_calibrated": True}}, "Unknown option"),
         ({"metadata": {"iclbalance": True}}, "Unknown option"),
-        ({"metadata": {"icl_scores": "a.json"}}, "makes its own scores"),
+        ({"metadata": {"icl_scores": "a.json"}}, "scores nothing"),
     ],
 )
 def test_bad_flags_are_refused_before_any_work(toy, flags, message):
