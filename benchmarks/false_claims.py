@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from lm_eval_icl_select.analysis.uncertainty import ALPHA, Table, against_random, holm
+from lm_eval_icl_select.analysis.uncertainty import ALPHA, Table, between_seeds, holm, paired
 
 SELECTORS = 16
 
@@ -49,9 +49,8 @@ def claim_rates(world: World, boards: int) -> tuple[float, float, float]:
         rows = random.normal(size=world.rows)
         baseline = world.outcomes(random, rows, is_random=True)
         tables = [world.outcomes(random, rows, is_random=False) for _ in range(SELECTORS)]
-        p_values = [
-            against_random(table, baseline, world.picks_vary).p_value or 1.0 for table in tables
-        ]
+        variance = 0 if world.picks_vary else between_seeds(baseline)
+        p_values = [paired(table, baseline, variance, True).p_value or 1.0 for table in tables]
         uncorrected.append(np.less(p_values, ALPHA))
         corrected.append(np.less(holm(p_values), ALPHA))
     any_claim = np.any(corrected, axis=1)

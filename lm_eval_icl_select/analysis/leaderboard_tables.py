@@ -3,10 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain
 
+from lm_eval_icl_select.analysis.groups import MissingAggregate
 from lm_eval_icl_select.analysis.leaderboard import COLLAPSE_THRESHOLD, Leaderboard, LeaderboardRow
-from lm_eval_icl_select.analysis.metrics import heading
+from lm_eval_icl_select.analysis.leaderboard_layout import (
+    Rows,
+    grouped,
+    label,
+    metric_name,
+    setting_title,
+    shown_tables,
+    template_name,
+)
+from lm_eval_icl_select.analysis.overview_tables import (
+    across_models,
+    by_group,
+    members_table,
+    models_table,
+)
 from lm_eval_icl_select.analysis.text import (
     Scale,
     TextTable,
@@ -14,29 +29,59 @@ from lm_eval_icl_select.analysis.text import (
     join_nonempty,
     pluralize,
     short_count,
-    significance,
-    significance_notes,
     to_csv,
 )
+from lm_eval_icl_select.analysis.uncertainty import ALPHA
+from lm_eval_icl_select.analysis.verdicts import (
+    answers,
+    interval_text,
+    leading_row,
+    method_verdict,
+    prompt_verdict,
+)
+
+_MAX_HEADER_LENGTH = 20
+_MAX_MISSING_NAMED = 5
 
 
-def text_tables(board: Leaderboard) -> list[TextTable]:
-    """Return the tables of each setting, followed by the tables of mean ranks."""
-    tables: list[TextTable] = []
-    for _, group in groupby(board.rows, _title):
-        rows = list(group)
-        tables += filter(None, [selector_table(rows), retrieval_table(rows)])
-    return [*tables, *rank_tables(board)]
+def text_tables(board: Leaderboard, brief: bool = False) -> list[TextTable]:
+    """Return the tables of model by selector, of each setting, of groups' tasks and of mean ranks.
+
+    With `brief`, a model that is in a table of model by selector gets its own tables only if it is
+    the latest.
+    """
+    shown = shown_tables(board.rows)
+    tables = [models_table(models) for models in across_models(shown)]
+    detailed = _detailed(board, shown, brief)
+    for rows in detailed:
+        if not rows[0].group:
+            table, leader = selector_table(rows), leading_row(rows)
+            tables.append(
+                table._replace(notes=[*(answers(leader) if leader else ()), *table.notes])
+            )
+            tables += filter(None, [retrieval_table(rows)])
+    return [*tables, *map(members_table, by_group(detailed)), *rank_tables(board)]
+
+
+def board_notes(board: Leaderboard, brief: bool = False) -> list[str]:
+    """Return the notes that follow `text_tables(board, brief)`."""
+    shown = shown_tables(board.rows)
+    detailed = _detailed(board, shown, brief)
+    rows = [row for row in chain(*detailed) if not row.group]
+    notes = missing_notes(board.missing_aggregates) + footnotes(rows, board.left_out)
+    if len(detailed) < len(shown):
+        notes.append("The other models' own tables are in the Markdown file and in the report.")
+    return notes
 
 
 def retrieval_table(rows: Sequence[LeaderboardRow]) -> TextTable | None:
     """Return what each query costs and what the neighbours alone score, if any row retrieves."""
     if not any(row.retrieval_pool for row in rows):
         return None
-    metric = "Accuracy" if _is_accuracy(rows[0]) else "Metric"
+    metric = "Metric" if metric_name(rows[0]) else "Accuracy"
     table = [
         [
-            row.selector,
+            row.name,
             Scale(row.is_share_right).number(row.mean),
             "" if row.neighbour_vote is None else Scale(True).number(row.neighbour_vote),
             f"{row.retrieval_pool:,}" if row.retrieval_pool else "",
@@ -49,24 +94,46 @@ def retrieval_table(rows: Sequence[LeaderboardRow]) -> TextTable | None:
     return TextTable("Retrieval: its control and its cost", [*headers, "Encoder"], table)
 
 
-def selector_table(rows: Sequence[LeaderboardRow]) -> TextTable:
-    """Return the table of the selectors that were compared at one setting.
+def selector_table(rows: Rows) -> TextTable:
+    """Return the table of the selectors and plain tasks that were compared at one setting.
 
-    The Collapsed and Shortened columns appear only if some row has something to show in them.
+    A column appears only if some row has something to show in it.
     """
-    metric = "Accuracy" if _is_accuracy(rows[0]) else "Metric"
-    headers = ["Selector", metric, "95% CI", "vs random", "95% CI", "Significant", "Rank", "Tokens"]
-    table = [_cells(row) for row in rows]
-    if any(row.one_label_seeds for row in rows):
-        headers.append("Collapsed")
-        for row, cells in zip(rows, table, strict=True):
-            count = row.one_label_seeds
-            cells.append(f"{count} of {len(row.by_seed)}" if count else "")
+    first = rows[0]
+    versus = f"vs {first.baseline}"
+    columns = [
+        ("Selector", list(map(label, rows))),
+        (
+            "Metric" if metric_name(first) else "Accuracy",
+            [Scale(row.is_share_right).number(row.mean) for row in rows],
+        ),
+        ("95% CI", [interval_text(row, row.interval) for row in rows]),
+        *zip(
+            (
+                versus if len(versus) <= _MAX_HEADER_LENGTH else "vs baseline",
+                "95% CI",
+                "Prompt",
+                "Method",
+            ),
+            zip(*map(_comparison_cells, rows), strict=True),
+            strict=True,
+        ),
+        ("Rank", [f"{row.rank:g}" if row.rank else "" for row in rows]),
+        ("Tokens", list(map(_tokens, rows))),
+        (
+            "Collapsed",
+            [
+                f"{row.one_label_seeds} of {len(row.by_seed)}" if row.one_label_seeds else ""
+                for row in rows
+            ],
+        ),
+    ]
     if any(row.shortened_prompts for row in rows):
-        headers.append("Shortened")
-        for row, cells in zip(rows, table, strict=True):
-            cells.append("?" if row.shortened_prompts is None else str(row.shortened_prompts))
-    return TextTable(_title(rows[0]), headers, table)
+        counts = [row.shortened_prompts for row in rows]
+        columns.append(("Shortened", ["?" if count is None else str(count) for count in counts]))
+    headers, cells = zip(*(column for column in columns if any(column[1])), strict=True)
+    title = join_nonempty(first.model, template_name(first), setting_title(rows))
+    return TextTable(title, headers, list(zip(*cells, strict=True)), notes=_table_notes(rows))
 
 
 def rank_tables(board: Leaderboard) -> list[TextTable]:
@@ -82,20 +149,47 @@ def rank_tables(board: Leaderboard) -> list[TextTable]:
     ]
 
 
-def footnotes(rows: Sequence[LeaderboardRow], left_out: int = 0) -> list[str]:
+def missing_notes(aggregates: Sequence[MissingAggregate]) -> list[str]:
+    """Return a note for each group that has no aggregate, with the tasks that it lacks."""
+    notes = []
+    for alike in grouped(aggregates, lambda one: one.model_dump_json(exclude={"task"})):
+        first, tasks = alike[0], ", ".join(aggregate.task for aggregate in alike)
+        names = ", ".join(first.missing[:_MAX_MISSING_NAMED])
+        if (more := len(first.missing) - _MAX_MISSING_NAMED) > 0:
+            names += f" and {more} more"
+        setting = join_nonempty(first.model, f"{first.num_fewshot}-shot", first.variant)
+        count = f"{len(first.missing)} of its {first.group_tasks} tasks"
+        cause = (
+            f"the metric is another one for {count}: {names}."
+            if first.other_metric
+            else f"there is no result with the same settings for {count}: {names}. Run compare on "
+            "the group again to add what is missing."
+        )
+        notes.append(f"No aggregate for {tasks} ({setting}), because {cause}")
+    return notes
+
+
+def footnotes(rows: Rows, left_out: int = 0) -> list[str]:
     """Return the notes that explain the tables of `rows`, and none that they do not need.
 
     `left_out` is the number of stored results that are not on the leaderboard.
     """
-    verdicts = {significance(row) for row in rows if row.difference is not None}
-    notes = []
+    compared, notes = [row for row in rows if row.difference is not None], []
     if any(len(row.by_seed) > 1 for row in rows):
         notes.append("95% CI: confidence interval, allowing for variation in seeds and test rows.")
     if any(len(row.by_seed) == 1 for row in rows):
         notes.append("With one seed, the 95% CI allows only for variation in test rows.")
-    notes += significance_notes(verdicts, "the paired difference from random examples")
-    if "prompt only" in verdicts:
-        notes.append("To test the selector itself with more power, use --vary_score_seed.")
+    if compared:
+        notes.append("Prompt: whether the prompt that was tested is better than the baseline.")
+    if any(row.selects for row in compared):
+        notes.append("Method: whether selecting again would be, allowing for a lucky pick too.")
+    if compared:
+        notes.append(
+            f'"better" and "worse" need p < {ALPHA} after Holm\'s correction. "unclear" could be '
+            "chance."
+        )
+    if any("untested" in _comparison_cells(row) for row in compared):
+        notes.append('"untested": the test needs at least two seeds of random.')
     if any(row.scoring_tokens for row in rows):
         notes.append("Tokens: the cost of scoring the examples.")
     if any(row.neighbour_vote is not None for row in rows):
@@ -133,11 +227,11 @@ def as_markdown(board: Leaderboard) -> str:
         return f"| {' | '.join(map(escape_markdown, cells))} |\n"
 
     parts = ["# Leaderboard\n"]
-    for title, headers, rows, _ in text_tables(board):
-        rule = "|---" + "|--:" * (len(headers) - 1) + "|\n"
+    for title, headers, rows, text_columns, notes in text_tables(board):
+        rule = "|---" * text_columns + "|--:" * (len(headers) - text_columns) + "|\n"
         parts += [f"## {escape_markdown(title)}\n", line(headers) + rule + "".join(map(line, rows))]
-    notes = footnotes(board.rows, board.left_out)
-    parts.append("".join(f"- {escape_markdown(note)}\n" for note in notes))
+        parts += [f"{escape_markdown(note)}\n" for note in notes]
+    parts.append("".join(f"- {escape_markdown(note)}\n" for note in board_notes(board)))
     return "\n".join(parts)
 
 
@@ -149,22 +243,58 @@ def as_csv(board: Leaderboard) -> str:
     )
 
 
-def _title(row: LeaderboardRow) -> str:
-    metric = "" if _is_accuracy(row) else heading(row.metric, row.higher_is_better)
-    setting = join_nonempty(row.model, row.template, f"{row.num_fewshot}-shot", row.variant, metric)
-    return f"{setting}: {row.test_rows} test rows, {pluralize(len(row.by_seed), 'seed')}"
+def _detailed(board: Leaderboard, shown: Sequence[Rows], brief: bool) -> list[Rows]:
+    """Return the tables that are shown by themselves, and not only as a line for their model."""
+    summarised = [rows[0] for rows in chain(*across_models(shown))] if brief else []
+    hidden = {row.table for row in summarised if row.model != board.latest_model}
+    groups = {
+        (model, template.removesuffix("+"), variant) for model, template, _, variant in hidden
+    }
+    return [
+        rows
+        for rows in shown
+        if rows[0].table not in hidden
+        and (rows[0].model, rows[0].group, rows[0].variant) not in groups
+    ]
 
 
-def _is_accuracy(row: LeaderboardRow) -> bool:
-    return heading(row.metric, row.higher_is_better) == "Accuracy"
+def _table_notes(rows: Rows) -> list[str]:
+    """Return what a reader must know about this table's baseline, and about an aggregate."""
+    first, notes = rows[0], []
+    if first.baseline_missing:
+        instead = (
+            f"its differences are from {first.baseline}"
+            if first.baseline
+            else "it has no differences"
+        )
+        notes.append(f"This table lacks the baseline that --baseline names, so {instead}.")
+    elif first.baseline is None and len(rows) > 1:
+        notes.append("This table has no random row. For differences, name a row with --baseline.")
+    if first.group_tasks:
+        weights = "weighted by their test rows" if first.weight_by_size else "all weighted equally"
+        source = (
+            "as in lm-eval"
+            if all(row.is_defined_by_group for row in rows)
+            else "although lm-eval prints no aggregate of this metric for the group"
+        )
+        notes.append(f"The figures are means over the group's tasks, {weights}, {source}.")
+    if any(row.min_num_fewshot is not None for row in rows):
+        notes.append("The tasks differ in their number of examples.")
+    return notes
 
 
-def _cells(row: LeaderboardRow) -> list[str]:
-    scale, versus_random = Scale(row.is_share_right), ["", "", ""]
-    if row.difference is not None and row.difference_interval:
-        interval = scale.interval(row.difference_interval, "+")
-        versus_random = [scale.number(row.difference, "+"), interval, significance(row)]
-    mean = [scale.number(row.mean), scale.interval(row.interval)]
+def _comparison_cells(row: LeaderboardRow) -> tuple[str, str, str, str]:
+    """Return the difference, its interval and the two verdicts."""
+    if row.difference is None or row.difference_interval is None:
+        return "baseline" if row.name == row.baseline else "", "", "", ""
+    return (
+        Scale(row.is_share_right).number(row.difference, "+"),
+        interval_text(row, row.difference_interval, "+"),
+        prompt_verdict(row),
+        method_verdict(row) if row.selects else "",
+    )
+
+
+def _tokens(row: LeaderboardRow) -> str:
     tokens = short_count(row.scoring_tokens) if row.scoring_tokens else "-"
-    tokens += "" if row.scoring_complete else "*"
-    return [row.selector, *mean, *versus_random, f"{row.rank:g}", tokens]
+    return tokens if row.scoring_complete else f"{tokens}*"

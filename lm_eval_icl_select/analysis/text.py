@@ -8,7 +8,6 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow
 from lm_eval_icl_select.analysis.uncertainty import ALPHA
 from lm_eval_icl_select.storage.study_file import Finding
 
@@ -26,6 +25,8 @@ class TextTable(NamedTuple):
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
     """The number of leading columns that hold text. The others hold numbers."""
+    notes: Sequence[str] = ()
+    """Paragraphs that belong right below this table."""
 
 
 class Scale(NamedTuple):
@@ -49,7 +50,7 @@ class Scale(NamedTuple):
         return " to ".join(self.number(bound, sign, decimals) for bound in bounds)
 
 
-def significance(result: LeaderboardRow | Finding) -> str:
+def significance(result: Finding) -> str:
     """Return the verdict of the Significant column: yes, prompt only, no or untested."""
     if result.p_value is None or result.prompt_p_value is None:
         return "untested"
@@ -83,6 +84,12 @@ def pluralize(count: int, noun: str) -> str:
 def join_nonempty(*parts: str) -> str:
     """Join the parts that are not empty with commas."""
     return ", ".join(filter(None, parts))
+
+
+def natural_key(text: str) -> list[str | int]:
+    """Return a sort key that puts `step500` before `step1000`."""
+    parts = re.split(r"(\d+)", text)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def printable(text: str) -> str:

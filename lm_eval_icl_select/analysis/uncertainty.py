@@ -5,6 +5,10 @@ With few seeds, their component is poorly known, so each component gets the t qu
 degrees of freedom (Banerjee's method):
 
     half-width = sqrt(t_seeds^2 * seed_variance + t_rows^2 * row_variance)
+
+A group's aggregate is a weighted mean of its tasks' means. The tasks are fixed strata, so their
+row variances add up with squared weights. They share the seeds, so the seed variance is that of
+the aggregate itself.
 """
 
 from __future__ import annotations
@@ -32,28 +36,49 @@ class MeanEstimate:
     seed_variance: float
     row_variance: float
     seeds: int
-    rows: int
+    rows: float
+    """The row variance's degrees of freedom plus one. For one task, the number of rows."""
     binary: bool
     """Whether the outcomes are 0 or 1, or differences of such outcomes."""
 
     @classmethod
     def of(cls, table: Table, binary: bool = True) -> MeanEstimate:
         """Estimate the mean and its variance components from a [seeds, rows] table."""
-        seeds, rows = table.shape
+        return cls.of_tasks([table], [1.0], binary)
+
+    @classmethod
+    def of_tasks(
+        cls, tables: Sequence[Table], weights: Sequence[float], binary: bool = True
+    ) -> MeanEstimate:
+        """Estimate the weighted mean of tables that share their seeds. The weights sum to 1."""
+        seeds, sizes = len(tables[0]), np.array([table.shape[1] for table in tables])
+        value = float(np.dot(weights, [table.mean() for table in tables]))
+        seed_variance = between_seeds(seed_means(tables, weights)) / seeds
+        # The factors turn the variance of a row into that of the mean. They sum to 1 / rows.
+        factors = np.square(weights) / sizes
+        row_means = [table.mean(axis=0) for table in tables]
+        # A task with one row shows no variance of its own, so it takes that of all the rows.
+        overall = np.concatenate(row_means).var(ddof=1) if sizes.sum() > 1 else 1.0
+        by_row = factors @ [means.var(ddof=1) if len(means) > 1 else overall for means in row_means]
         # The seed variance already includes the residual, so the row variance subtracts it.
-        residual = _residual_variance(table) / seeds if rows > 1 else 0
-        seed_variance = between_seeds(table) / seeds
-        by_row = table.mean(axis=0).var(ddof=1) - residual if rows > 1 else 1.0
+        residual = factors @ [_residual_variance(table) for table in tables] / seeds
         # A floor, because a few rows or seeds may agree by chance and show no variance.
-        all_agree = np.allclose(table, table[0, 0], rtol=1e-12, atol=0)
-        floor = 2 / rows if binary or all_agree else max(residual - rows * seed_variance, 0)
-        row_variance = max(by_row, floor) / rows
-        return cls(float(table.mean()), seed_variance, float(row_variance), seeds, rows, binary)
+        if binary or all(np.allclose(table, table[0, 0], rtol=1e-12, atol=0) for table in tables):
+            floor = 2 * factors.sum() ** 2
+        else:
+            floor = max(residual - seed_variance, 0)
+        freedom = factors.sum() ** 2 / (factors**2 / np.maximum(sizes - 1, 1)).sum()
+        row_variance = float(max(by_row - residual, floor))
+        return cls(value, seed_variance, row_variance, seeds, float(freedom) + 1, binary)
+
+    def widened(self, selection_variance: float) -> MeanEstimate:
+        """Return the estimate with the variance of a draw that all the seeds share."""
+        return replace(self, seed_variance=self.seed_variance + selection_variance)
 
     def half_width(self, alpha: float = ALPHA) -> float:
         """Return the half-width of the confidence interval at level 1 - alpha."""
 
-        def term(variance: float, count: int) -> float:
+        def term(variance: float, count: float) -> float:
             return float(special.stdtrit(max(count - 1, 1), alpha / 2) ** 2 * variance)
 
         return math.sqrt(term(self.seed_variance, self.seeds) + term(self.row_variance, self.rows))
@@ -65,12 +90,12 @@ class MeanEstimate:
             return self.value - width, self.value + width
         return max(self.value - width, lowest), min(self.value + width, 1.0)
 
-    def p_value(self) -> float | None:
+    def p_value(self, min_seeds: int = 2) -> float | None:
         """Return the two-sided p-value against zero.
 
-        Returns None for a single seed, which cannot show how much seeds differ.
+        By default it returns None for a single seed, which cannot show how much seeds differ.
         """
-        if self.seeds < 2:
+        if self.seeds < min_seeds:
             return None
 
         def excess(log_alpha: float) -> float:
@@ -93,27 +118,13 @@ class Difference(NamedTuple):
     """The p-value for the hypothesis that these particular examples are no different."""
 
 
-def against_random(
-    table: Table, random: Table, picks_vary: bool, binary: bool = True
-) -> Difference:
-    """Compare a selector's outcomes with those of `random`.
-
-    A useless selector's one set of examples varies as much as one seed of `random`, however many
-    orders of it are evaluated. So unless the selector's picks vary with the seed, the whole
-    variance between the seeds of `random` is added as selection variance.
-    """
-    selection_variance = 0 if picks_vary else between_seeds(random)
-    return paired(table, random, selection_variance, binary)
-
-
 def paired(table: Table, baseline: Table, selection_variance: float, binary: bool) -> Difference:
     """Compare two tables of outcomes, paired by seed and row.
 
     `selection_variance` is the variance due to a draw that all the seeds share.
     """
     mean = MeanEstimate.of(table - baseline, binary)
-    widened = replace(mean, seed_variance=mean.seed_variance + selection_variance)
-    return Difference(mean, widened.p_value(), mean.p_value())
+    return Difference(mean, mean.widened(selection_variance).p_value(), mean.p_value())
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -137,6 +148,11 @@ def ranks(values: Sequence[float], highest_first: bool) -> list[float]:
     return [float(rank) for rank in stats.rankdata(signed)]
 
 
+def seed_means(tables: Sequence[Table], weights: Sequence[float]) -> Table:
+    """Return the weighted mean of the tables at each seed, as a [seeds, 1] table."""
+    return np.asarray(np.dot(weights, [table.mean(axis=1) for table in tables]))[:, None]
+
+
 def between_seeds(table: Table) -> float:
     """Return the sample variance of the seeds' means, or 0 for a single seed."""
     return float(table.mean(axis=1).var(ddof=1)) if len(table) > 1 else 0.0
@@ -145,5 +161,7 @@ def between_seeds(table: Table) -> float:
 def _residual_variance(table: Table) -> float:
     """Return the variance of an outcome that neither its seed nor its row explains."""
     seeds, rows = table.shape
+    if rows == 1:
+        return 0.0
     residuals = table - table.mean(axis=1, keepdims=True) - table.mean(axis=0) + table.mean()
     return float((residuals**2).sum() / (max(seeds - 1, 1) * (rows - 1)))

@@ -22,10 +22,14 @@ _MAX_POSITIONS_SHOWN = 8
 def show_comparison(comparison: Comparison) -> None:
     """Print the leaderboard, its footnotes and the files that were written."""
     board = comparison.leaderboard
-    for table in leaderboard_tables.text_tables(board):
+    tables = leaderboard_tables.text_tables(board, brief=True)
+    for table in tables:
         show_text_table(table)
+        show_notes(table.notes)
     if board.rows:
-        show_notes(leaderboard_tables.footnotes(board.rows, board.left_out))
+        if tables[-1].notes:
+            print()
+        show_notes(leaderboard_tables.board_notes(board, brief=True))
         print(f"\nSaved as {', '.join(map(str, comparison.files))}")
     if comparison.report:
         print(f"Report: {comparison.report}")

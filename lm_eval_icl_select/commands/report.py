@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.analysis.leaderboard import Leaderboard
 from lm_eval_icl_select.core.specs import REPORT_NAME, ReportSpec
 from lm_eval_icl_select.errors import UsageError, write_errors
 from lm_eval_icl_select.reporting.charts import render
@@ -20,6 +21,7 @@ from lm_eval_icl_select.reporting.page import (
     Chapter,
     as_html,
     build_chapter,
+    build_overview,
 )
 from lm_eval_icl_select.reporting.run_directory import RunDirectory
 from lm_eval_icl_select.reporting.store_reader import StoreReader
@@ -48,24 +50,27 @@ def report(spec: ReportSpec | None = None) -> Report:
     It needs no model, no data set and no network.
 
     Args:
-        spec: The directory to read, the output path and the figure format. With None, the default
-            directory is read and `report.html` is written to the current one.
+        spec: The directory to read, the output path, the figure format and the baseline. With
+            None, the default directory is read and `report.html` is written to the current one.
 
     Returns:
         The paths that were written, and any problems with the stored files.
 
     Raises:
-        UsageError: The directory has no results, the output path is neither a folder nor an HTML
-            file, or a `report.html` that is not a report would be overwritten.
+        UsageError: The directory has no results or lacks the baseline, the output path is neither a
+            folder nor an HTML file, or a `report.html` that is not a report would be overwritten.
     """
     spec = spec or ReportSpec()
     path, reader = _page_path(spec), StoreReader(spec.dir)
     logger.info("Building the report from %s...", reader.store.root)
-    directory = RunDirectory(reader)
+    directory = RunDirectory(reader, spec.baseline)
     if not directory.tasks:
         raise UsageError(reader.problems[0] if reader.problems else _empty_message(reader.store))
+    _check_baseline(directory.board)
     progress = tqdm(directory.tasks, desc="Analysing runs", unit="task", delay=PROGRESS_DELAY)
     chapters = [build_chapter(results, directory) for results in progress]
+    if overview := build_overview(directory):
+        chapters.insert(0, overview)
     replace_file(path, as_html(directory, chapters, reader.problems).encode())
     folder = path.with_name(f"{path.stem}_figures")
     figures = list(_save_figures(chapters, folder, spec.figures)) if spec.figures else []
@@ -80,6 +85,19 @@ def check_replaceable(path: Path) -> None:
                 f"{path} is not an icl-select report, so it was not overwritten. Move it, or run "
                 "icl-select report with an .html file as --output_path."
             )
+
+
+def _check_baseline(board: Leaderboard) -> None:
+    """Refuse a baseline that no table has."""
+    if board.baseline and all(row.baseline_missing for row in board.rows):
+        names = {
+            row.name if row.num_fewshot else "zero_shot" for row in board.rows if not row.group
+        }
+        choices = f"Choose from {', '.join(sorted(names))}, or run" if names else "Run"
+        raise UsageError(
+            f"--baseline {board.baseline} names no result in the run directory. {choices} "
+            "icl-select compare with it first."
+        )
 
 
 def _page_path(spec: ReportSpec) -> Path:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from lm_eval_icl_select._util.hashing import digest
+
+_MAX_PARENTS = 3
 
 
 class Weights(BaseModel, frozen=True):
@@ -65,6 +68,20 @@ class ModelIdentity(BaseModel, frozen=True):
         matches = [first == second for first, second in pairs if first and second]
         return all(matches) if matches else self._names == other._names
 
+    def longer_names(self, model_args: Mapping[str, Any]) -> list[str]:
+        """Return `str(self)` with ever more parent folders, such as `run1/checkpoint-500`.
+
+        The folders are those of the local paths in `model_args`. A model on the Hub has none.
+        """
+        model, adapter = (_parents(name, model_args) for name in (self.name, self.weights.adapter))
+        names = []
+        for depth in range(1, max(len(model), len(adapter)) + 1):
+            longer_adapter = "/".join([*adapter[-depth:], self.weights.adapter or ""])
+            weights = self.weights.model_copy(update={"adapter": longer_adapter})
+            name = "/".join([*model[-depth:], self.name])
+            names.append(str(ModelIdentity(name=name, weights=weights)))
+        return names
+
     @property
     def _names(self) -> tuple[str | None, ...]:
         return self.name, self.weights.revision, self.weights.adapter
@@ -75,10 +92,47 @@ class ModelIdentity(BaseModel, frozen=True):
         return f"{self.name}{revision}{adapter}"
 
 
-def model_names(by_key: Mapping[str, str]) -> dict[str, str]:
-    """Map each model key to a unique display name, adding the key where names collide."""
-    uses = Counter(by_key.values())
-    return {key: f"{name} ({key[:8]})" if uses[name] > 1 else name for key, name in by_key.items()}
+def model_names(
+    by_key: Mapping[str, str], longer_names: Mapping[str, Sequence[str]] | None = None
+) -> dict[str, str]:
+    """Map each model key to a unique display name.
+
+    If names collide, all get the fewest parent folders that tell the most models apart, so that
+    the checkpoints of one run sort together. Names that still collide get the start of their key.
+    """
+    options = {key: [name, *(longer_names or {}).get(key, ())] for key, name in by_key.items()}
+    by_depth = (
+        {key: names[: depth + 1][-1] for key, names in options.items()}
+        for depth in range(_MAX_PARENTS + 1)
+    )
+    chosen = max(by_depth, key=lambda names: len(set(names.values())))
+    uses = Counter(chosen.values())
+    return {key: f"{name} ({key[:8]})" if uses[name] > 1 else name for key, name in chosen.items()}
+
+
+def _parents(name: str | None, model_args: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the last few parent folders of the path in `model_args` that ends in `name`.
+
+    They never spell an absolute path or a user's name: they start below the working directory,
+    the home directory, or else the top folder.
+    """
+    for argument in (
+        "pretrained",
+        "model",
+        "model_path",
+        "path",
+        "peft",
+        "delta",
+        "lora_local_path",
+    ):
+        source = model_args.get(argument)
+        if not isinstance(source, str) or "://" in source:
+            continue
+        if (path := Path(source).expanduser().resolve()).name == name:
+            roots = Path.cwd().resolve(), Path.home().resolve()
+            start = max([2, *(len(root.parts) for root in roots if root in path.parents)])
+            return path.parts[start:-1][-_MAX_PARENTS:]
+    return ()
 
 
 class Tokenisation(BaseModel, frozen=True):

@@ -6,26 +6,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, RankedResult
+from lm_eval_icl_select.analysis.leaderboard_layout import Rows, label, setting_title, table_shots
 from lm_eval_icl_select.analysis.leaderboard_tables import (
     footnotes,
+    missing_notes,
     retrieval_table,
     selector_table,
 )
 from lm_eval_icl_select.analysis.metrics import heading
+from lm_eval_icl_select.analysis.overview_tables import by_group, members_table
 from lm_eval_icl_select.analysis.ranking import is_negative
 from lm_eval_icl_select.analysis.score_notes import describe_gain, score_warnings
-from lm_eval_icl_select.analysis.text import Scale, join_nonempty, pluralize, significance
+from lm_eval_icl_select.analysis.text import Scale, join_nonempty, pluralize
+from lm_eval_icl_select.analysis.verdicts import (
+    answers,
+    candidates,
+    gain_text,
+    interval_text,
+    leading_row,
+    prompt_verdict,
+)
 from lm_eval_icl_select.reporting.charts import ChartPoint, interval_chart
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.task_results import TaskResults
+from lm_eval_icl_select.storage.result_file import Result
 from lm_eval_icl_select.storage.score_file import ScoreFile
 
-_VERDICTS = {
-    "yes": "The difference is significant after correcting for multiple comparisons.",
-    "prompt only": "This prompt differs from the average random one, but so might a lucky draw.",
-    "no": "After correcting for multiple comparisons, the difference could be chance.",
-    "untested": "With one seed, the difference cannot be tested.",
-}
 _NO_PROMPT = "No prompt is stored for this selection. icl-select export can write it as a task."
 # The order is fixed, so that scoring one more selector for the report keeps the headline.
 _PREFERRED = (
@@ -41,20 +47,33 @@ _PREFERRED = (
 
 
 def headline_panel(results: TaskResults) -> Panel:
-    """Return the best tested selector, or else an untested selection, or else how to get one."""
+    """Return the best tested prompt, or else an untested selection, or else how to get one."""
     for table in results.tables:
-        if panel := _best_selector_panel(results, table):
+        if panel := _best_prompt_panel(results, table):
             return panel
+    if results.missing and not results.tables:
+        return Panel("The group has no aggregate", missing_notes(results.missing))
     files = [file for file in results.current if file.is_usable and not is_negative(file.selector)]
-    if files:
-        return _untested_panel(results, min(files, key=_preference_index))
+    scores = min(files, key=_preference_index, default=None)
+    if results.group:
+        text = [f"Its test results are in the chapter on {results.group}."]
+        if scores and scores.prompt:
+            text.append(f"This is the prompt of {scores.selector}.")
+        return Panel(f"A task of {results.group}", text, prompt=scores.prompt if scores else None)
+    if scores:
+        return _untested_panel(results, scores)
+    for (row, _), *_ in results.tables:
+        if row.name != "random":
+            mean, interval = _percent(row, row.mean), interval_text(row, row.interval)
+            text = ["Nothing was compared with a baseline."]
+            return Panel(f"{label(row)} scores {mean} (95% CI {interval})", text)
     text = ["To search for a prompt and test it against random examples, run:"]
     return Panel("No examples are selected yet", text, command=results.command("compare", "search"))
 
 
 def leaderboard_section(results: TaskResults, left_out: int) -> Section | None:
-    """Return each table with its chart and best selector. `left_out` counts hidden results."""
-    if not results.tables:
+    """Return each table with its chart and best prompt. `left_out` counts hidden results."""
+    if not (results.tables or results.members):
         return None
     panels, is_headline = [], True
     for table in results.tables:
@@ -62,52 +81,78 @@ def leaderboard_section(results: TaskResults, left_out: int) -> Section | None:
         panels.append(_table_panel(rows))
         if retrieval := retrieval_table(rows):
             panels.append(Panel(retrieval.title, [], below=retrieval, is_wide=True))
-        if best := _best_selector_panel(results, table):
+        if best := _best_prompt_panel(results, table):
             if not is_headline:  # The first one already opens the chapter.
                 panels.append(replace(best, is_wide=True))
             is_headline = False
-    return Section("Leaderboard", panels=panels, notes=footnotes([], left_out))
+    for members in map(members_table, by_group(results.members)):
+        panels.append(Panel(members.title, members.notes, below=members, is_wide=True))
+    # With no table, the headline says what is missing.
+    missing = missing_notes(results.missing) if results.tables else []
+    return Section("Leaderboard", missing, panels, footnotes([], left_out))
 
 
-def _table_panel(rows: Sequence[LeaderboardRow]) -> Panel:
-    first, table, points = rows[0], selector_table(rows), []
-    factor, name = Scale(first.is_share_right).factor, heading(first.metric, first.higher_is_better)
-    for row in rows:
-        value, interval = factor * row.mean, [factor * bound for bound in row.interval]
-        points.append(ChartPoint("selector", row.selector, value, interval))
-        if row.selector == "random":
-            points.append(ChartPoint("random", "", value, interval))
-    value_name = f"Test {name.lower()} (%)" if first.is_share_right else name
-    chart = interval_chart(f"leaderboard-k{first.num_fewshot}", points, value_name, "Selector")
-    title = table.title.removeprefix(f"{first.model}, {first.template}, ")
-    return Panel(title, footnotes(rows), chart, below=table, is_wide=True)
+def chart_point(row: LeaderboardRow, series: str, level: str) -> ChartPoint:
+    """Return the row's mean and interval, in the unit of `axis_name`."""
+    factor = Scale(row.is_share_right).factor
+    return ChartPoint(series, level, factor * row.mean, [factor * bound for bound in row.interval])
 
 
-def _best_selector_panel(results: TaskResults, table: Sequence[RankedResult]) -> Panel | None:
-    """Describe the best selector that significantly beats random, or else the top scorer."""
-    compared = [ranked for ranked in table if ranked.row.difference is not None]
-    candidates = [ranked for ranked in compared if not is_negative(ranked.row.selector)]
-    if not candidates:
+def axis_name(row: LeaderboardRow) -> str:
+    name = heading(row.metric, row.higher_is_better)
+    return f"Test {name.lower()} (%)" if row.is_share_right else name
+
+
+def _table_panel(rows: Rows) -> Panel:
+    first, table = rows[0], selector_table(rows)
+    points = [chart_point(row, "selector", row.name) for row in rows]
+    points += [chart_point(row, row.name, "") for row in rows if row.name == row.baseline]
+    chart = interval_chart(
+        f"leaderboard-k{first.num_fewshot}", points, axis_name(first), "Selector"
+    )
+    text = [*table.notes, *footnotes(rows)]
+    return Panel(setting_title(rows), text, chart, below=table, is_wide=True)
+
+
+def _best_prompt_panel(results: TaskResults, table: Sequence[RankedResult]) -> Panel | None:
+    """Describe the best prompt that significantly beats the baseline, or else the top scorer."""
+    rows = [row for row, _ in table]
+    if (row := leading_row(rows)) is None:
         return None
-    row, result = next((ranked for ranked in candidates if ranked.row.beats_random), candidates[0])
-    evaluations = [result.evaluations[seed] for seed in result.seeds]
-    text = [f"{_describe_means(row)} {_VERDICTS[significance(row)]}"]
-    if row is not candidates[0].row:
-        text.append(f"{candidates[0].row.selector} scored higher, but its gain could be chance.")
-    elif len(candidates) > 1:
-        text[0] += f" As the best of {len(candidates)} selectors, its result may be optimistic."
-    if is_negative((top := table[0].row).selector) and top.signed_mean > row.signed_mean:
+    result = next(result for other, result in table if other is row)
+    text, rivals = [*answers(row), _describe_means(row, rows)], candidates(rows)
+    if row is not rivals[0]:
+        text.append(f"{rivals[0].name} scored higher, but its gain could be chance.")
+    elif len(rivals) > 1:
+        text[-1] += f" As the best of {len(rivals)}, its result may be optimistic."
+    if row.baseline_missing:
+        text.append(f"The baseline that --baseline names is missing, so {row.baseline} is used.")
+    if is_negative((top := rows[0]).name) and top.signed_mean > row.signed_mean:
         text.append(f"{top.selector}, which is meant to pick badly, scored even higher.")
     if row.one_label:
         text.append("Predictions collapsed to one label, so the model may not be doing the task.")
     if row.shortened_prompts:
         text.append(
             f"{row.shortened_prompts} of {row.test_rows} test prompts lost examples to fit the "
-            f"model's context window, and have fewer than {row.num_fewshot}."
+            f"model's context window, and have fewer than {row.shots}."
         )
-    if results.scores and any(run.scores not in results.current_hashes for run in evaluations):
+    prompt = result.evaluations[next(iter(row.by_seed))].prompt
+    if row.num_fewshot and not row.is_plain:
+        text += _describe_selection(results, row, result)
+    if prompt and row.group_tasks:
+        text.append(f"Each task has its own prompt. This one is that of {result.task}.")
+    if row.metric == "acc_calibrated":
+        text.append("These results use calibration, so the prompt alone will not reproduce them.")
+    return Panel(_title(row, rows), text, prompt=prompt)
+
+
+def _describe_selection(results: TaskResults, row: LeaderboardRow, result: Result) -> list[str]:
+    """Return what the shown prompt leaves out: retrieved examples, other seeds or a newer file."""
+    evaluations, text = [result.evaluations[seed] for seed in row.by_seed], []
+    is_replaced = any(run.scores not in results.current_hashes for run in evaluations)
+    if results.scores and is_replaced and not row.group_tasks:
         text.append(f"{row.task} now uses another prompt. Run compare with no scoring flags.")
-    prompt, seed = evaluations[0].prompt, result.seeds[0]
+    prompt, seed = evaluations[0].prompt, next(iter(row.by_seed))
     if row.retrieval_pool:
         after = ", which follow this fixed block" if prompt else ""
         text.append(f"Each query has examples retrieved from {row.retrieval_pool:,} rows{after}.")
@@ -119,33 +164,36 @@ def _best_selector_panel(results: TaskResults, table: Sequence[RankedResult]) ->
     elif any(run.prompt != prompt for run in evaluations):
         score = Scale(row.is_share_right).number(row.by_seed[seed])
         text.append(f"The prompt differs by seed. This one is from seed {seed} and scored {score}.")
-    if row.metric == "acc_calibrated":
-        text.append("These results use calibration, so the prompt alone will not reproduce them.")
-    return Panel(_title(row, table), text, prompt=prompt)
+    return text
 
 
-def _title(row: LeaderboardRow, table: Sequence[RankedResult]) -> str:
-    """Return the headline. It calls a selector best only if its gain is significant."""
-    assert row.difference is not None and row.difference_interval
-    scale, unit = Scale(row.is_share_right), " points" if row.is_share_right else ""
-    gain, interval = scale.number(row.difference, "+"), scale.interval(row.difference_interval, "+")
-    summary = f"{row.selector}, {gain}{unit} vs random (95% CI {interval})"
-    if row.beats_random:
+def _title(row: LeaderboardRow, rows: Rows) -> str:
+    """Return the headline. It calls a prompt best only if its gain is significant."""
+    assert row.difference_interval
+    interval, baseline = interval_text(row, row.difference_interval, "+"), row.baseline
+    summary = f"{row.name}, {gain_text(row)} vs {baseline} (95% CI {interval})"
+    if prompt_verdict(row) == "better":
         return f"Best: {summary}"
-    if any(ranked.row.beats_random for ranked in table):
-        return f"Only a selector that is meant to pick badly beat random. Closest: {summary}"
-    if (row.difference if row.higher_is_better else -row.difference) > 0:
-        return f"Nothing beat random by more than chance. Closest: {summary}"
-    return f"Nothing beat random. Closest: {summary}"
+    if any(is_negative(other.name) and prompt_verdict(other) == "better" for other in rows):
+        return f"Only a selector that is meant to pick badly beat {baseline}. Closest: {summary}"
+    if any(prompt_verdict(other) == "better" for other in rows):
+        return f"Only random examples beat {baseline}. Closest of the others: {summary}"
+    if row.gain > 0:
+        return f"Nothing beat {baseline} by more than chance. Closest: {summary}"
+    return f"Nothing beat {baseline}. Closest: {summary}"
 
 
-def _describe_means(row: LeaderboardRow) -> str:
-    scale, unit = Scale(row.is_share_right), "%" if row.is_share_right else ""
-    selected, random = scale.number(row.mean), scale.number(row.mean - (row.difference or 0))
+def _describe_means(row: LeaderboardRow, rows: Rows) -> str:
+    ours, theirs = _percent(row, row.mean), _percent(row, row.mean - (row.difference or 0))
+    tasks = pluralize(row.group_tasks, "task") if row.group_tasks else ""
     sizes = pluralize(row.test_rows, "test row"), pluralize(len(row.by_seed), "seed")
-    setting = join_nonempty(f"{row.num_fewshot}-shot", row.variant, *sizes)
+    setting = join_nonempty(table_shots(rows), row.variant, tasks, *sizes)
     metric = heading(row.metric, row.higher_is_better)
-    return f"{metric}: selected {selected}{unit}, random {random}{unit} ({setting})."
+    return f"{metric}: {label(row)} {ours}, {row.baseline} {theirs} ({setting})."
+
+
+def _percent(row: LeaderboardRow, value: float) -> str:
+    return Scale(row.is_share_right).number(value) + ("%" if row.is_share_right else "")
 
 
 def _preference_index(scores: ScoreFile) -> int:

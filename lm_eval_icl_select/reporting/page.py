@@ -11,12 +11,13 @@ from typing import NamedTuple
 import jinja2
 from tqdm import tqdm
 
-from lm_eval_icl_select.analysis.leaderboard_tables import rank_tables
+from lm_eval_icl_select.analysis.leaderboard_tables import missing_notes, rank_tables
 from lm_eval_icl_select.reporting.bias import template_bias_panel
 from lm_eval_icl_select.reporting.charts import Chart, render
 from lm_eval_icl_select.reporting.correlations import correlations_section
 from lm_eval_icl_select.reporting.example_table import examples_section
 from lm_eval_icl_select.reporting.headline import headline_panel, leaderboard_section
+from lm_eval_icl_select.reporting.models import models_panels
 from lm_eval_icl_select.reporting.overlap import overlap_panel
 from lm_eval_icl_select.reporting.panels import Panel, Section
 from lm_eval_icl_select.reporting.reliability import reliability_sections
@@ -28,13 +29,14 @@ GENERATOR = "icl-select report"
 """The page's `generator` meta tag, by which a report is recognised before it is overwritten."""
 PROGRESS_DELAY = 2
 """Seconds that a step of the report may take before its progress bar appears."""
+_MAX_OPEN_CHAPTERS = 4
 
 
 class Chapter(NamedTuple):
-    """The part of the report about one model on one task template."""
+    """The part of the report about one model on one task template or group, or about all models."""
 
     title: str
-    headline: Panel
+    headline: Panel | None
     sections: list[Section]
 
     @property
@@ -44,18 +46,27 @@ class Chapter(NamedTuple):
 
 def build_chapter(results: TaskResults, directory: RunDirectory) -> Chapter:
     """Return the chapter for `results`, which is one of `directory.tasks`."""
-    all_models = [other for other in directory.tasks if other.template == results.template]
-    bias_and_overlap = [template_bias_panel(results), overlap_panel(results, all_models)]
-    sections = [
-        leaderboard_section(results, directory.board.left_out),
-        examples_section(results),
-        *reliability_sections(results),
-        correlations_section(results),
-        Section("Template bias and other models", panels=bias_and_overlap),
-        studies_section(results, all_models),
-    ]
+    sections = [leaderboard_section(results, directory.board.left_out)]
+    if results.scores or results.studies:
+        all_models = [other for other in directory.tasks if other.template == results.template]
+        bias_and_overlap = [template_bias_panel(results), overlap_panel(results, all_models)]
+        sections += [
+            examples_section(results),
+            *reliability_sections(results),
+            correlations_section(results),
+            Section("Template bias and other models", panels=bias_and_overlap),
+            studies_section(results, all_models),
+        ]
     title = f"{results.model} on {results.template.removesuffix('+')}"
     return Chapter(title, headline_panel(results), [section for section in sections if section])
+
+
+def build_overview(directory: RunDirectory) -> Chapter | None:
+    """Return the chapter that compares the models, if several share a setting."""
+    if not (panels := models_panels(directory.shown)):
+        return None
+    notes = missing_notes(directory.board.missing_aggregates)
+    return Chapter("Models", None, [Section("", panels=panels, notes=notes)])
 
 
 def as_html(directory: RunDirectory, chapters: list[Chapter], problems: list[str]) -> str:
@@ -72,6 +83,7 @@ def as_html(directory: RunDirectory, chapters: list[Chapter], problems: list[str
     return environment.from_string(_asset("page.html")).render(
         generator=GENERATOR,
         chapters=chapters,
+        is_folded=sum(chapter.headline is not None for chapter in chapters) > _MAX_OPEN_CHAPTERS,
         ranks=rank_tables(directory.board),
         problems=problems,
         images=images,

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
 
+from lm_eval_icl_select.analysis.groups import MissingAggregate
 from lm_eval_icl_select.analysis.leaderboard import RankedResult
+from lm_eval_icl_select.analysis.leaderboard_layout import Rows
 from lm_eval_icl_select.core.shell import ModelSpec, task_command
 from lm_eval_icl_select.reporting.noise_check import NoiseCheck, check_noise
 from lm_eval_icl_select.reporting.store_reader import StoreReader
@@ -23,7 +25,7 @@ _SELECTOR_SPECIFIC_FLAGS = ("subsets", "budget", "warm_start", "search_seed", "e
 
 @dataclass(eq=False)
 class TaskResults:
-    """The score files, leaderboard tables and studies of one model on one template.
+    """The score files, leaderboard tables and studies of one model on one template or group.
 
     `scores` is in order of precedence. `tables` and `studies` are newest first.
     """
@@ -36,6 +38,11 @@ class TaskResults:
     scores: list[ScoreFile] = field(default_factory=list)
     tables: list[list[RankedResult]] = field(default_factory=list)
     studies: list[StudyFile] = field(default_factory=list)
+    members: list[Rows] = field(default_factory=list)
+    """For a group, the tables of its tasks. Its own `tables` hold the aggregates."""
+    missing: list[MissingAggregate] = field(default_factory=list)
+    group: str | None = None
+    """For a task of a group, the group whose chapter has its test results."""
 
     @cached_property
     def current(self) -> list[ScoreFile]:

@@ -88,6 +88,8 @@ class GroupRecord(BaseModel, frozen=True):
     """Whether the aggregate weights each task by its test rows, or all tasks equally."""
     is_defined_by_group: bool = True
     """Whether the group's YAML aggregates this metric, so that `lm_eval` prints it too."""
+    test_rows: dict[str, int] = {}
+    """Each member's number of test rows, so that a result with another `--limit` is not used."""
 
 
 class Result(BaseModel, frozen=True):
@@ -110,6 +112,8 @@ class Result(BaseModel, frozen=True):
     """The group that the latest command named this task through, if any."""
     own_num_fewshot: int | None = None
     """For a plain task, the number of examples in its prompts, if the table has another k."""
+    longer_names: list[str] = []
+    """`model` with one, two and three parent folders, to tell checkpoints of one name apart."""
 
     @model_validator(mode="after")
     def _covers_the_rows(self) -> Result:

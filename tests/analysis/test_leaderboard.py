@@ -131,9 +131,9 @@ def test_a_models_name_stays_text():
 
 def test_a_column_or_footnote_appears_only_if_a_row_needs_it():
     random = result_of("random", with_accuracy(5))
-    assert "Significant:" not in as_markdown(build_leaderboard([random]))
+    assert "Prompt:" not in as_markdown(build_leaderboard([random]))
     plain = as_markdown(build_leaderboard([random, result_of("a", with_accuracy(5))]))
-    assert "Significant:" in plain
-    assert not any(word in plain for word in ("Collapsed", "Shortened", "prompt only", "untested"))
+    assert "Prompt:" in plain
+    assert not any(word in plain for word in ("Collapsed", "Shortened", "untested"))
     collapsed = result_of("a", with_accuracy(5), predictions=[[1] * 10] * 2)
     assert as_markdown(build_leaderboard([random, collapsed])).count("Collapsed") == 2

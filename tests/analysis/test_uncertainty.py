@@ -4,7 +4,7 @@ from scipy import stats
 from scipy.special import expit
 
 from benchmarks.false_claims import USEFUL, USELESS, World, claim_rates
-from lm_eval_icl_select.analysis.uncertainty import MeanEstimate, against_random, holm, paired
+from lm_eval_icl_select.analysis.uncertainty import MeanEstimate, between_seeds, holm, paired
 
 
 @pytest.mark.parametrize("case", USELESS)
@@ -24,7 +24,7 @@ def test_one_good_selection_is_a_finding_about_the_prompt_and_not_about_the_sele
     for _ in range(400):
         rows = random.normal(size=world.rows)
         tables = [world.outcomes(random, rows, is_random) for is_random in (False, True)]
-        results.append(against_random(*tables, picks_vary=False)[1:])
+        results.append(paired(*tables, between_seeds(tables[1]), True)[1:])
     selector, prompt = np.mean(np.less(results, 0.05), axis=0)
     assert selector < 0.07
     assert prompt > 0.2
