@@ -35,7 +35,7 @@ class Group:
     def results(
         self, selector: str, correct: list[NDArray[np.bool_]], model: str = "m"
     ) -> list[Result]:
-        """Return the stored results for `correct`, which has a [seeds, rows] table for each task."""
+        """Return the results for `correct`, which has a [seeds, rows] table for each task."""
         members = [f"task{index}+" for index in range(len(self.sizes))]
         record = GroupRecord(
             name=f"group+{selector}", members=members, weight_by_size=self.weight_by_size

@@ -52,6 +52,12 @@ def label(row: LeaderboardRow) -> str:
     return f"{row.name} (plain{'' if row.own_num_fewshot is None else ', ' + _shots(row)})"
 
 
+def baseline_name(rows: Rows) -> str:
+    """Return the table's baseline for use in a sentence, as in `random` or `plain mmlu`."""
+    is_plain = any(row.is_plain and row.name == row.baseline for row in rows)
+    return f"plain {rows[0].baseline}" if is_plain else str(rows[0].baseline)
+
+
 def table_shots(rows: Rows) -> str:
     """Return the table's number of examples, as in `5-shot` or `3- to 5-shot`."""
     usual = next((row for row in rows if row.rank and row.own_num_fewshot is None), None)

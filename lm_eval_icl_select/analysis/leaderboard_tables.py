@@ -9,6 +9,7 @@ from lm_eval_icl_select.analysis.groups import MissingAggregate
 from lm_eval_icl_select.analysis.leaderboard import COLLAPSE_THRESHOLD, Leaderboard, LeaderboardRow
 from lm_eval_icl_select.analysis.leaderboard_layout import (
     Rows,
+    baseline_name,
     grouped,
     label,
     metric_name,
@@ -40,7 +41,7 @@ from lm_eval_icl_select.analysis.verdicts import (
     prompt_verdict,
 )
 
-_MAX_HEADER_LENGTH = 20
+_MAX_NAME_IN_HEADER = 16
 _MAX_MISSING_NAMED = 5
 
 
@@ -56,9 +57,8 @@ def text_tables(board: Leaderboard, brief: bool = False) -> list[TextTable]:
     for rows in detailed:
         if not rows[0].group:
             table, leader = selector_table(rows), leading_row(rows)
-            tables.append(
-                table._replace(notes=[*(answers(leader) if leader else ()), *table.notes])
-            )
+            verdicts = answers(leader, baseline_name(rows)) if leader else []
+            tables.append(table._replace(notes=[*table.notes, *verdicts]))
             tables += filter(None, [retrieval_table(rows)])
     return [*tables, *map(members_table, by_group(detailed)), *rank_tables(board)]
 
@@ -78,7 +78,7 @@ def retrieval_table(rows: Sequence[LeaderboardRow]) -> TextTable | None:
     """Return what each query costs and what the neighbours alone score, if any row retrieves."""
     if not any(row.retrieval_pool for row in rows):
         return None
-    metric = "Metric" if metric_name(rows[0]) else "Accuracy"
+    metric = _metric_header(rows[0])
     table = [
         [
             row.name,
@@ -100,33 +100,19 @@ def selector_table(rows: Rows) -> TextTable:
     A column appears only if some row has something to show in it.
     """
     first = rows[0]
-    versus = f"vs {first.baseline}"
-    columns = [
+    columns: list[tuple[str, Sequence[str]]] = [
         ("Selector", list(map(label, rows))),
-        (
-            "Metric" if metric_name(first) else "Accuracy",
-            [Scale(row.is_share_right).number(row.mean) for row in rows],
-        ),
+        (_metric_header(first), [Scale(row.is_share_right).number(row.mean) for row in rows]),
         ("95% CI", [interval_text(row, row.interval) for row in rows]),
-        *zip(
-            (
-                versus if len(versus) <= _MAX_HEADER_LENGTH else "vs baseline",
-                "95% CI",
-                "Prompt",
-                "Method",
-            ),
-            zip(*map(_comparison_cells, rows), strict=True),
-            strict=True,
-        ),
+    ]
+    if any(row.difference is not None for row in rows):
+        versus = first.baseline if len(str(first.baseline)) <= _MAX_NAME_IN_HEADER else "baseline"
+        names = f"vs {versus}", "95% CI", "Prompt", "Method"
+        columns += zip(names, zip(*map(_comparison_cells, rows), strict=True), strict=True)
+    columns += [
         ("Rank", [f"{row.rank:g}" if row.rank else "" for row in rows]),
         ("Tokens", list(map(_tokens, rows))),
-        (
-            "Collapsed",
-            [
-                f"{row.one_label_seeds} of {len(row.by_seed)}" if row.one_label_seeds else ""
-                for row in rows
-            ],
-        ),
+        ("Collapsed", list(map(_collapsed, rows))),
     ]
     if any(row.shortened_prompts for row in rows):
         counts = [row.shortened_prompts for row in rows]
@@ -182,7 +168,9 @@ def footnotes(rows: Rows, left_out: int = 0) -> list[str]:
     if compared:
         notes.append("Prompt: whether the prompt that was tested is better than the baseline.")
     if any(row.selects for row in compared):
-        notes.append("Method: whether selecting again would be, allowing for a lucky pick too.")
+        notes.append(
+            "Method: whether selecting again would be better too, or this pick may be lucky."
+        )
     if compared:
         notes.append(
             f'"better" and "worse" need p < {ALPHA} after Holm\'s correction. "unclear" could be '
@@ -293,6 +281,14 @@ def _comparison_cells(row: LeaderboardRow) -> tuple[str, str, str, str]:
         prompt_verdict(row),
         method_verdict(row) if row.selects else "",
     )
+
+
+def _metric_header(row: LeaderboardRow) -> str:
+    return "Metric" if metric_name(row) else "Accuracy"
+
+
+def _collapsed(row: LeaderboardRow) -> str:
+    return f"{row.one_label_seeds} of {len(row.by_seed)}" if row.one_label_seeds else ""
 
 
 def _tokens(row: LeaderboardRow) -> str:

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from lm_eval_icl_select.analysis.leaderboard_layout import (
     Rows,
+    baseline_name,
     grouped,
     metric_name,
     table_shots,
@@ -42,7 +43,7 @@ def models_table(tables: Sequence[Rows]) -> TextTable:
     columns += _if_varies("Baseline", tables, lambda rows: rows[0].baseline or "-")
     columns += _if_varies("Examples", tables, table_shots)
     text_columns, baselines = len(columns), {rows[0].baseline for rows in tables}
-    baseline = first.baseline if len(baselines) == 1 else "each model's baseline"
+    baseline = baseline_name(tables[0]) if len(baselines) == 1 else "each model's baseline"
     notes = []
     if len({rows[0].test_set for rows in tables}) > 1:
         columns.append(("Rows", [f"{rows[0].test_rows:,}" for rows in tables]))
@@ -65,8 +66,7 @@ def models_table(tables: Sequence[Rows]) -> TextTable:
         )
     if any(rows[0].baseline_missing for rows in tables):
         notes.append("The baseline that --baseline names is missing for at least one model.")
-    shots = max(map(table_shots, tables), key=lambda text: (-len(text), text))
-    setting = join_nonempty(template_name(first), shots, first.variant)
+    setting = join_nonempty(template_name(first), _shared_shots(tables), first.variant)
     title = f"{metric_name(first) or 'Accuracy'} by model: {setting}"
     return _as_table(title, columns, text_columns, notes)
 
@@ -82,11 +82,16 @@ def members_table(tables: Sequence[Rows]) -> TextTable:
     columns += _if_varies("k", tables, lambda rows: str(rows[0].num_fewshot))
     columns.append(("Rows", [f"{rows[0].test_rows:,}" for rows in tables]))
     columns += [(name, [*map(_mean, _column(tables, name))]) for name in _column_names(tables)]
-    shots = "" if len({rows[0].num_fewshot for rows in tables}) > 1 else table_shots(tables[0])
     metric = "Results" if metrics else metric_name(first) or "Accuracy"
-    setting = join_nonempty(first.model, first.group or "", shots, first.variant)
+    setting = join_nonempty(first.model, first.group or "", _shared_shots(tables), first.variant)
     note = "Each task's intervals and verdicts are in the leaderboard's JSON and CSV files."
     return _as_table(f"{metric} by task: {setting}", columns, text_columns, [note])
+
+
+def _shared_shots(tables: Sequence[Rows]) -> str:
+    """Return the number of examples for a title. If it varies, a column gives it instead."""
+    shots = set(map(table_shots, tables))
+    return shots.pop() if len(shots) == 1 else ""
 
 
 def _column_name(row: LeaderboardRow) -> str:

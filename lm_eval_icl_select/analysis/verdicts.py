@@ -34,8 +34,8 @@ def leading_row(rows: Sequence[LeaderboardRow]) -> LeaderboardRow | None:
     return next(iter(better or best_first), None)
 
 
-def answers(row: LeaderboardRow) -> list[str]:
-    """Return the questions about a compared row, each with its answer."""
+def answers(row: LeaderboardRow, baseline: str) -> list[str]:
+    """Return the questions about a row that was compared with `baseline`, each with its answer."""
     assert row.difference_interval
     gain = f"{gain_text(row)} (95% CI {interval_text(row, row.difference_interval, '+')})"
     low, high = row.difference_interval
@@ -46,10 +46,11 @@ def answers(row: LeaderboardRow) -> list[str]:
         "unclear": f"Unclear: {gain} could be chance{among}.",
         "untested": f"Untested: {gain}, but a test against random needs two seeds.",
     }[prompt_verdict(row)]
-    questions = [f"Is the {row.name} prompt better than {row.baseline}? {prompt}"]
+    subject = f"the prompt of {row.name}" if row.is_plain else f"the {row.name} prompt"
+    questions = [f"Is {subject} better than {baseline}? {prompt}"]
     if row.selects:
         method = _method_answer(row)
-        questions.append(f"Would selecting again with {row.name} beat {row.baseline}? {method}")
+        questions.append(f"Would selecting again with {row.name} beat {baseline}? {method}")
     return questions
 
 

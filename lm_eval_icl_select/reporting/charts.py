@@ -88,7 +88,11 @@ def render(chart: Chart, format: str) -> bytes:
 
 
 def interval_chart(
-    name: str, points: Sequence[ChartPoint], value_name: str, level_name: str
+    name: str,
+    points: Sequence[ChartPoint],
+    value_name: str,
+    level_name: str,
+    series_height: float = 0.13,
 ) -> Chart:
     """Return a dot plot with intervals, one row for each level. Very many levels are subsampled."""
     all_levels = list(dict.fromkeys(point.level for point in points if point.level))
@@ -115,7 +119,7 @@ def interval_chart(
         axes.grid(axis="x")
 
     text_height = 0.36 if any("\n" in label for label in labels) else 0.24
-    height = max(0.7 + len(levels) * max(text_height, 0.13 * len(all_series)), 1.9)
+    height = max(0.7 + len(levels) * max(text_height, series_height * len(all_series)), 1.9)
     return Chart(name, f"{value_name} by {level_name.lower()}", draw, height)
 
 

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lm_eval_icl_select.analysis.leaderboard import LeaderboardRow, RankedResult
-from lm_eval_icl_select.analysis.leaderboard_layout import Rows, label, setting_title, table_shots
+from lm_eval_icl_select.analysis.leaderboard_layout import (
+    Rows,
+    baseline_name,
+    label,
+    setting_title,
+    table_shots,
+)
 from lm_eval_icl_select.analysis.leaderboard_tables import (
     footnotes,
     missing_notes,
@@ -120,7 +126,10 @@ def _best_prompt_panel(results: TaskResults, table: Sequence[RankedResult]) -> P
     if (row := leading_row(rows)) is None:
         return None
     result = next(result for other, result in table if other is row)
-    text, rivals = [*answers(row), _describe_means(row, rows)], candidates(rows)
+    text, rivals = (
+        [*answers(row, baseline_name(rows)), _describe_means(row, rows)],
+        candidates(rows),
+    )
     if row is not rivals[0]:
         text.append(f"{rivals[0].name} scored higher, but its gain could be chance.")
     elif len(rivals) > 1:
@@ -170,7 +179,7 @@ def _describe_selection(results: TaskResults, row: LeaderboardRow, result: Resul
 def _title(row: LeaderboardRow, rows: Rows) -> str:
     """Return the headline. It calls a prompt best only if its gain is significant."""
     assert row.difference_interval
-    interval, baseline = interval_text(row, row.difference_interval, "+"), row.baseline
+    interval, baseline = interval_text(row, row.difference_interval, "+"), baseline_name(rows)
     summary = f"{row.name}, {gain_text(row)} vs {baseline} (95% CI {interval})"
     if prompt_verdict(row) == "better":
         return f"Best: {summary}"
@@ -189,7 +198,7 @@ def _describe_means(row: LeaderboardRow, rows: Rows) -> str:
     sizes = pluralize(row.test_rows, "test row"), pluralize(len(row.by_seed), "seed")
     setting = join_nonempty(table_shots(rows), row.variant, tasks, *sizes)
     metric = heading(row.metric, row.higher_is_better)
-    return f"{metric}: {label(row)} {ours}, {row.baseline} {theirs} ({setting})."
+    return f"{metric}: {label(row)} {ours}, {baseline_name(rows)} {theirs} ({setting})."
 
 
 def _percent(row: LeaderboardRow, value: float) -> str:

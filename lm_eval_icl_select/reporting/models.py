@@ -20,6 +20,8 @@ def models_panels(tables: Sequence[Rows]) -> list[Panel]:
         first, table = models[0][0], models_table(models)
         points = [chart_point(row, row.name, row.model) for row in chain(*models)]
         name = f"{first.template.removesuffix('+')}-k{first.num_fewshot}"
-        chart = interval_chart(file_name(name), points, axis_name(first), "Model")
+        chart = interval_chart(
+            file_name(name), points, axis_name(first), "Model", series_height=0.07
+        )
         panels.append(Panel(table.title, chart=chart, tables=[table], is_wide=True))
     return panels
