@@ -155,4 +155,4 @@ def _mean_ranks(tables: Sequence[Sequence[LeaderboardRow]]) -> tuple[Ranking, Ra
 
 def _table_order(row: LeaderboardRow) -> tuple[object, ...]:
     is_task, is_member = row.group_tasks is None, row.group is not None
-    return is_task, is_member, natural_key(row.model), *row.table
+    return is_task, is_member, natural_key(row.model), row.template, row.num_fewshot == 0, row.table

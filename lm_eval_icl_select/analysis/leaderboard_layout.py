@@ -32,7 +32,7 @@ def shown_tables(rows: Rows) -> list[Rows]:
         first = table[0]
         if first.num_fewshot and first.series in zero_shots:
             shown.append([*table, _reference_line(zero_shots[first.series], first)])
-        elif first.shots or len(table) > 1 or first.series not in with_examples:
+        elif first.series not in with_examples or not _is_only_zero_shot(table):
             shown.append(table)
     return shown
 
@@ -95,6 +95,11 @@ def _distinct(table: Rows) -> Rows:
     """Keep one of the identical rows at k=0: the baseline itself, if it is among them."""
     alike = grouped(table, lambda row: (row.is_plain, row.name))
     return [min(rows, key=lambda row: row.difference is not None) for rows in alike]
+
+
+def _is_only_zero_shot(table: Rows) -> bool:
+    """Whether all rows repeat one figure, as a plain task at k=0 and its selectors do."""
+    return all(row.shots == 0 and row.by_seed == table[0].by_seed for row in table)
 
 
 def _reference_line(zero_shot: LeaderboardRow, beside: LeaderboardRow) -> LeaderboardRow:

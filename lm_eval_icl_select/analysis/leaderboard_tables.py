@@ -196,6 +196,8 @@ def footnotes(rows: Rows, left_out: int = 0) -> list[str]:
             "Shortened: test prompts that lost examples to fit the model's context window, at the "
             "seed with the most."
         )
+        if any(row.shortened_prompts and row.is_plain for row in rows):
+            notes.append("For a plain task, it counts the prompts that lm-eval cuts to fit.")
         if any(row.shortened_prompts is None for row in rows):
             notes.append("?: shortened prompts were not counted for this result.")
     if not all(row.scoring_complete for row in rows):

@@ -140,10 +140,13 @@ def _best_prompt_panel(results: TaskResults, table: Sequence[RankedResult]) -> P
         text.append(f"{top.selector}, which is meant to pick badly, scored even higher.")
     if row.one_label:
         text.append("Predictions collapsed to one label, so the model may not be doing the task.")
-    if row.shortened_prompts:
+    shortened = f"{row.shortened_prompts} of {row.test_rows} test prompts"
+    if row.shortened_prompts and row.is_plain:
+        text.append(f"{shortened} exceed the model's context window, and lm-eval cuts them.")
+    elif row.shortened_prompts:
         text.append(
-            f"{row.shortened_prompts} of {row.test_rows} test prompts lost examples to fit the "
-            f"model's context window, and have fewer than {row.shots}."
+            f"{shortened} lost examples to fit the model's context window, and have fewer than "
+            f"{row.shots}."
         )
     prompt = result.evaluations[next(iter(row.by_seed))].prompt
     if row.num_fewshot and not row.is_plain:

@@ -74,13 +74,13 @@ def test_plain_tasks_alone_have_differences_only_with_a_baseline():
 def test_zero_shot_on_other_test_rows_is_no_baseline():
     other = RESULTS[0].setting.model_copy(update={"num_fewshot": 0, "details": {"test": "other"}})
     results = [*RESULTS[:2], RESULTS[-1].model_copy(update={"setting": other})]
-    zero, few = text_tables(build_leaderboard(results, "zero_shot"))
+    few, zero = text_tables(build_leaderboard(results, "zero_shot"))
     assert [cells[0] for cells in zero.rows] == ["zero-shot"]
     assert "vs random" in few.headers
 
 
 def test_zero_shot_serves_seeds_that_it_was_not_run_with():
-    row = build_leaderboard([*RESULTS[:2], result("random", 100, k=0)], "zero_shot").rows[1]
+    row = build_leaderboard([*RESULTS[:2], result("random", 100, k=0)], "zero_shot").rows[0]
     assert (row.difference, row.prompt_significant) == (pytest.approx(0.55), True)
 
 
@@ -89,6 +89,12 @@ def test_the_rows_at_k_0_are_one_comparison_and_have_no_mean_rank():
     (table,) = text_tables(board)
     assert [cells[0] for cells in table.rows] == ["t (plain)", "zero-shot"]
     assert (board.comparisons, board.positive.groups) == (1, 0)
+
+
+def test_a_plain_task_at_k_0_keeps_its_table_only_if_it_differs_from_zero_shot():
+    for correct, tables in ((100, 1), (120, 2)):
+        plain = result("plain", *[correct] * 3, task="t", k=0)
+        assert len(text_tables(build_leaderboard([*RESULTS, plain]))) == tables
 
 
 def test_the_verdict_on_the_prompt_comes_first_and_a_lucky_pick_does_not_prove_the_method():

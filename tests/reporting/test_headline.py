@@ -8,6 +8,7 @@ import pytest
 from lm_eval_icl_select import ReportSpec, report
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.storage.result_file import write_result
+from tests.support.models import ScriptedLM
 from tests.support.page import Page
 from tests.support.results import group_of, result_of
 
@@ -96,3 +97,13 @@ def test_models_on_a_group_get_one_overview_and_one_chapter_each():
 def test_a_group_with_a_missing_task_opens_with_that():
     results = group_of("a", dict.fromkeys("xy", correct(160, 160)))
     assert "The group has no aggregate" in page_of(results[0])
+
+
+def test_a_task_of_a_small_group_keeps_its_examples_and_points_to_the_group(plain):
+    plain.save()
+    scores = plain.score(ScriptedLM(), "mine+perplexity").scores
+    (stored,) = group_of("perplexity", {"mine": correct(160, 160)}, model=scores.identity.key)
+    text = page_of(stored)
+    assert text.index("Accuracy by task") < text.index("This is the prompt of perplexity.")
+    assert "Its test results are in the chapter on g." in text
+    assert "has selected" not in text
