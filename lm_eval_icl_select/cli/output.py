@@ -11,12 +11,14 @@ from lm_eval_icl_select.analysis import leaderboard_tables, study_tables
 from lm_eval_icl_select.cli.terminal import show_notes, show_text_table
 
 if TYPE_CHECKING:
+    from lm_eval_icl_select.analysis.text import TextTable
     from lm_eval_icl_select.commands.compare import Comparison
     from lm_eval_icl_select.commands.study import Study
     from lm_eval_icl_select.evaluation.comparison import Failure
 
 _EXAMPLES_SHOWN = 10
 _MAX_POSITIONS_SHOWN = 8
+_MAX_TABLE_WIDTH = 100
 
 
 def show_comparison(comparison: Comparison) -> None:
@@ -24,7 +26,7 @@ def show_comparison(comparison: Comparison) -> None:
     board = comparison.leaderboard
     tables = leaderboard_tables.text_tables(board, brief=True)
     for table in tables:
-        show_text_table(table)
+        show_text_table(_without_rank_if_wide(table))
         show_notes(table.notes)
     if board.rows:
         if tables[-1].notes:
@@ -56,3 +58,12 @@ def show_failures(failures: Sequence[Failure]) -> int:
     for message, tasks in tasks_by_cause.items():
         print(f"\nError in {', '.join(tasks)}: {message}", file=sys.stderr)
     return 1 if failures else 0
+
+
+def _without_rank_if_wide(table: TextTable) -> TextTable:
+    """Make room in a wide table by dropping the ranks, which the order of its rows shows too."""
+    columns = list(zip(table.headers, *table.rows, strict=True))
+    if sum(max(map(len, cells)) + 2 for cells in columns) <= _MAX_TABLE_WIDTH:
+        return table
+    headers, *rows = zip(*(cells for cells in columns if cells[0] != "Rank"), strict=True)
+    return table._replace(headers=headers, rows=rows)

@@ -137,7 +137,7 @@ def test_compare_prints_a_table_of_100_columns_and_fails_only_for_what_failed(to
     assert (
         "Error in toy_similarity at k=2, toy_similarity at k=3: Cannot load the encoder" in errors
     )
-    assert printed.count(" cbs_max_entropy ") == 3
+    assert printed.count("\n cbs_max_entropy ") == 3
     assert "…" not in printed
     assert max(map(len, printed.splitlines())) <= 100
     assert {path.suffix for path in toy.root.glob("out/board.*")} == {
