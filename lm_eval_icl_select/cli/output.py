@@ -11,21 +11,27 @@ from lm_eval_icl_select.analysis import leaderboard_tables, study_tables
 from lm_eval_icl_select.cli.terminal import show_notes, show_text_table
 
 if TYPE_CHECKING:
+    from lm_eval_icl_select.analysis.text import TextTable
     from lm_eval_icl_select.commands.compare import Comparison
     from lm_eval_icl_select.commands.study import Study
     from lm_eval_icl_select.evaluation.compared_tasks import Failure
 
 _EXAMPLES_SHOWN = 10
 _MAX_POSITIONS_SHOWN = 8
+_MAX_TABLE_WIDTH = 100
 
 
 def show_comparison(comparison: Comparison) -> None:
     """Print the leaderboard, its footnotes and the files that were written."""
     board = comparison.leaderboard
-    for table in leaderboard_tables.text_tables(board):
-        show_text_table(table)
+    tables = leaderboard_tables.text_tables(board, brief=True)
+    for table in tables:
+        show_text_table(_without_rank_if_wide(table))
+        show_notes(table.notes)
     if board.rows:
-        show_notes(leaderboard_tables.footnotes(board.rows, board.left_out))
+        if tables[-1].notes:
+            print()
+        show_notes(leaderboard_tables.board_notes(board, brief=True))
         print(f"\nSaved as {', '.join(map(str, comparison.files))}")
     if comparison.report:
         print(f"Report: {comparison.report}")
@@ -52,3 +58,12 @@ def show_failures(failures: Sequence[Failure]) -> int:
     for message, tasks in tasks_by_cause.items():
         print(f"\nError in {', '.join(tasks)}: {message}", file=sys.stderr)
     return 1 if failures else 0
+
+
+def _without_rank_if_wide(table: TextTable) -> TextTable:
+    """Make room in a wide table by dropping the ranks, which the order of its rows shows too."""
+    columns = list(zip(table.headers, *table.rows, strict=True))
+    if sum(max(map(len, cells)) + 2 for cells in columns) <= _MAX_TABLE_WIDTH:
+        return table
+    headers, *rows = zip(*(cells for cells in columns if cells[0] != "Rank"), strict=True)
+    return table._replace(headers=headers, rows=rows)
