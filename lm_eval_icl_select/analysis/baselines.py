@@ -21,7 +21,7 @@ from lm_eval_icl_select.analysis.uncertainty import (
     seed_means,
 )
 
-_ZERO_SHOT_NAMES = ("zero_shot", ZERO_SHOT)
+ZERO_SHOT_NAMES = ("zero_shot", ZERO_SHOT)
 
 
 class _Baseline(NamedTuple):
@@ -35,7 +35,7 @@ def names_baseline(baseline: str, task: str, selector: str, num_fewshot: int | N
 
     For a member of a group, call it with the member's name and with the group's.
     """
-    return baseline in (task, selector) or (baseline in _ZERO_SHOT_NAMES and num_fewshot == 0)
+    return baseline in (task, selector) or (baseline in ZERO_SHOT_NAMES and num_fewshot == 0)
 
 
 def add_differences(
@@ -70,7 +70,7 @@ def _find(
     table: Mapping[Entry, LeaderboardRow], name: str, zero_shot: tuple[Entry, LeaderboardRow] | None
 ) -> _Baseline | None:
     seeds = next(iter(table)).seeds
-    if name in _ZERO_SHOT_NAMES and zero_shot and zero_shot[0] not in table:
+    if name in ZERO_SHOT_NAMES and zero_shot and zero_shot[0] not in table:
         outcomes = zero_shot[0].outcomes_at(seeds)
         return _Baseline(ZERO_SHOT, zero_shot[1], outcomes) if outcomes else None
     matches = [

@@ -115,7 +115,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
         except IclSelectError as error:
             if all(failure.message != str(error) for failure in failures):
                 fail(Failure(path.parent.name, None, str(error)))
-    board = build_leaderboard(results)
+    board = build_leaderboard(results, spec.baseline)
     files = _save(board, stem)
     page = _report(spec, page_path) if spec.report and (scored or board.rows) else None
     return Comparison(board, files, [*scored.values()], [*dict.fromkeys(failures)], page)
@@ -135,7 +135,7 @@ def _report(spec: CompareSpec, path: Path) -> Path | None:
     try:
         if path != Path(spec.output_path or "").expanduser():
             check_replaceable(path)
-        return report(ReportSpec(spec.scoring.dir, path)).path
+        return report(ReportSpec(spec.scoring.dir, path, baseline=spec.baseline)).path
     except Exception as error:  # Whatever it is, the leaderboard must still reach the user.
         logger.warning("The report was not written. %s", error)
         return None

@@ -18,7 +18,7 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.pooling import applicable_lookup, scored_groups
-from lm_eval_icl_select.storage.result_file import GroupRecord
+from lm_eval_icl_select.storage.result_file import GroupRecord, Setting
 
 
 class Failure(NamedTuple):
@@ -95,19 +95,22 @@ class ComparedTasks:
                 self.failures += [Failure(name, k, str(error)) for name in names]
         return list(by_template.values())
 
-    def group_of(self, name: str, metric: str, tables: Mapping[str, str]) -> GroupRecord | None:
+    def group_of(self, name: str, metric: str, tables: Mapping[str, Setting]) -> GroupRecord | None:
         """Describe the group that a task was named through, and how it aggregates `metric`.
 
-        `tables` gives the template of the table that each task has joined, by the task's name.
+        `tables` gives the setting of the table that each task has joined, by the task's name.
         """
         if name not in self._groups:
             return None
         group_name, members, group = self._groups[name]
         aggregates = (group.aggregate_metric_list if group else None) or []
         matching = [entry for entry in aggregates if entry.metric == metric.partition(",")[0]]
+        joined = [tables[member.name] for member in members if member.name in tables]
+        failed = [member.template.name for member in members if member.name not in tables]
         return GroupRecord(
             name=group_name,
-            members=[tables.get(member.name, member.template.name) for member in members],
+            members=[*(setting.template for setting in joined), *failed],
+            test_rows={setting.template: setting.test_rows for setting in joined},
             weight_by_size=next((entry.weight_by_size for entry in matching or aggregates), True),
             is_defined_by_group=bool(matching),
         )

@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lm_eval_icl_select._util.workers import from_main_process
+from lm_eval_icl_select.analysis.baselines import ZERO_SHOT_NAMES, names_baseline
 from lm_eval_icl_select.analysis.text import join_nonempty
 from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, MEMBER_COLUMN
@@ -22,6 +23,7 @@ from lm_eval_icl_select.evaluation.score_files import compared_selectors
 from lm_eval_icl_select.evaluation.selector_entry import SelectorEntry, selector_entries
 from lm_eval_icl_select.harness.loading import TaskLoader, require_group
 from lm_eval_icl_select.prompting.plain_task import PlainTask
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.few_rows import warn_of_few_rows
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.plan import ScoringJob, planning_progress, requested_sizes
@@ -52,15 +54,18 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
     tasks = ComparedTasks.load(loader)
     if spec.scoring.pooled:
         require_group(tasks.with_selector)
+    if spec.baseline and not tasks.failures:
+        _check_baseline(spec.baseline, [*tasks.with_selector, *tasks.plain])
     loaded = LoadedModel.load(model, spec.scoring, [*tasks.with_selector, *tasks.plain], dry_run)
     planner = _Planner(loaded, spec, options, tasks.failures)
     entries: list[ComparisonEntry] = []
-    for k in spec.ks:
+    ks = list(dict.fromkeys([*spec.ks, 0])) if spec.baseline in ZERO_SHOT_NAMES else spec.ks
+    for k in ks:
         templates = planning_progress(tasks.scored_together(loaded, options, k or None))
         selecting = [entry for scored in templates for entry in planner.selecting(scored, k)]
         selecting = _in_separate_tables(selecting)
         at_k = [*selecting, *planner.plain(tasks.plain, selecting, k)]
-        tables = {entry.name: entry.setting.template for entry in at_k}
+        tables = {entry.name: entry.setting for entry in at_k}
         entries += [
             replace(entry, group=tasks.group_of(entry.name, entry.setting.metric, tables))
             for entry in at_k
@@ -90,6 +95,17 @@ def _with_options(spec: CompareSpec) -> tuple[CompareSpec, Options]:
     if scoring.pooled:
         changes["icl_pooled"] = True
     return replace(spec, scoring=scoring), options.model_copy(update=changes)
+
+
+def _check_baseline(baseline: str, tasks: Sequence[FewShotTask]) -> None:
+    """Refuse a `--baseline` that will name no row, before the model is loaded."""
+    names = {(name, task.template.selector) for task in tasks for name in (task.name, task.group)}
+    if not any(name and names_baseline(baseline, name, selector, 0) for name, selector in names):
+        selectors = ", ".join(sorted({selector for _, selector in names}))
+        raise UsageError(
+            f"--baseline {baseline} names no row of this comparison. Add it to --tasks or "
+            f"--selectors, or give a plain task, zero_shot, or one of {selectors}."
+        )
 
 
 class _Planner(NamedTuple):

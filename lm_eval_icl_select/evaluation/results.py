@@ -63,6 +63,7 @@ class _ResultWriter:
                 # Comparing one member alone does not take it out of its group's aggregate.
                 group=entry.group or (stored.group if stored else None),
                 own_num_fewshot=entry.own_num_fewshot,
+                longer_names=entry.loaded.identity.longer_names(entry.loaded.spec.model_args),
             )
             write_result(path, result)
         return result

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from lm_eval.tasks import TaskManager
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.analysis.baselines import ZERO_SHOT_NAMES
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.data.processing import default_seeds
@@ -89,7 +90,8 @@ class TaskLoader:
                 raise UsageError(task_names.explain_unknown_selector(selector))
         self._manager = task_manager(include_path, metadata)
         # Indexing the built-in tasks takes seconds, so it is done only if one may be meant.
-        other = [baseline] if baseline and baseline not in (*SELECTORS, PLAIN, "zero_shot") else []
+        is_keyword = baseline in (*SELECTORS, PLAIN, *ZERO_SHOT_NAMES)
+        other = [baseline] if baseline and not is_keyword else []
         if not all(map(self._needs_no_built_in, [*patterns, *other])):
             self._manager = task_manager(include_path, metadata, built_in=True)
         self._ours = selection_entries(self._manager)
@@ -100,8 +102,7 @@ class TaskLoader:
         if adds_plain:
             templates = map(self._template, names)
             plain += [template[:-1] for template in templates if template.endswith("+")]
-        if baseline and self._is_plain(baseline):
-            plain.append(baseline)
+        plain += filter(self._is_plain, other)
         if selectors:
             names = self._combine(names, selectors)
         self.names = [name for name in dict.fromkeys(names) if not self._is_plain(name)]

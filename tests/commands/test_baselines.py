@@ -5,6 +5,7 @@ from statistics import fmean
 import pytest
 
 from lm_eval_icl_select import ExportSpec, estimate, export
+from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.storage.result_file import read_result
 from lm_eval_icl_select.storage.store import Store
 from tests.support.models import BiasedLM
@@ -98,3 +99,13 @@ def test_plain_tasks_alone_share_a_table_whatever_their_kind(plain):
 def test_selectors_and_baseline_can_name_the_plain_task(plain, selectors, baseline):
     plain.compare(BiasedLM(), "mine", {"selectors": selectors}, baseline=baseline, limit=4)
     assert results().keys() == {("mine", 4), ("mine+random", 4)}
+
+
+def test_a_zero_shot_baseline_is_evaluated_and_an_unknown_one_is_refused(plain):
+    lm = BiasedLM()
+    with pytest.raises(UsageError, match="--baseline bm25 names no row"):
+        plain.compare(lm, "mine+random", baseline="bm25")
+    assert not lm.calls
+    rows = plain.compare(lm, "mine+random", baseline="zero_shot").leaderboard.rows
+    by_k = {row.num_fewshot: row for row in rows}
+    assert by_k[4].difference == pytest.approx(by_k[4].mean - by_k[0].mean)

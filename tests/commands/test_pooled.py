@@ -140,6 +140,18 @@ def test_compare_tests_the_pooled_prompt_as_lm_eval_does(group):
         assert "pooled" in result.setting.variant
 
 
+@pytest.mark.parametrize(("weight_by_size", "pooled"), [(True, True), (False, False)])
+def test_the_aggregate_equals_lm_evals(group, weight_by_size, pooled):
+    group.save(weight_by_size)
+    lm, tasks = BiasedLM(), ["coast", "coast+search"]
+    done = group.compare(lm, tasks, {"pooled": pooled}, seeds=[7], limit=10, baseline="coast")
+    output = group.run(lm, tasks, num_fewshot=4, limit=10, fewshot_random_seed=7)
+    plain, searched = (output["results"][task]["acc,none"] for task in tasks)
+    rows = {row.task: row for row in done.leaderboard.rows}
+    assert (rows["coast"].mean, rows["coast+search"].mean) == pytest.approx((plain, searched))
+    assert rows["coast+search"].difference == pytest.approx(searched - plain)
+
+
 def test_a_folder_pins_a_pooled_group_for_another_model(group):
     (stored,) = score(BiasedLM(), group.spec(pooled=True))
     shutil.copytree(Store().root, group.root / "pinned")
