@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
+from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import is_main_process, leave_process_group, process_count
 from lm_eval_icl_select.cli.flags import parse
 from lm_eval_icl_select.cli.logs import showing_logs
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.harness.registration import register
 
-_SINGLE_PROCESS_COMMANDS = ("init", "export", "study", "report")
+_SINGLE_PROCESS_COMMANDS = ("init", "export", "study", "report", "list", "clean")
+_COMMANDS_WITHOUT_LM_EVAL = ("init", "report", "list", "clean")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,18 +30,32 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         leave_process_group()
     try:
-        if flags.command not in ("init", "report"):
-            if is_main_process():
-                print("Loading lm-eval and its libraries...", file=sys.stderr)
-            register()
-        # Imported late, so that `--help` and a malformed flag do not wait for SciPy.
-        from lm_eval_icl_select.cli.handlers import HANDLERS
-
-        with showing_logs(flags.model_args or {}):
-            return HANDLERS[flags.command](flags)
+        return _run(flags)
     except IclSelectError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("\nStopped. Progress is saved: run the same command to resume.", file=sys.stderr)
+        advice = " Progress is saved: run the same command to resume."
+        print(f"\nStopped.{'' if flags.command in ('list', 'clean') else advice}", file=sys.stderr)
         return 130
+
+
+def _run(flags: Namespace) -> int:
+    """Run the command. Modules are imported late, so that it waits only for those it needs."""
+    if flags.command not in _COMMANDS_WITHOUT_LM_EVAL:
+        if is_main_process():
+            print("Loading lm-eval and its libraries...", file=sys.stderr)
+        register()
+    if flags.command in ("list", "clean"):
+        from lm_eval_icl_select.cli.housekeeping import HANDLERS
+    else:
+        from lm_eval_icl_select.cli.handlers import HANDLERS
+    warnings: list[str] = []
+    if flags.config:
+        from lm_eval_icl_select.cli.config import apply_config
+
+        flags, warnings = apply_config(flags)
+    with showing_logs(flags.model_args or {}):
+        for warning in warnings:
+            logger.warning(warning)
+        return HANDLERS[flags.command](flags)

@@ -9,13 +9,20 @@ import argparse
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
-from typing import Any
 
+from lm_eval_icl_select.cli.flag_types import (
+    KEY_VALUES,
+    LIST,
+    OPTIONAL_VALUE,
+    SWITCH,
+    adder,
+    fewshot_seed,
+    integers,
+)
 from lm_eval_icl_select.core import specs
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.init_spec import InitSpec
 from lm_eval_icl_select.errors import IclSelectError
-from lm_eval_icl_select.harness.arguments import KeyValueAction
 
 _COMMANDS = {
     "score": "Score candidate examples with a model, and save the selection for lm_eval.",
@@ -25,11 +32,9 @@ _COMMANDS = {
     "export": "Write the selected examples in a form that works without this package.",
     "init": "Create an lm-eval task from your own CSV, Excel, JSON or Parquet file.",
     "demo": "Compare a few selectors on a small built-in data set, with SmolLM2-135M by default.",
+    "list": "Show what is stored, and which score files are in use. Needs no model.",
+    "clean": "Show the stored files that are no longer needed, and delete them if you confirm.",
 }
-_KEY_VALUES: dict[str, Any] = {"nargs": "+", "action": KeyValueAction}
-_LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
-_SWITCH: dict[str, Any] = {"action": "store_true"}
-_OPTIONAL_VALUE: dict[str, Any] = {"nargs": "?", "const": True}
 _DIR_HELP = "Folder for score files and run logs (default: $ICL_SELECT_DIR, or icl_runs)"
 _LIMIT_HELP = "Number or fraction of test rows to evaluate (default: all)"
 _BASELINE_HELP = "Selector or task that differences are measured from (default: random)"
@@ -55,9 +60,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     epilog = "New here? Run `icl-select demo`. To resume an interrupted command, run it again."
     parser = _Parser(prog="icl-select", description=description, epilog=epilog)
     parser.add_argument("--version", action="version", version=version("lm_eval_icl_select"))
-    parser.set_defaults(dry_run=False, model_args=None, apply_chat_template=False)
+    parser.set_defaults(dry_run=False, model_args=None, config=None)
     subparsers = parser.add_subparsers(dest="command", required=True, title="commands")
-    score, compare, report, study, export, init, demo = (
+    score, compare, report, study, export, init, demo, listing, clean = (
         subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()
     )
 
@@ -76,6 +81,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_report(report)
     _add_export(export)
     _add_init(init)
+    _add_list(listing)
+    _add_clean(clean)
 
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
@@ -83,28 +90,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
         what = f"flag {', '.join(names)}" if names else "argument"
         parser.exit(2, f"Error: unknown {what}. See icl-select {flags.command} --help.\n")
-    # As in lm-eval 0.4, naming a chat template only turns the chat template on.
-    flags.apply_chat_template = bool(flags.apply_chat_template)
+    if flags.command in ("score", "compare", "study", "export") and not (
+        flags.tasks or flags.config
+    ):
+        subparsers.choices[flags.command].error("give --tasks, or a --config file that has tasks")
+    if getattr(flags, "apply_chat_template", None):
+        flags.apply_chat_template = True  # As in lm-eval 0.4, a template's name only turns it on.
     return flags
 
 
-def _adder(group: argparse._ActionsContainer) -> Callable[..., None]:
-    """Return a function that adds a flag to `group`, given its usage, such as `--limit -L N`."""
-
-    def add(usage: str, help: str, **options: Any) -> None:
-        names = usage.split()
-        if not names[-1].startswith("-"):
-            options["metavar"] = names.pop()
-        group.add_argument(*names, help=help, **options)
-
-    return add
-
-
 def _add_model(parser: argparse.ArgumentParser, note: str | None = None) -> None:
-    _adder(parser)("--dir DIR", _DIR_HELP)
-    add = _adder(parser.add_argument_group("model", note))
+    adder(parser)("--config -C FILE", "A YAML file for lm_eval run --config. Flags override it")
+    adder(parser)("--dir DIR", _DIR_HELP)
+    add = adder(parser.add_argument_group("model", note))
     add("--model -M NAME", "The lm-eval backend, such as hf or vllm (default: hf)")
-    add("--model_args -a KEY=VALUE", "Backend arguments, such as pretrained=gpt2", **_KEY_VALUES)
+    add("--model_args -a KEY=VALUE", "Backend arguments, such as pretrained=gpt2", **KEY_VALUES)
     add("--device NAME", "Device to run on, such as cuda:0 (default: the best available)")
     add(
         "--batch_size -b N",
@@ -113,32 +113,32 @@ def _add_model(parser: argparse.ArgumentParser, note: str | None = None) -> None
 
 
 def _add_tasks(parser: argparse.ArgumentParser) -> None:
-    command, add = parser.prog.split()[-1], _adder(parser.add_argument_group("tasks"))
-    add("--tasks -t NAME", "Tasks, as in piqa+search, or groups or globs", required=True, **_LIST)
+    command, add = parser.prog.split()[-1], adder(parser.add_argument_group("tasks"))
+    add("--tasks -t NAME", "Tasks, as in piqa+search, or groups or globs", **LIST)
     if command != "export":
-        add("--selectors NAME", "Selectors for each task (default: the one in its name)", **_LIST)
+        add("--selectors NAME", "Selectors for each task (default: the one in its name)", **LIST)
     default_k = (
         "the task's, if it fits" if command == "score" else "the score file's, or the task's"
     )
-    usage, parse_k = ("K[,K...]", _integers) if command in ("compare", "study") else ("K", int)
+    usage, parse_k = ("K[,K...]", integers) if command in ("compare", "study") else ("K", int)
     add(f"--num_fewshot -f {usage}", f"Examples per prompt (default: {default_k})", type=parse_k)
     add("--include_path DIR", "Folder with your own task YAML files (default: none)")
-    add("--apply_chat_template NAME", "Format prompts as chat (default: off)", **_OPTIONAL_VALUE)
+    add("--apply_chat_template NAME", "Format prompts as chat (default: off)", **OPTIONAL_VALUE)
     add(
         "--fewshot_as_multiturn BOOL",
         "With a chat template, give each example its own turn (default: true)",
         type=lambda text: text.lower() in ("true", "1", "yes"),
-        **_OPTIONAL_VALUE,
+        **OPTIONAL_VALUE,
     )
     add("--system_instruction TEXT", "System prompt to put before the examples (default: none)")
-    add("--gen_kwargs KEY=VALUE", "Generation settings (default: the task's)", **_KEY_VALUES)
+    add("--gen_kwargs KEY=VALUE", "Generation settings (default: the task's)", **KEY_VALUES)
     add("--set_aside N", "Move N test rows to the pool and dev set (default: none)", type=int)
-    add("--pooled", "One pool, dev set and selection for a whole group (default: off)", **_SWITCH)
-    add("--confirm_run_unsafe_code", "Allow tasks that run code (default: off)", **_SWITCH)
+    add("--pooled", "One pool, dev set and selection for a whole group (default: off)", **SWITCH)
+    add("--confirm_run_unsafe_code", "Allow tasks that run code (default: off)", **SWITCH)
 
 
 def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
-    add = _adder(parser.add_argument_group("scoring", note))
+    add = adder(parser.add_argument_group("scoring", note))
     add(
         "--pool N",
         "Number of candidate examples (default: the paper's, or 100; for retrieval, all rows)",
@@ -167,13 +167,13 @@ def _add_scoring(parser: argparse.ArgumentParser, note: str) -> None:
         "--encoder NAME",
         "Embedding model (default: e5-small-v2, and all-roberta-large-v1 for similarity)",
     )
-    add("--dry_run", "Print the estimated cost, and write nothing", **_SWITCH)
+    add("--dry_run", "Print the estimated cost, and write nothing", **SWITCH)
 
 
 def _add_forwarded(parser: argparse.ArgumentParser) -> None:
     """Add the lm_eval flags that `score` accepts in order to print a complete command."""
     note = "These flags change no score. They go into the lm_eval command that score prints."
-    add = _adder(parser.add_argument_group("evaluation", note))
+    add = adder(parser.add_argument_group("evaluation", note))
     add("--limit -L N", _LIMIT_HELP, type=float)
     add("--seed N", "Seed of the example order and of random examples (default: lm_eval's)")
     add("--output_path -o PATH", "Where lm_eval saves its results (default: not saved)")
@@ -182,9 +182,9 @@ def _add_forwarded(parser: argparse.ArgumentParser) -> None:
 def _add_evaluation(parser: argparse.ArgumentParser) -> Callable[..., None]:
     """Add the flags that `compare` and `study` share, and return the adder for their group."""
     group = parser.add_argument_group("evaluation")
-    add, add_exclusive = _adder(group), _adder(group.add_mutually_exclusive_group())
+    add, add_exclusive = adder(group), adder(group.add_mutually_exclusive_group())
     add_exclusive("--seeds N", f"Number of seeds (default: {len(specs.PAPER_SEEDS)})", type=int)
-    add_exclusive("--seed N", "Evaluate with this one seed instead", type=_fewshot_seed)
+    add_exclusive("--seed N", "Evaluate with this one seed instead", type=fewshot_seed)
     add("--limit -L N", _LIMIT_HELP, type=float)
     return add
 
@@ -192,9 +192,9 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> Callable[..., None]:
 def _add_comparison(parser: argparse.ArgumentParser) -> None:
     add = _add_evaluation(parser)
     add("--baseline NAME", _BASELINE_HELP)
-    add("--vary_score_seed", "Draw and score a new pool per seed (default: off)", **_SWITCH)
-    options = "Options for every selector: icl_calibrate, icl_order, icl_balance or icl_labels"
-    add("--metadata KEY=VALUE", options, **_KEY_VALUES)
+    add("--vary_score_seed", "Draw and score a new pool per seed (default: off)", **SWITCH)
+    options = "Options for every selector, such as icl_calibrate=fitted or icl_scores=FOLDER"
+    add("--metadata KEY=VALUE", options, **KEY_VALUES)
     add("--output_path -o PATH", "Folder or file for the leaderboard and report (default: --dir)")
     add("--no_report", "Do not write the HTML report", action="store_false", dest="report")
 
@@ -208,7 +208,7 @@ def _add_study(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_report(parser: argparse.ArgumentParser) -> None:
-    add = _adder(parser)
+    add = adder(parser)
     add("--dir DIR", _DIR_HELP)
     add("--output_path -o PATH", f"HTML file or folder to write (default: {specs.REPORT_NAME})")
     add("--baseline NAME", _BASELINE_HELP)
@@ -216,28 +216,52 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
-    add = _adder(parser)
+    add = adder(parser)
     formats = "A task, prompt text, example rows, chat messages or a prompt file (default: yaml)"
     add("--format", formats, choices=specs.EXPORT_FORMATS)
     add("--output_path -o PATH", "Where to write (default: icl_export for yaml, otherwise stdout)")
     seed = f"Seed of the example order, as in lm_eval (default: {specs.DEFAULT_FEWSHOT_SEED})"
-    add("--seed N", seed, type=_fewshot_seed)
-    add("--metadata KEY=VALUE", "Selection options, such as icl_calibrate=fitted", **_KEY_VALUES)
+    add("--seed N", seed, type=fewshot_seed)
+    add("--metadata KEY=VALUE", "Selection options, such as icl_calibrate=fitted", **KEY_VALUES)
 
 
 def _add_init(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="The data file, with one row for each example")
-    add = _adder(parser)
-    add("--input COLUMN", "Columns with the text that the model reads", required=True, **_LIST)
+    add = adder(parser)
+    add("--input COLUMN", "Columns with the text that the model reads", required=True, **LIST)
     add("--label COLUMN", "Column with the correct answers (default with --choices: label)")
     add("--name NAME", "Name of the new task (default: the file's name)")
-    add("--choices LABEL", "All labels, needed for unlabelled data (default: the file's)", **_LIST)
+    add("--choices LABEL", "All labels, needed for unlabelled data (default: the file's)", **LIST)
     add("--test N", "Number of test rows (default: a quarter of the rows, up to 1,000)", type=int)
     add("--test_file FILE", "A separate file of test rows (default: split the data file)")
-    add("--generate", "Have the model write its answer as text (default: off)", **_SWITCH)
+    add("--generate", "Have the model write its answer as text (default: off)", **SWITCH)
     add("--pool N", f"Unlabelled rows to select from (default: {InitSpec.pool})", type=int)
     add("--encoding NAME", "Encoding of a text file, such as cp1252 (default: detected)")
     add("--output_path -o PATH", "Folder or .yaml file to write (default: the current folder)")
+
+
+def _add_filters(parser: argparse.ArgumentParser) -> Callable[..., None]:
+    """Add the flags that `list` and `clean` share, and return the parser's adder."""
+    add = adder(parser)
+    add("--dir DIR", _DIR_HELP)
+    add("--models NAME", "Only these models, by name, hash or glob (default: all)", **LIST)
+    add("--tasks -t NAME", "Only these tasks or groups, by name or glob (default: all)", **LIST)
+    return add
+
+
+def _add_list(parser: argparse.ArgumentParser) -> None:
+    add = _add_filters(parser)
+    add("--files", "Print every file, with its path and why it is kept", **SWITCH)
+    add("--json", "Print every file as JSON", **SWITCH)
+
+
+def _add_clean(parser: argparse.ArgumentParser) -> None:
+    add = _add_filters(parser)
+    add("--unfinished", "Also delete interrupted runs and logs with no score file", **SWITCH)
+    add("--embeddings", "Also delete the cache of embeddings", **SWITCH)
+    add("--all", "Delete all the files of --models or --tasks, even those in use", **SWITCH)
+    add("--files", "Print every file to delete, however many there are", **SWITCH)
+    add("--yes -y", "Delete without asking", **SWITCH)
 
 
 def _selector_descriptions() -> dict[str, str]:
@@ -259,18 +283,3 @@ def _listing(title: str, descriptions: Mapping[str, str]) -> str:
         for name, text in descriptions.items()
     )
     return "\n".join([f"\n{title}:", *lines, ""])
-
-
-def _integers(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError("give whole numbers, as in 4,8") from None
-
-
-def _fewshot_seed(text: str) -> int:
-    """Parse lm-eval's `--seed`: one seed, or four of which the last is the few-shot seed."""
-    parts = text.split(",")
-    if len(parts) not in (1, 4):
-        raise argparse.ArgumentTypeError("give one seed, or use --seeds for several")
-    return _integers(parts[-1])[0]

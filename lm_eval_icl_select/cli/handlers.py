@@ -1,5 +1,6 @@
 """One handler for each subcommand: it builds the spec, calls the Python API and prints the result.
 
+Those of `list` and `clean` are in housekeeping.py, which loads faster.
 Each handler returns the exit code. Modules that load a model library are imported where they are
 used, or through the package's lazy attributes, because `report` must run without them.
 """
@@ -8,13 +9,15 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import lm_eval_icl_select as api
 from lm_eval_icl_select.cli import next_steps, output
+from lm_eval_icl_select.cli.config import show_config_command
 from lm_eval_icl_select.cli.costs import show_costs
+from lm_eval_icl_select.cli.flag_types import spec_fields
 from lm_eval_icl_select.cli.scores import show_scores
 from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec, command
 from lm_eval_icl_select.storage.score_file import StoredScores
@@ -29,7 +32,7 @@ def _score(flags: Namespace) -> int:
     from lm_eval_icl_select.backends.loading import with_defaults
     from lm_eval_icl_select.scoring.execution import Interrupted
 
-    spec = api.ScoreSpec(**_spec_fields(api.ScoreSpec, flags))
+    spec = api.ScoreSpec(**spec_fields(api.ScoreSpec, flags))
     model = with_defaults(_model_spec(flags))
     if flags.dry_run:
         show_costs(api.estimate(model, spec).costs, spec.budget)
@@ -40,7 +43,10 @@ def _score(flags: Namespace) -> int:
     def show(score_files: Sequence[StoredScores]) -> None:
         for stored in score_files:
             show_scores(stored)
-        next_steps.show_evaluation_command(model, spec, score_files, evaluation_flags)
+        if flags.config:
+            show_config_command(flags, model, score_files)
+        else:
+            next_steps.show_evaluation_command(model, spec, score_files, evaluation_flags)
 
     try:
         show(api.score(model, spec))
@@ -74,7 +80,7 @@ def _study(flags: Namespace) -> int:
 
 
 def _report(flags: Namespace) -> int:
-    report = api.report(api.ReportSpec(**_spec_fields(api.ReportSpec, flags)))
+    report = api.report(api.ReportSpec(**spec_fields(api.ReportSpec, flags)))
     print(f"Wrote {report.path}")
     if report.figures:
         print(f"Wrote {len(report.figures)} figures to {report.figures[0].parent}")
@@ -102,9 +108,9 @@ def _demo(flags: Namespace) -> int:
 
 
 def _export(flags: Namespace) -> int:
-    scoring = api.ScoreSpec(**_spec_fields(api.ScoreSpec, flags))
+    scoring = api.ScoreSpec(**spec_fields(api.ScoreSpec, flags))
     model = _model_spec(flags) if flags.model_args else None
-    exported = api.export(api.ExportSpec(scoring, **_spec_fields(api.ExportSpec, flags)), model)
+    exported = api.export(api.ExportSpec(scoring, **spec_fields(api.ExportSpec, flags)), model)
     if exported.files:
         next_steps.show_exported(exported, model)
     else:
@@ -115,11 +121,11 @@ def _export(flags: Namespace) -> int:
 def _init(flags: Namespace) -> int:
     from lm_eval_icl_select.cli.new_task import show_new_task
 
-    show_new_task(api.init(api.InitSpec(**_spec_fields(api.InitSpec, flags))))
+    show_new_task(api.init(api.InitSpec(**spec_fields(api.InitSpec, flags))))
     return 0
 
 
-HANDLERS = {
+HANDLERS: dict[str, Callable[[Namespace], int]] = {
     "score": _score,
     "compare": _compare,
     "study": _study,
@@ -131,18 +137,12 @@ HANDLERS = {
 
 
 def _model_spec(flags: Namespace) -> ModelSpec:
-    return ModelSpec(**_spec_fields(ModelSpec, flags))
-
-
-def _spec_fields(spec_class: type[Any], flags: Namespace) -> dict[str, Any]:
-    """Return the flags that are fields of `spec_class`. Unset flags keep the spec's defaults."""
-    values = {field.name: getattr(flags, field.name, None) for field in fields(spec_class)}
-    return {name: value for name, value in values.items() if value is not None}
+    return ModelSpec(**spec_fields(ModelSpec, flags))
 
 
 def _evaluation_fields(spec_class: type[Any], flags: Namespace) -> dict[str, Any]:
     """Return the fields of a `CompareSpec` or a `StudySpec`."""
     # Here `--num_fewshot` is a list, which belongs to the outer spec.
-    scoring: dict[str, Any] = {**_spec_fields(api.ScoreSpec, flags), "num_fewshot": None}
+    scoring: dict[str, Any] = {**spec_fields(api.ScoreSpec, flags), "num_fewshot": None}
     seeds = {} if flags.seed is None else {"seeds": [flags.seed]}
-    return {**_spec_fields(spec_class, flags), **seeds, "scoring": api.ScoreSpec(**scoring)}
+    return {**spec_fields(spec_class, flags), **seeds, "scoring": api.ScoreSpec(**scoring)}
