@@ -7,6 +7,7 @@ The directory should hold one model. Each copy of its files gets another name an
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -39,13 +40,22 @@ def copy_for_checkpoints(source: Path, target: Path, checkpoints: int) -> None:
 
 
 def time_listing(folder: Path) -> None:
-    """Print the first line of `list`, and its median wall time in a new process."""
-    command, seconds = [sys.executable, "-m", "lm_eval_icl_select", "list", "--dir", folder], []
+    """Print the first line of `list`, and the median wall time and mean CPU time it takes."""
+    command, seconds = (
+        [sys.executable, "-m", "lm_eval_icl_select", "list", "--dir", str(folder)],
+        [],
+    )
+    cpu_before = _cpu_seconds()
     for _ in range(REPEATS):
         started = time.perf_counter()
         output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         seconds.append(time.perf_counter() - started)
-    print(f"{output.splitlines()[0]}: {median(seconds):.2f} s")
+    cpu = (_cpu_seconds() - cpu_before) / REPEATS
+    print(f"{output.splitlines()[0]}: {median(seconds):.2f} s, {cpu:.2f} s of CPU")
+
+
+def _cpu_seconds() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def main() -> None:

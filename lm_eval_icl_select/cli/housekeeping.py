@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 
@@ -17,6 +16,12 @@ from lm_eval_icl_select.commands.clean import Cleanup, clean
 from lm_eval_icl_select.commands.listing import list_runs
 from lm_eval_icl_select.core.housekeeping_specs import CleanSpec, ListSpec
 from lm_eval_icl_select.storage.inventory import StoredFile
+
+_KEPT_BY_STATUS = {
+    "unfinished": "unfinished work, which --unfinished would delete",
+    "cache": "cached embeddings, which --embeddings would delete",
+    "unreadable": "unreadable",
+}
 
 
 def _list(flags: Namespace) -> int:
@@ -82,21 +87,18 @@ def _ask(files: Sequence[StoredFile]) -> bool:
 
 def _show_kept(plan: Cleanup, spec: CleanSpec) -> None:
     """Say what is kept that the user may expect to go, and which flag would delete it."""
-    by_reason = defaultdict(list)
-    for file in plan.kept:
+
+    def description(file: StoredFile) -> str:
         if file.model in plan.busy_models:
-            by_reason[f"another command is writing a log of {file.model}"].append(file)
-        elif spec.all:
-            by_reason[file.protected or "a file that is kept may need it"].append(file)
-        elif file.status == "unfinished":
-            by_reason["it can be resumed (--unfinished deletes it)"].append(file)
-        elif file.status == "cache":
-            by_reason["it is the cache of embeddings (--embeddings deletes it)"].append(file)
-        else:
-            by_reason[
-                file.protected or "it is in use or needed (icl-select list --files says why)"
-            ].append(file)
-    show_notes(f"Keeping {tables.amount(files)}: {reason}." for reason, files in by_reason.items())
+            return f"another command is writing a log of {file.model}"
+        if file.protected:
+            return f"protected ({file.protected})"
+        if spec.all:
+            return "needed by the remaining files"
+        return _KEPT_BY_STATUS.get(file.status, "in use or needed")
+
+    for text, files in tables.grouped(plan.kept, description).items():
+        show_notes([f"Keeping {tables.amount(files)}: {text}."])
     _warn_of_unreadable(plan.kept)
 
 

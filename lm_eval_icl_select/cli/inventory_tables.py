@@ -37,13 +37,23 @@ def amount(files: Sequence[StoredFile]) -> str:
     return f"{pluralize(len(files), 'file')} ({_size(files)})"
 
 
+def grouped(
+    files: Iterable[StoredFile], key: Callable[[StoredFile], object]
+) -> dict[object, list[StoredFile]]:
+    """Return the files by their key, in their original order."""
+    groups = defaultdict(list)
+    for file in files:
+        groups[key(file)].append(file)
+    return groups
+
+
 def score_table(files: Iterable[StoredFile]) -> TextTable | None:
     """Return the table of readable score files, in the most detailed form that is short enough."""
     scores = _in_order(file for file in files if file.record)
     if not scores:
         return None
     for key in _FOLDS:
-        if len(rows := _grouped(scores, key)) <= MAX_ROWS:
+        if len(rows := grouped(scores, key).values()) <= MAX_ROWS:
             break
     cells = [_score_cells(row) for row in rows]
     headers = [header for header in cells[0] if any(row[header] for row in cells)]
@@ -56,7 +66,7 @@ def score_table(files: Iterable[StoredFile]) -> TextTable | None:
 def disk_table(files: Iterable[StoredFile]) -> TextTable:
     """Return each model's disk use by kind of file, with the number of files in brackets."""
     columns, rows = list(dict.fromkeys(_COLUMN_OF_KIND.values())), []
-    for row in _grouped(_in_order(files), lambda file: file.model or file.kind):
+    for row in grouped(_in_order(files), lambda file: file.model or file.kind).values():
         cells = [row[0].model or _SHARED_ROWS.get(row[0].kind, "(unknown)")]
         for column in columns:
             of_kind = [file for file in row if _COLUMN_OF_KIND.get(file.kind) == column]
@@ -132,15 +142,6 @@ def _span(values: Iterable[int | None]) -> str:
 
 def _size(files: Iterable[StoredFile]) -> str:
     return decimal(sum(file.bytes for file in files))
-
-
-def _grouped(
-    files: Iterable[StoredFile], key: Callable[[StoredFile], object]
-) -> list[list[StoredFile]]:
-    groups = defaultdict(list)
-    for file in files:
-        groups[key(file)].append(file)
-    return list(groups.values())
 
 
 def _in_order(files: Iterable[StoredFile]) -> list[StoredFile]:

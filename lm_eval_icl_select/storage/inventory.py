@@ -7,18 +7,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.core.identity import ModelIdentity, model_names
 from lm_eval_icl_select.errors import IclSelectError, NewerFormatError, StorageError
 from lm_eval_icl_select.storage.flags_file import read_flags
 from lm_eval_icl_select.storage.result_file import read_result
+from lm_eval_icl_select.storage.run_log import FORMAT as LOG_FORMAT
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.score_file import ScoreFile, read_scores
 from lm_eval_icl_select.storage.store import Store, _read_reference, file_name
@@ -27,7 +29,7 @@ from lm_eval_icl_select.storage.study_file import read_study
 Kind = Literal["scores", "log", "result", "study", "flags", "answers", "embeddings", "other"]
 Status = Literal["in use", "needed", "unfinished", "replaced", "cache", "unreadable", "not ours"]
 
-_MODEL = r"(?P<model>[^/]+)-(?P<hash>[0-9a-f]{8})"
+_MODEL = r"(?P<model>[^/]+)-(?P<model_hash>[0-9a-f]{8})"
 _RUN = r"(?P<template>[^/]+)-(?P<run_kind>[a-z_]+)-(?P<run>[0-9a-f]{16})"
 # Each kind's path in the run directory. As in `Store`, a JSON file may have been renamed.
 _PATHS: dict[Kind, re.Pattern[str]] = {
@@ -43,6 +45,7 @@ _OUR_JSON_NAME = re.compile(r"(k\d+|[a-z]+)-[0-9a-f]{8,16}(-pooled)?\.json")
 # The endings of the files that belong to a log or a JSON file of the same stem.
 _COMPANION_ENDING = re.compile(r"(\.lock|\.damaged|\.sqlite-journal|(\.\d+)?\.tmp)$")
 _STUDY_ENDING = re.compile(r"(\.svg|\.pdf|(-findings|-examples)?\.csv)$")
+_SQLITE_HEADER = struct.Struct(">16sH10xI28xI")
 _NOT_OURS = "this package did not write it"
 _DEPTHS = {"scores": 3, "results": 3, "studies": 3, "logs": 2, "embeddings": 2}
 
@@ -92,8 +95,6 @@ class StoredFile:
     """The tokens that a score file's runs cost."""
     requests: int | None = None
     """The requests that a score file's runs cost, if they were counted."""
-    measurements: int | None = None
-    """The number of measurements in a run log."""
     run_kind: str | None = None
     """The kind of a run log, such as `subsets` or `prompts`."""
     runs: list[str] = field(default_factory=list)
@@ -121,19 +122,19 @@ def read_inventory(store: Store) -> list[StoredFile]:
         item for name, depth in _DEPTHS.items() for item in _walk(store.root / name, name, depth)
     ]
     link_targets = {os.path.realpath(entry) for _, entry, is_linked in found if is_linked}
-    files, by_stem, unmatched = [], {}, []
+    by_stem: dict[str, StoredFile] = {}
     names: dict[str, str] = {}
+    unmatched, files = [], []
     for relative, entry, is_linked in found:
-        file, match = _unread_file(relative, entry)
+        if (file := _unread_file(relative, entry)) is None:
+            unmatched.append((relative, entry))
+            continue
         if is_linked or (link_targets and os.path.realpath(entry) in link_targets):
             file.protected = "a symbolic link leads to it"
-        if match is None:
-            unmatched.append(file)
-            continue
         files.append(file)
-        by_stem[file.path.with_suffix("")] = file
+        by_stem[relative.rpartition(".")[0]] = file
         try:
-            if name := _read(file, match):
+            if name := _read(file):
                 names.setdefault(file.model_hash or "", name)
         except IclSelectError as error:
             file.status, file.reason = "unreadable", str(error)
@@ -142,16 +143,15 @@ def read_inventory(store: Store) -> list[StoredFile]:
                 file.status, file.protected = "not ours", _NOT_OURS
             elif isinstance(error, NewerFormatError):
                 file.protected = "a newer release wrote it"
-    for file in unmatched:
-        ending = (
-            _STUDY_ENDING if file.path.is_relative_to(store.root / "studies") else _COMPANION_ENDING
-        )
-        stem, is_companion = ending.subn("", str(file.path), count=1)
-        if is_companion and (owner := by_stem.get(Path(stem))):
-            owner.companions.append(file.path)
-            owner.bytes += file.bytes
+    for relative, entry in unmatched:
+        ending = _STUDY_ENDING if relative.startswith("studies/") else _COMPANION_ENDING
+        stem, is_companion = ending.subn("", relative, count=1)
+        size, _ = _size_and_time(entry)
+        if is_companion and (owner := by_stem.get(stem)):
+            owner.companions.append(owner.path.with_name(entry.name))
+            owner.bytes += size
         else:
-            files.append(file)
+            files.append(StoredFile(Path(entry), "other", size, "not ours", protected=_NOT_OURS))
     _name_models(files, names)
     return files
 
@@ -175,24 +175,25 @@ def _walk(
             yield f"{relative}/{entry.name}", entry, is_linked or entry.is_symlink()
 
 
-def _unread_file(relative: str, entry: os.DirEntry[str]) -> tuple[StoredFile, re.Match[str] | None]:
-    """Return what the path alone says about a file, and the path's match if it is one of ours."""
-    try:
-        size, modified = entry.stat().st_size, entry.stat().st_mtime
-    except OSError:  # It is a broken link, or a running command has just removed it.
-        size, modified = 0, 0.0
-    file = StoredFile(Path(entry), "other", size, modified=modified)
+def _unread_file(relative: str, entry: os.DirEntry[str]) -> StoredFile | None:
+    """Return what the path alone says about a file, or None if it is not one of our paths."""
     for kind, pattern in _PATHS.items():
         if match := pattern.fullmatch(relative):
-            parts = defaultdict(lambda: None, match.groupdict())
-            file.kind, file.model, file.model_hash = kind, parts["model"], parts["hash"]
-            file.task, file.template = parts["task"], parts["template"]
-            return file, match
-    file.status, file.protected = "not ours", _NOT_OURS
-    return file, None
+            parts, (size, modified) = match.groupdict(), _size_and_time(entry)
+            runs = [parts.pop("run")] if kind == "log" else []
+            fields: dict[str, Any] = {**parts, "runs": runs, "modified": modified}
+            return StoredFile(Path(entry), kind, size, **fields)
+    return None
 
 
-def _read(file: StoredFile, match: re.Match[str]) -> str | None:
+def _size_and_time(entry: os.DirEntry[str]) -> tuple[int, float]:
+    try:
+        return entry.stat().st_size, entry.stat().st_mtime
+    except OSError:  # It is a broken link, or a running command has just removed it.
+        return 0, 0.0
+
+
+def _read(file: StoredFile) -> str | None:
     """Fill in `file` from its content, and return the model's name if the content has it."""
     if file.kind in ("scores", "result", "study") and not (
         file.model_hash and _OUR_JSON_NAME.fullmatch(file.path.name)
@@ -222,9 +223,7 @@ def _read(file: StoredFile, match: re.Match[str]) -> str | None:
                 frozenset(study.scores),
             )
         case "log":
-            file.run_kind, file.runs = match["run_kind"], [match["run"]]
-            with read_log(file.path) as log:
-                file.measurements = 0 if log is None else len(log)
+            _check_log(file)
         case "flags":
             read_flags(file.path)
         case "answers":
@@ -248,6 +247,16 @@ def _read_scores(file: StoredFile) -> ModelIdentity:
     brief = scores.model_copy(update={"examples": [], "dev_rows": {}, "prompt": None})
     file.record = ScoreRecord(brief, scores.selection_hash, pool_hash)
     return scores.identity
+
+
+def _check_log(file: StoredFile) -> None:
+    """Raise if a log cannot be opened. Opening is slow, so one that starts as it should is not."""
+    with suppress(OSError, struct.error), file.path.open("rb") as database:
+        magic, page_size, pages, version = _SQLITE_HEADER.unpack(database.read(_SQLITE_HEADER.size))
+        if (magic, page_size * pages, version) == (b"SQLite format 3\0", file.bytes, LOG_FORMAT):
+            return
+    with read_log(file.path):
+        pass
 
 
 def _name_models(files: list[StoredFile], names: dict[str, str]) -> None:

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
+from lm_eval_icl_select.errors import StorageError
 from lm_eval_icl_select.storage.inventory import ScoreRecord, Status, StoredFile
+from lm_eval_icl_select.storage.run_log import read_log
 
 _Verdict = tuple[Status, str]
 _FIXED_VERDICTS: dict[str, _Verdict] = {
@@ -108,6 +111,8 @@ def _score_verdicts(
                 verdicts[file] = "needed", "a result or a study used it"
             elif all(other.made.metric != made.metric for other in newer):
                 verdicts[file] = "needed", "the report shows it for its metric"
+            elif not record.scores.is_chosen:
+                verdicts[file] = "unfinished", "compare made it, and stopped before testing it"
             elif not made.complete and not any(other.made.runs == made.runs for other in newer):
                 verdicts[file] = "unfinished", "its run was stopped early, and can be resumed"
             else:
@@ -160,5 +165,7 @@ def _log_verdicts(
 def _goes_beyond(log: StoredFile, scores: StoredFile) -> bool:
     """Whether the log may have been extended since the score file was made from it."""
     if log.run_kind == "subsets" and scores.subsets:
-        return (log.measurements or 0) > scores.subsets
+        with suppress(StorageError), read_log(log.path) as opened:
+            return opened is not None and len(opened) > scores.subsets
+        return True
     return log.modified > scores.modified

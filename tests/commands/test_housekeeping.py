@@ -158,6 +158,14 @@ def test_an_interrupted_run_or_extension_is_kept_unless_asked(toy):
     assert [file.kind for file in clean(CleanSpec(unfinished=True)).files] == ["log", "log"]
 
 
+def test_the_scores_of_an_interrupted_comparison_are_kept(toy):
+    toy.score(lm := BiasedLM())
+    with pytest.raises(KeyboardInterrupt):
+        toy.compare(BiasedLM(fail_at=len(lm.calls) + 1), scoring={"pool": 10}, limit=2)
+    assert len(list(ROOT.glob("scores/*/toy_influence/*"))) == 2
+    assert clean().files == []
+
+
 def test_nothing_of_a_model_is_deleted_while_a_command_writes_its_log(rescored):
     with locked(log_of(rescored[1]), wait=False):
         for spec in (CleanSpec(yes=True), CleanSpec(models="scripted", all=True, yes=True)):
@@ -169,7 +177,7 @@ def test_nothing_of_a_model_is_deleted_while_a_command_writes_its_log(rescored):
 def test_an_unreadable_file_is_named_and_keeps_its_models_files(rescored, capsys, content):
     broken = rescored[1].path.with_name("k4-00000000.json")
     broken.write_text(content)
-    log_of(rescored[1]).write_text("not a database" * 9)
+    log_of(rescored[1]).write_bytes(log_of(rescored[1]).read_bytes()[:5000])
     before = on_disk()
     assert main(["list"]) == main(["clean", "--unfinished", "--yes"]) == 0
     printed, warnings = capsys.readouterr()
