@@ -10,8 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from lm_eval_icl_select._util.redaction import is_argument_name, public_arguments
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec, command, format_key_values
@@ -136,32 +134,16 @@ def _metadata_flags(
     """Return the flags that a file's metadata stands for, and the keys that have no effect here."""
     options = _options_in(metadata)
     ignored = [key for key in metadata if key not in options]
-    try:
-        is_pooled = TypeAdapter(bool).validate_python(options.get("icl_pooled") or False)
-    except ValidationError:
-        raise UsageError(f"Set icl_pooled to true or false in {typed.config}.") from None
-    parsed = Options.from_metadata(
-        {key: value for key, value in options.items() if key != "icl_pooled"}
-    )
-    flags: dict[str, Any] = {
-        "dir": parsed.icl_dir,
-        "set_aside": parsed.icl_set_aside or None,
-        "encoder": parsed.icl_encoder,
-        "pooled": is_pooled or None,
-    }
-    # icl_pooled stays an option too, because it also says which of two score files to use.
-    rest = {
-        key: value
-        for key, value in options.items()
-        if _OPTIONS_WITH_FLAGS.get(key, "") not in typed
-        or (key == "icl_pooled" and not typed.pooled)
-    }
-    if "metadata" in typed:
-        flags["metadata"] = rest
-    elif typed.command == "study":
-        ignored += [key for key in rest if key != "icl_pooled"]
+    parsed = Options.from_metadata(options)
+    if "metadata" in typed:  # compare and export take the other options as lm_eval does.
+        overridden = [key for key, flag in _OPTIONS_WITH_FLAGS.items() if vars(typed).get(flag)]
+        rest = {key: options[key] for key in options if key not in ("icl_dir", *overridden)}
+        return {"dir": parsed.icl_dir, "metadata": rest}, ignored
+    if typed.command == "study":
+        ignored += [key for key in options if key not in _OPTIONS_WITH_FLAGS]
     elif parsed.icl_unlabelled:  # The other options leave the scores as they are.
         ignored.append("icl_unlabelled")
+    flags = {flag: getattr(parsed, key) or None for key, flag in _OPTIONS_WITH_FLAGS.items()}
     return flags, ignored
 
 

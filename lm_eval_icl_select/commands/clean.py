@@ -110,7 +110,10 @@ def _all_of(matching: Sequence[StoredFile], files: Sequence[StoredFile]) -> set[
     }
     for file, (status, reason) in statuses.items():  # The user is shown what each file is now.
         file.status, file.reason = status, reason
-    records = {file for file in matching if file.kind in ("flags", "answers")}
+    # These serve all of a template's selectors, so they go with its last other file.
+    records = {
+        file for file in matching if file.kind in ("flags", "answers") or file.run_kind == "prompts"
+    }
     remaining = {file.chapter for file in files if file not in doomed and file not in records}
     return doomed | {file for file in records if file.chapter not in remaining}
 

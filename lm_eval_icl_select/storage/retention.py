@@ -132,7 +132,6 @@ def _log_verdicts(
                 scores_by_run[run].append(file)
             if file.record.scores.made.warm_start and file.status != "replaced":
                 warm_started.add(file.chapter)
-    evaluated = {file.chapter for file in files if file.kind in ("result", "study")}
     # A study writes no score file for what it scores, so nothing names those logs.
     studied = {
         file.chapter
@@ -147,7 +146,7 @@ def _log_verdicts(
             return "in use", "it is behind a score file in use"
         if statuses - {"unfinished", "replaced"}:
             return "needed", "it is behind a score file that is kept"
-        if log.run_kind == "prompts" and log.chapter in evaluated:
+        if log.run_kind == "prompts":
             return "needed", "it holds test answers"
         if log.run_kind == "subsets" and log.chapter in warm_started:
             return "needed", "a search may have started from it"

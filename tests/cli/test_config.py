@@ -165,12 +165,14 @@ def test_flags_override_the_file_as_they_do_in_lm_eval(flags, seed):
 
 
 def test_the_metadata_becomes_flags_and_what_is_left_out_is_named():
-    options = {"icl_scores": "pinned", "icl_pooled": True}
-    with_flags = {"icl_dir": "runs", "icl_set_aside": 9, "icl_encoder": "e"}
+    options = {"icl_scores": "pinned", "icl_pooled": True, "icl_set_aside": 9}
+    with_flags = {"icl_dir": "runs", "icl_encoder": "e"}
     write(tasks=["a"], seed=5, output_path="out", metadata={**options, **with_flags, "size": 1})
-    flags, warnings = configured("compare", "--seeds", "3")
+    flags, _ = configured("score")
     assert (flags.dir, flags.set_aside, flags.encoder, flags.pooled) == ("runs", 9, "e", True)
-    assert (flags.metadata, flags.seed, flags.output_path) == (options, None, None)
+    flags, warnings = configured("compare", "--seeds", "3", "--encoder", "mine")
+    assert (flags.dir, flags.encoder, flags.metadata) == ("runs", "mine", options)
+    assert (flags.seed, flags.output_path) == (None, None)
     assert "does not apply size" in "".join(warnings)
     assert "does not apply icl_scores, size" in "".join(configured("study top")[1])
     assert "drops icl_dir" in "".join(configured("compare", "--metadata", "icl_order=ranked")[1])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from lm_eval.tasks import TaskManager
 
-from lm_eval_icl_select import ReportSpec, report
+from lm_eval_icl_select import CompareSpec, ReportSpec, ScoreSpec, compare, report
 from lm_eval_icl_select._util.files import locked
 from lm_eval_icl_select.cli import main
 from lm_eval_icl_select.commands.clean import clean
@@ -55,11 +55,35 @@ def rescored(toy):
     return toy.score(ScriptedLM(), pool=10), toy.score(ScriptedLM())
 
 
-def test_the_files_in_use_are_exactly_those_that_lm_eval_picks(plain, monkeypatch):
+@pytest.fixture(autouse=True)
+def _without_built_in_tasks(monkeypatch):
     def without_built_in_tasks(**settings):  # A group makes the loader index them, which is slow.
         return TaskManager(**{**settings, "include_defaults": False})
 
     monkeypatch.setattr("lm_eval_icl_select.harness.loading.TaskManager", without_built_in_tasks)
+
+
+def test_a_pooled_file_and_its_members_own_are_in_use_and_go_with_their_group(plain):
+    plain.write("yours", {**plain.config, "task": "yours", "description": "Hi. "})
+    plain.write("team", {"group": "team", "task": ["mine", "yours"]})
+    lm, group = ScriptedLM(), "team+influence"
+    plain.score(lm)
+    old = plain.score(lm, group, pooled=True, dev=6)
+    plain.score(lm, group, pooled=True)
+    picks = {picked(plain, lm, "mine+influence", {"icl_pooled": value}) for value in (True, False)}
+    assert in_use() == picks
+    compare(
+        lm, CompareSpec(ScoreSpec(group, include_path=plain.tasks), seeds=1, limit=2, report=False)
+    )
+    assert {file.path for file in clean(CleanSpec(unfinished=True)).files} == {
+        old.path,
+        log_of(old),
+    }
+    clean(CleanSpec(tasks="team", all=True, yes=True))
+    assert on_disk() == {*ROOT.glob("leaderboard.*")}
+
+
+def test_the_files_in_use_are_exactly_those_that_lm_eval_picks(plain):
     lm, task = ScriptedLM(), "mine+influence"
     plain.write("team", {"group": "team", "task": [{"task": "mine", "description": "Hi. "}]})
     plain.score(lm, pool=10)
