@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ record() { printf '%s\0' "$@" END; }
 launch() { while [ "$1" != lm_eval_icl_select ]; do shift; done; shift; record icl-select "$@"; }
 icl-select() { record icl-select "$@"; }
 lm_eval() { record lm_eval "$@"; }
+cp() { record cp "$@"; }
 make() { record make "$@"; }
 python() { record python "$@"; }
 torchrun() { launch "$@"; }
@@ -60,6 +62,8 @@ def made_small(words, model, encoder, server_url):
         return (*words, "--limit", "2", "--device", "cpu", "--output_path", "evaluated")
     if command == "demo":
         return (*words, "--model_args", f"pretrained={model}")
+    if command == "compare" and "icl_scores" in line:  # It takes no scoring flags.
+        return (*words, "--limit", "2", "--seeds", "1")
     if command in SMALLER:
         words += [*SMALLER[command].split(), "--encoder", encoder]
         if TAKE_DAYS.search(line):
@@ -129,6 +133,8 @@ def test_the_commands_on_a_page_work_in_order(
             cli_evaluate()
             results = json.loads(max(Path("evaluated").glob("*/results*.json")).read_text())
             assert {*results["results"]} == {*arguments[arguments.index("--tasks") + 1].split(",")}
+        elif program == "cp":
+            shutil.copytree(*arguments[-2:])
         elif program == "make":
             assert f"\n{arguments[0]}:" in (CHECKOUT / "Makefile").read_text()
         else:  # A benchmark takes hours.

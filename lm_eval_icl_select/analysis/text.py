@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from lm_eval_icl_select.analysis.uncertainty import ALPHA
+from lm_eval_icl_select.analysis.alpha import ALPHA
 from lm_eval_icl_select.storage.study_file import Finding
 
 _VERDICT_NOTES = {

@@ -22,7 +22,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, special, stats
 
-ALPHA = 0.05
+from lm_eval_icl_select.analysis.alpha import ALPHA as ALPHA
+
 NUM_PERMUTATIONS = 999
 _MIN_P_VALUE = 1e-12
 Table = NDArray[np.float64]

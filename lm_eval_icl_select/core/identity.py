@@ -142,6 +142,8 @@ class Tokenisation(BaseModel, frozen=True):
     """A hash of the token ids of some examples, without BOS."""
     bos_tokens: int | None
     """The number of BOS tokens that start a prompt. None if a server tokenises the prompt."""
+    probe: str | None = None
+    """A hash of the token ids of a fixed text, by which files with different pools are compared."""
 
 
 class ModelSettings(BaseModel, frozen=True):

@@ -31,6 +31,9 @@ from lm_eval_icl_select.prompting.task import FewShotTask
 _MAX_TOKENS_PER_BYTE = 2
 _MAX_TOKENS_AT_JOIN = 32
 
+# Its hash is stored in score files, so it must not change.
+_PROBE_TEXT = "Question: Isn't 12,345.6 naïve?\n\n  (A) YES; x_1 = [問題]\nAnswer:"
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -201,7 +204,8 @@ class PromptBuilder:
         if isinstance(prompt, str) and getattr(self.lm, "tokenized_requests", True):
             bos_tokens = len(list(takewhile(lambda token: token == bos, encode(prompt))))
         ids = [[token for token in encode(text) if token != bos] for text in sorted(texts)[:50]]
-        return Tokenisation(texts=digest(ids), bos_tokens=bos_tokens)
+        probe = [token for token in encode(_PROBE_TEXT) if token != bos]
+        return Tokenisation(texts=digest(ids), bos_tokens=bos_tokens, probe=digest(probe))
 
     def tokenizer_hash(self, rows: Sequence[Row]) -> str | None:
         """Return a hash of the token ids of these rows, or None with no tokenizer."""

@@ -23,7 +23,7 @@ from lm_eval_icl_select.storage.result_file import read_result
 from lm_eval_icl_select.storage.run_log import FORMAT as LOG_FORMAT
 from lm_eval_icl_select.storage.run_log import read_log
 from lm_eval_icl_select.storage.score_file import ScoreFile, read_scores
-from lm_eval_icl_select.storage.store import Store, _read_reference, file_name
+from lm_eval_icl_select.storage.store import Store, file_name, read_reference
 from lm_eval_icl_select.storage.study_file import read_study
 
 Kind = Literal["scores", "log", "result", "study", "flags", "answers", "embeddings", "other"]
@@ -227,7 +227,7 @@ def _read(file: StoredFile) -> str | None:
         case "flags":
             read_flags(file.path)
         case "answers":
-            model = _read_reference(file.path).model
+            model = read_reference(file.path).model
     if model is None:
         return None
     file.model_hash = model.key[:8]

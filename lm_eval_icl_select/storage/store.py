@@ -71,12 +71,12 @@ class Store:
     def reference(self, model: ModelIdentity, template: str) -> ReferenceAnswers | None:
         """Return the model's stored reference answers for this template, if there are any."""
         path = self.reference_path(model, template)
-        return _read_reference(path) if path.is_file() else None
+        return read_reference(path) if path.is_file() else None
 
     def references(self, model: ModelIdentity) -> list[ReferenceAnswers]:
         """Return the reference answers of every stored model that has the same name as `model`."""
         paths = self.root.glob(f"logs/{_ascii_name(model.name)}-????????/[!.]*-answers.json")
-        return [_read_reference(path) for path in sorted(paths)]
+        return [read_reference(path) for path in sorted(paths)]
 
     def has_files_of(self, model: ModelIdentity) -> bool:
         return any(self.root.glob(f"*/{_model_folder(model)}"))
@@ -179,7 +179,8 @@ def _file_key(scores: ScoreFile) -> list[object]:
     return [scores.experiment, scores.length, *scores.picking_rule]
 
 
-def _read_reference(path: Path) -> ReferenceAnswers:
+def read_reference(path: Path) -> ReferenceAnswers:
+    """Read a file of reference answers, or raise `StorageError`."""
     fix = "Delete it and run the same command again."
     return read_model(path, ReferenceAnswers, 1, "file of reference answers", fix)
 
