@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lm_eval_icl_select.application.prompt import LoadedPrompt as LoadedPrompt
+    from lm_eval_icl_select.application.prompt import load_prompt as load_prompt
     from lm_eval_icl_select.commands.compare import compare as compare
     from lm_eval_icl_select.commands.demo import demo as demo
     from lm_eval_icl_select.commands.estimate import estimate as estimate
@@ -29,6 +31,7 @@ _SPECS = ("CompareSpec", "ExportSpec", "ReportSpec", "ScoreSpec", "StudySpec")
 _MODULES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     **dict.fromkeys(_SPECS, "core.specs"),
+    **dict.fromkeys(("LoadedPrompt", "load_prompt"), "application.prompt"),
     "IclSelectError": "errors",
     "InitSpec": "core.init_spec",
     "ModelSpec": "core.shell",

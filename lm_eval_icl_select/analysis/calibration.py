@@ -1,4 +1,7 @@
-"""Calibration: correcting a prompt's bias towards some labels before predicting."""
+"""Calibration: correcting a prompt's bias towards some labels before predicting.
+
+SciPy is imported only to fit, so that an application that applies a calibration starts quickly.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import log_softmax, logsumexp
-
-from lm_eval_icl_select.analysis import label_regression
 
 CALIBRATED_ACCURACY = "acc_calibrated"
 
@@ -35,6 +35,8 @@ class Calibrator:
         The bias is each label's mean probability on content-free inputs such as "N/A", normalised
         over the labels. `content_free` holds log-likelihoods, with shape [inputs, labels].
         """
+        from scipy.special import logsumexp
+
         return cls((logsumexp(content_free, axis=0) - logsumexp(content_free)).tolist())
 
     @classmethod
@@ -43,6 +45,8 @@ class Calibrator:
 
         The bias is each label's mean log-probability over the rows.
         """
+        from scipy.special import log_softmax
+
         return cls(log_softmax(np.asarray(loglikelihoods, float), axis=1).mean(axis=0).tolist())
 
     @classmethod
@@ -51,6 +55,8 @@ class Calibrator:
 
         `loglikelihoods` has shape [rows, labels], and `labels` holds each row's correct index.
         """
+        from lm_eval_icl_select.analysis import label_regression
+
         values = np.asarray(loglikelihoods, float)
         weights, log_bias = label_regression.fit(values, np.asarray(labels, np.intp))
         return cls(log_bias.tolist(), weights.tolist())

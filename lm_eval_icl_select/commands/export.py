@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lm_eval_icl_select._util.files import output_target, replace_file
 from lm_eval_icl_select._util.log import logger
-from lm_eval_icl_select.analysis.calibration import Calibrator
-from lm_eval_icl_select.backends import system_role
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.loading import Model
 from lm_eval_icl_select.core.identity import PromptFormat
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ExportSpec
-from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.exporting.measuring import count_shortened, measure_calibrator
+from lm_eval_icl_select.exporting.prompt_format import prompt_file
 from lm_eval_icl_select.exporting.source import (
     as_scored,
     check_exportable,
@@ -25,12 +23,11 @@ from lm_eval_icl_select.exporting.source import (
     model_to_evaluate,
 )
 from lm_eval_icl_select.exporting.standalone import exported_name, group_file, task_files
+from lm_eval_icl_select.exporting.text_formats import as_text
 from lm_eval_icl_select.harness.loading import TaskLoader
-from lm_eval_icl_select.prompting import contexts
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
-from lm_eval_icl_select.selection.calibration import prompt_calibrator
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.policy import select
 from lm_eval_icl_select.selection.result import Selection
@@ -43,7 +40,7 @@ class Exported:
     """The result of `export`."""
 
     text: str | None
-    """The exported text. None for the `yaml` format."""
+    """The exported text. None for the `yaml` and `prompt` formats."""
     files: list[Path]
     """The files that were written. Empty for a text format with no output path."""
     tasks: list[str]
@@ -59,7 +56,7 @@ class Exported:
 
 
 def export(spec: ExportSpec, model: Model | None = None) -> Exported:
-    """Export the examples that `lm_eval` would use, as a standalone task or as text.
+    """Export the examples that `lm_eval` would use, as a standalone task, a prompt file or text.
 
     Args:
         spec: The tasks, the format and the output path.
@@ -86,15 +83,16 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
     loader = TaskLoader(replace(scoring, selectors=()), options)
     loaded = {name: loader.load(name) for name in loader.names}
     tasks = [as_scored(task, members_of) for named in loaded.values() for task in named.tasks]
-    if spec.format != "yaml" and len(tasks) > 1:
+    if spec.format not in ("yaml", "prompt") and len(tasks) > 1:
         raise UsageError(
             f"--format {spec.format} holds the prompt of one task. Name one, such as "
-            f"{tasks[0].name}, or use --format yaml."
+            f"{tasks[0].name}, or use --format yaml or prompt."
         )
     for task in tasks:
-        check_exportable(task, spec.format)
+        check_exportable(task, spec.format, spec.k)
+    paths = _prompt_paths(spec, tasks) if spec.format == "prompt" else []
     loaded_model = None if model is None else LoadedModel.load(model, scoring, tasks)
-    lookups = [export_lookup(task, loaded_model, scoring) for task in tasks]
+    lookups = [export_lookup(task, loaded_model, scoring, spec.k) for task in tasks]
     needs_labels = spec.format != "jsonl"
     with as_model_error("Cannot pick the examples", "Check the task and the model.", {}):
         selections = [select(lookup, spec.seed, needs_labels=needs_labels) for lookup in lookups]
@@ -110,8 +108,14 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
         model_spec=model_to_evaluate(model, lookups, selections),
         runs_unsafe_code=any(task.is_unsafe for task in tasks),
     )
+    if spec.format == "prompt":
+        pairs = zip(lookups, selections, strict=True)
+        contents = [prompt_file(*pair, result.model_spec) for pair in pairs]
+        for path, content in zip(paths, contents, strict=True):
+            replace_file(path, content)
+        return replace(result, files=paths)
     if spec.format != "yaml":
-        text = _as_text(spec.format, first.builder, selections[0], result.model_spec)
+        text = as_text(spec.format, first.builder, selections[0], result.model_spec)
         paths = [Path(spec.output_path).expanduser()] if spec.output_path else []
         for path in paths:
             _check_not_a_source(path, tasks)
@@ -121,7 +125,8 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
     files: dict[str, bytes] = {}
     for lookup, selection in zip(lookups, selections, strict=True):
         _check_standalone(lookup.builder, selection)
-        comment, calibrator = _comment(lookup, selection), _calibrator(lookup.builder, selection)
+        comment = _comment(lookup, selection)
+        calibrator = measure_calibrator(lookup.builder, selection)
         files |= task_files(lookup.builder.task, selection.shots, comment, calibrator)
     names = []
     for named in loaded.values():
@@ -133,118 +138,28 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
     return replace(result, files=paths, tasks=[*map(exported_name, names)])
 
 
-def _as_text(
-    format: str, builder: PromptBuilder, selection: Selection, model: ModelSpec | None
-) -> str:
-    """Return the examples in the `text`, `messages` or `jsonl` format."""
-    task = builder.task
-    if selection.calibration:
-        logger.warning(
-            f"These examples were selected for use with calibration, which --format {format} "
-            "cannot hold. --format yaml includes it."
-        )
-    if format == "jsonl":
-        return "".join(_json_line(row) for row in selection.shots)
-    if not contexts.has_fixed_prefix(task):
-        raise UsageError(
-            f"The description of {task.name} changes with the question, so no one prompt prefix "
-            "serves them all. Use --format yaml or jsonl."
-        )
-    is_chat = builder.format.chat_template is not None
-    if selection.source and is_chat != (format == "messages"):
-        template, measured = ("a", "messages") if is_chat else ("no", "text")
-        logger.warning(
-            f"The examples were scored with {template} chat template. --format {measured} gives "
-            "the prompt that was measured."
-        )
-    if format == "text":
-        return contexts.prefix_text(task, selection.shots, builder.format)
-    return _json(_messages(builder, selection, model), indent=1)
-
-
-def _json_line(row: Row) -> str:
-    example = row.example
-    return _json({"id": example.id, "text": example.text, "answer": example.answer, "row": row})
-
-
-def _messages(
-    builder: PromptBuilder, selection: Selection, model: ModelSpec | None
-) -> list[dict[str, str]]:
-    """Return the prompt prefix as the chat messages that the model was shown."""
-    messages = contexts.prefix_messages(builder.task, selection.shots, builder.format)
-    if contexts.is_single_turn(builder.format):
-        logger.info("This chat is single-turn: append the question to the last message.")
-    has_system = bool(messages) and messages[0]["role"] == "system"
-    if has_system and not _was_shown_system_message(builder, selection, model):
-        logger.warning(
-            "This model's chat template takes no system message, so the examples were measured "
-            "without the description and the system instruction. They are left out here too."
-        )
-        return messages[1:]
-    return messages
-
-
-def _was_shown_system_message(
-    builder: PromptBuilder, selection: Selection, model: ModelSpec | None
-) -> bool:
-    """Whether the chat template kept the system message when the examples were scored."""
-    if builder.format.chat_template is None:
-        return True
-    if builder.lm is not None:
-        return system_role.shows_system_message(builder.lm.apply_chat_template)
-    if model and model.model == "hf":
-        is_shown = system_role.tokenizer_shows_system_message(model.model_args, builder.format)
-        if is_shown is not None:
-            return is_shown
-    scores = selection.source.scores if selection.source else None
-    if scores and scores.prompt and scores.prompt_format == builder.format:
-        return any(message["role"] == "system" for message in json.loads(scores.prompt))
-    raise UsageError(
-        "Only the model can tell whether its chat template takes a system message. Name it with "
-        "--model_args, and give the chat flags that it was scored with."
-    )
-
-
-def _json(value: object, indent: int | None = None) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str, indent=indent) + "\n"
-
-
 def _check_standalone(builder: PromptBuilder, selection: Selection) -> None:
     """Raise if a test prompt is too long, since plain lm-eval would silently truncate it."""
-    test, k = builder.task.splits.test, len(selection.shots)
-    builder.task.test_docs  # noqa: B018 (It raises if there is no test row.)
-    scores = selection.source.scores if selection.source else None
-    if builder.lm is not None:
-        is_too_long = any(builder.build(selection.shots, row).dropped for row in test)
-    elif scores and scores.made.runs and k > scores.num_fewshot:
+    if count_shortened(builder, selection):
         raise UsageError(
-            f"{builder.task.name} was scored at k={scores.num_fewshot}, so only the model "
-            f"can tell whether {k} examples fit its context window. Name it with --model_args."
-        )
-    elif scores and scores.made.fits_test is not None and k <= scores.num_fewshot:
-        is_too_long = not scores.made.fits_test
-    else:
-        is_too_long = bool(scores and scores.made.shortened_prompts)
-        logger.info("To check that every test prompt fits the context window, give --model_args.")
-    if is_too_long:
-        raise UsageError(
-            f"With {k} examples, some prompts of {builder.task.name} do not fit the context "
-            "window, and a standalone task would cut them. Use a smaller --num_fewshot, with "
-            "--model_args so that every test prompt is checked."
+            f"With {selection.k} examples, some prompts of {builder.task.name} do not fit the "
+            "context window, and a standalone task would cut them. Use a smaller --num_fewshot, "
+            "with --model_args so that every test prompt is checked."
         )
 
 
-def _calibrator(builder: PromptBuilder, selection: Selection) -> Calibrator | None:
-    """Measure the prompt's calibration, if it has one."""
-    if selection.calibration is None:
-        return None
-    if builder.lm is None:
+def _prompt_paths(spec: ExportSpec, tasks: Sequence[FewShotTask]) -> list[Path]:
+    """Return the path of each task's prompt file."""
+    folder, file = output_target(spec.output_path or DEFAULT_FOLDER, "json")
+    if file and len(tasks) > 1:
         raise UsageError(
-            f"The {selection.calibration} calibration of {builder.task.name} is measured with the "
-            "model. Name it with --model_args."
+            f"A prompt file holds one task. Name one, such as {tasks[0].name}, or give a folder "
+            "as --output_path."
         )
-    with as_model_error("Cannot measure the calibration", "Check the task and the model.", {}):
-        return prompt_calibrator(builder, selection)
+    paths = [file or folder / f"{exported_name(task.name, 'prompt')}.json" for task in tasks]
+    for path in paths:
+        _check_not_a_source(path, tasks)
+    return paths
 
 
 def _check_not_a_source(path: Path, tasks: Sequence[FewShotTask]) -> None:

@@ -12,13 +12,14 @@ from lm_eval_icl_select.core.identity import ModelIdentity, ModelSettings, Promp
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import ScoresError, StorageError, UsageError
+from lm_eval_icl_select.exporting.prompt_format import check_fits_prompt_file
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.objective import config_hash
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.mismatch import objective_mismatch
-from lm_eval_icl_select.selection.options import check_options, require_fixed_shots
+from lm_eval_icl_select.selection.options import check_options
 from lm_eval_icl_select.selection.result import Selection
 from lm_eval_icl_select.storage.flags_file import read_flags
 from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
@@ -43,13 +44,19 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
     return next((member for member in load(group) if member.name == task.name), task)
 
 
-def check_exportable(task: FewShotTask, format: str) -> None:
+def check_exportable(task: FewShotTask, format: str, k: int | None) -> None:
     """Raise if the format cannot hold the task's selector or calibration. It needs no model."""
-    require_fixed_shots(task, "an export")
-    if task.options.icl_calibrate and format != "yaml":
+    if format == "prompt":
+        check_fits_prompt_file(task, k)
+    elif task.selector.is_per_query and k != 0:
         raise UsageError(
-            f"--format {format} cannot hold a calibration. Use --format yaml, or leave out "
-            "icl_calibrate."
+            f"{task.name} selects examples for each query, and --format {format} holds one fixed "
+            "set of examples. Use --format prompt, or a selector such as search."
+        )
+    if task.options.icl_calibrate and format not in ("yaml", "prompt"):
+        raise UsageError(
+            f"--format {format} cannot hold a calibration. Use --format yaml or prompt, or "
+            "leave out icl_calibrate."
         )
     if task.options.icl_calibrate and not task.can_fit_calibration:
         raise UsageError(
@@ -58,9 +65,11 @@ def check_exportable(task: FewShotTask, format: str) -> None:
         )
 
 
-def export_lookup(task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec) -> ScoreLookup:
+def export_lookup(
+    task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec, k: int | None
+) -> ScoreLookup:
     """Return the task's score lookup. With no model, it uses the one that was scored."""
-    options, k = task.options, check_options(task, task.options, spec.num_fewshot)
+    options, k = task.options, check_options(task, task.options, k)
     if loaded:
         return ScoreLookup(loaded.builder(task), loaded.identity, options, k)
     if options.icl_order == "probe":

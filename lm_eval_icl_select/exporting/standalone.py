@@ -52,9 +52,9 @@ def load(**metadata):
 '''
 
 
-def exported_name(name: str) -> str:
+def exported_name(name: str, suffix: str = "export") -> str:
     """Return the name of the exported task or group, such as `piqa_search_export`."""
-    return re.sub(r"[^\w-]+", "_", name) + "_export"
+    return re.sub(r"[^\w-]+", "_", name) + f"_{suffix}"
 
 
 def task_files(

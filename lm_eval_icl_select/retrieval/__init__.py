@@ -3,6 +3,7 @@
 - `base`: the interface, and the ranking that every method shares.
 - `bm25` and `coverage` match words, through `words` and `term_index`.
 - `knn`, `dpp` and `votek` compare embeddings, through `cosines`.
+- `inputs` gives the text that is compared, and `ordering` arranges the examples in a prompt.
 - `encoder` makes the embeddings, through `encoder_model` and `embedding_cache`.
 
 Queries are scored in batches, by matrix products. A product's order of summation depends on its

@@ -51,7 +51,7 @@ class Encoder:
         Raises:
             ModelError: The model cannot be found.
         """
-        return self._source.version
+        return self.source.version
 
     def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """Return a new array with a unit row for each text. Fresh and cached rows are identical.
@@ -73,7 +73,8 @@ class Encoder:
         return embeddings
 
     @functools.cached_property
-    def _source(self) -> encoder_model.ModelSource:
+    def source(self) -> encoder_model.ModelSource:
+        """Where the model is, and its version."""
         return encoder_model.locate(self.name, self._device)
 
     @functools.cached_property
@@ -86,14 +87,14 @@ class Encoder:
         vectors: dict[str, bytes] = {}
         if not texts:
             return vectors
-        encoder_model.load(self._source, self._device)  # Its time must not bring up the bar.
+        encoder_model.load(self.source, self._device)  # Its time must not bring up the bar.
         unsaved: dict[str, bytes] = {}
         saved_at = time.monotonic()
         bar = tqdm(
             desc="Embedding", total=len(texts), unit="text", delay=_SECONDS_BEFORE_PROGRESS_BAR
         )
         try:
-            for batch, embeddings in encoder_model.encode(self._source, self._device, texts):
+            for batch, embeddings in encoder_model.encode(self.source, self._device, texts):
                 for text, embedding in zip(batch, embeddings.astype(_STORED_TYPE), strict=True):
                     vectors[text] = unsaved[text] = embedding.tobytes()
                 bar.update(len(batch))

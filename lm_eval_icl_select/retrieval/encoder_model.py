@@ -108,7 +108,7 @@ def _valid_unicode(text: str) -> str:
 def _sentence_transformer(name: str, revision: str | None, device: str | None) -> Any:
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(name, revision=revision, device=device)
+    return SentenceTransformer(name, revision=revision, device=device, trust_remote_code=False)
 
 
 def _downloaded(name: str) -> ModelSource | None:
