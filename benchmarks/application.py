@@ -1,4 +1,4 @@
-"""The time that an application takes to load a prompt file, and to build one row's prompt.
+"""The CPU time that an application takes to load a prompt file, and to build one row's prompt.
 
     python benchmarks/application.py PROMPT.json ROWS.csv
 
@@ -24,17 +24,17 @@ def main() -> None:
     with flags.rows.open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
 
-    start = time.perf_counter()
+    start = time.process_time()
     from lm_eval_icl_select import load_prompt
 
     prompt = load_prompt(flags.prompt)
-    print(f"Import and load: {time.perf_counter() - start:.2f} s")
+    print(f"Import and load: {time.process_time() - start:.2f} s")
 
     build, times = prompt.messages if prompt.is_chat else prompt.text, []
     for row in rows:
-        start = time.perf_counter()
+        start = time.process_time()
         build(row)
-        times.append(1000 * (time.perf_counter() - start))
+        times.append(1000 * (time.process_time() - start))
     first, *later = times
     median, slow = statistics.median(later), statistics.quantiles(later, n=100)[-1]
     print(f"First row: {first:.2f} ms")

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lm_eval_icl_select.application.prompt_file import Retrieval, Shot, Template
 from lm_eval_icl_select.application.rows import Query
 from lm_eval_icl_select.retrieval.base import Retriever
 from lm_eval_icl_select.retrieval.inputs import question_key
 
+if TYPE_CHECKING:
+    from lm_eval_icl_select.retrieval.encoder import Encoder
+
 
 class Pool:
-    """The indexed pool. `encoder` is the encoder's folder, if it is a local one."""
+    """The indexed pool. `encoder` is what `PoolEncoder` is given."""
 
     def __init__(
-        self, retrieval: Retrieval, template: Template, encoder: str | Path | None
+        self, retrieval: Retrieval, template: Template, encoder: Encoder | str | Path | None
     ) -> None:
         self._shots, self._retriever = retrieval.pool, _retriever(retrieval, encoder)
         shared = template.doc_to_choice if isinstance(template.doc_to_choice, list) else []
@@ -31,7 +35,7 @@ class Pool:
         return [self._shots[index] for index in indices]
 
 
-def _retriever(retrieval: Retrieval, folder: str | Path | None) -> Retriever:
+def _retriever(retrieval: Retrieval, given: Encoder | str | Path | None) -> Retriever:
     """Index the pool. Only the method in use is imported, since each has slow imports."""
     documents = [shot.input for shot in retrieval.pool]
     if retrieval.encoder is None:
@@ -43,5 +47,5 @@ def _retriever(retrieval: Retrieval, folder: str | Path | None) -> Retriever:
     from lm_eval_icl_select.retrieval.dpp import DppRetriever
     from lm_eval_icl_select.retrieval.knn import KnnRetriever
 
-    encoder = PoolEncoder(retrieval.encoder, documents, folder)
+    encoder = PoolEncoder(retrieval.encoder, documents, given)
     return (KnnRetriever if retrieval.method == "knn" else DppRetriever)(documents, encoder)

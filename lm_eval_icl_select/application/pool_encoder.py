@@ -41,21 +41,24 @@ class PoolEncoder(Encoder):
     Args:
         stored: The file's record of the encoder.
         documents: The texts whose embeddings it holds.
-        folder: The encoder's folder, or None to take it from the Hub.
+        given: The encoder itself, or its folder, or None to take it from the Hub.
     """
 
     def __init__(
-        self, stored: StoredEncoder, documents: Sequence[str], folder: str | Path | None
+        self, stored: StoredEncoder, documents: Sequence[str], given: Encoder | str | Path | None
     ) -> None:
         super().__init__(stored.name, cache_dir=None)
-        self.source = _source(stored, folder)
+        if isinstance(given, Encoder):
+            self._embed_new = given.embed
+        else:
+            self.source, self._embed_new = _source(stored, given), super().embed
         vectors = np.frombuffer(base64.b64decode(stored.embeddings), _STORED_TYPE)
         self._dimensions = stored.dimensions
         self._known = dict(zip(documents, vectors.reshape(-1, stored.dimensions), strict=True))
 
     def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         new = [text for text in texts if text not in self._known]
-        vectors = dict(zip(new, super().embed(new), strict=True))
+        vectors = dict(zip(new, self._embed_new(new), strict=True))
         if any(len(vector) != self._dimensions for vector in vectors.values()):
             raise ModelError(f"The encoder {self.name} did not embed this pool. Export it again.")
         return np.array([vectors.get(text, self._known.get(text)) for text in texts], np.float32)

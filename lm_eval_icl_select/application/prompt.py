@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from lm_eval_icl_select.application.rows import NewRow, Query
 from lm_eval_icl_select.application.turns import Messages, Turn, as_messages, as_text, turns_of
 from lm_eval_icl_select.errors import UsageError, WindowError
 from lm_eval_icl_select.retrieval.ordering import index_to_drop, with_block
+
+if TYPE_CHECKING:
+    from lm_eval_icl_select.retrieval.encoder import Encoder
 
 LogProbabilities = Sequence[float] | Mapping[str, float]
 """The log-probability of each continuation: in order, or by its label."""
@@ -73,7 +76,7 @@ class LoadedPrompt:
     """
 
     def __init__(
-        self, file: PromptFile, tokenizer: Any = None, encoder: str | Path | None = None
+        self, file: PromptFile, tokenizer: Any = None, encoder: Encoder | str | Path | None = None
     ) -> None:
         self.task, self.model = file.task, file.model
         self.columns = list(dict.fromkeys(file.template.columns.values()))

@@ -82,7 +82,7 @@ def _variables(template: Template, row: NewRow) -> dict[str, Any]:
         row = {columns[0]: row}
     if not hasattr(row, "keys"):  # A row of pandas is no `Mapping`.
         raise RowError(f"{needs}, and was given a {type(row).__name__}.")
-    cells, variables = dict(row), {}  # type: ignore[arg-type]
+    cells, variables = dict(row), {}
     for variable, column in template.columns.items():
         keys = [column] if column in cells else []
         if template.cleans_cells and not keys:

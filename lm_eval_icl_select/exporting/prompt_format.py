@@ -216,11 +216,9 @@ def _check_prompts(file: stored.PromptFile, builder: PromptBuilder, selection: S
     """Raise unless the file gives a spread of test rows the prompts that lm-eval builds."""
     task, test, policy = builder.task, builder.task.splits.test, selection.policy
     rows = test[:: -(-len(test) // ROWS_CHECKED)]
-    encoder = file.retrieval.encoder if file.retrieval else None
-    folder = None
-    if encoder and encoder.is_folder and isinstance(policy, RetrievedShots):
-        folder = policy.index.encoder.source.location
-    loaded = LoadedPrompt(file.model_copy(update={"window": None}), encoder=folder)
+    # A second encoder could run on another device, and round differently.
+    encoder = policy.index.encoder if isinstance(policy, RetrievedShots) else None
+    loaded = LoadedPrompt(file.model_copy(update={"window": None}), encoder=encoder)
     for row, prompt in zip(rows, selection.prompts(_without_window(builder), rows), strict=True):
         expected = prompt.context
         if file.chat:

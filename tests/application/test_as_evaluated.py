@@ -237,3 +237,10 @@ def test_a_template_that_the_sandbox_does_not_run_is_refused(plain):
     with pytest.raises(UsageError, match=r"cannot be written as a prompt file .*SecurityError"):
         exported(plain, "mine+random")
     assert not (plain.root / "icl_export").exists()
+
+
+def test_a_column_that_process_docs_adds_is_asked_for(plain, caplog):
+    functions = "def add(rows): return rows.map(lambda doc: {'loud': doc['text'].upper()})"
+    plain.save(functions, process_docs="!utils.add", doc_to_text="Note: {{loud}}\nKind:")
+    assert load_prompt(exported(plain, "mine+random")).columns == ["loud"]
+    assert "adds the columns loud" in caplog.text
