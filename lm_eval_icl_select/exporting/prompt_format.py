@@ -164,7 +164,7 @@ def _window(builder: PromptBuilder, selection: Selection) -> stored.Window | Non
             f"Some prompts of {task.name} lose examples to the context window, so the file must "
             "hold its size. Name the model with --model_args, or use a smaller --num_fewshot."
         )
-    if builder.lm is None:
+    if builder.lm is None and selection.k:
         logger.warning(
             f"With no --model_args, the prompt file of {task.name} does not know the context "
             "window. A row that is too long will keep all its examples, as it would not in lm_eval."
