@@ -74,7 +74,7 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
         StorageError: A file cannot be read or written.
     """
     scoring = spec.scoring
-    options = {"icl_dir": scoring.dir, **spec.metadata}
+    options = {"icl_dir": scoring.dir, "icl_pooled": scoring.pooled or None, **spec.metadata}
     options = {key: value for key, value in options.items() if value is not None}
 
     def members_of(group: str) -> list[FewShotTask]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.loading import Model, with_defaults
@@ -22,8 +21,9 @@ from lm_eval_icl_select.selection.mismatch import objective_mismatch
 from lm_eval_icl_select.selection.options import check_options
 from lm_eval_icl_select.selection.result import Selection
 from lm_eval_icl_select.storage.flags_file import read_flags
-from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
-from lm_eval_icl_select.storage.store import Store
+from lm_eval_icl_select.storage.pinned import pinned_files
+from lm_eval_icl_select.storage.score_file import StoredScores
+from lm_eval_icl_select.storage.store import Store, by_precedence
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -32,7 +32,7 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
     """Return the task with its group's overrides if it was scored only with those, or else as it
     is.
     """
-    provenances = [file.scores.made for file in _files_of(task)]
+    provenances = [file.scores.made for file in _files_of(task) if not file.scores.made.members]
     if task.requested_as != task.name or not provenances:
         return task
     for provenance in provenances:
@@ -96,10 +96,12 @@ def export_lookup(
 
 
 def _files_of(task: FewShotTask) -> list[StoredScores]:
-    """Return the task's score files for all models, or only the one that `icl_scores` names."""
+    """Return the task's own and pooled score files for all models, or those in `icl_scores`."""
     if task.options.icl_scores:
-        return [read_scores(Path(task.options.icl_scores).expanduser())]
-    return Store(task.options.icl_dir).score_files(task.name, None)
+        return pinned_files(task.options.icl_scores, task.name)
+    store = Store(task.options.icl_dir)
+    pooled = [] if task.options.icl_pooled is False else store.pooled_files(task.name, None)
+    return by_precedence([*store.score_files(task.name, None), *pooled])
 
 
 def _has_chat_flags(format: PromptFormat, spec: ScoreSpec) -> bool:
@@ -118,7 +120,7 @@ def model_to_evaluate(
     for lookup, selection in zip(lookups, selections, strict=True):
         if selection.source is None:
             continue
-        scores, template = selection.source.scores, lookup.builder.task.template.name
+        scores, template = selection.source.scores, selection.task.template.name
         try:
             path = Store(lookup.options.icl_dir).flags_path(scores.identity, template)
             model = _for_plain_lm_eval(read_flags(path).model_spec)
