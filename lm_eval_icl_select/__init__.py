@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lm_eval_icl_select.application.prompt import LoadedPrompt as LoadedPrompt
     from lm_eval_icl_select.application.prompt import load_prompt as load_prompt
+    from lm_eval_icl_select.commands.clean import clean as clean
     from lm_eval_icl_select.commands.compare import compare as compare
     from lm_eval_icl_select.commands.demo import demo as demo
     from lm_eval_icl_select.commands.estimate import estimate as estimate
     from lm_eval_icl_select.commands.export import export as export
     from lm_eval_icl_select.commands.init import init as init
+    from lm_eval_icl_select.commands.listing import list_runs as list_runs
     from lm_eval_icl_select.commands.report import report as report
     from lm_eval_icl_select.commands.score import score as score
     from lm_eval_icl_select.commands.study import study as study
+    from lm_eval_icl_select.core.housekeeping_specs import CleanSpec as CleanSpec
+    from lm_eval_icl_select.core.housekeeping_specs import ListSpec as ListSpec
     from lm_eval_icl_select.core.init_spec import InitSpec as InitSpec
     from lm_eval_icl_select.core.shell import ModelSpec as ModelSpec
     from lm_eval_icl_select.core.specs import CompareSpec as CompareSpec
@@ -32,6 +36,9 @@ _MODULES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     **dict.fromkeys(_SPECS, "core.specs"),
     **dict.fromkeys(("LoadedPrompt", "load_prompt"), "application.prompt"),
+    **dict.fromkeys(("CleanSpec", "ListSpec"), "core.housekeeping_specs"),
+    "clean": "commands.clean",
+    "list_runs": "commands.listing",
     "IclSelectError": "errors",
     "InitSpec": "core.init_spec",
     "ModelSpec": "core.shell",
