@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.loading import Model, with_defaults
@@ -12,17 +11,19 @@ from lm_eval_icl_select.core.identity import ModelIdentity, ModelSettings, Promp
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import ScoresError, StorageError, UsageError
+from lm_eval_icl_select.exporting.prompt_format import check_fits_prompt_file
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.objective import config_hash
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.selection.mismatch import objective_mismatch
-from lm_eval_icl_select.selection.options import check_options, require_fixed_shots
+from lm_eval_icl_select.selection.options import check_options
 from lm_eval_icl_select.selection.result import Selection
 from lm_eval_icl_select.storage.flags_file import read_flags
-from lm_eval_icl_select.storage.score_file import StoredScores, read_scores
-from lm_eval_icl_select.storage.store import Store
+from lm_eval_icl_select.storage.pinned import pinned_files
+from lm_eval_icl_select.storage.score_file import StoredScores
+from lm_eval_icl_select.storage.store import Store, by_precedence
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -31,7 +32,7 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
     """Return the task with its group's overrides if it was scored only with those, or else as it
     is.
     """
-    provenances = [file.scores.made for file in _files_of(task)]
+    provenances = [file.scores.made for file in _files_of(task) if not file.scores.made.members]
     if task.requested_as != task.name or not provenances:
         return task
     for provenance in provenances:
@@ -43,13 +44,19 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
     return next((member for member in load(group) if member.name == task.name), task)
 
 
-def check_exportable(task: FewShotTask, format: str) -> None:
+def check_exportable(task: FewShotTask, format: str, k: int | None) -> None:
     """Raise if the format cannot hold the task's selector or calibration. It needs no model."""
-    require_fixed_shots(task, "an export")
-    if task.options.icl_calibrate and format != "yaml":
+    if format == "prompt":
+        check_fits_prompt_file(task, k)
+    elif task.selector.is_per_query and k != 0:
         raise UsageError(
-            f"--format {format} cannot hold a calibration. Use --format yaml, or leave out "
-            "icl_calibrate."
+            f"{task.name} selects examples for each query, and --format {format} holds one fixed "
+            "set of examples. Use --format prompt, or a selector such as search."
+        )
+    if task.options.icl_calibrate and format not in ("yaml", "prompt"):
+        raise UsageError(
+            f"--format {format} cannot hold a calibration. Use --format yaml or prompt, or "
+            "leave out icl_calibrate."
         )
     if task.options.icl_calibrate and not task.can_fit_calibration:
         raise UsageError(
@@ -58,9 +65,11 @@ def check_exportable(task: FewShotTask, format: str) -> None:
         )
 
 
-def export_lookup(task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec) -> ScoreLookup:
+def export_lookup(
+    task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec, k: int | None
+) -> ScoreLookup:
     """Return the task's score lookup. With no model, it uses the one that was scored."""
-    options, k = task.options, check_options(task, task.options, spec.num_fewshot)
+    options, k = task.options, check_options(task, task.options, k)
     if loaded:
         return ScoreLookup(loaded.builder(task), loaded.identity, options, k)
     if options.icl_order == "probe":
@@ -87,10 +96,12 @@ def export_lookup(task: FewShotTask, loaded: LoadedModel | None, spec: ScoreSpec
 
 
 def _files_of(task: FewShotTask) -> list[StoredScores]:
-    """Return the task's score files for all models, or only the one that `icl_scores` names."""
+    """Return the task's own and pooled score files for all models, or those in `icl_scores`."""
     if task.options.icl_scores:
-        return [read_scores(Path(task.options.icl_scores).expanduser())]
-    return Store(task.options.icl_dir).score_files(task.name, None)
+        return pinned_files(task.options.icl_scores, task.name)
+    store = Store(task.options.icl_dir)
+    pooled = [] if task.options.icl_pooled is False else store.pooled_files(task.name, None)
+    return by_precedence([*store.score_files(task.name, None), *pooled])
 
 
 def _has_chat_flags(format: PromptFormat, spec: ScoreSpec) -> bool:
@@ -109,7 +120,7 @@ def model_to_evaluate(
     for lookup, selection in zip(lookups, selections, strict=True):
         if selection.source is None:
             continue
-        scores, template = selection.source.scores, lookup.builder.task.template.name
+        scores, template = selection.source.scores, selection.task.template.name
         try:
             path = Store(lookup.options.icl_dir).flags_path(scores.identity, template)
             model = _for_plain_lm_eval(read_flags(path).model_spec)
