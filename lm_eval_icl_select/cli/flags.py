@@ -219,7 +219,10 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add = adder(parser)
     formats = "A task, prompt text, example rows, chat messages or a prompt file (default: yaml)"
     add("--format", formats, choices=specs.EXPORT_FORMATS)
-    add("--output_path -o PATH", "Where to write (default: icl_export for yaml, otherwise stdout)")
+    add(
+        "--output_path -o PATH",
+        "Where to write (default: icl_export for yaml and prompt, or stdout)",
+    )
     seed = f"Seed of the example order, as in lm_eval (default: {specs.DEFAULT_FEWSHOT_SEED})"
     add("--seed N", seed, type=fewshot_seed)
     add("--metadata KEY=VALUE", "Selection options, such as icl_calibrate=fitted", **KEY_VALUES)

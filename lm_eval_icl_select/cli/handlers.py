@@ -20,6 +20,7 @@ from lm_eval_icl_select.cli.costs import show_costs
 from lm_eval_icl_select.cli.flag_types import spec_fields
 from lm_eval_icl_select.cli.scores import show_scores
 from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec, command
+from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.storage.score_file import StoredScores
 
 _DEMO_NOTE = """
@@ -108,7 +109,7 @@ def _demo(flags: Namespace) -> int:
 
 
 def _export(flags: Namespace) -> int:
-    scoring = api.ScoreSpec(**spec_fields(api.ScoreSpec, flags))
+    scoring = _scoring_without_k(flags)
     model = _model_spec(flags) if flags.model_args else None
     exported = api.export(api.ExportSpec(scoring, **spec_fields(api.ExportSpec, flags)), model)
     if exported.files:
@@ -142,7 +143,11 @@ def _model_spec(flags: Namespace) -> ModelSpec:
 
 def _evaluation_fields(spec_class: type[Any], flags: Namespace) -> dict[str, Any]:
     """Return the fields of a `CompareSpec` or a `StudySpec`."""
-    # Here `--num_fewshot` is a list, which belongs to the outer spec.
-    scoring: dict[str, Any] = {**spec_fields(api.ScoreSpec, flags), "num_fewshot": None}
     seeds = {} if flags.seed is None else {"seeds": [flags.seed]}
-    return {**spec_fields(spec_class, flags), **seeds, "scoring": api.ScoreSpec(**scoring)}
+    return {**spec_fields(spec_class, flags), **seeds, "scoring": _scoring_without_k(flags)}
+
+
+def _scoring_without_k(flags: Namespace) -> ScoreSpec:
+    """Return the scoring spec of a command whose own spec holds `--num_fewshot`."""
+    values: dict[str, Any] = {**spec_fields(api.ScoreSpec, flags), "num_fewshot": None}
+    return api.ScoreSpec(**values)

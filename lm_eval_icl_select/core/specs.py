@@ -374,12 +374,21 @@ class ExportSpec:
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """`icl_` options, as in `lm_eval`, such as `{"icl_balance": True}`. Default: none."""
     output_path: str | Path | None = None
-    """Where to write. Default: `icl_export` for `yaml`. Other formats are then only returned."""
+    """Where to write. Default: `icl_export` for `yaml` and `prompt`. Others are only returned."""
+    num_fewshot: int | None = None
+    """The number of examples, from 0 up. Default: `scoring.num_fewshot`."""
 
     def __post_init__(self) -> None:
         if self.format not in EXPORT_FORMATS:
             raise UsageError(f"--format must be one of {', '.join(EXPORT_FORMATS)}.")
+        if not (self.k is None or (isinstance(self.k, int) and self.k >= 0)):
+            raise UsageError(f"--num_fewshot must be a whole number from 0 up, not {self.k!r}.")
         _check_metadata(self.metadata)
+
+    @property
+    def k(self) -> int | None:
+        """`num_fewshot`, or its default."""
+        return self.scoring.num_fewshot if self.num_fewshot is None else self.num_fewshot
 
 
 def rows_after_limit(limit: float | None, available: int) -> int:

@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
+from lm_eval_icl_select._util.names import normalised as normalised
 from lm_eval_icl_select.errors import UsageError
 
 MAX_HEADER_ROW = 50
 """The header must be within this many lines or rows of the start."""
 Records = Iterator[tuple[str, list[str]]]
 """For each row, its location in the file, such as `row 12`, and its values."""
-_INVISIBLE = re.compile(r"[\u200b\u2060\ufeff]")
-
-
-def normalised(name: str) -> str:
-    """Return the form in which headers, labels and inputs are compared.
-
-    Row hashes, and so users' splits, depend on it. It must not change.
-    """
-    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", name)).split()).casefold()
 
 
 class Columns(NamedTuple):

@@ -5,17 +5,16 @@ It is always a part of what the model is shown, so it cannot give away a label.
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import jinja2
 from lm_eval.utils import env as jinja_environment
 
 from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, Example
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.retrieval.inputs import input_text, without_literal_text
 
 
 def shot_examples(task: FewShotTask, rows: Sequence[Row]) -> list[Example]:
@@ -40,9 +39,8 @@ def _with_inputs(
 ) -> list[Example]:
     read, examples = _input_reader(task, uses_fewshot_template), []
     for row in rows:
-        # In a task such as BLiMP, the choices are all that differs between rows.
-        words = read(row).split() or without_answer(task, row.example).choices
-        examples.append(replace(row.example, input=" ".join(words)))
+        text = input_text(read(row), without_answer(task, row.example).choices)
+        examples.append(replace(row.example, input=text))
     return examples
 
 
@@ -51,7 +49,7 @@ def _input_reader(task: FewShotTask, uses_fewshot_template: bool) -> Callable[[R
     if task.choices_are_contexts or template in task.lm_eval_task.features:
         return lambda row: row.example.text
     if isinstance(template, str):
-        return _without_literal_text(template).render
+        return without_literal_text(jinja_environment, template).render
     # A function's own words are taken to be those that start or end a whole sample of rows.
     drawn = task.splits.draw(*task.splits.sizes, DEFAULT_SCORE_SEED, task.draws_by_label)
     sample = drawn.pool if uses_fewshot_template else drawn.dev or drawn.pool
@@ -59,12 +57,3 @@ def _input_reader(task: FewShotTask, uses_fewshot_template: bool) -> Callable[[R
     start = " ".join(os.path.commonprefix(texts))  # noqa: RUF071
     end = " ".join(os.path.commonprefix([text[::-1] for text in texts])[::-1])  # noqa: RUF071
     return lambda row: " ".join(row.example.text.split()).removeprefix(start).removesuffix(end)
-
-
-@functools.lru_cache
-def _without_literal_text(template: str) -> jinja2.Template:
-    """Compile a template so that it prints only its expressions, with spaces between them."""
-    tree = jinja_environment.parse(template)
-    for node in tree.find_all(jinja2.nodes.TemplateData):
-        node.data = " "
-    return jinja2.Environment.from_string(jinja_environment, tree)

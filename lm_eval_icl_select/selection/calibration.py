@@ -69,8 +69,3 @@ def calibrators(
     if fit_set := calibration_set(builder, selection):
         return [fit_set.calibrator] * len(prompts)
     return contextual_calibrators(builder, prompts)
-
-
-def prompt_calibrator(builder: PromptBuilder, selection: Selection) -> Calibrator:
-    """Return the one calibrator of a fixed prompt, on a task with one list of labels."""
-    return calibrators(builder, selection, [(selection.shots, selection.task.splits.test[0])])[0]

@@ -19,8 +19,10 @@ from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.prompting.inputs import shot_examples, without_answer
 from lm_eval_icl_select.prompting.task import FewShotTask
+from lm_eval_icl_select.retrieval import ordering
 from lm_eval_icl_select.retrieval.base import Retriever
 from lm_eval_icl_select.retrieval.encoder import DEFAULT_RETRIEVAL_ENCODER, Encoder
+from lm_eval_icl_select.retrieval.inputs import question_key
 from lm_eval_icl_select.selectors.base import ShotPolicy
 from lm_eval_icl_select.storage.store import Store
 
@@ -76,7 +78,7 @@ class RetrievalIndex:
     def __init__(
         self, task: FewShotTask, rows: Sequence[Row], encoder: Encoder, is_placeholder: bool = False
     ) -> None:
-        self._task, self._encoder, self._is_placeholder = task, encoder, is_placeholder
+        self._task, self.encoder, self._is_placeholder = task, encoder, is_placeholder
         self.rows = {row.example.id: row for row in sorted(rows, key=lambda row: row.example.id)}
         self._examples = shot_examples(task, list(self.rows.values()))
         self._by_question = defaultdict(list)
@@ -123,7 +125,7 @@ class RetrievalIndex:
     def hash(self) -> str:
         """A hash of the rows and the encoder, which decide what any query retrieves."""
         labels = [(example.id, example.label) for example in self._examples]
-        return digest([labels, self._encoder.key])
+        return digest([labels, self.encoder.key])
 
     @cached_property
     def _retriever(self) -> Retriever:
@@ -131,7 +133,7 @@ class RetrievalIndex:
             return _RandomRetriever(len(self._examples))
         assert self._task.selector.retriever
         documents = [example.input for example in self._examples]
-        return self._task.selector.retriever(documents, self._encoder)
+        return self._task.selector.retriever(documents, self.encoder)
 
 
 @dataclass(frozen=True)
@@ -155,13 +157,11 @@ class RetrievedShots(ShotPolicy):
 
     def with_block(self, nearest: Sequence[Example]) -> list[Example]:
         """Return the prompt of a query, given its k neighbours with the most similar first."""
-        in_block = {example.id for example in self.block}
-        tail = [example for example in nearest if example.id not in in_block][: self._tail_size]
-        return [*self.block, *reversed(tail)]
+        return ordering.with_block(self.block, nearest, self._tail_size)
 
     def index_to_drop(self, count: int) -> int:
         """Drop the block from its end, and then the least similar of the retrieved examples."""
-        return max(count - self._tail_size - 1, 0)
+        return ordering.index_to_drop(count, self._tail_size)
 
     def vote(self, shots: Sequence[Example]) -> str | None:
         """Return the most common answer of the retrieved `shots`. Ties go to the most similar."""
@@ -185,4 +185,4 @@ class _RandomRetriever(Retriever):
 
 def _question(example: Example) -> tuple[str, frozenset[str]]:
     """Return what identifies a row, whether it is rendered as an example or as a query."""
-    return example.input, frozenset(example.choices)
+    return question_key(example.input, example.choices)
