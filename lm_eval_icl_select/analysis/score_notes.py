@@ -7,33 +7,46 @@ from lm_eval_icl_select.storage.score_file import ScoreFile
 
 
 def describe_run(scores: ScoreFile) -> list[str]:
-    """Return sentences that say what was measured and how many tokens it took."""
+    """Return sentences that say what was measured and what it cost."""
     run = scores.made
     if scores.score_name is None and run.retrieval_pool:
         rows = "all {:,} spare rows" if run.whole_pool else "a pool of {:,} rows"
         return [f"Retrieves from {rows.format(run.retrieval_pool)}. It needs no measurement."]
     if scores.score_name is None:
         return [f"Drew a pool of {run.pool} examples. This selector measures nothing."]
-    cost = f", using {run.tokens:,} tokens" if run.tokens else ""  # Not every backend counts them.
+    cost = f", using {' and '.join(run.cost)}" if run.cost else ""
+    if run.output_tokens is not None:
+        cost += f" ({run.tokens - run.output_tokens:,} input, {run.output_tokens:,} output)"
     if scores.is_search:
         tried = scores.diagnostics["prompts_tried"]
         sentences = [f"Selected the best of {tried} prompts{cost}."]
         if reused := scores.diagnostics["prompts_from_log"]:
             sentences.append(f"That includes {reused} warm-start prompts and their tokens.")
-        return sentences
+        return [*sentences, *_describe_estimate(scores)]
     sentences = [f"Scored {run.scored} of {run.pool} examples{cost}."]
     if run.subsets:
         sentences.append(
             f"Measured {run.subsets} random subsets on {run.dev} dev rows. The average example "
             f"was in {run.coverage:.1f} subsets."
         )
-    return sentences
+    return [*sentences, *_describe_estimate(scores)]
+
+
+def _describe_estimate(scores: ScoreFile) -> list[str]:
+    if not (count := scores.made.estimated_requests):
+        return []
+    return [
+        f"The backend gave no token count for {count:,} requests, so those are estimated at four "
+        "bytes to a token. A token budget charges them their upper bound."
+    ]
 
 
 def score_warnings(scores: ScoreFile) -> list[str]:
     """Return a warning for each reason to doubt the scores, with its remedy if there is one."""
     run, warnings = scores.made, []
-    if not run.complete:
+    if not run.complete and scores.is_search and run.is_metered and run.budget:
+        warnings.append("The budget ended the search. A larger --budget continues it.")
+    elif not run.complete:
         what = "The search has not finished" if scores.is_search else "The budget ended this run"
         warnings.append(f"{what}. To continue it, rerun with a larger --budget or none.")
     if run.shortened_prompts:
@@ -84,6 +97,8 @@ def how_to_enlarge_dev(scores: ScoreFile) -> str:
 
 
 def _how_to_get_more_evidence(scores: ScoreFile) -> str:
+    if scores.is_search and scores.made.is_metered and scores.made.budget:
+        return f"A longer search may gain more. {how_to_enlarge_dev(scores)}"
     if not scores.made.complete:
         return "Let the run finish, with a larger --budget or none."
     return how_to_enlarge_dev(scores) if scores.dev_rows else "Try another selector."

@@ -16,6 +16,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from contextvars import copy_context
 from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from itertools import count
@@ -29,9 +31,10 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.redaction import redact
-from lm_eval_icl_select.backends import replies
+from lm_eval_icl_select.backends import billing, meter, replies
 from lm_eval_icl_select.backends.prefix_cache import PrefixCacheLM
 from lm_eval_icl_select.backends.replies import BadReplyError
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.errors import IclSelectError, UsageError
 
 T = TypeVar("T")
@@ -76,6 +79,7 @@ def send(lm: LM, requests: Sequence[Instance], show_progress: bool) -> list[Any]
     if first.request_type == "loglikelihood" and isinstance(lm, PrefixCacheLM):
         # It plans over all the requests, and then sends them through this file.
         return list(method(lm, requests, disable_tqdm=not show_progress))
+    meter.check_room(Usage(count_calls(lm, requests)))  # Half of the answers would be of no use.
     return send_through(method, lm, requests, show_progress)
 
 
@@ -110,11 +114,15 @@ def send_through(
 
 def run_all(lm: LM, calls: Sequence[Callable[[], T]], on_result: Callable[[T], object]) -> None:
     """Make the calls in `num_concurrent` threads, with retries. `on_result` runs in this thread."""
-    stopped = threading.Event()
+    stopped, context = threading.Event(), copy_context()
+
+    def run(call: Callable[[], T]) -> T | None:
+        return context.copy().run(_with_retries, lm, stopped, call)  # With the active meters.
+
     # Unlike an executor's threads, these do not keep the process alive after Ctrl-C.
     with ThreadPool(max(min(lm._concurrent, len(calls)), 1)) as pool:
         try:
-            for result in pool.imap_unordered(partial(_with_retries, lm, stopped), calls):
+            for result in pool.imap_unordered(run, calls):
                 if result is not None:
                     on_result(result)
         except Exception:
@@ -130,7 +138,7 @@ def run_all(lm: LM, calls: Sequence[Callable[[], T]], on_result: Callable[[T], o
 def checked_call(lm: LM, messages: Sequence[Any], read: Callable[[Any], T], **kwargs: Any) -> T:
     """Call `lm.model_call` and `read` its reply. Raises `BadReplyError` if it holds no answer."""
     try:
-        reply = lm.model_call(messages=messages, **kwargs)
+        reply = _metered_call(lm, messages, **kwargs)
     except json.JSONDecodeError as error:
         raise BadReplyError(f"The server's reply is not JSON: {_excerpt(error.doc, lm)}") from None
     try:
@@ -138,6 +146,35 @@ def checked_call(lm: LM, messages: Sequence[Any], read: Callable[[Any], T], **kw
         return read(reply)
     except BadReplyError as fault:
         raise BadReplyError(f"The server's reply {fault}: {_excerpt(reply, lm)}") from None
+
+
+def count_calls(lm: LM, requests: Sequence[Instance]) -> int:
+    """Return the number of HTTP requests that `send` makes. A prefix cache may need fewer."""
+    return len(_batches(requests, max(lm._batch_size, 1)))
+
+
+def _metered_call(lm: LM, messages: Sequence[Any], **kwargs: Any) -> Any:
+    """Send one HTTP request, if the active meters allow it, and charge them what it cost."""
+    settings = kwargs.get("gen_kwargs") or {} if kwargs["generate"] else None
+    quote = billing.quote(lm, [(message, settings) for message in messages], requests=1)
+    settle, usage = meter.reserve(quote), Usage()
+    try:
+        reply = lm.model_call(messages=messages, **kwargs)
+        usage = billing.reported(quote, reply) or billing.unreported(quote, _texts(lm, reply))
+    except Exception as error:
+        if billing.may_be_billed(error):
+            usage = billing.unreported(quote)
+        raise
+    finally:
+        settle(usage)
+    return reply
+
+
+def _texts(lm: LM, reply: Any) -> list[Any]:
+    with suppress(Exception):  # The caller rejects a reply that cannot be read.
+        replies.check_not_an_error(reply)
+        return list(lm.parse_generations(outputs=reply))
+    return []
 
 
 def _is_chat(lm: LM) -> bool:

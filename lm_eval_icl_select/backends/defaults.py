@@ -20,6 +20,8 @@ _OTHER_APIS = (
     "openai-completions",
     "sglang-generate",
 )
+_OTHER_CLIENTS = ("anthropic-completions", "gguf", "ggml", "textsynth", "watsonx_llm")
+REMOTE_BACKENDS = (*LOCAL_SERVERS, *_OTHER_APIS, *_OTHER_CLIENTS, "azure-openai-chat-completions")
 _MAX_RETRIES = 8  # See `RETRY_WAITS` in api_client.py.
 _NUM_CONCURRENT = 16
 

@@ -46,6 +46,11 @@ class BackendInfo:
         return self.is_server or has_client or type(self.lm).__module__ in _HOSTED_BACKENDS
 
     @property
+    def is_metered(self) -> bool:
+        """Whether tokens are billed or estimated as requests are sent, and not known before."""
+        return self.is_remote or not self.has_tokenizer
+
+    @property
     def runs_named_weights(self) -> bool:
         """False for a server or a user's class, which need not run the weights that it names."""
         is_known_class = type(self.lm).__module__.startswith(("lm_eval.", "lm_eval_icl_select."))
@@ -248,9 +253,3 @@ def backend_info(lm: Any) -> BackendInfo:
     if module is not None and isinstance(lm, module.HFLM):
         return _HuggingFaceInfo(lm)
     return _ServerInfo(lm) if hasattr(lm, "base_url") else BackendInfo(lm)
-
-
-def estimate_tokens(requests: Sequence[Instance]) -> int:
-    """Estimate the token count for a backend with no tokenizer, at four characters to a token."""
-    parts = (part for request in requests for _ in range(request.repeats) for part in request.args)
-    return sum(len(str(part)) for part in parts if not isinstance(part, dict)) // 4

@@ -26,6 +26,7 @@ from lm_eval.api.model import LM
 from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.engine.encoding import CachedEncoding
 from lm_eval_icl_select.engine.plan import EncodedRequest, Result, TokenIds
 from lm_eval_icl_select.engine.vllm_plan import Logprobs, Path, Trie, plan_tries
@@ -36,6 +37,8 @@ OnAnswers: TypeAlias = Callable[[Trie, Sequence[Logprobs]], object]
 
 _TRIAL_TEXT = " The tide came in, and seven boats left the harbour."
 _TRIAL_TOKENS = 160  # More than vLLM's largest default block, so that the cache is read.
+TRIAL_USAGE = Usage.counted(5, 5 * (_TRIAL_TOKENS + 2))
+"""The most that the trial sends to a server: two prompts of a trie, and three stock requests."""
 _TAILS_PER_CALL = 1024
 _FLOAT32_TOLERANCE = {"abs_tol": 1e-3, "rel_tol": 1e-4}
 _16_BIT_TOLERANCE = {"abs_tol": 0.3, "rel_tol": 0.03}

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from lm_eval_icl_select.backends.info import estimate_tokens
+from lm_eval_icl_select.core.usage import Usage
+from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.step_runner import Step, StepRunner
 
 STEPS_SAMPLED = 5
 _SECONDS_TIMED = 1.0  # The last timed call may take four times as long.
 
 
-class Usage(NamedTuple):
+class UsageEstimate(NamedTuple):
     """The tokens, time and requests that some steps need. See the same fields of `Cost`."""
 
     tokens: int = 0
     seconds: float | None = 0.0
     requests: int = 0
+    usage: Usage = Usage()
+    is_metered: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,27 +39,47 @@ class Cost:
     logged: int
     """The number of steps that are measured already. The fields below cover the other steps."""
     tokens: int
-    """The tokens to compute. For a backend with no tokenizer, estimated from the text's length."""
+    """The tokens to compute. On an API, the estimated input and the longest possible output."""
     seconds: float | None
     """The estimated time. None for a server, which a dry run does not call."""
     requests: int
     """The number of requests to the model."""
+    usage: Usage = field(default_factory=Usage)
+    """The requests and tokens in detail, with input and output apart."""
+    is_metered: bool = False
+    """Whether the backend is remote or has no tokenizer, so that output tokens count too."""
     is_approximate: bool = False
     """Whether `steps` and `logged` are estimates, as they are for a search."""
+    spent: Usage = field(default_factory=Usage)
+    """The usage of the logged steps of a scoring run."""
+    within_budget: Cost | None = None
+    """The part that the budget allows, if it limits tokens or requests."""
+
+    def cut_to(self, budget: Budget) -> Cost:
+        """Return the cost of as many steps as fit `budget`, which includes the logged ones."""
+        remaining = self.steps - self.logged
+        if not remaining:
+            return self
+        steps = math.floor(remaining * min(budget.after(self.spent).times(self.usage), 1) + 1e-9)
+        usage = self.usage * (steps / remaining)
+        return replace(
+            self,
+            steps=self.logged + steps,
+            tokens=usage.tokens,
+            seconds=self.seconds and self.seconds * steps / remaining,
+            requests=usage.requests,
+            usage=usage,
+        )
 
 
-def estimate_usage(runner: StepRunner, sample: Sequence[Step], steps: float) -> Usage:
+def estimate_usage(runner: StepRunner, sample: Sequence[Step], steps: float) -> UsageEstimate:
     """Estimate the cost of `steps` steps that are like those in `sample`."""
     if not steps:
-        return Usage()
-    counts, requests = zip(
-        *((runner.tokens(step), runner.requests(step)) for step in sample), strict=True
-    )
-    tokens = fmean(counts)
+        return UsageEstimate()
+    sampled = Usage.total(map(runner.quote, sample))
+    usage, tokens = sampled * (steps / len(sample)), sampled.tokens / len(sample)
     seconds = _seconds_for(runner, sample[0], tokens) * steps if runner.is_free else None
-    tokens = tokens or fmean(map(estimate_tokens, requests))
-    count = fmean(sum(request.repeats for request in step_requests) for step_requests in requests)
-    return Usage(round(tokens * steps), seconds, round(count * steps))
+    return UsageEstimate(usage.tokens, seconds, usage.requests, usage, runner.is_metered)
 
 
 def _seconds_for(runner: StepRunner, step: Step, tokens: float) -> float:

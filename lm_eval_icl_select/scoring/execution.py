@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.errors import IclSelectError, WorkerError
+from lm_eval_icl_select.scoring.allocation import budget_for_runs
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.parallel_searches import search_in_parallel
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs
@@ -47,34 +48,34 @@ def score_jobs(
     waited for. And Ctrl-C saves no score file, because the next `compare` would evaluate that
     unfinished file instead of resuming the run.
     """
-    record_model(jobs)
     runs = distinct_runs(jobs)
+    if runs:
+        budget = budget_for_runs(budget, jobs[0].loaded, runs.values())
+    record_model(jobs)
     waiting = {job: set(job.logs) for job in jobs}
-    token_budgets: dict[Path, float] = {}
+    budgets: dict[Path, Budget] = {}
 
     def finished() -> Iterator[tuple[ScoringJob, Saved | IclSelectError]]:
         for job in [job for job, paths in waiting.items() if not paths]:
             del waiting[job]
             try:
-                yield job, save(job, scores_from_logs(job, token_budgets))
+                yield job, save(job, scores_from_logs(job, budgets))
             except IclSelectError as error:
                 yield job, error
 
     yield from finished()
     search_in_parallel(runs, budget, workers)
     for index, (path, run) in enumerate(runs.items()):
-        share = budget.share(len(runs) - index)
-        token_budgets[path] = share.tokens
+        budgets[path] = budget.share(len(runs) - index)
         try:
             with extend_log(path, run.header, is_comparison) as log, jobs[0].loaded.errors():
-                limited_run = replace(run, token_budget=share.tokens)
-                spent = limited_run.collect(log, share.deadline, workers)
+                spent = replace(run, budget=budgets[path]).collect(log, workers)
             budget = budget.after(spent)
         except KeyboardInterrupt:
             with read_log(path) as partial:
                 has_prompt = bool(partial) and run.header.kind == "search" and not is_comparison
             searches = [job for job, paths in waiting.items() if paths == {path} and has_prompt]
-            saved = [save(job, scores_from_logs(job, token_budgets)) for job in searches]
+            saved = [save(job, scores_from_logs(job, budgets)) for job in searches]
             raise Interrupted(saved) from None
         except WorkerError:
             raise

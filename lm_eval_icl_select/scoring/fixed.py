@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import WorkerPool
+from lm_eval_icl_select.backends.meter import BudgetError
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
@@ -37,29 +38,42 @@ class FixedRun(Run):
     def prompts(self) -> float:
         return len(self.header.queries) * (self.length if self.header.pool else 1)
 
-    def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
+    @property
+    def minimum(self) -> Usage:
+        steps = islice(self.steps, min(self.min_steps, self.length))
+        return Usage.total(map(self.runner.quote, steps))
+
+    def collect(self, log: RunLog, workers: WorkerPool) -> Usage:
         self._repair(log)
-        progress = Progress.of(log.first(self.length))
+        progress = self.read(log).progress
+        if progress.steps == len(log):
+            try:
+                self._extend(log, progress, workers)
+            except BudgetError:  # A step cost more than the earlier ones had led us to expect.
+                progress = self.read(log).progress
+        if progress.steps < min(self.min_steps, self.length):
+            raise self._budget_too_small(self.minimum.upper_bound() + log.lost_usage())
+        return progress.usage
+
+    def _extend(self, log: RunLog, progress: Progress, workers: WorkerPool) -> None:
         done, steps = progress.steps, islice(self.steps, progress.steps, self.length)
         bar = tqdm(desc=self.name, total=self.length, initial=done, unit=self.unit, smoothing=0)
         with bar:
-            while batch := self._affordable_steps(deadline, progress, islice(steps, workers.size)):
-                for measurement in workers.map([(self.header.id, (step,)) for step in batch]):
+            while batch := self._affordable_steps(progress, islice(steps, workers.size)):
+                with self._metering(log, progress.usage):
+                    measurements = workers.map([(self.header.id, (step,)) for step in batch])
+                    if isinstance(measurements[0], IclSelectError):  # This process's own step.
+                        raise measurements[0]
+                for measurement in measurements:
                     if isinstance(measurement, IclSelectError):
                         raise measurement
                     log.write(progress.steps, measurement)
                     if self.metric and progress.steps == done:
                         self.metric.overall(measurement)  # A broken metric fails on the first step.
-                    progress.add(measurement)
+                    progress.add(measurement, self.runner.usage_of(measurement))
                     bar.update()
                 if len(batch) < workers.size:
                     break
-        if progress.tokens > self.token_budget:
-            progress = self.read(log).progress
-        if progress.steps < min(self.min_steps, self.length):
-            needed = sum(map(self.runner.tokens, islice(self.steps, self.min_steps)))
-            raise self._budget_too_small(needed)
-        return progress.tokens
 
     def _repair(self, log: RunLog) -> None:
         """Repeat each step whose log entry is damaged."""
@@ -69,35 +83,34 @@ class FixedRun(Run):
                 logger.warning("%s: measurement %d is damaged. Repeating it.", log.path, number)
                 log.write(number, self.runner.measure(step))
 
-    def _affordable_steps(
-        self, deadline: float, progress: Progress, steps: Iterable[Step]
-    ) -> list[Step]:
-        """Return the leading `steps` that the token budget and the deadline allow."""
+    def _affordable_steps(self, progress: Progress, steps: Iterable[Step]) -> list[Step]:
+        """Return the leading `steps` that the budget allows."""
         can_stop = progress.steps >= self.min_steps
-        if can_stop and time.monotonic() + progress.seconds / progress.steps > deadline:
+        if can_stop and time.monotonic() + progress.seconds / progress.steps > self.budget.deadline:
             return []
-        allowed: list[Step] = []
-        remaining = self.token_budget - progress.tokens
+        if not self.budget.is_cap:
+            return list(steps)
+        allowed, needed = [], Usage()
         for step in steps:
-            cost = 0 if math.isinf(remaining) else self.runner.tokens(step)
-            if cost and cost > remaining:
+            needed += self.runner.quote(step).room(progress.usage)
+            if needed.requests and not self._can_afford(progress.usage, needed):
                 break
             allowed.append(step)
-            remaining -= cost
         return allowed
 
     def read(self, log: RunLog) -> RunSnapshot:
-        progress = Progress()
+        progress = Progress(log.lost_usage())
         for measurement in log.first(self.length):
-            if measurement.tokens and progress.tokens + measurement.tokens > self.token_budget:
+            usage = self.runner.usage_of(measurement)
+            if usage.requests and not self.budget.allows(progress.usage + usage):
                 break
-            progress.add(measurement)
+            progress.add(measurement, usage)
         is_complete = progress.steps == self.length
         return RunSnapshot(partial(log.first, progress.steps), progress, is_complete)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
-        logged = 0 if log is None else self.read(log).progress.steps
-        remaining = self.length - logged
+        progress = Progress() if log is None else self.read(log).progress
+        logged, remaining = progress.steps, self.length - progress.steps
         sample = list(islice(self.steps, logged, logged + min(remaining, STEPS_SAMPLED)))
         usage = estimate_usage(self.runner, sample, remaining)
-        return Cost(self.name, self.unit, self.length, logged, *usage)
+        return Cost(self.name, self.unit, self.length, logged, *usage, spent=progress.usage)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,12 @@ from lm_eval_icl_select.backends.api_client import connection_arguments
 from lm_eval_icl_select.backends.failures import as_model_error
 from lm_eval_icl_select.backends.fingerprint import identify
 from lm_eval_icl_select.backends.info import backend_info
+from lm_eval_icl_select.backends.meter import Meter
 from lm_eval_icl_select.core.identity import ModelIdentity, PromptFormat
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import ScoreSpec
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.errors import IclSelectError, ModelError, UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, prompt_format
 from lm_eval_icl_select.prompting.task import FewShotTask
@@ -70,12 +72,10 @@ class LoadedModel:
         else:
             lm = loading.single_process_copy(loading.load_model(model))
         backend = backend_info(lm)
-        # In a dry run, the server's tokenizer exists but is not used.
-        has_server_tokenizer = dry_run and model_spec and _is_local_completions(model_spec)
-        has_token_budget = Budget.starting_now(spec.budget).tokens < math.inf
-        if has_token_budget and not (backend.has_tokenizer or has_server_tokenizer):
+        if backend.is_remote and Budget.starting_now(spec.budget).is_cap and process_count() > 1:
             raise UsageError(
-                "This backend cannot count tokens. Give --budget as a time, like 10min."
+                "Only one process can keep a server's requests within --budget. Start this with no "
+                "launcher, and set num_concurrent in --model_args."
             )
         model_args = model_spec.model_args if model_spec else None
         named = identify(lm, model_args or {})
@@ -125,11 +125,67 @@ class LoadedModel:
             path = store.reference_path(self.identity, template)
             replace_file(path, (reference.model_dump_json(indent=1) + "\n").encode())
 
-    def errors(self, what: str = "The model failed") -> AbstractContextManager[None]:
-        """Return a context that turns a backend's exception into a `ModelError`, hiding secrets."""
+    @contextmanager
+    def errors(self, what: str = "The model failed") -> Iterator[None]:
+        """The context of every call to the model.
+
+        It applies the command's meter, and turns a backend's exception into a `ModelError`, hiding
+        secrets.
+        """
         resume = "What was measured is kept: the same command resumes."
         arguments = {**connection_arguments(self.lm), **self.spec.model_args}
-        return as_model_error(what, resume, arguments)
+        with self.meter.active(), as_model_error(what, resume, arguments):
+            yield
+
+    @property
+    def caps_whole_command(self) -> bool:
+        """Whether the budget covers all that the command sends, and not only its scoring runs."""
+        budget = Budget.starting_now(self.scoring.budget)
+        return budget.requests < math.inf or (budget.is_cap and backend_info(self.lm).is_metered)
+
+    @cached_property
+    def meter(self) -> Meter:
+        """The count of what this command has sent, which enforces a budget that covers it all."""
+        budget = Budget.starting_now(self.scoring.budget)
+        is_enforced = self.caps_whole_command and not self.is_dry_run
+        return Meter(budget.requests, budget.tokens) if is_enforced else Meter()
+
+    @cached_property
+    def recognition_quotes(self) -> dict[str, Usage]:
+        """The expected usage of each template's reference requests, if the model needs them."""
+        if not (self.tasks and hides_weights(self.lm, self.named)):
+            return {}
+        with self.errors():
+            return self._recogniser.quotes()
+
+    @property
+    def recognition_allowance(self) -> Usage:
+        """The part of a budget that is kept for recognising the model.
+
+        It does not depend on what is stored, so that a repeated command gives its runs no more.
+        """
+        return Usage.total(self.recognition_quotes.values()).upper_bound()
+
+    @property
+    def recognition_usage(self) -> Usage:
+        """What finding the model's identity has sent."""
+        return self._recognition_meter.used
+
+    def log_usage(self) -> None:
+        """Say what this command has sent, if that may cost money or the budget covers it."""
+        used, backend = self.meter.used, backend_info(self.lm)
+        if process_count() > 1 or not (backend.is_remote or self.caps_whole_command):
+            return
+        tokens = ""
+        if backend.is_metered:
+            about = "about " if used.estimated_requests else ""
+            tokens = f" and {about}{used.tokens:,} tokens"
+            tokens += f" ({used.input_tokens:,} input, {used.output_tokens:,} output)"
+        logger.info("In all, this command used %s requests%s.", f"{used.requests:,}", tokens)
+
+    @cached_property
+    def _recognition_meter(self) -> Meter:
+        return Meter()
 
     @cached_property
     def _recogniser(self) -> ModelRecogniser:
@@ -142,7 +198,7 @@ class LoadedModel:
         if not hides_weights(self.lm, self.named):
             return self.named
         try:
-            with self.errors():
+            with self.errors(), self._recognition_meter.active():
                 if self.is_dry_run and backend_info(self.lm).is_remote:  # It may cost money.
                     return self._recogniser.assumed_identity()
                 return self._recogniser.stored_identity() or self._recogniser.new_identity()

@@ -25,6 +25,7 @@ from lm_eval_icl_select.scoring.searching import SearchRun
 from lm_eval_icl_select.storage.run_log import Measurement, extend_log
 
 _IDLE: WorkItem = ("idle", ())
+_NO_LIMIT = Budget()
 
 
 class _Stepper:
@@ -35,12 +36,12 @@ class _Stepper:
         self._rounds: Iterator[list[Measurement]] = iter(())
 
     def __call__(
-        self, logged: list[Measurement] | None = None, tokens: float = 0, seconds: float = 0
+        self, logged: list[Measurement] | None = None, share: Budget = _NO_LIMIT, seconds: float = 0
     ) -> list[Measurement]:
-        """The first call gives the logged measurements, and the tokens and time to spend."""
+        """The first call gives the logged measurements, and the budget and time to spend."""
         if logged is not None:
-            run = replace(self._run, token_budget=tokens)
-            self._rounds = run.rounds_after(logged, time.monotonic() + seconds)
+            budget = replace(share, deadline=time.monotonic() + seconds)
+            self._rounds = replace(self._run, budget=budget).rounds_after(logged)
         return next(self._rounds, [])
 
 
@@ -73,7 +74,7 @@ def search_in_parallel(runs: Mapping[Path, Run], budget: Budget, workers: Worker
         """Yield one process's work items, and log the round that is sent back for each."""
         for path, run in waiting:
             with suppress(StorageError), extend_log(path, run.header) as log:
-                measured = yield _key(run), (list(log.first(len(log))), share.tokens, seconds)
+                measured = yield _key(run), (list(log.first(len(log))), share, seconds)
                 while measured and not isinstance(measured, IclSelectError):
                     log.write(len(log), *measured)
                     measured = yield _key(run), ()

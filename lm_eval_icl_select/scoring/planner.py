@@ -36,6 +36,7 @@ from lm_eval_icl_select.scoring.step_runner import (
     TailScorer,
 )
 from lm_eval_icl_select.scoring.subsets import SubsetSampler
+from lm_eval_icl_select.search.bandit import BANDIT_VERSION, BanditPolicy
 from lm_eval_icl_select.search.policy import POLICY_VERSION, SearchPolicy
 from lm_eval_icl_select.search.problem import SearchProblem, search_queries
 from lm_eval_icl_select.selection.retrieval import RetrievalIndex, retrieval_encoder
@@ -48,6 +49,8 @@ from lm_eval_icl_select.storage.store import Store
 _QUERIES_PER_STEP = 24
 # By default, a search may spend this fraction of what a default `subsets` run costs.
 _SEARCH_COST_FRACTION = 1 / 5
+# The length of a search on an API that only writes text: by default, and at most under a budget.
+_API_PASSES, _MAX_API_PASSES = 10, 100
 # The number of subsets that are priced to estimate the cost of one pass over the dev set.
 _PASSES_SAMPLED = 10
 
@@ -166,13 +169,23 @@ class RunPlanner:
                 scorer = replace(scorer, counts_whole_prompts=True)
             else:
                 header = new_header(settings=header.settings | {"shared_generation": True})
+        problem = SearchProblem(header.pool, metric)
+        search_policy = SearchPolicy(problem, block_size, request.search_seed)
+        passes, passes_if_capped = request.subsets or _SEARCH_COST_FRACTION * subsets.length, None
+        # A log must go on under the policy that it was started with.
+        if _is_text_api(scorer) and not (is_main_process() and self.log_path(header).exists()):
+            header = new_header(settings=header.settings | {"policy": BANDIT_VERSION})
+            search_policy = BanditPolicy(problem, block_size, request.search_seed)
+            passes = request.subsets or _API_PASSES
+            passes_if_capped = request.subsets or _MAX_API_PASSES
         return SearchRun(
             f"{name}, {request.k}-shot",
             header,
             scorer,
-            SearchPolicy(SearchProblem(header.pool, metric), block_size, request.search_seed),
+            search_policy,
             sample_passes=list(islice(subsets.steps, _PASSES_SAMPLED)),
-            passes=request.subsets or _SEARCH_COST_FRACTION * subsets.length,
+            passes=passes,
+            passes_if_capped=passes_if_capped,
             metric=metric,
             subsets_log=self.log_path(subsets.header),
             warm_start=request.warm_start or 0,
@@ -228,6 +241,15 @@ class RunPlanner:
         ]
         name = f"{self.builder.task.template.title} {kind.replace('_', '-')}"
         return FixedRun(name, header, runner, steps, len(steps), "batch")
+
+
+def _is_text_api(scorer: PromptScorer) -> bool:
+    """Whether the model is behind a chat API, or a hosted client with no tokenizer."""
+    builder = scorer.builder
+    if not (builder.task.generates and builder.backend.is_remote) or scorer.counts_tokens:
+        return False
+    # A dry run may lack a completions server's tokenizer, and must plan the same search.
+    return builder.format.chat_template is not None or not builder.backend.is_server
 
 
 def _start_of(request: RunRequest) -> dict[str, object]:

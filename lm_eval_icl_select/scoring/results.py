@@ -16,11 +16,13 @@ from lm_eval_icl_select.backends.fingerprint import public_name
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.core.example import LOCATION_COLUMN
 from lm_eval_icl_select.core.specs import DEFAULT_FEWSHOT_SEED
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.errors import IclSelectError, StorageError, UsageError
 from lm_eval_icl_select.prompting.builder import template_hash
 from lm_eval_icl_select.prompting.objective import config_hash, metric_code_hash, objective_hash
 from lm_eval_icl_select.retrieval.encoder import local_encoder_hash
+from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.plan import ScoringJob, encoder_name, requested_sizes
 from lm_eval_icl_select.scoring.runs import RunSnapshot
 from lm_eval_icl_select.selection.picking import ranked
@@ -33,12 +35,10 @@ from lm_eval_icl_select.storage.score_file import FORMAT, Provenance, ScoredExam
 _LONGEST_ROWS_CHECKED = 100
 
 
-def scores_from_logs(
-    job: ScoringJob, token_budgets: Mapping[Path, float] | None = None
-) -> ScoreFile:
+def scores_from_logs(job: ScoringJob, budgets: Mapping[Path, Budget] | None = None) -> ScoreFile:
     """Pass the logged measurements to the job's selector, and return the score file, unsaved.
 
-    `token_budgets` limits how many tokens of each log are read, by the log's path.
+    `budgets` limits how much of each log are read, by the log's path.
     """
     name, pool = job.task.template.selector, [row.example for row in job.planner.rows.pool]
     score = SELECTORS[name].score
@@ -49,8 +49,8 @@ def scores_from_logs(
             if (log := stack.enter_context(read_log(path))) is None:
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
             with job.loaded.errors():
-                budget = (token_budgets or {}).get(path, math.inf)
-                snapshots[need] = replace(run, token_budget=budget).read(log)
+                budget = (budgets or {}).get(path, Budget())
+                snapshots[need] = replace(run, budget=budget).read(log)
             measurements, history = snapshots[need].measurements, snapshots[need].history
             recorded[need] = Recorded(run.header.queries, measurements, run.metric, history)
         try:
@@ -170,6 +170,7 @@ def _provenance(
     """Return the record of how the scores were made."""
     default_k, rows = job.task.template.num_fewshot, job.planner.rows
     progress = {need: snapshot.progress for need, snapshot in snapshots.items()}
+    usage = Usage.total(totals.usage for totals in progress.values())
     subsets = progress["subsets"].steps if "subsets" in progress else None
     requested = requested_sizes(job.task, job.spec)
     has_length = job.task.selector.has_length
@@ -193,7 +194,10 @@ def _provenance(
         complete=all(snapshot.complete for snapshot in snapshots.values()),
         shortened_prompts=sum(totals.shortened_prompts for totals in progress.values()),
         reduced_from=default_k if job.spec.num_fewshot is None and job.k < default_k else None,
-        tokens=sum(totals.tokens for totals in progress.values()),
+        tokens=usage.tokens,
+        requests=usage.requests,
+        output_tokens=usage.output_tokens if asks_model and builder.backend.is_metered else None,
+        estimated_requests=usage.estimated_requests or None,
         runs=[run.header.id for run in job.runs.values()],
         metric=_metric_name(job),
         objective=objective_hash(job.task, job.metric.name, generation) if job.metric else None,
@@ -204,7 +208,7 @@ def _provenance(
         asked_dev=requested.dev,
         asked_subsets=job.spec.subsets if has_length and job.spec.subsets != subsets else None,
         search_seed=job.spec.seed_of_search if search else None,
-        budget=search.budget if search else None,
+        budget=_budget_flag(job, search) if search else None,
         warm_start=job.spec.warm_start if search else None,
         gen_kwargs=job.task.gen_kwargs or None,
         model_settings=builder.model_settings if asks_model else None,
@@ -216,6 +220,17 @@ def _provenance(
         retrieval_pool=len(job.retrieval_pool) or None,
         whole_pool=job.is_whole_pool,
     )
+
+
+def _budget_flag(job: ScoringJob, search: RunSnapshot) -> int | str | None:
+    """Return the `--budget` that stops this search at the same round, when it runs alone."""
+    if search.budget is None:
+        return None
+    budget = search.budget
+    if job.loaded.caps_whole_command:
+        quote = job.loaded.recognition_quotes.get(job.task.template.name, Usage())
+        budget = budget.after(quote.upper_bound() * -1)
+    return budget.flag()
 
 
 def _metric_name(job: ScoringJob) -> str | None:

@@ -1,6 +1,7 @@
 """The run of a search, which measures round after round as `search.policy` proposes them.
 
-Costs in this file are in tokens, or in prompts if the backend cannot count tokens.
+A search has two limits. Its length, which this file calls a cost, is in the tokenizer's tokens, or
+in prompts if there is none. Its budget is in what the backend bills, which is a `Usage`.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -18,16 +20,19 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import WorkerPool
+from lm_eval_icl_select.backends.meter import BudgetError
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.search.policy import SearchPolicy
 from lm_eval_icl_select.search.posterior import History
+from lm_eval_icl_select.search.problem import Shots
 from lm_eval_icl_select.storage.run_log import Measurement, RunLog, read_log
 
-# A confidence interval for the gain needs two random prompts.
-_MIN_ROUNDS = 2
+_NOTHING = Usage()
 
 
 @dataclass
@@ -42,19 +47,16 @@ class _SearchState:
 
     Held-out measurements are not counted, so that an interruption changes no later step.
     """
+    used: Usage = field(default_factory=Usage)
+    """What counts against the budget so far, apart from the incumbent's held-out measurement."""
+    earlier_checks: Usage = field(default_factory=Usage)
+    """On a metered backend, the usage of the held-out measurements since the last round."""
     progress: Progress = field(default_factory=Progress)
     """The totals of the rounds, including a warm start."""
     is_cut: bool = False
     """Whether the log goes on past this run's length or budget."""
     is_over: bool = False
     """Whether the policy or the run's length is known to allow no further round."""
-
-    def add(self, measurements: Sequence[Measurement]) -> None:
-        for measurement in measurements:
-            self.history.add(measurement)
-            self.progress.add(measurement)
-        self.spent += _cost_of_round(measurements)
-        self.entries += len(measurements)
 
     @property
     def held_out_run(self) -> Measurement | None:
@@ -76,8 +78,10 @@ class SearchRun(Run):
     subsets_log: Path
     warm_start: int = 0
     """The number of measurements to copy from the start of `subsets_log`."""
-    _collected: dict[float, _SearchState] = field(default_factory=dict, repr=False)
-    """The state that `collect` ended in, by token budget, which saves `read` a replay."""
+    passes_if_capped: float | None = None
+    """The length under a budget of tokens or requests, if that is not `passes`."""
+    _collected: dict[Budget, _SearchState] = field(default_factory=dict, repr=False)
+    """The state that `collect` ended in, by budget, which saves `read` a replay."""
 
     @property
     def prompts(self) -> float:
@@ -87,37 +91,49 @@ class SearchRun(Run):
     def needs_other_run(self) -> bool:
         return bool(self.warm_start)
 
-    def collect(self, log: RunLog, deadline: float, workers: WorkerPool) -> int:
+    @property
+    def minimum(self) -> Usage:
+        first = self.policy.next_round(self.policy.new_history())
+        if self.policy.min_rounds > 1:  # The second round's examples may be longer.
+            first += [(self._longest_prompt, rows) for _, rows in first]
+        rounds = self.scorer.quote(*(Step(*proposal) for proposal in first))
+        return rounds + self._held_out_quote
+
+    def collect(self, log: RunLog, workers: WorkerPool) -> Usage:
         """Run the search in this process, since each round depends on the one before."""
         if log.damaged():
             self._repair(log)
         if not len(log):
             log.write(0, *self._copied_subsets())
-        state = self._replay(log.first(len(log)))
-        total = round(min(self._cost_limit, self.token_budget))
+        state = self._replay_log(log)
+        total, unit = self._progress_bar_size()
         try:
-            with tqdm(desc=self.name, total=total, initial=state.spent, unit="token") as bar:
-                for measured in self._rounds(state, deadline):
+            with tqdm(desc=self.name, total=total, initial=self._done(state), unit=unit) as bar:
+                for measured in self._rounds(state, log):
                     log.write(len(log), *measured)
-                    bar.update(_cost_of_round(measured))
+                    bar.update(self._done(state) - bar.n)
+                bar.update(self._done(state) - bar.n)
         except KeyboardInterrupt:
             logger.info("Measuring the best prompt on the held-out rows. Press Ctrl-C to skip.")
-            self._measure_held_out(log, self._replay(log.first(len(log))))
+            self._measure_held_out(log, self._replay_log(log))
             raise
+        except BudgetError:  # A round cost more than the earlier ones had led us to expect.
+            state = self._replay_log(log)
+            if state.history.rounds < self.policy.min_rounds:
+                raise
         self._measure_held_out(log, state)
-        self._collected[self.token_budget] = state
-        return state.spent + (state.held_out_run.tokens if state.held_out_run else 0)
+        self._collected[self.budget] = state
+        return state.used + self._final_checks(state)
 
-    def rounds_after(
-        self, logged: Iterable[Measurement], deadline: float
-    ) -> Iterator[list[Measurement]]:
+    def rounds_after(self, logged: Iterable[Measurement]) -> Iterator[list[Measurement]]:
         """Measure and yield the rounds that follow `logged`. This needs no access to the log."""
-        return self._rounds(self._replay(logged), deadline)
+        return self._rounds(self._replay(logged), None)
 
     def read(self, log: RunLog) -> RunSnapshot:
-        state = self._collected.pop(self.token_budget, None) or self._replay(log.first(len(log)))
+        state = self._collected.pop(self.budget, None) or self._replay_log(log)
         if held_out_run := state.held_out_run:
-            state.progress.add(held_out_run)
+            state.progress.add(held_out_run, Usage())
+        state.progress.usage += self._final_checks(state)
 
         def measurements() -> Iterator[Measurement]:
             yield from (entry for entry in log.first(state.entries) if entry.round is not None)
@@ -125,30 +141,32 @@ class SearchRun(Run):
                 yield held_out_run
 
         is_complete = state.is_over or not self._next_round(state)[0]
-        has_tokens = self.scorer.builder.backend.has_tokenizer
-        budget = state.spent + self._held_out_cost if has_tokens else None
+        budget: Budget | None = Budget(tokens=state.spent + self._held_out_cost)
+        if self.scorer.is_metered or self.budget.requests < math.inf:
+            budget = self.budget if self.budget.is_cap else None
         return RunSnapshot(measurements, state.progress, is_complete, budget, state.history)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         """Return an upper bound on the remaining cost, since the search may stop early."""
-        state = self._replay(() if log is None else log.first(len(log)))
+        state = self._replay(()) if log is None else self._replay_log(log)
         done = state.spent / self._pass_cost
-        remaining = max(self.passes - done, 0) if self._next_round(state)[0] else 0
+        remaining = max(self._passes - done, 0) if self._next_round(state)[0] else 0
         usage = estimate_usage(self.scorer, self.sample_passes, remaining)
         dev_size = len(self.sample_passes[0].queries)
         logged = round(done * dev_size)
         total = logged + math.ceil(remaining * dev_size)
-        return Cost(self.name, "prompt", total, logged, *usage, is_approximate=True)
+        spent = state.used + state.earlier_checks
+        return Cost(self.name, "prompt", total, logged, *usage, is_approximate=True, spent=spent)
 
-    def _rounds(self, state: _SearchState, deadline: float) -> Iterator[list[Measurement]]:
+    def _rounds(self, state: _SearchState, log: RunLog | None) -> Iterator[list[Measurement]]:
         """Measure and yield rounds until the policy stops or a limit is reached."""
-        if state.spent and state.spent + self._held_out_cost > self.token_budget:
-            raise self._budget_too_small(state.spent + self._held_out_cost)
+        if state.spent and not self.budget.allows(needed := state.used + self._last_step(state)):
+            raise self._budget_too_small(needed)
         round_seconds = 0.0
         while not state.is_cut:
-            started, can_stop = time.monotonic(), state.history.rounds >= _MIN_ROUNDS
+            started, can_stop = time.monotonic(), state.history.rounds >= self.policy.min_rounds
             # Leave time for this round and for the held-out measurement.
-            if can_stop and started + 2 * round_seconds > deadline:
+            if can_stop and started + 2 * round_seconds > self.budget.deadline:
                 return
             with self.scorer.builder.backend.caching_tokens():
                 steps, cost = self._next_round(state)
@@ -157,14 +175,29 @@ class SearchRun(Run):
                         logger.info("%s: stopped early, as further gains are unlikely.", self.name)
                     state.is_over = True
                     return
-                if state.spent + cost + self._held_out_cost > self.token_budget:
-                    if can_stop:
-                        return
-                    raise self._budget_too_small(_MIN_ROUNDS * cost + self._held_out_cost)
-                measured = _in_round(state.history.rounds + 1, self.scorer.measure_all(steps))
+                used, reserved = state.used + state.earlier_checks, Usage()
+                if self.budget.is_cap:
+                    quote = self.scorer.quote(*steps).room(state.used)
+                    reserved = self._held_out_quote.room(state.used)
+                    if not self._can_afford(used, quote + reserved):
+                        if can_stop:
+                            return
+                        raise self._budget_too_small(self.minimum.upper_bound())
+                with self._metering(log, used + reserved):
+                    measured = _in_round(state.history.rounds + 1, self.scorer.measure_all(steps))
             yield measured
-            state.add(measured)
+            self._add_round(state, measured)
             round_seconds = time.monotonic() - started
+
+    def _add_round(self, state: _SearchState, measurements: Sequence[Measurement]) -> None:
+        state.used += state.earlier_checks + self._usage_of_round(measurements)
+        state.progress.usage += state.earlier_checks
+        state.earlier_checks = Usage()
+        for measurement in measurements:
+            state.history.add(measurement)
+            state.progress.add(measurement, self.scorer.usage_of(measurement))
+        state.spent += self._cost_of_round(measurements)
+        state.entries += len(measurements)
 
     def _next_round(self, state: _SearchState) -> tuple[list[Step], int]:
         """Return the next round's steps and their cost.
@@ -174,37 +207,90 @@ class SearchRun(Run):
         """
         steps = [Step(*proposal) for proposal in self.policy.next_round(state.history)]
         cost = self._cost(*steps) if steps else 0
-        return (steps if self._fits(state, cost, self._cost_limit) else []), cost
+        return (steps if self._is_required(state) or self._fits(state, cost) else []), cost
 
-    def _fits(self, state: _SearchState, cost: int, limit: float) -> bool:
-        """Whether a round of this cost leaves enough of `limit` for the held-out measurement."""
-        is_required = state.history.rounds < _MIN_ROUNDS
-        return is_required or state.spent + cost + self._held_out_cost <= limit
+    def _is_required(self, state: _SearchState) -> bool:
+        return state.history.rounds < self.policy.min_rounds
+
+    def _fits(self, state: _SearchState, cost: int) -> bool:
+        """Whether a round of this cost leaves enough of the length for the held-out measurement."""
+        return state.spent + cost + self._held_out_cost <= self._passes * self._pass_cost
 
     def _measure_held_out(self, log: RunLog, state: _SearchState) -> None:
-        """Measure the incumbent on the held-out rows, unless that has been done."""
+        """Measure the incumbent on the held-out rows, unless that is done or over the budget."""
         held_out = self.policy.problem.held_out
-        if state.history.results and held_out and not state.held_out_run:
-            measurement = self.scorer.measure(Step(state.history.posterior.incumbent, held_out))
+        if not (state.history.results and held_out) or state.held_out_run:
+            return
+        step = Step(state.history.posterior.incumbent, held_out)
+        used = state.used + state.earlier_checks
+        if self.scorer.is_metered and not self._can_afford(
+            used, self.scorer.quote(step).room(state.used)
+        ):
+            return
+        with suppress(BudgetError), self._metering(log, used):
+            measurement = self.scorer.measure(step)
             log.write(len(log), measurement)
-            state.history.add(measurement)
+            self._add_check(state, measurement)
 
-    def _replay(self, logged: Iterable[Measurement]) -> _SearchState:
+    def _add_check(self, state: _SearchState, measurement: Measurement) -> None:
+        """Record a held-out measurement. One that an earlier stop made was paid for too."""
+        state.history.add(measurement)
+        if self.scorer.is_metered and not state.is_cut:
+            state.earlier_checks += self.scorer.usage_of(measurement)
+
+    def _final_checks(self, state: _SearchState) -> Usage:
+        """Return the usage of the held-out measurements that `state.used` lacks."""
+        own = self.scorer.usage_of(state.held_out_run) if state.held_out_run else Usage()
+        return state.earlier_checks if state.earlier_checks.requests else own
+
+    def _last_step(self, state: _SearchState) -> Usage:
+        """Return the room that a search needs after its last round."""
+        if self.scorer.is_metered:  # If the held-out measurement does not fit, it is left out.
+            return Usage()
+        return self._held_out_quote.room() if self.budget.is_cap else Usage()
+
+    def _replay_log(self, log: RunLog) -> _SearchState:
+        return self._replay(log.first(len(log)), log.lost_usage())
+
+    def _replay(self, logged: Iterable[Measurement], lost: Usage = _NOTHING) -> _SearchState:
         """Rebuild the state from the logged rounds that fit this run's length and budget."""
-        state = _SearchState(History(self.policy.problem))
-        limit = min(self._cost_limit, self.token_budget)
+        state = _SearchState(self.policy.new_history(), used=lost, progress=Progress(lost))
+        paid = 0
+        if self.scorer.is_metered and self.budget.is_cap:
+            logged = list(logged)
+            paid = self._entries_paid_for(logged, lost)
         for number, group in groupby(logged, key=lambda entry: entry.round):
             measurements = list(group)
             if number is None:
                 for measurement in measurements:
-                    state.history.add(measurement)
+                    self._add_check(state, measurement)
                 if not state.is_cut:
                     state.entries += len(measurements)
-            elif not state.is_cut and self._fits(state, _cost_of_round(measurements), limit):
-                state.add(measurements)
+            elif not state.is_cut and self._keeps(state, measurements, state.entries < paid):
+                self._add_round(state, measurements)
             else:
                 state.is_cut = True
         return state
+
+    def _entries_paid_for(self, logged: Sequence[Measurement], lost: Usage) -> int:
+        """Return the number of entries up to the last stop that was reached within the budget."""
+        used, count = lost, 0
+        for index, entry in enumerate(logged, 1):
+            used += Usage() if entry.round == 0 else self.scorer.usage_of(entry)
+            if entry.round is None and self.budget.allows(used):
+                count = index
+        return count
+
+    def _keeps(self, state: _SearchState, logged: Sequence[Measurement], is_paid: bool) -> bool:
+        """Whether a logged round is within the length and the budget."""
+        if self._is_required(state):
+            return True
+        if not self._fits(state, self._cost_of_round(logged)):
+            return False
+        if is_paid or not self.budget.is_cap:
+            return True
+        used = state.used + state.earlier_checks + self._usage_of_round(logged)
+        return self.budget.allows(used + self._held_out_quote.room(state.used))
 
     def _repair(self, log: RunLog) -> None:
         """Replay the policy over the intact measurements, and repeat only the damaged ones."""
@@ -212,18 +298,23 @@ class SearchRun(Run):
         intact = [measurement for _, measurement in log.intact()]
         known = {(entry.round, tuple(entry.shots), tuple(entry.queries)): entry for entry in intact}
         repaired, state = self._copied_subsets(), self._replay(())
-        state.add(repaired)
+        self._add_round(state, repaired)
         for number in range(1, max((entry.round or 0 for entry in intact), default=0) + 1):
             steps = [Step(*proposal) for proposal in self.policy.next_round(state.history)]
             measured: list[Measurement] = []
             for step in steps:
                 logged = known.get((number, tuple(step.shots), tuple(step.queries)))
-                tokens = 0 if measured else self.scorer.tokens(*steps)
-                changes = {"round": number, "tokens": tokens}
-                measured.append((logged or self.scorer.measure(step)).model_copy(update=changes))
-            state.add(measured)
+                measured.append(logged or self._repeated(number, step, [] if measured else steps))
+            self._add_round(state, measured)
             repaired += measured
         log.rewrite([*repaired, *(entry for entry in intact if entry.round is None)])
+
+    def _repeated(self, number: int, step: Step, charged: Sequence[Step]) -> Measurement:
+        """Measure a step of a round again. It carries the cost of the `charged` steps."""
+        usage = self.scorer.quote(*charged) if charged else Usage()
+        tokens = self.scorer.tokens(*charged) or usage.tokens if charged else 0
+        changes = {"round": number, "tokens": tokens, "usage": usage}
+        return self.scorer.measure(step).model_copy(update=changes)
 
     def _copied_subsets(self) -> list[Measurement]:
         """Return the warm start as round 0. It is copied, so resuming needs no other log."""
@@ -247,22 +338,52 @@ class SearchRun(Run):
         return fmean(map(self._cost, self.sample_passes))
 
     @property
-    def _cost_limit(self) -> float:
-        return self.passes * self._pass_cost
+    def _passes(self) -> float:
+        return (
+            self.passes_if_capped if self.passes_if_capped and self.budget.is_cap else self.passes
+        )
+
+    @cached_property
+    def _longest_prompt(self) -> Shots:
+        """The k longest examples, whose held-out measurement is the one to leave room for."""
+        lengths = [len(example.text) + len(example.answer or "") for example in self.header.pool]
+        return tuple(sorted(range(len(lengths)), key=lengths.__getitem__)[-self.policy.k :])
 
     @cached_property
     def _held_out_cost(self) -> int:
-        """The cost to reserve for the held-out measurement: that of the k longest examples."""
-        pool, held_out = self.header.pool, self.policy.problem.held_out
-        lengths = [len(example.text) + len(example.answer or "") for example in pool]
-        longest = sorted(range(len(pool)), key=lengths.__getitem__)[-self.policy.k :]
-        return self._cost(Step(longest, held_out)) if held_out else 0
+        held_out = self.policy.problem.held_out
+        return self._cost(Step(self._longest_prompt, held_out)) if held_out else 0
 
+    @cached_property
+    def _held_out_quote(self) -> Usage:
+        held_out = self.policy.problem.held_out
+        return self.scorer.quote(Step(self._longest_prompt, held_out)) if held_out else Usage()
 
-def _cost_of_round(measurements: Sequence[Measurement]) -> int:
-    """Return the cost of a logged round. A warm start is free."""
-    charged = [entry for entry in measurements if entry.round]
-    return sum(entry.tokens for entry in charged) or sum(len(entry.queries) for entry in charged)
+    def _cost_of_round(self, measurements: Sequence[Measurement]) -> int:
+        """Return the cost of a logged round. A warm start is free."""
+        charged = [entry for entry in measurements if entry.round]
+        if self.scorer.counts_tokens:
+            return sum(entry.tokens for entry in charged)
+        return sum(len(entry.queries) for entry in charged)
+
+    def _usage_of_round(self, measurements: Sequence[Measurement]) -> Usage:
+        return Usage.total(self.scorer.usage_of(entry) for entry in measurements if entry.round)
+
+    def _progress_bar_size(self) -> tuple[int, str]:
+        """Return the total and the unit of the progress bar, which shows the nearer limit."""
+        length = self._passes * self._pass_cost
+        if self._is_ended_by_budget:
+            return int(min(self.budget.tokens, self.budget.requests)), self.budget.unit[:-1]
+        return round(length), "token" if self.scorer.counts_tokens else "prompt"
+
+    def _done(self, state: _SearchState) -> int:
+        return self.budget.amount(state.used) if self._is_ended_by_budget else state.spent
+
+    @cached_property
+    def _is_ended_by_budget(self) -> bool:
+        if not self.budget.is_cap:
+            return False
+        return self.budget.times(self.scorer.quote(self.sample_passes[0])) < self._passes
 
 
 def _in_round(number: int, measurements: Sequence[Measurement]) -> list[Measurement]:

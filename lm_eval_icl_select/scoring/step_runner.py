@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lm_eval_icl_select._util.hashing import digest
+from lm_eval_icl_select.backends import billing
 from lm_eval_icl_select.backends.loading import seed_sampling
-from lm_eval_icl_select.backends.requests import loglikelihoods, respond
+from lm_eval_icl_select.backends.meter import Meter, is_limited
+from lm_eval_icl_select.backends.requests import (
+    count_requests,
+    loglikelihoods,
+    quote,
+    repeated,
+    respond,
+)
 from lm_eval_icl_select.core.example import Example
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.prompting.builder import Prompt, PromptBuilder
 from lm_eval_icl_select.prompting.inputs import query_examples
@@ -51,6 +60,7 @@ class PromptScorer:
         default_factory=dict, init=False, repr=False
     )
     """The prompts and tokens of the steps that were priced last, which are often measured next."""
+    _old_usage: dict[object, Usage] = field(default_factory=dict, init=False, repr=False)
 
     def measure(self, step: Step) -> Measurement:
         return self.measure_all([step])[0]
@@ -58,16 +68,19 @@ class PromptScorer:
     def measure_all(self, steps: Sequence[Step]) -> list[Measurement]:
         """Measure the steps in one model call, so that their prompts can share prefixes.
 
-        The first measurement carries the tokens and the time of all of them.
+        The first measurement carries the usage and the time of all of them.
         """
         started = time.monotonic()
         if self.builder.task.generates:
             step_hash = int(digest([[*step.shots, *step.queries] for step in steps]), 16)
             seed_sampling(step_hash if self.seed is None else self.seed)
-        with self.builder.backend.caching_tokens():
+        with self.builder.backend.caching_tokens(), Meter().active() as meter:
             prompts, tokens = self._build(steps)
+            known = None if self.is_metered else self.quote(*steps)
             self._last_built.clear()
             responses = respond(self.builder.lm, [prompt.requests for prompt in prompts])
+        usage = known or meter.used
+        tokens = tokens or usage.tokens
         values, measurements, start = self._values(prompts, responses), [], 0
         for step in steps:
             end = start + len(step.queries)
@@ -79,23 +92,56 @@ class PromptScorer:
                 responses=responses[start:end] if self.keeps_responses else None,
                 tokens=tokens,
                 seconds=time.monotonic() - started,
+                usage=usage,
             )
             measurements.append(measurement)
-            start, tokens, started = end, 0, time.monotonic()
+            start, tokens, usage, started = end, 0, Usage(), time.monotonic()
         return measurements
 
     def tokens(self, *steps: Step) -> int:
         """Return the number of tokens that measuring the steps together would compute."""
         return self._build(steps)[1]
 
-    def requests(self, *steps: Step) -> list[Any]:
-        """Return the requests that the steps would send to the model."""
-        return [request for prompt in self._build(steps)[0] for request in prompt.requests]
+    def quote(self, *steps: Step) -> Usage:
+        """Return the expected usage of measuring the steps together. It is exact if not metered."""
+        prompts, tokens = self._build(steps)
+        requests = repeated(request for prompt in prompts for request in prompt.requests)
+        if tokens and not self.is_metered:
+            return Usage.counted(len(requests), tokens)
+        return quote(self.builder.lm, requests)
+
+    def usage_of(self, measurement: Measurement) -> Usage:
+        """Return what a logged measurement cost, working it out if its log does not say."""
+        if measurement.usage is not None:
+            return measurement.usage
+        if self.counts_tokens:
+            requests = [request for query in measurement.queries for request in self._bare(query)]
+            return Usage.counted(count_requests(self.builder.lm, requests), measurement.tokens)
+        step = Step(tuple(measurement.shots), tuple(measurement.queries))
+        if step not in self._old_usage:
+            answers = (text for row in measurement.responses or () for part in row for text in part)
+            usage = billing.unreported(self.quote(step), answers)
+            self._old_usage[step] = replace(usage, charged_tokens=usage.tokens)
+        return self._old_usage[step]
+
+    @functools.cached_property
+    def counts_tokens(self) -> bool:
+        """Whether `tokens` can count. It cannot without a tokenizer, nor for chat messages."""
+        return bool(self.builder.backend.count_tokens(self._bare(0)))
+
+    @property
+    def is_metered(self) -> bool:
+        return self.builder.backend.is_metered
 
     @property
     def is_free(self) -> bool:
-        """Whether measuring costs only time, so that a dry run may try it."""
-        return not self.builder.backend.is_remote
+        """Whether measuring costs only time, so that an estimate may try it."""
+        return not (self.builder.backend.is_remote or is_limited())
+
+    @functools.cached_property
+    def _bare(self) -> Callable[[int], list[Any]]:
+        """The function that returns a query's requests with no examples."""
+        return functools.cache(lambda query: repeated(self._prompts(Step((), [query]))[0].requests))
 
     def _build(self, steps: Sequence[Step]) -> tuple[list[Prompt], int]:
         """Return the steps' prompts, and the tokens that the model would compute for them."""
@@ -167,7 +213,7 @@ class Embedder:
     queries: Sequence[Row]
     texts: Sequence[str]
     """The text to embed for each query."""
-    is_free = True
+    is_free, is_metered = True, False
 
     def measure(self, step: Step) -> Measurement:
         started = time.monotonic()
@@ -178,11 +224,11 @@ class Embedder:
             shots=[], queries=[*step.queries], shown=shown, values=values, tokens=0, seconds=seconds
         )
 
-    def tokens(self, step: Step) -> int:
-        return 0
+    def quote(self, step: Step) -> Usage:
+        return Usage()
 
-    def requests(self, step: Step) -> list[Any]:
-        return []
+    def usage_of(self, measurement: Measurement) -> Usage:
+        return Usage()
 
 
 StepRunner = PromptScorer | Embedder

@@ -33,6 +33,7 @@ from functools import partial
 from heapq import nlargest
 from itertools import chain, islice
 from random import Random
+from typing import ClassVar
 
 from lm_eval_icl_select.core.balance import BalancedSampler
 from lm_eval_icl_select.search.kernel import Floats
@@ -62,6 +63,11 @@ class SearchPolicy:
     problem: SearchProblem
     k: int
     seed: int
+    min_rounds: ClassVar[int] = 2
+    """The rounds that every search measures. An interval for the gain needs two random prompts."""
+
+    def new_history(self) -> History:
+        return History(self.problem)
 
     def next_round(self, history: History) -> list[Proposal]:
         """Return what to measure in the next round, or an empty list if the search is over."""

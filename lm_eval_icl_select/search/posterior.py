@@ -83,10 +83,12 @@ class History:
         vars(self).pop("posterior", None)
         if measurement.round == 0:
             self.warm_start_prompts += 1
-        elif measurement.round <= BASELINE_ROUNDS:
+        elif self._is_baseline(measurement):
             self.baselines.append(measurement)
         search_set = set(self.problem.search_set_for(shots))
         self.rounds = measurement.round
+        if measurement.queries and set(measurement.queries) <= set(self.problem.held_out):
+            return
         self.tried.add(shots)
         result = self.results[shots] = self.results.pop(shots, PromptResult())
         metric = self.problem.metric
@@ -104,6 +106,9 @@ class History:
             result.half_measured_in = self.rounds
         if len(self.results) > _MAX_PROMPTS:
             del self.results[next(iter(self.results))]
+
+    def _is_baseline(self, measurement: Measurement) -> bool:
+        return (measurement.round or 0) <= BASELINE_ROUNDS
 
 
 class Posterior:

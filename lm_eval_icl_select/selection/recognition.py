@@ -18,8 +18,9 @@ from lm_eval.api.model import LM
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.backends.info import backend_info
-from lm_eval_icl_select.backends.requests import respond
+from lm_eval_icl_select.backends.requests import quote, quote_first_use, respond
 from lm_eval_icl_select.core.identity import ModelIdentity, ReferenceAnswers, ReferenceRequest
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.prompting.builder import PromptBuilder
 from lm_eval_icl_select.selection import reference_requests
@@ -80,6 +81,17 @@ class ModelRecogniser:
                 errors.append(error)
         if not self._builders:
             raise errors[0]
+
+    def quotes(self) -> dict[str, Usage]:
+        """Return the expected usage of sending each template's reference requests once."""
+        quotes = {}
+        for template, requests in self._requests.items():
+            prompts = reference_requests.as_prompts(self._builders[template], requests)
+            usage = quote(self._lm, [request for (request,) in prompts])
+            if not quotes and isinstance(requests[0].argument, str):
+                usage += quote_first_use(self._lm)
+            quotes[template] = usage
+        return quotes
 
     def stored_identity(self) -> ModelIdentity | None:
         """Return the stored model that answers as this one does, if there is one."""

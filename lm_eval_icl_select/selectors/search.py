@@ -56,12 +56,16 @@ def _gain(
     if held_out_run is None or min(len(baselines), len(held_out_run.queries)) < 2:
         return {}
 
-    def held_out(measurement: Measurement) -> list[float]:
-        return run.metric.row_values(run.metric.held_out_items(measurement, held_out_run.queries))
-
-    table = np.array(list(map(held_out, (held_out_run, *baselines))))
+    metric, rows = run.metric, held_out_run.queries
+    if len(baselines[0].queries) == 1:  # Each row had a random prompt of its own.
+        by_row = {entry.queries[0]: metric.items(entry)[0] for entry in baselines}
+        random_items = [[by_row[row] for row in rows]]
+    else:
+        random_items = [metric.held_out_items(entry, rows) for entry in baselines]
+    items = [metric.held_out_items(held_out_run, rows), *random_items]
+    table = np.array(list(map(metric.row_values, items)))
     selected, random = table[0], table[1:]
-    gain = MeanEstimate.of(run.metric.sign * (selected - random), run.metric.is_binary(table.flat))
+    gain = MeanEstimate.of(metric.sign * (selected - random), metric.is_binary(table.flat))
     low, high = gain.interval(lowest=-1)
     return {
         "held_aside_found": float(selected.mean()),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +18,7 @@ from pydantic import BaseModel
 from lm_eval_icl_select._util.files import locked
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.core.example import Example
+from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.errors import (
     DamagedMeasurementError,
     LockError,
@@ -30,6 +33,7 @@ FORMAT = 1
 _BUSY_TIMEOUT = 60
 _MAX_MISSING_IN_A_ROW = 10_000
 _SELECT_BODY = "SELECT body FROM measurements WHERE number = ?"
+_FIND_LOST = "SELECT 1 FROM sqlite_master WHERE name = 'lost'"
 RunKind = Literal[
     "subsets", "zero_shot", "content_free", "perplexity", "embeddings", "search", "prompts"
 ]
@@ -64,7 +68,10 @@ class Measurement(BaseModel, frozen=True):
     A `perplexity` run stores a log-likelihood and a token count, and an `embeddings` run a vector.
     """
     tokens: int
+    """The prompt tokens that the tokenizer counted. With no tokenizer, the tokens of `usage`."""
     seconds: float
+    usage: Usage | None = None
+    """The requests and tokens that the backend was sent. None in a log of an older release."""
     responses: list[list[list[str | tuple[float, bool]]]] | None = None
     """For a task with its own metrics, the backend's responses, by query, request and repeat."""
     round: int | None = None
@@ -132,6 +139,19 @@ class RunLog:
         """Store the measurements in one transaction, numbered from `number`."""
         with write_errors(self.path), self._connection:
             self._insert(number, measurements)
+
+    def lost_usage(self) -> Usage:
+        """Return the usage of the steps that a failure or Ctrl-C ended before they were logged."""
+        with _reading(self.path):
+            if not self._connection.execute(_FIND_LOST).fetchone():
+                return Usage()
+            rows = self._connection.execute("SELECT body FROM lost").fetchall()
+            return Usage.total(Usage(**json.loads(body)) for (body,) in rows)
+
+    def add_lost_usage(self, usage: Usage) -> None:
+        with write_errors(self.path), self._connection:
+            self._connection.execute("CREATE TABLE IF NOT EXISTS lost (body TEXT NOT NULL)")
+            self._connection.execute("INSERT INTO lost VALUES (?)", (json.dumps(asdict(usage)),))
 
     def rewrite(self, measurements: Iterable[Measurement]) -> None:
         """Replace all the measurements in one transaction."""

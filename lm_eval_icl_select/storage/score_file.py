@@ -84,7 +84,13 @@ class Provenance(BaseModel, frozen=True):
     reduced_from: int | None
     """The default k, if it did not fit the context window and a smaller one was used."""
     tokens: int
-    """The number of tokens that the runs cost."""
+    """The number of tokens that the runs cost. On an API, that is input and output together."""
+    requests: int | None = None
+    """The number of requests that the runs cost, without those that recognise the model."""
+    output_tokens: int | None = None
+    """The part of `tokens` that was generated. None for a local model with a tokenizer."""
+    estimated_requests: int | None = None
+    """The number of requests whose tokens are estimated, because their replies gave no `usage`."""
     runs: list[str]
     """The ids of the runs that the scores were computed from, as in the names of their logs."""
     metric: str | None = None
@@ -105,7 +111,7 @@ class Provenance(BaseModel, frozen=True):
     """The requested dev set size. `dev` is smaller when too few rows were usable."""
     asked_subsets: int | None = None
     """The value of `--subsets`, for a search or for a run that measured fewer."""
-    budget: int | None = None
+    budget: int | str | None = None
     """For a search, the `--budget` that would stop it at the same step."""
     warm_start: int | None = None
     """For a search, the number of logged `influence` subsets that it started from."""
@@ -131,6 +137,18 @@ class Provenance(BaseModel, frozen=True):
     """Whether retrieval draws on all of the task's spare rows, and not only on those listed."""
     members: list[str] = []
     """With `--pooled`, the group's tasks, which all use this file. Otherwise empty."""
+
+    @property
+    def is_metered(self) -> bool:
+        """Whether the tokens come from an API's replies or an estimate, and not a tokenizer."""
+        return self.output_tokens is not None
+
+    @property
+    def cost(self) -> list[str]:
+        """Phrases for the cost, such as `990 requests` and `about 52,000 tokens`."""
+        about = "about " if self.estimated_requests else ""
+        tokens = [f"{about}{self.tokens:,} tokens"] if self.tokens else []
+        return [f"{self.requests:,} requests", *tokens] if self.is_metered else tokens
 
     @property
     def pool_flag(self) -> int:
@@ -273,9 +291,7 @@ class ScoreFile(BaseModel, frozen=True):
             parts.append(f"{prompts_tried:,} prompts tried")
         if made.score_seed != DEFAULT_SCORE_SEED:
             parts.append(f"score seed {made.score_seed}")
-        if made.tokens:
-            parts.append(f"{made.tokens:,} tokens")
-        return ", ".join(parts)
+        return ", ".join([*parts, *made.cost])
 
     @property
     def only_retrieves(self) -> bool:
@@ -303,7 +319,7 @@ class ScoreFile(BaseModel, frozen=True):
             "dev": made.dev_flag,
             "encoder": made.encoder,
             "subsets": made.subsets or (made.asked_subsets if self.is_search else None),
-            "budget": None if made.complete else made.budget,
+            "budget": made.budget if made.is_metered or not made.complete else None,
             "warm_start": made.warm_start,
             "gen_kwargs": format_key_values(made.gen_kwargs or {}),
             "metric": made.metric,

@@ -18,7 +18,12 @@ def test_time(text, seconds, monkeypatch):
     assert Budget.starting_now(text) == Budget(math.inf, 100 + seconds)
 
 
-@pytest.mark.parametrize("text", ["10m", "0", "-5k", "soon", "", "1e9"])
+@pytest.mark.parametrize("text", ["10m", "0", "-5k", "soon", "", "1e9", "5minreq", "0req"])
 def test_anything_else_is_refused_and_not_guessed(text):
     with pytest.raises(UsageError, match=r"2M.*10min"):
         Budget.starting_now(text)
+
+
+@pytest.mark.parametrize("text", ["5000req", "5kreq", "5k req", "5000 requests"])
+def test_requests(text):
+    assert Budget.starting_now(text) == Budget(requests=5000)

@@ -66,6 +66,27 @@ class ModelServer:
         return {"token_logprobs": [next(iter(top.values()))], "top_logprobs": [top]}
 
 
+class ChatServer(ModelServer):
+    """A paid API that writes `answer(prompt)`, and counts what it bills. A token is three bytes.
+
+    `fault` may give a status, which is not billed, or "empty", a reply with no text, which is.
+    """
+
+    def __init__(self, answer):
+        self.answer, self.message = answer, "Slow down"
+        self.states_usage, self.hidden_tokens = True, 0
+        self.billed = self.input_tokens = self.output_tokens = 0
+        super().__init__(None)
+
+    @property
+    def tokens(self):
+        return self.input_tokens + self.output_tokens
+
+    def start(self):
+        super().start()
+        self._http.RequestHandlerClass = _ChatHandler
+
+
 class _Http(ThreadingHTTPServer):
     request_queue_size = 64
 
@@ -147,3 +168,30 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+class _ChatHandler(_Handler):
+    def _answer(self, owner, request, fault):
+        if isinstance(fault, int):
+            return self._reply(fault, {"error": owner.message})
+        if "messages" in request:
+            prompts = ["\n".join(message["content"] for message in request["messages"])]
+        else:
+            prompts = (
+                [request["prompt"]] if isinstance(request["prompt"], str) else request["prompt"]
+            )
+        texts = [None if fault == "empty" else owner.answer(prompt) for prompt in prompts]
+        read = sum(len(prompt.encode()) // 3 + owner.hidden_tokens for prompt in prompts)
+        written = sum(min(len(text or "") // 3, request["max_tokens"]) for text in texts)
+        with owner.lock:
+            owner.billed += 1
+            owner.input_tokens += read
+            owner.output_tokens += written
+        choices = [
+            {"index": index, "text": text, "message": {"content": text}}
+            for index, text in enumerate(texts)
+        ]
+        usage = {"prompt_tokens": read, "completion_tokens": written}
+        return self._reply(
+            200, {"choices": choices, "usage": usage if owner.states_usage else None}
+        )
