@@ -147,6 +147,7 @@ def main() -> None:
                 for method, shots in found.items():
                     gains[method].append(model.accuracy(shots) - levels[-1])
                 gains["search - halving"].append(gains["search"][-1] - gains["halving 32"][-1])
+                gains["stated - true"].append(stated["gain"] - gains["search"][-1])
                 covered += stated["gain_low"] <= gains["search"][-1] <= stated["gain_high"]
                 claims += stated["gain_low"] > 0
             cells = (f"{method} {with_error(values)}" for method, values in gains.items())

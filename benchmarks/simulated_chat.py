@@ -62,7 +62,7 @@ class SimulatedModel:
         pulls = self._pull[shots] * np.linspace(0.5, 1.5, k) * 2 / np.sqrt(k)
         bias = kind.label_bias * np.bincount(self._labels[shots], pulls, len(LABELS))
         traits = self._example_traits[shots].sum(axis=0) / np.sqrt(k) + own.normal(size=8)
-        noise = 0.3 * self._row_traits[rows] @ traits
+        noise = 1.2 * self._row_traits[rows] @ (traits / np.linalg.norm(traits))
         return (self._logits[rows] + margin * self._correct[rows] + bias + noise).argmax(axis=-1)
 
     def is_correct(self, shots: Sequence[int], rows: Any) -> Any:

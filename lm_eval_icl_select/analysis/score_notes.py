@@ -68,6 +68,8 @@ def describe_gain(scores: ScoreFile) -> str:
     rows = diagnostics["held_aside_rows"] or 0
     if "gain" not in diagnostics:
         remedy = "Rerun the same command to measure it."
+        if scores.made.is_metered and scores.made.budget:
+            remedy = "Rerun with a larger --budget to measure it."
         if rows < 2:
             remedy = f"That takes a dev set of 4 rows or more. {how_to_enlarge_dev(scores)}"
         return f"The gain over random examples has not been measured. {remedy}"

@@ -94,7 +94,7 @@ def reserve(quote: Usage) -> Callable[[Usage], None]:
     def settle(usage: Usage) -> None:
         with _SETTLED:
             for meter in meters:
-                meter.in_flight += held * -1
+                meter.in_flight -= held
                 meter.used += usage
                 meter.excess = max(meter.excess, usage.charged_tokens - usage.reserved_tokens)
             _SETTLED.notify_all()

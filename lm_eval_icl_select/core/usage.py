@@ -41,6 +41,9 @@ class Usage:
     def __add__(self, other: Usage) -> Usage:
         return Usage(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    def __sub__(self, other: Usage) -> Usage:
+        return self + other * -1
+
     def __mul__(self, factor: float) -> Usage:
         return Usage(*(round(count * factor) for count in vars(self).values()))
 

@@ -52,15 +52,26 @@ class Cost:
     """Whether `steps` and `logged` are estimates, as they are for a search."""
     spent: Usage = field(default_factory=Usage)
     """The usage of the logged steps of a scoring run."""
+    unusable: Usage = field(default_factory=Usage)
+    """About how much of a budget the run leaves, as a step needs more room than it uses."""
     within_budget: Cost | None = None
     """The part that the budget allows, if it limits tokens or requests."""
+
+    def __add__(self, other: Cost) -> Cost:
+        counts = ("steps", "logged", "tokens", "requests", "usage")
+        sums = {name: getattr(self, name) + getattr(other, name) for name in counts}
+        seconds = None if self.seconds is None else self.seconds + (other.seconds or 0)
+        return replace(
+            self, **sums, seconds=seconds, is_metered=self.is_metered or other.is_metered
+        )
 
     def cut_to(self, budget: Budget) -> Cost:
         """Return the cost of as many steps as fit `budget`, which includes the logged ones."""
         remaining = self.steps - self.logged
         if not remaining:
             return self
-        steps = math.floor(remaining * min(budget.after(self.spent).times(self.usage), 1) + 1e-9)
+        fraction = min(budget.after(self.spent + self.unusable).times(self.usage), 1)
+        steps = math.floor(round(remaining * fraction, 6))
         usage = self.usage * (steps / remaining)
         return replace(
             self,

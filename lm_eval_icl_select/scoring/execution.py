@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lm_eval_icl_select._util.workers import WorkerPool
+from lm_eval_icl_select.backends.meter import Meter
 from lm_eval_icl_select.errors import IclSelectError, WorkerError
 from lm_eval_icl_select.scoring.allocation import budget_for_runs
 from lm_eval_icl_select.scoring.budget import Budget
+from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.parallel_searches import search_in_parallel
 from lm_eval_icl_select.scoring.plan import ScoringJob, distinct_runs
 from lm_eval_icl_select.scoring.results import scores_from_logs
@@ -48,7 +50,7 @@ def score_jobs(
     waited for. And Ctrl-C saves no score file, because the next `compare` would evaluate that
     unfinished file instead of resuming the run.
     """
-    runs = distinct_runs(jobs)
+    runs, whole = distinct_runs(jobs), budget
     if runs:
         budget = budget_for_runs(budget, jobs[0].loaded, runs.values())
     record_model(jobs)
@@ -68,7 +70,11 @@ def score_jobs(
     for index, (path, run) in enumerate(runs.items()):
         budgets[path] = budget.share(len(runs) - index)
         try:
-            with extend_log(path, run.header, is_comparison) as log, jobs[0].loaded.errors():
+            with (
+                extend_log(path, run.header, is_comparison) as log,
+                jobs[0].loaded.errors(),
+                _scoring_meter(jobs[0].loaded, whole).active(),
+            ):
                 spent = replace(run, budget=budgets[path]).collect(log, workers)
             budget = budget.after(spent)
         except KeyboardInterrupt:
@@ -86,6 +92,12 @@ def score_jobs(
         for paths in waiting.values():
             paths.discard(path)
         yield from finished()
+
+
+def _scoring_meter(loaded: LoadedModel, budget: Budget) -> Meter:
+    """Return a meter that keeps repairs and extra checks out of the room kept for evaluation."""
+    left = budget.after(loaded.meter.used) if loaded.caps_whole_command else Budget()
+    return Meter(left.requests, left.tokens)
 
 
 def record_model(jobs: Sequence[ScoringJob]) -> None:

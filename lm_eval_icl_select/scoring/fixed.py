@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -113,4 +113,6 @@ class FixedRun(Run):
         logged, remaining = progress.steps, self.length - progress.steps
         sample = list(islice(self.steps, logged, logged + min(remaining, STEPS_SAMPLED)))
         usage = estimate_usage(self.runner, sample, remaining)
-        return Cost(self.name, self.unit, self.length, logged, *usage, spent=progress.usage)
+        step = usage.usage * (1 / max(remaining, 1))
+        cost = Cost(self.name, self.unit, self.length, logged, *usage, spent=progress.usage)
+        return replace(cost, unusable=step.room() - step)

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -155,8 +155,15 @@ class SearchRun(Run):
         dev_size = len(self.sample_passes[0].queries)
         logged = round(done * dev_size)
         total = logged + math.ceil(remaining * dev_size)
-        spent = state.used + state.earlier_checks
-        return Cost(self.name, "prompt", total, logged, *usage, is_approximate=True, spent=spent)
+        cost = Cost(self.name, "prompt", total, logged, *usage, is_approximate=True)
+        cost = replace(cost, spent=state.used + state.earlier_checks)
+        if not (remaining and self.scorer.is_metered):
+            return cost
+        # A round is about a third of a pass. On average, half of the next one would have fitted.
+        one_pass = usage.usage * (1 / remaining)
+        held_out = one_pass * (len(self.policy.problem.held_out) / dev_size)
+        room = self._held_out_quote.room() + (one_pass * (1 / 3)).room()
+        return replace(cost, unusable=room - held_out - one_pass * (1 / 6))
 
     def _rounds(self, state: _SearchState, log: RunLog | None) -> Iterator[list[Measurement]]:
         """Measure and yield rounds until the policy stops or a limit is reached."""

@@ -8,15 +8,13 @@ That is too few to rank whole prompts, so each answer informs every example in i
 
 m_r is the row's mean, w_i and u_l are the effects of an example and of showing a label at all, and
 e_p is whatever else sets the prompt apart. The effects have Gaussian priors, so their posterior is
-that of a Bayesian linear regression. With no noise in m_r's prior, only the differences between
+that of a Bayesian linear regression. As m_r has a flat prior, only the differences between
 prompts on one row are evidence.
 
-Each round measures four prompts on the same eight rows. Two are the best prompts under effects that
-are drawn from the posterior, one is the best under the posterior mean, and one is the incumbent or
-its closest rival. The rows are those on which prompts disagree most, since a row that every prompt
-gets right says nothing. Like `policy`, it never depends on the budget.
-
-Russo et al. 2018, "A Tutorial on Thompson Sampling", https://arxiv.org/abs/1707.02038
+Each round measures four prompts on the same eight rows. One is the best prompt under the posterior
+mean, and two are the best under effects that are drawn from the posterior. The fourth is the best
+measured prompt under another draw. The rows are those on which prompts disagree most, since a row
+that every prompt gets right says nothing. Like `policy`, it never depends on the budget.
 """
 
 from __future__ import annotations

@@ -84,7 +84,7 @@ class ModelRecogniser:
 
     def quotes(self) -> dict[str, Usage]:
         """Return the expected usage of sending each template's reference requests once."""
-        quotes = {}
+        quotes: dict[str, Usage] = {}
         for template, requests in self._requests.items():
             prompts = reference_requests.as_prompts(self._builders[template], requests)
             usage = quote(self._lm, [request for (request,) in prompts])

@@ -80,7 +80,7 @@ def test_each_choice_is_a_request_to_a_completions_server(toy, tiny_path, monkey
 
 @pytest.mark.parametrize("states_usage", [True, False])
 def test_a_token_budget_is_never_passed_and_a_repeat_only_recognises(plain, server, states_usage):
-    server.states_usage, budget = states_usage, 12_000 if states_usage else 50_000
+    server.states_usage, budget = states_usage, 24_000 if states_usage else 50_000
     scores = search(plain, server, budget=budget)
     assert (0.6 if states_usage else 0.05) * budget < server.tokens <= budget
     assert scores.made.requests == server.billed - REFERENCE_REQUESTS
@@ -127,7 +127,8 @@ def test_a_hidden_system_prompt_does_not_break_a_token_budget(plain, server):
 @pytest.mark.parametrize("small", ["20req", "500"])
 def test_a_budget_that_is_too_small_sends_nothing_and_names_one_that_works(plain, server, small):
     def run(budget):
-        return score(api(server), plain.spec("mine+search,mine+influence", **CHAT, budget=budget))
+        flags = {**CHAT, "subsets": 6, "budget": budget}
+        return score(api(server), plain.spec("mine+search,mine+influence", **flags))
 
     with pytest.raises(UsageError, match="too small") as refusal:
         run(small)
