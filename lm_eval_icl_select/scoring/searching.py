@@ -140,34 +140,39 @@ class SearchRun(Run):
             if held_out_run:
                 yield held_out_run
 
-        is_complete = state.is_over or not self._next_round(state)[0]
+        steps = [] if state.is_over else self._next_round(state)[0]
         budget: Budget | None = Budget(tokens=state.spent + self._held_out_cost)
         if self.scorer.is_metered or self.budget.requests < math.inf:
-            budget = self.budget if self.budget.is_cap else None
-        return RunSnapshot(measurements, state.progress, is_complete, budget, state.history)
+            was_interrupted = steps and self._affords_round(state, steps)
+            budget = self.budget if self.budget.is_cap and not was_interrupted else None
+        return RunSnapshot(measurements, state.progress, not steps, budget, state.history)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         """Return an upper bound on the remaining cost, since the search may stop early."""
         state = self._replay(()) if log is None else self._replay_log(log)
         done = state.spent / self._pass_cost
-        remaining = max(self._passes - done, 0) if self._next_round(state)[0] else 0
+        steps, dev_size = self._next_round(state)[0], len(self.sample_passes[0].queries)
+        remaining = max(self._passes - done, 0) if steps else 0
+        held_out_passes = len(self.policy.problem.held_out) / dev_size
+        if is_at_budget := bool(steps) and not self._affords_round(state, steps):
+            remaining = 0 if state.held_out_run else held_out_passes
         usage = estimate_usage(self.scorer, self.sample_passes, remaining)
-        dev_size = len(self.sample_passes[0].queries)
         logged = round(done * dev_size)
         total = logged + math.ceil(remaining * dev_size)
         cost = Cost(self.name, "prompt", total, logged, *usage, is_approximate=True)
         cost = replace(cost, spent=state.used + state.earlier_checks)
-        if not (remaining and self.scorer.is_metered):
+        if is_at_budget or not (remaining and self.scorer.is_metered):
             return cost
         # A round is about a third of a pass. On average, half of the next one would have fitted.
         one_pass = usage.usage * (1 / remaining)
-        held_out = one_pass * (len(self.policy.problem.held_out) / dev_size)
         room = self._held_out_quote.room() + (one_pass * (1 / 3)).room()
-        return replace(cost, unusable=room - held_out - one_pass * (1 / 6))
+        return replace(cost, unusable=room - one_pass * (held_out_passes + 1 / 6))
 
     def _rounds(self, state: _SearchState, log: RunLog | None) -> Iterator[list[Measurement]]:
         """Measure and yield rounds until the policy stops or a limit is reached."""
-        if state.spent and not self.budget.allows(needed := state.used + self._last_step(state)):
+        # On a metered backend, a held-out measurement that no longer fits is left out.
+        needed = state.used if self.scorer.is_metered else state.used + self._reserve(state)
+        if state.spent and not self.budget.allows(needed):
             raise self._budget_too_small(needed)
         round_seconds = 0.0
         while not state.is_cut:
@@ -182,19 +187,22 @@ class SearchRun(Run):
                         logger.info("%s: stopped early, as further gains are unlikely.", self.name)
                     state.is_over = True
                     return
-                used, reserved = state.used + state.earlier_checks, Usage()
-                if self.budget.is_cap:
-                    quote = self.scorer.quote(*steps).room(state.used)
-                    reserved = self._held_out_quote.room(state.used)
-                    if not self._can_afford(used, quote + reserved):
-                        if can_stop:
-                            return
-                        raise self._budget_too_small(self.minimum.upper_bound())
-                with self._metering(log, used + reserved):
+                if not self._affords_round(state, steps):
+                    if can_stop:
+                        return
+                    raise self._budget_too_small(self.minimum.upper_bound())
+                with self._metering(log, state.used + state.earlier_checks + self._reserve(state)):
                     measured = _in_round(state.history.rounds + 1, self.scorer.measure_all(steps))
             yield measured
             self._add_round(state, measured)
             round_seconds = time.monotonic() - started
+
+    def _affords_round(self, state: _SearchState, steps: Sequence[Step]) -> bool:
+        """Whether the budget has room for these steps and for the held-out measurement."""
+        if not self.budget.is_cap:
+            return True
+        needed = self.scorer.quote(*steps).room(state.used) + self._reserve(state)
+        return not state.is_cut and self._can_afford(state.used + state.earlier_checks, needed)
 
     def _add_round(self, state: _SearchState, measurements: Sequence[Measurement]) -> None:
         state.used += state.earlier_checks + self._usage_of_round(measurements)
@@ -250,11 +258,9 @@ class SearchRun(Run):
         own = self.scorer.usage_of(state.held_out_run) if state.held_out_run else Usage()
         return state.earlier_checks if state.earlier_checks.requests else own
 
-    def _last_step(self, state: _SearchState) -> Usage:
-        """Return the room that a search needs after its last round."""
-        if self.scorer.is_metered:  # If the held-out measurement does not fit, it is left out.
-            return Usage()
-        return self._held_out_quote.room() if self.budget.is_cap else Usage()
+    def _reserve(self, state: _SearchState) -> Usage:
+        """Return the room in the budget to keep for the held-out measurement."""
+        return self._held_out_quote.room(state.used) if self.budget.is_cap else Usage()
 
     def _replay_log(self, log: RunLog) -> _SearchState:
         return self._replay(log.first(len(log)), log.lost_usage())
@@ -297,7 +303,7 @@ class SearchRun(Run):
         if is_paid or not self.budget.is_cap:
             return True
         used = state.used + state.earlier_checks + self._usage_of_round(logged)
-        return self.budget.allows(used + self._held_out_quote.room(state.used))
+        return self.budget.allows(used + self._reserve(state))
 
     def _repair(self, log: RunLog) -> None:
         """Replay the policy over the intact measurements, and repeat only the damaged ones."""

@@ -98,6 +98,8 @@ def test_a_larger_budget_extends_a_search_and_includes_what_the_first_cost(plain
     assert first.made.requests < second.made.requests == server.billed - 2 * REFERENCE_REQUESTS
     assert second.made.requests <= 180 - REFERENCE_REQUESTS
     assert "gain" in second.diagnostics
+    _, again = estimate(api(server), plain.spec("mine+search", **CHAT, budget="180req")).costs
+    assert again.within_budget.requests == 0
 
 
 def test_refused_requests_are_free_and_empty_replies_are_not(plain, server):
