@@ -159,8 +159,10 @@ def test_a_dry_run_sends_a_server_nothing(plain, servers, tiny_path, monkeypatch
         assert estimate(spec, plain.experiment("shots", "mine+search", flags | {"pool": 12})).costs
     assert all(cost.tokens > 0 and cost.seconds is None for cost in costs)
     assert not plain.compare(spec, "mine+influence", flags).failures
-    assert server.requests == sum(cost.requests for cost in costs) + 8
-    assert sum(cost.requests for cost in estimate(spec, compare_spec).costs) == 0
+    assert server.requests == sum(cost.requests for cost in costs)
+    assert (
+        sum(cost.requests for cost in estimate(spec, compare_spec).costs) == 8
+    )  # To recognise it.
 
 
 @pytest.mark.parametrize(
