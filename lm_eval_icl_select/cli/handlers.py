@@ -18,7 +18,7 @@ from lm_eval_icl_select.cli import next_steps, output
 from lm_eval_icl_select.cli.config import show_config_command
 from lm_eval_icl_select.cli.costs import show_costs
 from lm_eval_icl_select.cli.flag_types import spec_fields
-from lm_eval_icl_select.cli.scores import show_scores
+from lm_eval_icl_select.cli.scores import show_score_files, show_scores
 from lm_eval_icl_select.core.shell import SMALL_MODEL, ModelSpec, command
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.storage.score_file import StoredScores
@@ -42,8 +42,7 @@ def _score(flags: Namespace) -> int:
     evaluation_flags = {"seed": flags.seed, "output_path": flags.output_path, "limit": limit}
 
     def show(score_files: Sequence[StoredScores]) -> None:
-        for stored in score_files:
-            show_scores(stored)
+        show_score_files(score_files)
         if flags.config:
             show_config_command(flags, model, score_files)
         else:

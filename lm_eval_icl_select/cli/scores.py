@@ -2,22 +2,54 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
 from rich.table import Table
 
 from lm_eval_icl_select.analysis.score_notes import describe_gain, describe_run, score_warnings
-from lm_eval_icl_select.analysis.text import printable
+from lm_eval_icl_select.analysis.text import pluralize, printable
 from lm_eval_icl_select.cli.terminal import new_table, show_notes, show_table
 from lm_eval_icl_select.selection.picking import ranked
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.score_file import ScoredExample, ScoreFile, StoredScores
 
 _EXAMPLES_SHOWN = 5
+_MAX_MEMBERS_IN_FULL = 8
+
+
+def show_score_files(files: Sequence[StoredScores]) -> None:
+    """Print each file's summary. The many tasks of a large group share one table."""
+    by_request = defaultdict(list)
+    for stored in files:
+        by_request[stored.scores.made.part_of or stored.scores.task].append(stored)
+    for name, members in by_request.items():
+        if len(members) > _MAX_MEMBERS_IN_FULL:
+            _show_group(name, members)
+        else:
+            for stored in members:
+                show_scores(stored)
+
+
+def _show_group(name: str, members: Sequence[StoredScores]) -> None:
+    print(f"\n{name}, {len(members)} tasks scored separately, {members[0].scores.model}")
+    table = new_table("Task", "k", "Pool", "Dev", "Tokens")
+    for scores in (stored.scores for stored in members):
+        sizes = scores.num_fewshot, scores.made.pool, scores.made.dev, scores.made.tokens
+        table.add_row(printable(scores.task), *(f"{size:,}" for size in sizes))
+    show_table(table)
+    warnings = Counter(text for stored in members for text in score_warnings(stored.scores))
+    show_notes(f"In {pluralize(count, 'task')}: {text}" for text, count in warnings.items())
+    print(f"Scores: {members[0].path.parents[1]}")
+    print("icl-select compare measures the gain of the whole group.")
 
 
 def show_scores(stored: StoredScores) -> None:
     """Print what was measured, any warnings, and the selected or the best and worst examples."""
     scores, k = stored.scores, stored.scores.num_fewshot
     print(f"\n{scores.task}, {k}-shot, {scores.model}")
+    if members := scores.made.members:
+        print(f"Its {len(members)} tasks share this pool, dev set and selection.")
     show_notes([*describe_run(scores), *score_warnings(scores)])
     selected = scores.selected
     if scores.is_search:

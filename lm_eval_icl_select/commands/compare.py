@@ -13,6 +13,7 @@ from lm_eval_icl_select._util.workers import WorkerPool, is_main_process
 from lm_eval_icl_select.analysis.leaderboard import Leaderboard, build_leaderboard
 from lm_eval_icl_select.analysis.leaderboard_tables import as_csv, as_markdown
 from lm_eval_icl_select.backends.loading import Model
+from lm_eval_icl_select.commands.estimate import check_budget, scoring_budget
 from lm_eval_icl_select.commands.report import check_replaceable, report
 from lm_eval_icl_select.core.specs import REPORT_NAME, CompareSpec, ReportSpec
 from lm_eval_icl_select.errors import IclSelectError
@@ -69,6 +70,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
     if is_main_process():
         store.check_writable()
         stem, page_path = _outputs(spec, store.root)
+    check_budget(model, spec)
     plan = plan_comparison(model, spec)
     functions = measuring_functions(plan.jobs) | evaluating_functions(plan.entries)
     workers = WorkerPool(functions, plan.loaded.errors)
@@ -89,10 +91,10 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
     save = partial(save_compared, varies_score_seed=spec.vary_score_seed)
     new_results: dict[Path, Result] = {}
     with workers.as_main_process():
+        budget = scoring_budget(budget, plan)
         record_model(list(scored))
-        if not (scored or plan.jobs):
-            for template in {entry.task.template.name for entry in plan.entries}:
-                plan.loaded.store_reference(template)
+        if plan.entries and not (scored or plan.jobs):  # Only plain tasks, or only k=0.
+            plan.loaded.store_reference(plan.entries[0].task.template.name)
         for job, outcome in score_jobs(plan.jobs, save, budget, workers, is_comparison=True):
             if isinstance(outcome, IclSelectError):
                 fail(Failure(job.task.name, job.k, str(outcome)))
@@ -104,6 +106,7 @@ def compare(model: Model, spec: CompareSpec) -> Comparison:
                 fail(Failure(entry.name, entry.setting.num_fewshot, str(result)))
             else:
                 new_results[entry.path] = result
+    plan.loaded.log_usage()
 
     # This call's results count as the latest, even if another command has just written some.
     now = datetime.now(timezone.utc)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lm_eval_icl_select._util.workers import WorkerPool, is_main_process
 from lm_eval_icl_select.backends.loading import Model
+from lm_eval_icl_select.commands.estimate import check_budget
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.scoring.budget import Budget
@@ -38,6 +39,7 @@ def score(model: Model, spec: ScoreSpec) -> list[StoredScores]:
     budget, store = Budget.starting_now(spec.budget), Store(spec.dir)
     if is_main_process():
         store.check_writable()
+    check_budget(model, spec)
     jobs = plan_jobs(model, spec)
     warn_of_few_rows(jobs)
     workers = WorkerPool(measuring_functions(jobs), jobs[0].loaded.errors)
@@ -52,4 +54,5 @@ def score(model: Model, spec: ScoreSpec) -> list[StoredScores]:
             if isinstance(outcome, IclSelectError):
                 raise outcome
             written[job] = outcome
+    jobs[0].loaded.log_usage()
     return [written[job] for job in jobs]

@@ -9,6 +9,7 @@ from lm_eval_icl_select._util.files import check_writable, output_target, replac
 from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.analysis.study_tables import examples_as_csv, findings_as_csv, points_as_csv
 from lm_eval_icl_select.backends.loading import Model
+from lm_eval_icl_select.commands.estimate import check_budget, scoring_budget
 from lm_eval_icl_select.core.specs import FIGURE_FORMATS, StudySpec
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.reporting.charts import render
@@ -57,7 +58,9 @@ def study(model: Model, spec: StudySpec) -> list[Study]:
     store.check_writable()
     if spec.output_path:
         check_writable(output_target(spec.output_path, *_ENDINGS)[0])
-    contexts = list(plan_studies(model, spec))
+    check_budget(model, spec)
+    plan = plan_studies(model, spec)
+    contexts, budget = list(plan), scoring_budget(budget, plan)
     jobs = [job for context in contexts for job in context.jobs.values()]
     workers, scored = WorkerPool(measuring_functions(jobs), contexts[0].loaded.errors), {}
     for job, outcome in score_jobs(jobs, lambda _, scores: scores, budget, workers):
@@ -68,6 +71,7 @@ def study(model: Model, spec: StudySpec) -> list[Study]:
     for context in contexts:
         data = run_study(context, scored)
         studies.append(Study(data, _save(data, spec, store, is_only_study=len(contexts) == 1)))
+    contexts[0].loaded.log_usage()
     return studies
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from lm_eval_icl_select._util.workers import from_main_process
+from lm_eval_icl_select._util.workers import from_main_process, is_main_process
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.errors import IclSelectError
 from lm_eval_icl_select.harness.loading import TaskLoader
@@ -78,6 +79,19 @@ class ComparedTasks:
     def with_selector(self) -> list[FewShotTask]:
         return [task for tasks in self.templates.values() for task in tasks.values()]
 
+    def may_be_scored(self, options: Options) -> list[FewShotTask]:
+        """Return the tasks that files may be stored under, by which a server is recognised."""
+        tasks: list[FewShotTask] = []
+        for task in self.with_selector:
+            with suppress(IclSelectError):  # Planning reports it, as this task's failure.
+                if options.icl_pooled and task.group:
+                    tasks.append(task.pooled_with(task.group))
+                    continue
+                tasks.append(task)
+                if options.icl_pooled is not False and is_main_process():  # It alone reads --dir.
+                    tasks += map(task.pooled_with, scored_groups(task, options, None))
+        return list(dict.fromkeys(tasks)) or [*self.with_selector, *self.plain]
+
     def scored_together(
         self, loaded: LoadedModel, options: Options, k: int | None
     ) -> list[ScoredTasks]:
@@ -126,14 +140,12 @@ def _pooled_groups(
     """
     selecting = [selector for selector in tasks if selector != "random"] or ["random"]
     groups: dict[str, str | None] = {}
-    named = [
-        ScoreLookup(loaded.builder(tasks[selector]), loaded.named, options, k)
-        for selector in selecting
-    ]
     # Without a pooled file the model need not be recognised yet, which may cost requests.
-    if options.icl_pooled or (options.icl_pooled is None and any(map(scored_groups, named))):
-        for selector, lookup in zip(selecting, named, strict=True):
-            lookup = applicable_lookup(replace(lookup, model=loaded.identity))
+    files = (scored_groups(tasks[selector], options, loaded.named) for selector in selecting)
+    if options.icl_pooled or (options.icl_pooled is None and any(files)):
+        for selector in selecting:
+            builder = loaded.builder(tasks[selector])
+            lookup = applicable_lookup(ScoreLookup(builder, loaded.identity, options, k))
             scored = lookup.builder.task
             if options.icl_pooled or lookup.in_use():
                 groups[selector] = scored.template.title if scored.members else None

@@ -56,7 +56,7 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
         require_group(tasks.with_selector)
     if spec.baseline and not tasks.failures:
         _check_baseline(spec.baseline, [*tasks.with_selector, *tasks.plain])
-    loaded = LoadedModel.load(model, spec.scoring, [*tasks.with_selector, *tasks.plain], dry_run)
+    loaded = LoadedModel.load(model, spec.scoring, tasks.may_be_scored(options), dry_run)
     planner = _Planner(loaded, spec, options, tasks.failures)
     entries: list[ComparisonEntry] = []
     ks = list(dict.fromkeys([*spec.ks, 0])) if spec.baseline in ZERO_SHOT_NAMES else spec.ks

@@ -103,7 +103,9 @@ class CachedEvaluator:
         with extend_log(self.path, self._header, wait=True) as log:
             self._append(log, answers)
 
-    def remaining_costs(self, prompts: Sequence[PromptSpec]) -> Iterator[Cost]:
+    def remaining_costs(
+        self, prompts: Sequence[PromptSpec], from_scratch: bool = False
+    ) -> Iterator[Cost]:
         """Yield one cost for each k. The three extra queries of calibration are not counted."""
         with read_log(self.path) as log:
             self._update_index(log)
@@ -111,7 +113,8 @@ class CachedEvaluator:
         for prompt in prompts:
             by_k[len(prompt.shots)][self._key(prompt)] = prompt.shots
         for k, distinct in sorted(by_k.items()):
-            missing = [shots for key, shots in distinct.items() if key not in self._numbers]
+            known = {} if from_scratch else self._numbers
+            missing = [shots for key, shots in distinct.items() if key not in known]
             sample = missing[:: max(len(missing) // STEPS_SAMPLED, 1)]
             scorer = self.scorer(PromptSpec([row for shots in sample for row in shots]))
             queries = range(len(self.rows))
@@ -196,7 +199,7 @@ class CachedEvaluator:
                 calibrators = contextual_calibrators(builder, prompts)
                 changes["values"] = [calibrator.log_bias for calibrator in calibrators]
             bias = raw.model_copy(
-                update=changes | {"tokens": 0, "seconds": time.monotonic() - started}
+                update=changes | {"tokens": 0, "usage": None, "seconds": time.monotonic() - started}
             )
         return Answers(raw, bias)
 

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.identity import ModelIdentity
+from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.prompting.pooled_task import why_not_poolable
+from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.selection.lookup import ScoreLookup
 from lm_eval_icl_select.storage.pinned import pinned_files
 from lm_eval_icl_select.storage.store import Store
@@ -28,7 +31,8 @@ def applicable_lookup(
         return identified(lookup)
     if is_pooled and task.group:
         return identified(_for_group(lookup, task.group))
-    groups = [_for_group(lookup, name) for name in scored_groups(lookup)]
+    names = scored_groups(task, lookup.options, lookup.model)
+    groups = [_for_group(lookup, name) for name in names]
     # A group may override the template that its member has when it is run alone.
     candidates = [group for group in groups if not why_not_poolable([task, group.builder.task])]
     if is_pooled and not candidates:
@@ -39,15 +43,14 @@ def applicable_lookup(
     return max(candidates, key=_preference) if len(candidates) > 1 else candidates[0]
 
 
-def scored_groups(lookup: ScoreLookup) -> list[str]:
-    """Return the names of the pooled groups with a file that may apply to the task."""
-    name, options = lookup.builder.task.name, lookup.options
+def scored_groups(task: FewShotTask, options: Options, model: ModelIdentity | None) -> list[str]:
+    """Return the names of the task's pooled groups that have a file for this model, or for any."""
     if options.icl_scores:
-        files = pinned_files(options.icl_scores, name)
+        files = pinned_files(options.icl_scores, task.name)
     else:
-        files = Store(options.icl_dir).pooled_files(name, lookup.model)
-        files = [file for file in files if file.scores.identity.may_be_same_as(lookup.model)]
-    pooled = (file.scores for file in files if name in file.scores.made.members)
+        files = Store(options.icl_dir).pooled_files(task.name, model, skip_damaged=model is None)
+        files = [file for file in files if not model or file.scores.identity.may_be_same_as(model)]
+    pooled = (file.scores for file in files if task.name in file.scores.made.members)
     return list(dict.fromkeys(scores.task for scores in pooled))
 
 

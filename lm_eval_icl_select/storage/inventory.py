@@ -242,7 +242,7 @@ def _read_scores(file: StoredFile) -> ModelIdentity:
     file.task, file.template = scores.task, file_name(scores.template_name)
     file.group, file.num_fewshot, file.created = made.part_of, scores.num_fewshot, scores.created
     file.pool, file.dev, file.subsets = made.pool, made.dev, made.subsets
-    file.tokens, file.requests, file.runs = made.tokens, getattr(made, "requests", None), made.runs
+    file.tokens, file.requests, file.runs = made.tokens, made.requests, made.runs
     pool_hash = digest(sorted(example.id for example in scores.examples))
     brief = scores.model_copy(update={"examples": [], "dev_rows": {}, "prompt": None})
     file.record = ScoreRecord(brief, scores.selection_hash, pool_hash)
