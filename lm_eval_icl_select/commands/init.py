@@ -2,44 +2,27 @@
 
 from __future__ import annotations
 
-import keyword
 import os
-import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lm_eval_icl_select._util.files import output_target, replace_file
-from lm_eval_icl_select._util.yaml_text import Function, as_yaml
-from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED, LOCATION_COLUMN
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.init_spec import InitSpec
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data.choices import prefix_free
 from lm_eval_icl_select.own_data.columns import Columns
-from lm_eval_icl_select.own_data.data_file import DataFile, read_rows
+from lm_eval_icl_select.own_data.data_file import DataFile, FileRow, TestFile, read_rows
 from lm_eval_icl_select.own_data.encoding import codec_name
-from lm_eval_icl_select.own_data.label_stats import LabelStats
+from lm_eval_icl_select.own_data.label_stats import FreeTextError, LabelStats
 from lm_eval_icl_select.own_data.reading import ReadOptions, detect_options, read_columns
-from lm_eval_icl_select.own_data.splitting import LABEL_COLUMN, read_splits
+from lm_eval_icl_select.own_data.row_table import LABEL_COLUMN, UnknownLabelError
+from lm_eval_icl_select.own_data.splitting import read_splits
+from lm_eval_icl_select.own_data.task_config import task_config, task_yaml, variable_names
 
-_RESERVED = {
-    LABEL_COLUMN,
-    LOCATION_COLUMN,
-    "self",
-    "true",
-    "false",
-    "none",
-    "range",
-    "dict",
-    "loop",
-}
 # With more labelled rows than this for each blank one, the file counts as labelled.
 _LABELLED_PER_BLANK = 4
-_COMMENT = """An lm-eval task. Edit it freely: `description` is an instruction above the examples,
-`doc_to_text` is the prompt for a row, and `doc_to_choice` is the word for each of `labels`.
-The file is read again by each command. Adding rows moves no other row between the splits."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +34,7 @@ class NewTask:
     path: Path
     """The YAML file. Pass its folder as `include_path` to use the task."""
     labels: dict[str, int]
-    """The number of rows in the file for each label."""
+    """The number of rows in the file for each label. Empty if the answers are free text."""
     train: int
     """The number of rows in the train split, which the pool and the dev set are drawn from."""
     test: int
@@ -64,10 +47,43 @@ class NewTask:
     """How the file was read: its encoding or its sheet."""
     non_ascii_text: str | None
     """A non-ASCII cell as it was decoded, to check the encoding by. None for a Unicode file."""
+    test_read_options: ReadOptions | None = None
+    """How the test file was read, if there is one."""
+    test_non_ascii_text: str | None = None
+    """As `non_ascii_text`, for the test file."""
+    max_gen_toks: int | None = None
+    """The most tokens that the model may write for an answer. None for a multiple-choice task."""
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One of the user's files, and how to read it."""
+
+    columns: Columns
+    options: ReadOptions
+
+    @property
+    def path(self) -> Path:
+        return self.columns.path
+
+    def rows(self) -> Iterator[FileRow]:
+        return read_rows(self.columns, self.options, DEFAULT_SCORE_SEED)
+
+    def yaml_keys(self, folder: Path) -> dict[str, Any]:
+        """Return the keys by which a YAML in `folder` finds and reads the file."""
+        relative = Path(os.path.relpath(self.path.resolve(), folder.resolve()))
+        return {"path": relative.as_posix(), **self.options.model_dump()}
+
+    def non_ascii_text(self) -> str | None:
+        """Return the first non-ASCII cell of a text file that is not in a Unicode encoding."""
+        if self.options.encoding is None or self.options.encoding.startswith("utf"):
+            return None
+        cells = (cell for _, row in read_columns(self.columns, self.options) for cell in row)
+        return next((cell for cell in cells if not cell.isascii()), None)
 
 
 def init(spec: InitSpec) -> NewTask:
-    """Write a multiple-choice lm-eval task for a data file. The data file is not changed.
+    """Write a multiple-choice or generation task for a data file. The data file is not changed.
 
     Args:
         spec: The file, its input and label columns, and where to write the task's YAML.
@@ -76,14 +92,15 @@ def init(spec: InitSpec) -> NewTask:
         The new task's name, path, labels and split sizes.
 
     Raises:
-        UsageError: The YAML already exists, the file cannot be read or lacks a column, it has too
-            few rows or labels, or its labels look like free text.
+        UsageError: The YAML already exists, a file cannot be read or lacks a column, it has too
+            few rows or labels, the test file has a label that the data file lacks, or the answers
+            look like free text and `generate` is off.
         StorageError: The YAML cannot be written.
 
     Example:
         >>> task = init(InitSpec("tickets.csv", input="text", label="category"))
     """
-    file, name = Path(spec.file).expanduser(), spec.task_name
+    name = spec.task_name
     folder, named_file = output_target(spec.output_path or ".", "yaml")
     path = named_file or folder / f"{name}.yaml"
     if path.exists():
@@ -91,99 +108,125 @@ def init(spec: InitSpec) -> NewTask:
             f"{path} exists, and may hold your edits. It picks up new rows by itself. To start "
             "again, delete it or give another --name."
         )
-    label = spec.label or LABEL_COLUMN
-    columns = Columns(file, [*spec.input_names, label], optional=1 if spec.choice_names else 0)
-    options = detect_options(columns, _requested_encoding(spec))
-    stats = LabelStats(file, read_rows(columns, options, DEFAULT_SCORE_SEED), spec.choice_names)
-    if len(stats.labels) < 2 or stats.labelled + stats.unlabelled < 2:
-        raise UsageError(
-            f"{file} has {stats.labelled} labelled rows and {len(stats.labels)} labels, "
-            "and a task needs two of each. Check --label, or for unlabelled rows give --choices."
-        )
+    source, test_source = _sources(spec)
+    stats, is_free_text = _answer_stats(spec, source)
     has_many_blanks = _LABELLED_PER_BLANK * stats.unlabelled >= stats.labelled
     is_unlabelled = bool(spec.choice_names) and has_many_blanks
+    candidates = None
+    if is_unlabelled:
+        tested = {row.hash for row in test_source.rows()} if test_source else None
+        candidates = stats.candidates(spec.pool, tested)
     data_file = DataFile(
-        path=Path(os.path.relpath(file.resolve(), path.parent.resolve())).as_posix(),
-        inputs=dict(zip(_variable_names(spec.input_names), spec.input_names, strict=True)),
-        label=label,
-        labels=stats.labels,
+        **source.yaml_keys(path.parent),
+        inputs=dict(zip(variable_names(spec.input_names), spec.input_names, strict=True)),
+        label=source.columns.names[-1],
+        labels=[] if is_free_text else stats.labels,
+        free_text=is_free_text,
         seed=DEFAULT_SCORE_SEED,
-        test_below=[] if is_unlabelled else stats.test_below(spec.test),
-        candidates=stats.candidates(spec.pool) if is_unlabelled else None,
-        **options.model_dump(),
+        test_below=[] if is_unlabelled or test_source else stats.test_below(spec.test),
+        candidates=candidates,
+        test_file=TestFile(**test_source.yaml_keys(path.parent), rows=spec.test)
+        if test_source
+        else None,
     )
-    splits = read_splits(file, data_file)
-    if not len(splits["train"]) or not (is_unlabelled or len(splits["test"])):
-        raise UsageError(
-            f"{file} has too few different rows for examples and a test set. Add more."
-        )
-    choices = prefix_free(data_file.labels)
-    replace_file(path, as_yaml(_task_config(name, data_file, choices), _COMMENT).encode())
+    splits = _checked_splits(
+        spec, data_file, source.path, test_source.path if test_source else None
+    )
+    config = task_config(name, data_file, splits, spec.generate)
+    replace_file(path, task_yaml(config).encode())
     return NewTask(
         name=name,
         path=path,
-        labels=stats.counts(),
+        labels={} if is_free_text else stats.counts(),
         train=len(splits["train"]),
         test=len(splits["test"]),
         is_unlabelled=is_unlabelled,
-        choices=choices,
-        read_options=options,
-        non_ascii_text=_non_ascii_text(columns, options),
+        choices=config.get("doc_to_choice", []),
+        read_options=source.options,
+        non_ascii_text=source.non_ascii_text(),
+        test_read_options=test_source.options if test_source else None,
+        test_non_ascii_text=test_source.non_ascii_text() if test_source else None,
+        max_gen_toks=config["generation_kwargs"]["max_gen_toks"] if spec.generate else None,
     )
 
 
-def _non_ascii_text(columns: Columns, options: ReadOptions) -> str | None:
-    """Return the first non-ASCII cell of a text file that is not in a Unicode encoding."""
-    if options.encoding is None or options.encoding.startswith("utf"):
-        return None
-    cells = (cell for _, row in read_columns(columns, options) for cell in row)
-    return next((cell for cell in cells if not cell.isascii()), None)
+def _sources(spec: InitSpec) -> tuple[_Source, _Source | None]:
+    """Return the data file, and the test file if there is one."""
+    names = [*spec.input_names, spec.label or LABEL_COLUMN]
+    columns = Columns(Path(spec.file).expanduser(), names, optional=1 if spec.choice_names else 0)
+    encoding = _codec(spec.encoding, "--encoding")
+    source = _Source(columns, detect_options(columns, encoding))
+    if spec.test_file is None:
+        return source, None
+    columns = Columns(Path(spec.test_file).expanduser(), names)
+    # Detection would take a second file in cp1250, say, for cp1252.
+    likely = None if encoding is None or encoding.startswith("utf") else encoding
+    options = detect_options(columns, _codec(spec.test_encoding, "--test_encoding"), likely)
+    if columns.path.samefile(source.path):
+        raise UsageError(
+            f"--test_file is the data file itself, {source.path}. Leave it out to split that file."
+        )
+    return source, _Source(columns, options)
 
 
-def _requested_encoding(spec: InitSpec) -> str | None:
+def _codec(encoding: str | None, flag: str) -> str | None:
     try:
-        return codec_name(spec.encoding) if spec.encoding else None
+        return codec_name(encoding) if encoding else None
     except ValueError as error:
-        raise UsageError(f"Correct --encoding: {error}.") from None
+        raise UsageError(f"Correct {flag}: {error}.") from None
 
 
-def _task_config(name: str, data_file: DataFile, choices: list[str]) -> dict[str, Any]:
-    """Return the content of the task's YAML."""
-    table_config = {"path": data_file.path, **data_file.model_dump(exclude_defaults=True)}
-    lines = [
-        f"{_field_title(column)}: {{{{{variable}}}}}\n"
-        for variable, column in data_file.inputs.items()
-    ]
-    return {
-        "task": name,
-        "output_type": "multiple_choice",
-        "description": "",
-        "doc_to_text": f"{''.join(lines)}{_field_title(data_file.label)}:",
-        "doc_to_choice": choices,
-        # A column name and not a template, whose digits lm-eval would read as a choice's index.
-        "doc_to_target": LABEL_COLUMN,
-        "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
-        "metadata": {"version": 1.0, **({"icl_unlabelled": True} if data_file.candidates else {})},
-        "training_split": "train",
-        "fewshot_split": "train",
-        "test_split": "test",
-        "custom_dataset": Function("lm_eval_icl_select.own_data.load"),
-        "dataset_kwargs": {"table": table_config},
-    }
+def _answer_stats(spec: InitSpec, source: _Source) -> tuple[LabelStats, bool]:
+    """Return the statistics of the file's answers, and whether they are free text."""
+    is_free_text = spec.answers == "text"
+    if not is_free_text:
+        try:
+            stats = LabelStats(
+                source.path,
+                source.rows(),
+                spec.choice_names,
+                are_labels=spec.answers == "labels",
+                can_be_text=spec.generate,
+            )
+        except FreeTextError:
+            if not spec.generate:
+                raise
+            is_free_text = True
+    if is_free_text:
+        stats = LabelStats.of_free_text(source.path, source.rows())
+        if stats.labelled < 2:
+            raise UsageError(
+                f"{source.path} has {stats.labelled} rows with an answer, and a task needs two. "
+                "Check --label."
+            )
+    elif len(stats.labels) < 2 or stats.labelled + stats.unlabelled < 2:
+        raise UsageError(
+            f"{source.path} has {stats.labelled} labelled rows and {len(stats.labels)} labels, "
+            "and a task needs two of each. Check --label, or for unlabelled rows give --choices."
+        )
+    return stats, is_free_text
 
 
-def _field_title(column: str) -> str:
-    """Return a column's title in the prompt. Braces are removed, since they are Jinja syntax."""
-    return " ".join(re.sub("[{}_]", " ", column).split()).capitalize() or "Text"
-
-
-def _variable_names(column_names: Sequence[str]) -> list[str]:
-    """Return a distinct, valid Jinja variable name for each column."""
-    names: list[str] = []
-    for column in column_names:
-        name = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", column).lower()).strip("_")
-        name = name if name.isidentifier() else "text"
-        while name in _RESERVED or name in names or keyword.iskeyword(name):
-            name += "_"
-        names.append(name)
-    return names
+def _checked_splits(
+    spec: InitSpec, data_file: DataFile, path: Path, test_path: Path | None
+) -> dict[str, Any]:
+    """Return the new task's splits, or raise `UsageError` if they cannot serve it."""
+    try:
+        splits = read_splits(path, data_file, test_path)
+    except UnknownLabelError as error:  # From the test file. There is no YAML to edit yet.
+        fix = f"add a row with that label to {path}, or list all the labels in --choices"
+        if spec.choice_names:
+            fix = "or add it to --choices"
+        elif spec.generate:
+            fix += ". If the answers are free text, add --answers text"
+        raise UsageError(f"{error.cause}, {fix}.") from None
+    train, test = len(splits["train"]), len(splits["test"])
+    if test_path and not train:
+        raise UsageError(f"{path} has no row to select from that is not in {test_path}. Add some.")
+    if not train or not (test or data_file.candidates):
+        raise UsageError(
+            f"{path} has too few different rows for examples and a test set. Add more."
+        )
+    if test_path and spec.test and test < spec.test:
+        raise UsageError(f"{test_path} has {test:,} usable rows. Lower --test, or leave it out.")
+    return splits

@@ -6,12 +6,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from lm_eval_icl_select.core.specs import split_at_commas
 from lm_eval_icl_select.errors import UsageError
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 """The suffixes of the compressed files that `init` reads."""
+DEFAULT_NUM_FEWSHOT = 5
+"""The k of `TASK+selector` if the task's YAML gives none, as one that `init` wrote does not."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class InitSpec:
 
     Raises:
         UsageError: A column or choice is listed twice, neither `label` nor `choices` is given, the
-            task's name is invalid, or a number is below 1.
+            task's name is invalid, a number is below 1, or two settings contradict each other.
     """
 
     file: str | Path
@@ -37,7 +40,7 @@ class InitSpec:
     choices: str | Sequence[str] = ()
     """All the labels, in order. Required for unlabelled data. Default: the labels in the file."""
     test: int | None = None
-    """The number of test rows. Default: a quarter of the labelled rows, up to 1,000."""
+    """The number of test rows. Default: all of `test_file`, or a quarter of `file`, up to 1,000."""
     pool: int = 100
     """For unlabelled data, the number of rows to select examples from. Default: 100."""
     output_path: str | Path | None = None
@@ -48,6 +51,10 @@ class InitSpec:
     """A separate file of test rows, with the same columns. Default: split `file`."""
     generate: bool = False
     """Whether the model writes its answer as text. Default: False, a multiple-choice task."""
+    answers: Literal["labels", "text"] | None = None
+    """Whether the answers are labels or free text, which needs `generate`. Default: detected."""
+    test_encoding: str | None = None
+    """The encoding of `test_file`. Default: UTF-8 or UTF-16 if it is, else as for `encoding`."""
 
     def __post_init__(self) -> None:
         names = [*self.input_names, self.label or "label"]
@@ -66,6 +73,14 @@ class InitSpec:
             raise UsageError(f"--name takes letters, digits, _ and -, not {self.task_name!r}.")
         if self.pool < 1 or (self.test is not None and self.test < 1):
             raise UsageError("--pool and --test must be whole numbers from 1 up.")
+        if self.answers not in (None, "labels", "text"):
+            raise UsageError(f"--answers takes labels or text, not {self.answers!r}.")
+        if self.answers == "text" and (self.choice_names or not self.generate):
+            raise UsageError("--answers text needs --generate, and takes no --choices.")
+        if self.test_encoding and self.test_file is None:
+            raise UsageError(
+                "--test_encoding needs --test_file. For the data file, use --encoding."
+            )
 
     @property
     def task_name(self) -> str:

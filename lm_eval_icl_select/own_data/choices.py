@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, count, pairwise
 from pathlib import Path
 from typing import Any
@@ -39,8 +39,8 @@ def with_prefix_free_choices(config: dict[str, Any]) -> dict[str, Any]:
     """Return an `init` task's config with prefix-free choices. Other configs are not changed."""
     loader = config.get("custom_dataset")
     is_init_task = getattr(loader, "__module__", None) == f"{__package__}.dataset"
-    choices = _as_list(config.get("doc_to_choice"))
-    if not (is_init_task and choices and prefix_pair(choices)):
+    choices = choices_in(config)
+    if generates(config) or not (is_init_task and choices and prefix_pair(choices)):
         return config
     fixed_choices = prefix_free(choices)
     # `load` would otherwise check the YAML's choices, and warn of the prefix that is fixed here.
@@ -48,13 +48,23 @@ def with_prefix_free_choices(config: dict[str, Any]) -> dict[str, Any]:
     return {**config, "doc_to_choice": fixed_choices, "dataset_kwargs": arguments}
 
 
-def read_choices(path: Path) -> list[str] | None:
-    """Return the `doc_to_choice` of a task's YAML, or None if it is a template or a function."""
-    return _as_list(_read_config(path).get("doc_to_choice")) if path.is_file() else None
+def generates(config: Mapping[str, Any]) -> bool:
+    """Return whether the task's answers are generated, so that its choices are never ranked."""
+    return config.get("output_type") == "generate_until"
+
+
+def choices_in(config: Mapping[str, Any]) -> list[str] | None:
+    """Return the config's `doc_to_choice`, or None if it is a template or a function."""
+    doc_to_choice = config.get("doc_to_choice")
+    if isinstance(doc_to_choice, dict):  # lm-eval ignores the keys.
+        doc_to_choice = list(doc_to_choice.values())
+    if isinstance(doc_to_choice, list) and all(isinstance(word, str) for word in doc_to_choice):
+        return doc_to_choice
+    return None
 
 
 def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: str) -> None:
-    """Raise `UsageError` unless the choices match the labels one to one. Warn of a prefix pair."""
+    """Raise `UsageError` unless the choices match the labels one to one."""
     if len(choices) != len(labels):
         raise UsageError(
             f"In {config_source}, `labels` has {len(labels)} entries and `doc_to_choice` has "
@@ -72,6 +82,10 @@ def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: 
                 f"In {config_source}, `doc_to_choice` has the labels in another order than "
                 f"`labels`, so correct answers would count as wrong. Set it to {_as_yaml(words)}"
             )
+
+
+def warn_of_prefix_pair(choices: Sequence[str], config_source: str) -> None:
+    """Warn if a choice begins with another, and give the edit that repairs it."""
     if pair := prefix_pair(choices):
         logger.warning(
             f"The choice {pair[1]!r} begins with {pair[0]!r}, so a model may be unable to predict "
@@ -80,22 +94,14 @@ def check_choices(choices: Sequence[str], labels: Sequence[str], config_source: 
         )
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     """Read a task's YAML and the files that it includes. `!function` is read as plain text."""
     config_in_file = yaml.load(path.read_bytes(), yaml.BaseLoader)
     included = config_in_file.get("include", [])
     config: dict[str, Any] = {}
     for name in [included] if isinstance(included, str) else included:
-        config.update(_read_config(path.parent / name))
+        config.update(read_config(path.parent / name))
     return {**config, **config_in_file}
-
-
-def _as_list(doc_to_choice: object) -> list[str] | None:
-    if isinstance(doc_to_choice, dict):  # lm-eval ignores the keys.
-        doc_to_choice = list(doc_to_choice.values())
-    if isinstance(doc_to_choice, list) and all(isinstance(word, str) for word in doc_to_choice):
-        return doc_to_choice
-    return None
 
 
 def _as_yaml(words: Sequence[str]) -> str:

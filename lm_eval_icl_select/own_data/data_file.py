@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pydantic import Field
+from pydantic import Field, PositiveInt, model_validator
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.own_data.columns import Columns, normalised
@@ -28,6 +28,15 @@ SPREADSHEET_ERRORS = frozenset(
 )
 
 
+class TestFile(ReadOptions, frozen=True, extra="forbid"):
+    """A separate file of test rows. It has the data file's columns, but its own format."""
+
+    path: str
+    """The file's path, relative to the YAML's folder."""
+    rows: PositiveInt | None = None
+    """The size of a stratified sample to test. Default: all usable rows."""
+
+
 class DataFile(ReadOptions, frozen=True, extra="forbid"):
     """The `table` block of a task's YAML: the file, its columns, and the rule that splits it."""
 
@@ -37,14 +46,28 @@ class DataFile(ReadOptions, frozen=True, extra="forbid"):
     """The file's column for each variable of the template."""
     label: str
     """The column that holds the labels."""
-    labels: list[str]
+    labels: list[str] = Field(default_factory=list)
     """The labels as the file spells them, in the order of `doc_to_choice`."""
+    free_text: bool = False
+    """Whether the answers are free text, which is kept as it is written. There are no `labels`."""
     seed: int
     """The seed of the row hashes."""
     test_below: list[float] = Field(default_factory=list)
     """A threshold in [0, 1] for each label. A row is a test row if its hash is below it."""
     candidates: list[str] | None = None
     """For unlabelled data, in place of `test_below`: the hashes of the rows in the train split."""
+    test_file: TestFile | None = None
+    """The file that holds the test rows, in place of `test_below`."""
+
+    @model_validator(mode="after")
+    def _check_alternatives(self) -> DataFile:
+        if self.free_text == bool(self.labels):
+            raise ValueError("give either `labels` or `free_text: true`")
+        if self.free_text and self.candidates is not None:
+            raise ValueError("`candidates` needs `labels`")
+        if self.test_file and self.test_below:
+            raise ValueError("give either `test_file` or `test_below`")
+        return self
 
     def is_in_test_set(self, row_hash: str, label: int) -> bool:
         """Return whether a row is a test row. A label added later uses the mean threshold."""
@@ -62,6 +85,11 @@ class FileRow(NamedTuple):
     label: str
     hash: str
     """A hash of the seed and the inputs only, so duplicates share it. It must not change."""
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether the label's cell is neither blank nor a spreadsheet error."""
+        return bool(self.label) and self.label not in SPREADSHEET_ERRORS
 
 
 def read_rows(columns: Columns, options: ReadOptions, seed: int) -> Iterator[FileRow]:

@@ -16,9 +16,17 @@ from pydantic import ValidationError
 from lm_eval_icl_select._util.files import describe_validation_error
 from lm_eval_icl_select._util.hashing import digest, sha256_of_file
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data.choices import check_choices, read_choices
+from lm_eval_icl_select.own_data.choices import (
+    check_choices,
+    choices_in,
+    generates,
+    read_config,
+    warn_of_prefix_pair,
+)
 from lm_eval_icl_select.own_data.data_file import DataFile
 from lm_eval_icl_select.own_data.file_access import MAX_BYTES
+from lm_eval_icl_select.own_data.generation import warn_of_stale_settings
+from lm_eval_icl_select.own_data.row_table import LABEL_COLUMN
 from lm_eval_icl_select.own_data.splitting import read_splits
 
 
@@ -48,18 +56,36 @@ def load(
         raise UsageError(
             f"Correct dataset_kwargs.table in {config_source}. {describe_validation_error(error)}."
         ) from None
-    choices = shown_choices or read_choices(Path(config_source))
+    source = Path(config_source)
+    config = read_config(source) if source.is_file() else {}
+    choices = shown_choices or choices_in(config)
     if choices is not None:
         check_choices(choices, data_file.labels, config_source)
-    path = Path(config_source).parent / data_file.path
-    is_readable = path.is_file() and path.stat().st_size <= MAX_BYTES
-    sha256 = sha256_of_file(path) if is_readable else None
-    return dict(_cached_splits(path, data_file.model_dump_json(), sha256))
+    choices = choices or []
+    paths = [source.parent / file.path for file in (data_file, data_file.test_file) if file]
+    # The settings go into the data set's fingerprint, which later keys must not change.
+    unused = {key for key in ("free_text", "test_file") if not getattr(data_file, key)}
+    settings = data_file.model_dump_json(exclude=unused)
+    splits = dict(_cached_splits(tuple(paths), settings, tuple(map(_sha256, paths))))
+    if generates(config):
+        answers = splits["test"].data[LABEL_COLUMN].to_pylist() if data_file.free_text else choices
+        warn_of_stale_settings(config, choices, answers, config_source)
+    else:
+        warn_of_prefix_pair(choices, config_source)
+    return splits
 
 
-@functools.lru_cache(maxsize=1)  # Each selector is a separate task that loads the same file.
-def _cached_splits(path: Path, settings: str, sha256: str | None) -> dict[str, datasets.Dataset]:
+def _sha256(path: Path) -> str | None:
+    """Return the file's hash, or None if reading it will fail with an error of its own."""
+    return sha256_of_file(path) if path.is_file() and path.stat().st_size <= MAX_BYTES else None
+
+
+@functools.lru_cache(maxsize=1)  # Each selector is a separate task that loads the same files.
+def _cached_splits(
+    paths: tuple[Path, ...], settings: str, hashes: tuple[str | None, ...]
+) -> dict[str, datasets.Dataset]:
+    splits = read_splits(paths[0], DataFile.model_validate_json(settings), *paths[1:])
     return {
-        name: datasets.Dataset(rows, fingerprint=digest([settings, sha256, name]))
-        for name, rows in read_splits(path, DataFile.model_validate_json(settings)).items()
+        name: datasets.Dataset(rows, fingerprint=digest([settings, *hashes, name]))
+        for name, rows in splits.items()
     }

@@ -17,8 +17,8 @@ from lm_eval_icl_select.errors import UsageError
 # The encodings that Excel and most other programs write. With more, accents are misdetected.
 _DETECTABLE_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
 _FIX = (
-    "Save it as UTF-8, or name its encoding: with --encoding for `init`, and afterwards as "
-    "`encoding` in the task's YAML."
+    "Save it as UTF-8, or name its encoding: with --encoding for `init` (--test_encoding for a "
+    "test file), and afterwards as `encoding` in the task's YAML."
 )
 
 
@@ -44,7 +44,7 @@ def detect_encoding(path: Path, file: IO[bytes]) -> str:
 @contextmanager
 def open_text(path: Path, file: IO[bytes], encoding: str) -> Iterator[TextIO]:
     """Read `file` as text, from its start. `file` stays open afterwards."""
-    if not encoding.startswith("utf") and _is_mostly_unicode(file):
+    if not encoding.startswith("utf") and is_mostly_unicode(file):
         raise UsageError(
             f"Most of {path} is UTF-8 or UTF-16, which {encoding} would garble. {_FIX}"
         )
@@ -58,7 +58,7 @@ def open_text(path: Path, file: IO[bytes], encoding: str) -> Iterator[TextIO]:
         text.detach()
 
 
-def _is_mostly_unicode(file: IO[bytes]) -> bool:
+def is_mostly_unicode(file: IO[bytes]) -> bool:
     """Return whether most of the first non-ASCII lines are UTF-8 or UTF-16.
 
     A codec such as cp1252 decodes almost any bytes, so it would not fail on a file that has been

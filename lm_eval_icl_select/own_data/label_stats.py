@@ -6,7 +6,7 @@ import heapq
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 
 import numpy as np
@@ -20,16 +20,27 @@ MAX_RARE_ROWS = 2
 """A label with at most this many rows may be a typo, a footer or a free-text answer."""
 _NUMBER = re.compile(r"\W{0,2}\d[\d.,/ ]*\W?")
 _FREE_TEXT = (
-    "The answers look like free text, and `init` makes multiple-choice tasks. Check that --label "
-    "names the right column. For answers that the model must write, write an lm-eval task with "
-    "`output_type: generate_until`, which takes selectors too"
+    "The answers look like free text. Check that --label names the right column. For answers that "
+    "the model must write, add --generate"
 )
+_MAX_TYPICAL_LABEL_LENGTH = 60
 _TEST_FRACTION = 1 / 4
 _MAX_TEST_ROWS = 1_000
 
 
+class FreeTextError(UsageError):
+    """The answers in a file look like free text and not like labels."""
+
+
 class LabelStats:
     """The labels of a file and the row hashes for each, collected in one pass.
+
+    Args:
+        path: The file, for messages.
+        rows: Its rows.
+        choices: The labels that the user listed, if any.
+        are_labels: Whether the user said that the answers are labels, however they look.
+        can_be_text: Whether free text would make a task too, so that weaker signs of it count.
 
     Attributes:
         labels: `choices` if they were given, and otherwise the labels in the file, sorted.
@@ -37,11 +48,19 @@ class LabelStats:
         unlabelled: The number of rows with an input but no label.
 
     Raises:
-        UsageError: A label is not in `choices`, the labels look like free text, or two of them
-            spell one number differently.
+        FreeTextError: The labels look like free text.
+        UsageError: A label is not in `choices`, or two labels spell one number differently.
     """
 
-    def __init__(self, path: Path, rows: Iterable[FileRow], choices: Sequence[str]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        rows: Iterable[FileRow],
+        choices: Sequence[str] = (),
+        *,
+        are_labels: bool = False,
+        can_be_text: bool = False,
+    ) -> None:
         self._path = path
         # Both are keyed by the normalised label.
         self._spellings: dict[str, Counter[str]] = defaultdict(Counter)
@@ -70,14 +89,22 @@ class LabelStats:
             if choices:
                 self._labelled_hashes.add(row.hash)
             if len(self._hashes) > MAX_LABELS:
-                raise UsageError(
-                    f"{path} has more than {MAX_LABELS} different labels by {row.location}. "
-                    f"{_FREE_TEXT}."
-                )
-        if not choices:
-            self._check_not_free_text()
+                cause = f"{path} has more than {MAX_LABELS} different labels by {row.location}"
+                if choices or are_labels:
+                    raise UsageError(
+                        f"{cause}, which is the limit. To score them as free text, give only "
+                        "--generate, with no --choices or --answers."
+                    )
+                raise FreeTextError(f"{cause}. {_FREE_TEXT}.")
+        if not (choices or are_labels):
+            self._check_not_free_text(can_be_text)
         self.labels = list(choices) or self._most_common_spellings()
         self.labelled = sum(map(len, self._hashes.values()))
+
+    @classmethod
+    def of_free_text(cls, path: Path, rows: Iterable[FileRow]) -> LabelStats:
+        """Return the statistics of a file whose answers all count as one label."""
+        return cls(path, (row._replace(label="any" if row.has_answer else "") for row in rows))
 
     def counts(self) -> dict[str, int]:
         """Return the number of rows for each label."""
@@ -99,24 +126,41 @@ class LabelStats:
             thresholds.append(float(f"{np.mean(neighbours):.10g}"))
         return thresholds
 
-    def candidates(self, pool: int) -> list[str]:
-        """Return the hashes of up to `pool` unlabelled rows. Half the file is kept for testing."""
+    def candidates(self, pool: int, tested: Set[str] | None) -> list[str]:
+        """Return the hashes of up to `pool` unlabelled rows.
+
+        `tested` holds the hashes of a test file's rows. Without one, half the file is kept to test.
+        """
         hashes = self._unlabelled_hashes - self._labelled_hashes
+        if tested is not None:
+            return heapq.nsmallest(pool, hashes - tested)
         max_candidates = min(len(hashes), (len(hashes) + len(self._labelled_hashes) + 1) // 2)
         return heapq.nsmallest(min(pool, max_candidates), hashes)
 
-    def _check_not_free_text(self) -> None:
-        """Raise `UsageError` if most labels are rare, or are numbers with few rows each."""
+    def _check_not_free_text(self, can_be_text: bool) -> None:
+        """Raise `FreeTextError` if most labels are rare, or are numbers with few rows each."""
         counts = [len(hashes) for hashes in self._hashes.values()]
         total, rare = sum(counts), [count for count in counts if count <= MAX_RARE_ROWS]
         # A few typos are rare labels too, but they make up a small fraction of the rows.
         is_mostly_rare = len(counts) > 10 and len(rare) > len(counts) / 2 and sum(rare) > total / 10
         numbers = sum(bool(_NUMBER.fullmatch(label)) for label in self._hashes)
-        if is_mostly_rare or (numbers > 20 and total < 10 * numbers):
-            raise UsageError(
+        has_many_numbers = numbers > 20 and total < 10 * numbers
+        if is_mostly_rare or has_many_numbers or (can_be_text and self._has_signs_of_text()):
+            raise FreeTextError(
                 f"{self._path} has {len(counts)} different labels in {total:,} rows. {_FREE_TEXT}. "
-                "If they are classes after all, list them in --choices."
+                "If they are classes after all, add --answers labels, or list them in --choices."
             )
+
+    def _has_signs_of_text(self) -> bool:
+        """Return whether most rows have a long answer or one of their own, or one has two lines."""
+        counts = {label: len(hashes) for label, hashes in self._hashes.items()}
+        unlike_labels = sum(
+            count
+            for label, count in counts.items()
+            if count == 1 or len(label) > _MAX_TYPICAL_LABEL_LENGTH
+        )
+        has_lines = any("\n" in text for texts in self._spellings.values() for text in texts)
+        return has_lines or 2 * unlike_labels > sum(counts.values())
 
     def _most_common_spellings(self) -> list[str]:
         """Return the most common spelling of each label. Refuse a pair such as 1 and 1.0."""

@@ -10,7 +10,12 @@ from typing import TextIO
 from pydantic import BaseModel, field_validator
 
 from lm_eval_icl_select.own_data.columns import Columns, Records
-from lm_eval_icl_select.own_data.encoding import codec_name, detect_encoding, open_text
+from lm_eval_icl_select.own_data.encoding import (
+    codec_name,
+    detect_encoding,
+    is_mostly_unicode,
+    open_text,
+)
 from lm_eval_icl_select.own_data.file_access import check_size, open_file
 from lm_eval_icl_select.own_data.formats import delimited, excel, json_text, parquet
 
@@ -41,13 +46,24 @@ class ReadOptions(BaseModel, frozen=True, extra="forbid"):
         return codec_name(encoding) if encoding else encoding
 
 
-def detect_options(columns: Columns, encoding: str | None = None) -> ReadOptions:
-    """Detect the options for reading a new file. An `encoding` that the user gave is kept."""
+def detect_options(
+    columns: Columns, encoding: str | None = None, unless_unicode: str | None = None
+) -> ReadOptions:
+    """Detect the options for reading a new file.
+
+    Args:
+        columns: The file and its columns.
+        encoding: The encoding that the user gave for this file, which is kept.
+        unless_unicode: The encoding to assume if the file is not in UTF-8 or UTF-16.
+    """
     with open_file(columns.path, _SUFFIXES) as (file, suffix):
         if suffix == ".parquet":
             return ReadOptions(class_names=parquet.has_class_names(file))
         if suffix in _WORKBOOKS:
             return ReadOptions(sheet=excel.find_sheet(file, columns))
+        if not encoding and unless_unicode and not is_mostly_unicode(file):
+            encoding = unless_unicode
+        file.seek(0)
         return ReadOptions(encoding=encoding or detect_encoding(columns.path, file))
 
 

@@ -19,6 +19,11 @@ class RowIssue(Enum):
     ERROR_LABEL = "Rows with a spreadsheet error for a label count as unlabelled"
     ERROR_KEPT = "Rows with a spreadsheet error are read unchanged, so correct or delete them"
     CONFLICT = "Texts with more than one label are not tested"
+    TEST_COPY = "Rows whose text is also in the test file are not used as examples"
+    NOT_A_CANDIDATE = (
+        "The file counts as unlabelled, so labelled rows that are not candidates are left out. To "
+        "use the labelled rows instead, delete the task's YAML and run `init` without --choices"
+    )
     RARE_LABEL = (
         "Labels with only one or two rows are choices like the others. If one is a typo or a "
         "footer, correct the file, delete the task's YAML and run `init` again"

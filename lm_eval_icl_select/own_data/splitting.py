@@ -1,11 +1,9 @@
-"""The division of a user's file into a train split in file order and a shuffled test split."""
+"""The division of a user's rows into a train split in file order and a shuffled test split."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
-from itertools import islice
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +14,43 @@ from numpy.typing import NDArray
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select.core.example import LOCATION_COLUMN
 from lm_eval_icl_select.errors import UsageError
-from lm_eval_icl_select.own_data.columns import Columns, normalised
-from lm_eval_icl_select.own_data.data_file import (
-    SPREADSHEET_ERRORS,
-    DataFile,
-    FileRow,
-    as_fraction,
-    read_rows,
-)
+from lm_eval_icl_select.own_data.data_file import DataFile, TestFile, as_fraction
 from lm_eval_icl_select.own_data.label_stats import MAX_RARE_ROWS
+from lm_eval_icl_select.own_data.row_table import HASH_COLUMN, LABEL_COLUMN, NO_LABEL, read_tables
 from lm_eval_icl_select.own_data.row_warnings import RowIssue, RowWarnings
 
-LABEL_COLUMN = "label"
-_HASH_COLUMN = "row hash"  # Not an identifier, so no input column has this name.
-_NO_LABEL = -1
-_ROWS_PER_BATCH = 50_000
+
+def read_splits(path: Path, data_file: DataFile, test_path: Path | None = None) -> dict[str, Any]:
+    """Return the `train` and `test` splits as Arrow tables, and warn of suspect rows.
+
+    `test_path` is where `data_file.test_file` is, if there is one.
+    """
+    train, test = _split(path, data_file, None)
+    if data_file.test_file and test_path:
+        _, test = _split(test_path, data_file, data_file.test_file)
+        if not len(test):
+            raise UsageError(f"{test_path} has no row with an input and a label. Fill some in.")
+        train = _without_copies(train, test, data_file, path, test_path)
+        test = test.slice(0, data_file.test_file.rows)
+    return {"train": train.drop_columns(HASH_COLUMN), "test": test.drop_columns(HASH_COLUMN)}
 
 
-def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
-    """Return the `train` and `test` splits as Arrow tables, and warn of suspect rows."""
+def _split(path: Path, data_file: DataFile, test_file: TestFile | None) -> tuple[Any, Any]:
+    """Return the train rows and the test rows of one file. A test file has no train rows."""
     warnings = RowWarnings()
-    train, test = _to_arrow(_usable_rows(path, data_file, warnings), data_file)
+    train, test = read_tables(path, data_file, test_file, warnings)
 
     table = pa.concat_tables([train, test]).drop_columns(list(data_file.inputs))  # Copies nothing.
-    hashes, labels = table[_HASH_COLUMN].to_numpy(), table[LABEL_COLUMN].to_numpy()
+    hashes = table[HASH_COLUMN].to_numpy()
+    if data_file.free_text:
+        answers = table[LABEL_COLUMN].combine_chunks().dictionary_encode().indices.to_numpy()
+        strata = np.zeros_like(answers)
+    else:
+        answers = strata = table[LABEL_COLUMN].to_numpy()
     is_in_test_set = np.arange(len(table)) >= len(train)
-    is_conflict = np.isin(hashes, _hashes_with_two_labels(hashes, labels))
+    is_conflict = np.isin(hashes, _hashes_with_two_labels(hashes, answers))
     _warn_of_conflicts(table.filter(is_conflict), data_file, warnings)
-    if data_file.candidates is None:
+    if data_file.candidates is None and not (data_file.free_text or test_file):
         _warn_of_rare_labels(table, data_file, warnings)
     warnings.log(path)
 
@@ -51,66 +58,47 @@ def read_splits(path: Path, data_file: DataFile) -> dict[str, Any]:
     # that it does not become an example either.
     is_kept = ~np.isin(hashes, hashes[is_conflict & is_in_test_set])
     tested = np.flatnonzero(is_in_test_set & is_kept)
-    order = _stratified_order(hashes[tested].tolist(), labels[tested].tolist(), data_file.seed)
+    order = _stratified_order(hashes[tested].tolist(), strata[tested].tolist(), data_file.seed)
     test = test.take(tested[order] - len(train))
     if not is_kept[~is_in_test_set].all():  # Filtering copies the rows.
         train = train.filter(is_kept[~is_in_test_set])
-    return {"train": train.drop_columns(_HASH_COLUMN), "test": test.drop_columns(_HASH_COLUMN)}
+    return train, test
 
 
-def _to_arrow(rows: Iterator[tuple[FileRow, int, bool]], data_file: DataFile) -> list[Any]:
-    """Return the train table and the test table.
+def _without_copies(train: Any, test: Any, data_file: DataFile, path: Path, test_path: Path) -> Any:
+    """Return the train rows whose text is not in the test file.
 
-    Rows are converted a batch at a time, since they take a third of the memory in Arrow.
+    The plain task draws its examples from the whole train split, so they cannot stay there.
     """
-    texts = [(name, pa.string()) for name in (*data_file.inputs, LOCATION_COLUMN)]
-    schema = pa.schema([*texts, (LABEL_COLUMN, pa.int64()), (_HASH_COLUMN, pa.uint64())])
-    records = (
-        (*row.inputs, row.location, label, int(row.hash, 16), is_in_test_set)
-        for row, label, is_in_test_set in rows
-    )
-    train, test = [], []
-    while chunk := list(islice(records, _ROWS_PER_BATCH)):
-        *columns, is_in_test_set = map(list, zip(*chunk, strict=True))
-        batch, mask = pa.record_batch(columns, schema=schema), np.array(is_in_test_set)
-        train.append(batch.filter(~mask))
-        test.append(batch.filter(mask))
-    return [pa.Table.from_batches(batches, schema) for batches in (train, test)]
+    is_copy = np.isin(train[HASH_COLUMN].to_numpy(), test[HASH_COLUMN].to_numpy())
+    if not is_copy.any():
+        return train
+    if is_copy.all():
+        raise UsageError(
+            f"Every row of {path} is also in {test_path}, which leaves no examples. Give a test "
+            "file of other rows, or run `init` without --test_file to split one file."
+        )
+    tested = dict(zip(test[HASH_COLUMN].to_pylist(), test[LABEL_COLUMN].to_pylist(), strict=True))
+    warnings = RowWarnings()
+    for row in train.filter(is_copy).drop_columns(list(data_file.inputs)).to_pylist():
+        location, here, there = row[LOCATION_COLUMN], row[LABEL_COLUMN], tested[row[HASH_COLUMN]]
+        if here not in (there, NO_LABEL):
+            location += f" ({_name(here, data_file)}, but {_name(there, data_file)} there)"
+        warnings.add(RowIssue.TEST_COPY, location)
+    warnings.log(path)
+    return train.filter(~is_copy)
 
 
-def _usable_rows(
-    path: Path, data_file: DataFile, warnings: RowWarnings
-) -> Iterator[tuple[FileRow, int, bool]]:
-    """Yield each row that belongs in a split, its label's index, and whether it is a test row."""
-    indices = {normalised(label): index for index, label in enumerate(data_file.labels)}
-    has_labels, candidates = data_file.candidates is None, set(data_file.candidates or ())
-    names = [*data_file.inputs.values(), data_file.label]
-    columns = Columns(path, names, optional=0 if has_labels else 1)
-    for row in read_rows(columns, data_file, data_file.seed):
-        if not any(row.inputs):
-            warnings.add(RowIssue.NO_INPUT, row.location)
-            continue
-        label = indices.get(normalised(row.label), _NO_LABEL)
-        if label != _NO_LABEL:
-            if errors := SPREADSHEET_ERRORS.intersection([*row.inputs, row.label]):
-                warnings.add(RowIssue.ERROR_KEPT, f"{row.location} ({min(errors)})")
-        elif row.label in SPREADSHEET_ERRORS:
-            warnings.add(RowIssue.ERROR_LABEL, f"{row.location} ({row.label})")
-        elif row.label:
-            raise _unknown_label_error(path, row, data_file)
-        elif has_labels:
-            warnings.add(RowIssue.NO_LABEL, row.location)
-        if row.hash in candidates:
-            yield row, label, False
-        elif label != _NO_LABEL:
-            yield row, label, not has_labels or data_file.is_in_test_set(row.hash, label)
+def _name(label: int | str, data_file: DataFile) -> str:
+    """Return a label, or the start of a free-text answer, for a warning."""
+    return repr(label[:60]) if isinstance(label, str) else data_file.labels[label]
 
 
 def _hashes_with_two_labels(
     hashes: NDArray[np.uint64], labels: NDArray[np.int64]
 ) -> NDArray[np.uint64]:
     """Return the hashes of the inputs that appear with more than one label."""
-    labelled = np.flatnonzero(labels != _NO_LABEL)
+    labelled = np.flatnonzero(labels != NO_LABEL)
     by_hash = labelled[np.argsort(hashes[labelled])]
     hashes, labels = hashes[by_hash], labels[by_hash]
     return np.unique(hashes[1:][(hashes[1:] == hashes[:-1]) & (labels[1:] != labels[:-1])])
@@ -136,12 +124,12 @@ def _stratified_order(hashes: Sequence[int], labels: Sequence[int], seed: int) -
 
 
 def _warn_of_conflicts(conflicts: Any, data_file: DataFile, warnings: RowWarnings) -> None:
-    locations: dict[int, dict[int, str]] = defaultdict(dict)
+    locations: dict[int, dict[int | str, str]] = defaultdict(dict)
     for row in conflicts.to_pylist():
-        if row[LABEL_COLUMN] != _NO_LABEL:
-            locations[row[_HASH_COLUMN]].setdefault(row[LABEL_COLUMN], row[LOCATION_COLUMN])
+        if row[LABEL_COLUMN] != NO_LABEL:
+            locations[row[HASH_COLUMN]].setdefault(row[LABEL_COLUMN], row[LOCATION_COLUMN])
     for by_label in locations.values():
-        rows = (f"{location} ({data_file.labels[label]})" for label, location in by_label.items())
+        rows = (f"{location} ({_name(label, data_file)})" for label, location in by_label.items())
         warnings.add(RowIssue.CONFLICT, " and ".join(rows))
 
 
@@ -151,13 +139,3 @@ def _warn_of_rare_labels(table: Any, data_file: DataFile, warnings: RowWarnings)
         if 0 < count <= MAX_RARE_ROWS:
             locations = " and ".join(table[LOCATION_COLUMN].filter(labels == label).to_pylist())
             warnings.add(RowIssue.RARE_LABEL, f"{data_file.labels[label][:60]!r} in {locations}")
-
-
-def _unknown_label_error(path: Path, row: FileRow, data_file: DataFile) -> UsageError:
-    similar = get_close_matches(row.label, data_file.labels, n=1)
-    hint = f" (to {similar[0]}?)" if similar else ""
-    return UsageError(
-        f"In {path}, {row.location} has the label {row.label[:60]!r}, which is not one of "
-        f"{', '.join(data_file.labels)}. Correct it{hint}, or add it at the end of both `labels` "
-        "and `doc_to_choice` in the task's YAML."
-    )
