@@ -235,11 +235,13 @@ def _add_init(parser: argparse.ArgumentParser) -> None:
     add("--label COLUMN", "Column with the correct answers (default with --choices: label)")
     add("--name NAME", "Name of the new task (default: the file's name)")
     add("--choices LABEL", "All labels, needed for unlabelled data (default: the file's)", **LIST)
-    add("--test N", "Number of test rows (default: a quarter of the rows, up to 1,000)", type=int)
+    add("--test N", "Test rows (default: all of --test_file, or a quarter up to 1,000)", type=int)
     add("--test_file FILE", "A separate file of test rows (default: split the data file)")
     add("--generate", "Have the model write its answer as text (default: off)", **SWITCH)
+    add("--answers KIND", "What the answers are: labels or text (default: detected)")
     add("--pool N", f"Unlabelled rows to select from (default: {InitSpec.pool})", type=int)
     add("--encoding NAME", "Encoding of a text file, such as cp1252 (default: detected)")
+    add("--test_encoding NAME", "Encoding of the test file (default: detected, or --encoding)")
     add("--output_path -o PATH", "Folder or .yaml file to write (default: the current folder)")
 
 

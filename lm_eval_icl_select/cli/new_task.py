@@ -6,8 +6,9 @@ import textwrap
 
 from lm_eval_icl_select.analysis.text import printable
 from lm_eval_icl_select.commands.init import NewTask
-from lm_eval_icl_select.core.init_spec import DEFAULT_NUM_FEWSHOT, InitSpec
+from lm_eval_icl_select.core.init_spec import InitSpec
 from lm_eval_icl_select.core.shell import SMALL_MODEL, task_command
+from lm_eval_icl_select.core.specs import DEFAULT_NUM_FEWSHOT
 from lm_eval_icl_select.own_data.choices import prefix_pair
 from lm_eval_icl_select.own_data.label_stats import MAX_LABELS
 from lm_eval_icl_select.own_data.reading import ReadOptions

@@ -13,8 +13,6 @@ from lm_eval_icl_select.errors import UsageError
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 """The suffixes of the compressed files that `init` reads."""
-DEFAULT_NUM_FEWSHOT = 5
-"""The k of `TASK+selector` if the task's YAML gives none, as one that `init` wrote does not."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from lm_eval_icl_select.errors import UsageError
 
 SIMILARITY_ENCODER = "sentence-transformers/all-roberta-large-v1"
 """The influence paper's encoder, which is the default of `similarity`."""
+DEFAULT_NUM_FEWSHOT = 5
+"""The k of `TASK+selector` if the task's YAML gives none."""
 MAX_RETRIEVAL_POOL = 100_000
 PAPER_SEEDS = (42, 51, 56, 67, 75, 82, 98)
 """The evaluation seeds of the influence paper."""

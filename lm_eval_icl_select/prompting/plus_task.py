@@ -11,6 +11,7 @@ import datasets
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select.analysis.metrics import Metric
+from lm_eval_icl_select.core.specs import DEFAULT_NUM_FEWSHOT
 from lm_eval_icl_select.data.documents import Documents
 from lm_eval_icl_select.data.missing_values import shows_missing_value
 from lm_eval_icl_select.data.processing import ProcessDocs, default_seeds, process_split
@@ -24,7 +25,6 @@ from lm_eval_icl_select.prompting.task import FewShotTask, Template
 from lm_eval_icl_select.prompting.task_metric import task_metric
 from lm_eval_icl_select.selectors.task_names import task_name
 
-DEFAULT_NUM_FEWSHOT = 5
 # Other splits that a task does not name, such as a hidden test set, are left alone.
 _USUAL_SPARE_SPLITS = ("train", "validation", "dev")
 _TEMPLATES = ("doc_to_text", "doc_to_choice", "doc_to_target", "gen_prefix")

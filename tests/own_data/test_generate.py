@@ -12,7 +12,7 @@ from lm_eval.utils import apply_template
 
 from lm_eval_icl_select import ExportSpec, InitSpec, ScoreSpec, export, init
 from lm_eval_icl_select.cli import main
-from lm_eval_icl_select.core.init_spec import DEFAULT_NUM_FEWSHOT
+from lm_eval_icl_select.core.specs import DEFAULT_NUM_FEWSHOT
 from lm_eval_icl_select.errors import UsageError
 from lm_eval_icl_select.own_data.generation import instruction
 from tests.support.plain import requests_of
