@@ -95,7 +95,7 @@ def how_to_enlarge_dev(scores: ScoreFile) -> str:
     """Return advice on getting a larger dev set, which depends on whether rows are left."""
     if scores.made.has_spare_rows:
         return "Try a larger --dev."
-    return "No rows are left for dev. Add labelled rows to its data, or use a smaller --pool."
+    return "No more rows are left for dev. Add labelled rows to its data, or use a smaller --pool."
 
 
 def _how_to_get_more_evidence(scores: ScoreFile) -> str:

@@ -28,8 +28,11 @@ def candidates(rows: Sequence[LeaderboardRow]) -> list[LeaderboardRow]:
 
 
 def leading_row(rows: Sequence[LeaderboardRow]) -> LeaderboardRow | None:
-    """Return the best candidate whose prompt beats the baseline, or else the top scorer."""
-    best_first = candidates(rows)
+    """Return the best candidate whose prompt beats the baseline, or else the top scorer.
+
+    A plain task is what the user has already, so it leads only if nothing was selected.
+    """
+    best_first = [row for row in candidates(rows) if not row.is_plain] or candidates(rows)
     better = [row for row in best_first if prompt_verdict(row) == "better"]
     return next(iter(better or best_first), None)
 

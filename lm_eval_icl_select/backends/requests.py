@@ -26,7 +26,8 @@ NO_LOGLIKELIHOODS = (
     "This backend only writes text, and this run needs log-likelihoods. It can score a "
     "generate_until task, such as gsm8k+search, with search, influence, datamodel, best_set or "
     "one_shot. For this task, use --model hf, vllm, or local-completions with "
-    "tokenizer_backend=huggingface,tokenized_requests=True."
+    "tokenizer_backend=huggingface,tokenized_requests=True. For a file of your own, icl-select "
+    "init --generate writes a generate_until task."
 )
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from lm_eval_icl_select._util.workers import from_main_process, is_main_process
@@ -107,7 +108,29 @@ class ComparedTasks:
             except IclSelectError as error:
                 names = dict.fromkeys(task.requested_as for task in tasks.values())
                 self.failures += [Failure(name, k, str(error)) for name in names]
-        return list(by_template.values())
+        mixed = self._mixed_groups([*by_template.values()])
+        for name in mixed:
+            message = (
+                f"Some tasks of {name} were scored alone after the group was pooled, so its "
+                "tasks have no one setting to be aggregated in. Add --pooled to compare the pooled "
+                "selection, or --metadata icl_pooled=false for each task's own."
+            )
+            self.failures.append(Failure(name, k, message))
+        return [
+            scored
+            for scored in by_template.values()
+            if not any(task.group in mixed for tasks in scored.values() for task in tasks)
+        ]
+
+    @staticmethod
+    def _mixed_groups(templates: Sequence[ScoredTasks]) -> list[str]:
+        """Return the groups in which only some tasks use a pooled selection."""
+        pools = defaultdict(set)
+        for scored, tasks in chain.from_iterable(template.items() for template in templates):
+            for task in tasks:
+                if task.group and task.template.selector != "random":
+                    pools[task.group].add(scored.name if scored.members else None)
+        return [name for name, used in pools.items() if len(used) > 1]
 
     def group_of(self, name: str, metric: str, tables: Mapping[str, Setting]) -> GroupRecord | None:
         """Describe the group that a task was named through, and how it aggregates `metric`.

@@ -102,9 +102,10 @@ def _check_baseline(baseline: str, tasks: Sequence[FewShotTask]) -> None:
     names = {(name, task.template.selector) for task in tasks for name in (task.name, task.group)}
     if not any(name and names_baseline(baseline, name, selector, 0) for name, selector in names):
         selectors = ", ".join(sorted({selector for _, selector in names}))
+        plain = next((task.group or task.name for task in tasks if task.is_plus), "piqa+")
         raise UsageError(
-            f"--baseline {baseline} names no row of this comparison. Add it to --tasks or "
-            f"--selectors, or give a plain task, zero_shot, or one of {selectors}."
+            f"--baseline {baseline} names no row of this comparison. Give zero_shot, one of "
+            f"{selectors}, or the name of a plain task, such as {plain.rpartition('+')[0]}."
         )
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
+from lm_eval_icl_select._util.log import logger
+from lm_eval_icl_select.core.example import DEFAULT_SCORE_SEED
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.core.specs import ScoreSpec
 from lm_eval_icl_select.errors import ScoresError
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
+from lm_eval_icl_select.scoring.plan import requested_sizes
 from lm_eval_icl_select.scoring.stored_flags import fill_flags, lookup_by_flags
 from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k
 from lm_eval_icl_select.selection.mismatch import mismatch
@@ -45,6 +49,11 @@ def compared_selectors(
         files = {task.name: _pinned_file(task, loaded, spec, options) for task in selecting}
     elif not spec.has_explicit_length:
         files = {task.name: _stored_file(task, loaded, spec) for task in selecting}
+    elif loaded.caps_whole_command and not spec.subsets:
+        # Such a budget is a cap on the bill, and no reason to replace what `score` selected.
+        for task in selecting:
+            file = _stored_file(task, loaded, spec)
+            files[task.name] = file if file and file.scores.is_chosen else None
     # The sizes in a file of retrieval over all rows are only defaults, so others take precedence.
     stored_scores = [file.scores for file in files.values() if file]
     stored_scores.sort(key=lambda scores: scores.only_retrieves)
@@ -73,7 +82,31 @@ def compared_selectors(
         return compared
     # Once for each set of rows, since planning it again would repeat its warnings.
     by_rows = {_rows_and_metric(other.scoring): other.scoring for other in compared}
+    if options.icl_scores:
+        (random,) = (task for task in tasks if task not in selecting)
+        for scoring in by_rows.values():
+            _warn_of_other_pinned_pool(random, loaded, scoring, options)
     return [*(ComparedSelector("random", scoring) for scoring in by_rows.values()), *compared]
+
+
+def _warn_of_other_pinned_pool(
+    random: FewShotTask, loaded: LoadedModel, scoring: ScoreSpec, options: Options
+) -> None:
+    """Warn if `lm_eval`, given the same folder, would draw `random` from another pool."""
+    if not Path(str(options.icl_scores)).expanduser().is_dir():
+        return
+    pinned = ScoreLookup(
+        loaded.builder(random), loaded.named, options, scoring.num_fewshot
+    ).in_use()
+    theirs = random.splits.sizes.pool, DEFAULT_SCORE_SEED
+    if pinned:
+        theirs = pinned.scores.made.pool_flag, pinned.scores.made.score_seed
+    if theirs != (requested_sizes(random, scoring).pool, scoring.seed_of_scoring):
+        logger.warning(
+            f"{random.requested_as} draws on the pinned prompt's pool here, and on another in "
+            f"lm_eval with {options.icl_scores}. To make them agree, give that folder the score "
+            "files that this command writes for random, in place of any that it has."
+        )
 
 
 def _rows_and_metric(scoring: ScoreSpec) -> object:

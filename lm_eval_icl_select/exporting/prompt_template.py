@@ -60,7 +60,7 @@ def template_of(task: FewShotTask, format: PromptFormat) -> Template:
 
 def labels_of(task: FewShotTask) -> list[str] | None:
     """Return the task's labels. Those of a task from `init` are spelt as in the user's file."""
-    if not (task.has_choices and task.splits.labels):
+    if not task.splits.labels:
         return None
     return list(_table(task).get("labels") or task.splits.labels)
 

@@ -52,8 +52,8 @@ class PlainTask(FewShotTask):
             return self.lm_eval_task.eval_docs
 
     def num_fewshot(self, requested: int | None) -> int:
-        """Return the k that `lm_eval --num_fewshot` gives, but no more than the YAML's samples."""
-        if requested is None or self._yaml_k == 0:
+        """Return the k of `lm_eval --num_fewshot`, unless the YAML holds a finished prompt."""
+        if requested is None or self._yaml_k == 0 or (self._yaml_k and self.has_fixed_samples):
             return self._yaml_k or 0
         if self.has_fixed_samples:
             return min(requested, len(self.lm_eval_task.fewshot_docs()))

@@ -97,7 +97,9 @@ def _warn_if_file_changed(job: ScoringJob, before: dict[int | None, StoredScores
     after, reported = _in_use(job), set()
     for k, old in before.items():
         new = after.get(k, old)
-        if old.path != new.path and old.path not in reported:
+        # A file of `compare` only stood in at other k's, so a file for that k displaces nothing.
+        is_stand_in = not old.scores.is_chosen and k not in (None, old.scores.num_fewshot)
+        if old.path != new.path and old.path not in reported and not is_stand_in:
             reported.add(old.path)
             # One line serves all the members of a group that leaves its pooled selection.
             name, replacement = job.task.name, describe(new)

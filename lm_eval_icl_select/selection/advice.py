@@ -28,13 +28,16 @@ def how_to_fill_prompts(task: FewShotTask, k: int) -> str:
 
 def how_to_enlarge_pool(task: FewShotTask, min_pool: int, k: int) -> str:
     """Return advice for a pool that needs `min_pool` rows at this k."""
-    if (max_pool := largest_pool(task, min_pool)) >= min_pool:
-        return f"Pass a --pool of {min_pool} or more, or a smaller --num_fewshot."
+    # A pool of exactly k leaves only the order to select.
+    if (max_pool := largest_pool(task, k + 1)) >= min_pool:
+        return f"Pass a --pool of {max_pool} or more, or a smaller --num_fewshot."
     source = "fewshot_config.samples" if task.has_fixed_samples else "data"
-    limit = f"Its {source} has only {max_pool} rows that can be examples."
-    if (largest_k := max_pool - (min_pool - k)) < 1:
-        return f"{limit} Add rows there.{how_to_pool(task)}"
-    return f"{limit} Add rows there, or pass --num_fewshot {largest_k} or less." + how_to_pool(task)
+    fix = f"Its {source} has only {max_pool} rows that can be examples. Add rows there"
+    if (largest_k := max_pool - (min_pool - k)) >= 1:
+        fix += f", or pass --num_fewshot {largest_k} or less"
+        if max_pool > task.splits.sizes.pool:
+            fix += f" with --pool {max_pool}"
+    return f"{fix}.{how_to_pool(task)}"
 
 
 def how_to_get_dev_rows(task: FewShotTask, wanted: int = 1, min_pool: int = 1) -> str:

@@ -17,6 +17,11 @@ def pinned_files(icl_scores: str, task: str) -> list[StoredScores]:
     A folder is searched at any depth and by content, so its files may have any names.
     """
     path = Path(icl_scores).expanduser()
+    if not path.exists():
+        raise ScoresError(
+            f"Cannot read the score file or folder {path}: it does not exist. In icl_scores, name "
+            "a .json file written by `icl-select score`, or a folder of them."
+        )
     if not path.is_dir():
         return [read_scores(path)]
     stamps = tuple(

@@ -72,7 +72,7 @@ def test_a_larger_dev_is_suggested_only_if_there_are_rows_and_the_run_has_ended(
         return " ".join(equal), describe_gain(toy.score(Constant(), "toy_search", **flags).scores)
 
     assert all("larger --dev" in note for note in notes(dev=8))
-    assert all("No rows are left" in note and "--dev" not in note for note in notes(dev=48))
+    assert all("No more rows are left" in note and "--dev" not in note for note in notes(dev=48))
     assert all("--budget" in note and "--dev" not in note for note in notes(budget=2500))
 
 

@@ -57,6 +57,15 @@ def test_a_hand_written_prompt_keeps_its_examples_and_follows_its_edits(plain):
         assert result.evaluations[42].outcomes == lm_eval_rows(plain.run(lm, ["ours"]), "ours")
 
 
+def test_a_request_budget_tests_the_prompt_that_score_selected(plain):
+    lm = BiasedLM()
+    stored = plain.score(lm, "mine+search")
+    lm.calls.clear()
+    done = plain.compare(lm, "mine+search", {"subsets": None, "budget": "150req"})
+    assert stored.path in [file.path for file in done.scores]
+    assert len(lm.contexts) == 3 * 20 * 2  # Two random prompts and the searched one.
+
+
 def test_an_exported_prompt_ties_with_its_source(plain):
     lm = BiasedLM()
     plain.score(lm, "mine+search")
@@ -64,6 +73,8 @@ def test_an_exported_prompt_ties_with_its_source(plain):
     assert not plain.compare(lm, f"mine+search,{name}").failures
     ours, exported = (results()[task, 4].evaluations[42] for task in ("mine+search", name))
     assert ours.outcomes == exported.outcomes
+    plain.compare(lm, f"mine+random,{name}", num_fewshot=[1])
+    assert results()[name, 1].evaluations[42].outcomes == ours.outcomes
 
 
 def test_rows_are_matched_by_content_and_other_rows_are_refused(plain):

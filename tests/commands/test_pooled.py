@@ -61,6 +61,17 @@ def test_the_later_scoring_is_in_use_unless_an_option_decides(group, caplog):
     assert pooled(icl_pooled=False) == {None}
 
 
+def test_compare_refuses_a_group_that_mixes_pooled_and_own_selections(group):
+    lm, flags = BiasedLM(), {"subsets": None}
+    score(lm, group.spec(pooled=True))
+    score(lm, group.spec("bay+search"))
+    done = group.compare(lm, "coast+search", flags, limit=2)
+    (failure,) = done.failures
+    assert "Add --pooled" in failure.message
+    assert not done.leaderboard.rows
+    assert not group.compare(lm, "coast+search", {**flags, "pooled": True}, limit=2).failures
+
+
 def test_retrieval_draws_on_the_group_and_never_on_any_members_test_rows(group):
     copy = toy_rows("dunetest", 1)
     write_rows(group.root / "bay" / "train.jsonl", toy_rows("baytrain", 10) + copy)

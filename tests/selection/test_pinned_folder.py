@@ -21,7 +21,7 @@ def pinned(plain):
     return folder
 
 
-def test_each_task_gets_its_file_and_compare_scores_nothing(plain, pinned):
+def test_each_task_gets_its_file_and_compare_scores_nothing(plain, pinned, caplog):
     lm, metadata = ScriptedLM(pretrained="step-500"), {"icl_scores": str(pinned)}
     tasks = ["mine+search", "mine+influence", "mine+random"]
     output = plain.run(lm, tasks, metadata, num_fewshot=4, fewshot_random_seed=42)
@@ -31,6 +31,7 @@ def test_each_task_gets_its_file_and_compare_scores_nothing(plain, pinned):
     unset = dict.fromkeys(["pool", "dev", "subsets"])
     done = plain.compare(lm, tasks[:2], unset, seeds=1, metadata=metadata)
     assert all("Note: test" in context for context in lm.contexts)
+    assert "mine+random draws on the pinned prompt's pool here" in caplog.text
     means = {row.task: row.mean for row in done.leaderboard.rows}
     for task in tasks[:2]:
         assert means[task] == pytest.approx(output["results"][task]["acc,none"])
