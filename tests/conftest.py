@@ -1,10 +1,15 @@
 import logging
+import pickle
+from functools import cache
+from pathlib import Path
 
 import datasets
 import lm_eval.evaluator
 import pytest
 from hypothesis import settings
+from lm_eval.tasks import _index
 
+from lm_eval_icl_select._util.folders import TASK_CONFIGS
 from tests.support.group import Group
 from tests.support.hub import write_hub
 from tests.support.models import save_tiny, save_tiny_encoder
@@ -18,13 +23,37 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _quick_harness(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        cache = tmp_path_factory.mktemp("datasets")
-        patch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
-        patch.setenv("HF_DATASETS_CACHE", str(cache))
+        folder = tmp_path_factory.mktemp("datasets")
+        patch.setattr(datasets.config, "HF_DATASETS_CACHE", folder)
+        patch.setenv("HF_DATASETS_CACHE", str(folder))
         patch.delenv("ICL_SELECT_DIR", raising=False)
         # It runs `pip list` for every evaluation.
         patch.setattr(lm_eval.evaluator, "add_env_info", lambda results: None)
+        _cache_installed_yaml(patch)
         yield
+
+
+def _cache_installed_yaml(patch):
+    """Parse lm-eval's thousands of task files, and ours, once and not for each `TaskManager`."""
+    roots = (f"{Path(_index.__file__).parent}/", f"{TASK_CONFIGS}/")
+
+    def cached(function):
+        @cache
+        def pickled(path, **settings):
+            result = function(path, **settings)
+            return pickle.dumps(result if isinstance(result, dict) else list(map(str, result)))
+
+        def wrapper(path, **settings):
+            if not f"{path}/".startswith(roots):
+                return function(path, **settings)
+            result = pickle.loads(pickled(path, **settings))
+            return result if isinstance(result, dict) else map(Path, result)
+
+        return wrapper
+
+    patch.setattr(_index, "load_yaml", cached(_index.load_yaml))
+    files = cached(_index.TaskIndex._iter_yaml_files)
+    patch.setattr(_index.TaskIndex, "_iter_yaml_files", staticmethod(files))
 
 
 @pytest.fixture(autouse=True)

@@ -217,7 +217,7 @@ def test_a_later_answer_that_cannot_score_is_reported(plain, caplog, later, warn
     rows = save(FORMS)
     make()
     accuracy(plain, ReplyingLM(rows))
-    assert "notes.yaml" not in caplog.text
+    assert warning not in caplog.text
     accuracy(plain, ReplyingLM(save([later])))
     assert warning in caplog.text
 
@@ -226,7 +226,7 @@ def test_a_reworded_choice_that_the_instruction_lacks_is_reported(plain, caplog)
     rows = save(["no", "not sure"])
     path = make().path
     accuracy(plain, ReplyingLM(rows))
-    assert "notes.yaml" not in caplog.text
+    assert "does not list" not in caplog.text
     path.write_text(path.read_text().replace("- not sure", "- sure", 1))
     accuracy(plain, ReplyingLM(rows))
     assert "does not list every choice. Found 1, such as 'sure'" in caplog.text
