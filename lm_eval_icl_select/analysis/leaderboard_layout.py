@@ -46,9 +46,9 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def label(row: LeaderboardRow) -> str:
-    """Return the row's name, with a plain task's own number of examples if the table's differs."""
+    """Return the row's name, with what `auto` chose, or a plain task's own number of examples."""
     if not row.is_plain:
-        return row.name
+        return f"{row.name} ({row.strategy})" if row.strategy else row.name
     return f"{row.name} (plain{'' if row.own_num_fewshot is None else ', ' + _shots(row)})"
 
 

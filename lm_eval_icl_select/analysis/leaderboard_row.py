@@ -74,6 +74,8 @@ class LeaderboardRow(BaseModel):
     """Whether the table lacks the baseline that was asked for."""
     test_set: str = ""
     """A hash of the test rows."""
+    strategy: str | None = None
+    """For `auto`, what it chose, if that is the same for every task and seed."""
     own_num_fewshot: int | None = None
     """For a plain task, the number of examples in its prompts, if that is not `num_fewshot`."""
     min_num_fewshot: int | None = None
@@ -149,6 +151,7 @@ def summarise(entry: Entry, model: str, is_binary: bool) -> LeaderboardRow:
         for runs in by_seed
         if all(run.shortened_prompts is not None for run in runs)
     ]
+    strategies = {run.strategy for run in chain(*by_seed)}
     is_pooled = "pooled" in result.setting.variant
     pool = _mean_if_known([[run.retrieval_pool for run in by_seed[0]]], sizes)
     return LeaderboardRow(
@@ -175,6 +178,7 @@ def summarise(entry: Entry, model: str, is_binary: bool) -> LeaderboardRow:
         ),
         retrieval_pool=None if pool is None else round(pool),
         encoder=by_seed[0][0].encoder,
+        strategy=strategies.pop() if len(strategies) == 1 else None,
         neighbour_vote=_mean_if_known(
             [[run.neighbour_vote for run in runs] for runs in by_seed], weights
         ),

@@ -84,9 +84,9 @@ class MeanEstimate:
 
         return math.sqrt(term(self.seed_variance, self.seeds) + term(self.row_variance, self.rows))
 
-    def interval(self, lowest: float) -> tuple[float, float]:
-        """Return the 95% confidence interval. For binary outcomes it is clipped to [lowest, 1]."""
-        width = self.half_width()
+    def interval(self, lowest: float, alpha: float = ALPHA) -> tuple[float, float]:
+        """Return the confidence interval. For binary outcomes it is clipped to [lowest, 1]."""
+        width = self.half_width(alpha)
         if not self.binary:
             return self.value - width, self.value + width
         return max(self.value - width, lowest), min(self.value + width, 1.0)

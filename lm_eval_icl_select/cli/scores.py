@@ -7,7 +7,12 @@ from collections.abc import Sequence
 
 from rich.table import Table
 
-from lm_eval_icl_select.analysis.score_notes import describe_gain, describe_run, score_warnings
+from lm_eval_icl_select.analysis.score_notes import (
+    describe_gain,
+    describe_run,
+    format_metric,
+    score_warnings,
+)
 from lm_eval_icl_select.analysis.text import pluralize, printable
 from lm_eval_icl_select.cli.terminal import new_table, show_notes, show_table
 from lm_eval_icl_select.selection.picking import ranked
@@ -47,14 +52,17 @@ def _show_group(name: str, members: Sequence[StoredScores]) -> None:
 def show_scores(stored: StoredScores) -> None:
     """Print what was measured, any warnings, and the selected or the best and worst examples."""
     scores, k = stored.scores, stored.scores.num_fewshot
-    print(f"\n{scores.task}, {k}-shot, {scores.model}")
+    print(f"\n{scores.task}, {scores.strategy or f'{k}-shot'}, {scores.model}")
     if members := scores.made.members:
         print(f"Its {len(members)} tasks share this pool, dev set and selection.")
     show_notes([*describe_run(scores), *score_warnings(scores)])
     selected = scores.selected
+    if scores.strategy:
+        show_table(_strategy_table(scores))
     if scores.is_search:
         rows = [({"Position": str(index)}, example) for index, example in enumerate(selected, 1)]
-        show_table(_example_table(rows))
+        if rows:
+            show_table(_example_table(rows))
         show_notes([describe_gain(scores)])
     else:
         for name, value in scores.diagnostics.items():
@@ -67,6 +75,15 @@ def show_scores(stored: StoredScores) -> None:
         elif scores.made.scored:
             show_table(_best_and_worst(scores))
     print(f"Scores: {stored.path}")
+
+
+def _strategy_table(scores: ScoreFile) -> Table:
+    """Return a table of what `auto` tried. A strategy that fell behind has fewer rows."""
+    table = new_table("Strategy", "Rows", "Result", "Chosen, on those rows", "Tokens per query")
+    for strategy in scores.strategies:
+        values = (format_metric(scores, value) for value in (strategy.value, strategy.chosen_value))
+        table.add_row(str(strategy), str(strategy.rows), *values, f"{strategy.query_tokens:,.0f}")
+    return table
 
 
 def _example_table(rows: list[tuple[dict[str, str], ScoredExample]]) -> Table:

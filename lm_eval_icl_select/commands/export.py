@@ -96,6 +96,9 @@ def export(spec: ExportSpec, model: Model | None = None) -> Exported:
     needs_labels = spec.format != "jsonl"
     with as_model_error("Cannot pick the examples", "Check the task and the model.", {}):
         selections = [select(lookup, spec.seed, needs_labels=needs_labels) for lookup in lookups]
+    for task, selection in zip(tasks, selections, strict=True):
+        if (strategy := selection.source and selection.source.scores.strategy) and selection.k:
+            check_exportable(task.with_selector(strategy.selector), spec.format, selection.k)
     for file in filter(None, (selection.source for selection in selections)):
         logger.info("%s: exporting %s (%s)", file.scores.task, file.path, file.scores.summary)
     first, source = lookups[0], selections[0].source

@@ -33,7 +33,7 @@ def evaluation_costs(plan: ComparisonPlan, from_scratch: bool = False) -> list[C
     for entry in (entry for entry in plan.entries if isinstance(entry, SelectorEntry)):
         setting, selector = entry.setting, entry.task.selector
         k = setting.num_fewshot
-        fixed = 0 if selector.policy else selector.block_size(k)
+        fixed = 0 if selector.policy or selector.chooses_strategy else selector.block_size(k)
         groups[setting.template, k, fixed, entry.options.icl_calibrate].append(entry)
     costs, seen = [], set()
     for (_, k, fixed, calibration), entries in groups.items():

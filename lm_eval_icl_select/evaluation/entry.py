@@ -110,6 +110,7 @@ class ComparisonEntry(ABC):
             query_tokens=answers.tokens / len(answers.queries) or None,
             retrieval_pool=outcome.retrieval_pool,
             encoder=outcome.encoder,
+            strategy=str(scores.strategy) if scores and scores.strategy else None,
             neighbour_vote=outcome.neighbour_vote,
             calibrator=bias.calibrator if bias else None,
         )

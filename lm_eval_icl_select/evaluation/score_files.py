@@ -12,7 +12,7 @@ from lm_eval_icl_select.errors import ScoresError
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.stored_flags import fill_flags, lookup_by_flags
-from lm_eval_icl_select.selection.lookup import ScoreLookup, supports_k
+from lm_eval_icl_select.selection.lookup import ScoreLookup, is_for_k, supports_k
 from lm_eval_icl_select.selection.mismatch import mismatch
 from lm_eval_icl_select.selectors import SELECTORS
 from lm_eval_icl_select.storage.score_file import ScoreFile, StoredScores
@@ -62,7 +62,7 @@ def compared_selectors(
         if not (scoring.metric or task.selector.has_metric):
             metrics = (scores.made.metric for scores in stored_scores if scores.made.metric)
             scoring = replace(scoring, metric=next(metrics, None))
-        if options.icl_scores and spec.num_fewshot:  # A ranking serves any k.
+        if spec.num_fewshot:  # The file may be a pinned ranking, which serves any k.
             scoring = replace(scoring, num_fewshot=spec.num_fewshot)
         is_testable = file and (options.icl_scores or _can_be_tested(task, loaded, file))
         testable = file if is_testable else None
@@ -102,7 +102,7 @@ def _stored_file(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> Sto
         return None  # Without recognising the model, which may cost requests.
     lookup, k = lookup_by_flags(loaded, task, spec, spec.num_fewshot), spec.num_fewshot
     files = [lookup.in_use(), *lookup.model_files()]
-    return next((file for file in files if file and k in (None, file.scores.num_fewshot)), None)
+    return next((file for file in files if file and (k is None or is_for_k(file.scores, k))), None)
 
 
 def _with_stored_sizes(task: FewShotTask, loaded: LoadedModel, spec: ScoreSpec) -> ScoreSpec:

@@ -93,7 +93,7 @@ class SelectorEntry(ComparisonEntry):
         selection, builder = self._selection(job, seed, stored), job.planner.builder
         fit_set = calibration_set(builder, selection)
         prompt = PromptSpec(selection.shots, bool(selection.calibration), seed, (), fit_set)
-        if job.k and self.task.selector.is_per_query:
+        if selection.k and selection.task.selector.is_per_query:
             by_query, shortened = [], 0
             for built in selection.prompts(builder, rows):
                 by_query.append(built.shots)
@@ -101,7 +101,7 @@ class SelectorEntry(ComparisonEntry):
             answers = self.evaluator.measure(prompt._replace(shots=(), shots_by_query=by_query))
         else:
             answers = self.evaluator.measure(prompt)
-            shortened = sum(shown < job.k for shown in answers.raw.shown)
+            shortened = sum(shown < selection.k for shown in answers.raw.shown)
         return Outcome(
             answers,
             shortened,
@@ -118,7 +118,7 @@ class SelectorEntry(ComparisonEntry):
         # The score file names a local encoder only by its folder's name.
         changes = {"icl_encoder": job.spec.encoder, "icl_dir": job.lookup.options.icl_dir}
         lookup = replace(job.lookup, options=self.options.model_copy(update=changes))
-        lookup = replace(lookup, explicit_k=job.k)
+        lookup = replace(lookup, explicit_k=None if stored and stored.scores.strategy else job.k)
         selection = select_from(lookup, stored, seed) if job.k else zero_shot(lookup)
         if self.task.members:
             self.selections[seed] = selection

@@ -125,7 +125,7 @@ def _retrieval(
         choices = list(without_answer(task, example).choices)
         own_choices = choices if choices and choices != template.doc_to_choice else None
         pool.append(stored.Shot(**fields, input=example.input, choices=own_choices))
-    method, encoder = _retrieval_method(task), None
+    method, encoder = _retrieval_method(selection.task), None
     if SELECTORS[method].uses_encoder:
         encoder = stored_encoder(policy.index.encoder, [example.input for example in examples])
     return stored.Retrieval(method=method, count=count, pool=pool, encoder=encoder)

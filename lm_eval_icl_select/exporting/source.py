@@ -46,6 +46,8 @@ def as_scored(task: FewShotTask, load: Callable[[str], Sequence[FewShotTask]]) -
 
 def check_exportable(task: FewShotTask, format: str, k: int | None) -> None:
     """Raise if the format cannot hold the task's selector or calibration. It needs no model."""
+    if task.selector.chooses_strategy:
+        k = 0  # What it chose is checked once its score file has been read.
     if format == "prompt":
         check_fits_prompt_file(task, k)
     elif task.selector.is_per_query and k != 0:

@@ -9,6 +9,7 @@ import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import datasets
@@ -58,6 +59,7 @@ class FewShotTask(ABC):
     """True for `TASK+selector`, whose splits, few-shot templates and metrics are the task's own."""
     members: Sequence[FewShotTask] = ()
     """For a `PooledTask`, the tasks of its group."""
+    _strategy: str | None = None
     load_pooled: Callable[[str], FewShotTask]
     """Set by the `TaskManager` that loaded a `TASK+selector`. Call it through `pooled_with`."""
 
@@ -105,7 +107,14 @@ class FewShotTask(ABC):
 
     @property
     def selector(self) -> Selector:
-        return SELECTORS[self.template.selector]
+        return SELECTORS[self._strategy or self.template.selector]
+
+    def with_selector(self, name: str) -> FewShotTask:
+        """Return this task under its own name, but building prompts as another selector does."""
+        self.splits  # noqa: B018 (So that the copy shares them.)
+        task = copy(self)
+        task._strategy = name
+        return task
 
     @property
     @abstractmethod

@@ -24,7 +24,7 @@ T = TypeVar("T")
 def resolve_num_fewshot(builder: PromptBuilder, explicit: int | None, default: int) -> int:
     """Return k. An `explicit` k must fit, while `default` is reduced to the largest k that does."""
     wanted = default if explicit is None else explicit
-    largest = _cached(_largest_fitting, builder, wanted)
+    largest = largest_fitting(builder, wanted)
     if largest == wanted:
         return wanted
     task, window = builder.task.name, builder.lm.max_length
@@ -40,6 +40,11 @@ def resolve_num_fewshot(builder: PromptBuilder, explicit: int | None, default: i
         )
     report_reduction(builder, wanted, largest)
     return largest
+
+
+def largest_fitting(builder: PromptBuilder, max_k: int) -> int:
+    """Return the largest number of examples, up to `max_k`, that fits the context window."""
+    return _cached(_largest_fitting, builder, max_k)
 
 
 def check_test_rows(builder: PromptBuilder, limit: float | None) -> None:

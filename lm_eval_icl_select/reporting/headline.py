@@ -22,7 +22,7 @@ from lm_eval_icl_select.analysis.leaderboard_tables import (
 from lm_eval_icl_select.analysis.metrics import heading
 from lm_eval_icl_select.analysis.overview_tables import by_group, members_table
 from lm_eval_icl_select.analysis.ranking import is_negative
-from lm_eval_icl_select.analysis.score_notes import describe_gain, score_warnings
+from lm_eval_icl_select.analysis.score_notes import describe_gain, describe_run, score_warnings
 from lm_eval_icl_select.analysis.text import Scale, join_nonempty, pluralize
 from lm_eval_icl_select.analysis.verdicts import (
     answers,
@@ -41,6 +41,7 @@ from lm_eval_icl_select.storage.score_file import ScoreFile
 _NO_PROMPT = "No prompt is stored for this selection. icl-select export can write it as a task."
 # The order is fixed, so that scoring one more selector for the report keeps the headline.
 _PREFERRED = (
+    "auto",
     "search",
     "search_knn",
     "best_set",
@@ -220,11 +221,15 @@ def _untested_panel(results: TaskResults, scores: ScoreFile) -> Panel:
     if unlabelled := [example for example in selected if example.answer is None]:
         rows = "; ".join(example.place or repr(example.text[:60]) for example in unlabelled)
         text.append(f"Label these rows, and some others to use as a test set: {rows}.")
+    elif scores.strategy:
+        text = [*describe_run(scores), *text]
     elif scores.made.retrieval_pool:
         text.append("They are a fixed block, which each query's retrieved examples follow.")
     elif scores.prompt is None:
         text.append(_NO_PROMPT)
     text.append("To test this selection against random examples on the test rows, run:")
-    title = f"{scores.selector} has selected {pluralize(len(selected), 'example')}"
+    title = (
+        f"{scores.selector} has selected {scores.strategy or pluralize(len(selected), 'example')}"
+    )
     command = results.command("compare", scores.selector, scores)
     return Panel(title, text, prompt=scores.prompt, command=command)

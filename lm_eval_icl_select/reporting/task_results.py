@@ -47,7 +47,9 @@ class TaskResults:
     @cached_property
     def current(self) -> list[ScoreFile]:
         """The score file in use for each selector, k, prompt format and metric."""
-        return [file for file in self._files_in_use(per_seed=False) if file.made.scored]
+        return [
+            file for file in self._files_in_use(per_seed=False) if file.made.scored or file.strategy
+        ]
 
     @cached_property
     def current_hashes(self) -> set[str]:

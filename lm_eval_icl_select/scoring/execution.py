@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,13 +68,15 @@ def score_jobs(
     search_in_parallel(runs, budget, workers)
     for index, (path, run) in enumerate(runs.items()):
         budgets[path] = budget.share(len(runs) - index)
+        if not any(path in paths for paths in waiting.values()):
+            continue  # An earlier run of each job that needs this one has failed.
         try:
             with (
                 extend_log(path, run.header, is_comparison) as log,
                 jobs[0].loaded.errors(),
                 _scoring_meter(jobs[0].loaded, whole).active(),
             ):
-                spent = replace(run, budget=budgets[path]).collect(log, workers)
+                spent = run.limited(path, budgets).collect(log, workers)
             budget = budget.after(spent)
         except KeyboardInterrupt:
             with read_log(path) as partial:

@@ -27,6 +27,7 @@ from lm_eval_icl_select.prompting.contexts import prompt_prefix
 from lm_eval_icl_select.prompting.task import FewShotTask
 from lm_eval_icl_select.prompting.window import check_test_rows, draw_rows, resolve_num_fewshot
 from lm_eval_icl_select.retrieval.encoder import DEFAULT_RETRIEVAL_ENCODER
+from lm_eval_icl_select.scoring.auto_plan import plan_auto
 from lm_eval_icl_select.scoring.fixed import FixedRun
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.parallel_searches import searching_functions
@@ -134,7 +135,7 @@ def plan_job(
             wanted = spec.num_fewshot or task.template.num_fewshot
             check_retrieval_pool(task, len(retrieval_pool), wanted, is_whole)
         k = resolve_num_fewshot(builder, spec.num_fewshot, task.template.num_fewshot)
-        _check_pool(task, rows, selector.block_size(k))
+        _check_pool(task, rows, k if selector.chooses_strategy else selector.block_size(k))
         check_test_rows(builder, spec.limit)
         planner = RunPlanner(
             builder, loaded.identity, rows, spec.seed_of_scoring, spec.metric, store
@@ -145,7 +146,10 @@ def plan_job(
             index = RetrievalIndex.of(task, retrieval_pool, embedder, loaded.is_dry_run)
             index.neighbours([], k)  # Builds it, so that a bad encoder costs no model time.
         request = RunRequest(k, spec.subsets, spec.seed_of_search, encoder, spec.warm_start, index)
-        runs = {need: planner.plan(need, request) for need in selector.needs}
+        if selector.chooses_strategy:
+            runs = plan_auto(planner, request, spec.num_fewshot is None, is_whole)
+        else:
+            runs = {need: planner.plan(need, request) for need in selector.needs}
     return ScoringJob(loaded, spec, planner, k, runs, retrieval_pool, is_whole)
 
 

@@ -20,7 +20,7 @@ from lm_eval_icl_select.backends.model_settings import sampling_seed
 from lm_eval_icl_select.core.identity import ModelIdentity
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.data.splits import DrawnRows
-from lm_eval_icl_select.errors import DamagedMeasurementError
+from lm_eval_icl_select.errors import DamagedMeasurementError, UsageError
 from lm_eval_icl_select.prompting.builder import PromptBuilder, template_hash
 from lm_eval_icl_select.prompting.calibration import content_free_rows
 from lm_eval_icl_select.prompting.inputs import shot_examples
@@ -86,7 +86,7 @@ class RunPlanner:
             case "subsets":
                 return replace(self._subsets(request.k, request.subsets), min_steps=2)
             case "search":
-                return self._search(request)
+                return self.search(request)
             case "one_shot":  # The same as subsets of one example, so the two share a log.
                 return self._subsets(1, len(pool))
             case "embeddings":
@@ -105,6 +105,8 @@ class RunPlanner:
             case "content_free":
                 blanks = content_free_rows(self.builder.task, pool)
                 scorer = PromptScorer(self.builder, (), blanks)
+            case _:
+                raise UsageError(f"A selector cannot ask for {need!r}. Report this to its authors.")
         return self._batched_run(need, self.settings(scorer.queries), scorer)
 
     def log_path(self, header: RunHeader) -> Path:
@@ -139,7 +141,7 @@ class RunPlanner:
             **_if_set(arguments=digest(arguments) if arguments else None, sampling_seed=seed),
         }
 
-    def _search(self, request: RunRequest) -> Run:
+    def search(self, request: RunRequest) -> SearchRun:
         """Plan a search. Its default length is a fraction of the cost of a subsets run."""
         task = self.builder.task
         block_size = task.selector.block_size(request.k)
@@ -152,7 +154,7 @@ class RunPlanner:
         name = task_name(task.template.name, "search")
         if request.index:
             settings |= {"tail": [request.k - block_size, request.index.hash]}
-            name, pool = task.name, self.rows.pool
+            name, pool = task_name(task.template.name, "search_knn"), self.rows.pool
             scorer = TailScorer(
                 self.builder, pool, queries, task.is_plus, index=request.index, k=request.k
             )

@@ -6,7 +6,6 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import datetime, timezone
 from importlib.metadata import version
 from pathlib import Path
@@ -49,10 +48,14 @@ def scores_from_logs(job: ScoringJob, budgets: Mapping[Path, Budget] | None = No
             if (log := stack.enter_context(read_log(path))) is None:
                 raise StorageError(f"The run log {path} is gone. Run the same command again.")
             with job.loaded.errors():
-                budget = (budgets or {}).get(path, Budget())
-                snapshots[need] = replace(run, budget=budget).read(log)
-            measurements, history = snapshots[need].measurements, snapshots[need].history
-            recorded[need] = Recorded(run.header.queries, measurements, run.metric, history)
+                snapshot = snapshots[need] = run.limited(path, budgets or {}).read(log)
+            recorded[need] = Recorded(
+                run.header.queries,
+                snapshot.measurements,
+                run.metric,
+                snapshot.history,
+                snapshot.race,
+            )
         try:
             evidence = Evidence(pool, recorded)
             scoring = score(evidence) if score else Scoring([Estimate()] * len(pool))
@@ -141,7 +144,7 @@ def _score_file(
         for row, estimate in zip(rows.pool, scoring.estimates, strict=True)
     ]
     ordered_set = [examples[index].id for index in scoring.ordered_set or ()] or None
-    score_name = selector.score_name
+    score_name = None if scoring.strategies and not ordered_set else selector.score_name
     if score_name and job.metric:
         score_name = score_name.replace("accuracy", job.metric.title)
     return ScoreFile(
@@ -161,6 +164,7 @@ def _score_file(
         examples=ranked(examples, selector.highest_first, ordered_set),
         dev_rows={row.key: row.example.answer for row in rows.dev if selector.uses_dev},
         balanced=selector.balances and task.has_labels,
+        strategies=list(scoring.strategies),
     )
 
 
@@ -220,11 +224,15 @@ def _provenance(
         encoder_hash=local_encoder_hash(encoder) if job.task.selector.uses_encoder else None,
         retrieval_pool=len(job.retrieval_pool) or None,
         whole_pool=job.is_whole_pool,
+        chose_k=job.task.selector.chooses_strategy and job.spec.num_fewshot is None,
     )
 
 
 def _budget_flag(job: ScoringJob, search: RunSnapshot) -> int | str | None:
     """Return the `--budget` that stops this search at the same round, when it runs alone."""
+    if job.task.selector.chooses_strategy:  # Its searches have only a share of the budget.
+        whole = Budget.starting_now(job.spec.budget)
+        return whole.flag() if whole.is_cap else None
     if search.budget is None:
         return None
     budget = search.budget

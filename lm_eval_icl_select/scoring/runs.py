@@ -6,9 +6,10 @@ Each step is written to disk before the next one starts, so an interrupted run c
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.analysis.metrics import Metric
@@ -17,6 +18,7 @@ from lm_eval_icl_select.core.usage import Usage
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.cost import Cost
 from lm_eval_icl_select.search.posterior import History
+from lm_eval_icl_select.search.race import Race
 from lm_eval_icl_select.storage.run_log import Measurement, RunHeader, RunLog
 
 
@@ -49,6 +51,8 @@ class RunSnapshot:
     """For a search, the budget that would stop it at the same round."""
     history: History | None = None
     """For a search, its replayed measurements."""
+    race: Race | None = None
+    """For a race, its state."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,10 @@ class Run(ABC):
     def needs_other_run(self) -> bool:
         """Whether this run reads another run's log, and so must come after that run."""
         return False
+
+    def limited(self, path: Path, budgets: Mapping[Path, Budget]) -> Run:
+        """Return this run within its budget. `budgets` has each run's, by the path of its log."""
+        return replace(self, budget=budgets.get(path, Budget()))
 
     @abstractmethod
     def collect(self, log: RunLog, workers: WorkerPool) -> Usage:

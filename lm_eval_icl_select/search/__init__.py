@@ -10,6 +10,7 @@ metric, and measures most prompts on only a few rows. Read the modules in this o
 - `posterior`: the estimate of each prompt given the measurements, and the best prompt so far.
 - `policy`: the initial design, the acquisition function, racing and the stopping rule.
 - `bandit`: another policy and posterior, for a paid API that only writes text.
+- `race`: not part of a search. It is how `auto` compares a searched prompt with retrieval.
 
 This package never calls a language model. It takes measurements and returns what to measure next,
 and `scoring.searching` runs the loop.

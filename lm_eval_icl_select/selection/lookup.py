@@ -28,12 +28,19 @@ from lm_eval_icl_select.storage.store import Store
 
 def supports_k(scores: ScoreFile, k: int | None) -> bool:
     """Return whether the file serves k: a ranking serves any k, a whole prompt only its own."""
+    if scores.strategy:
+        return k in (None, scores.strategy.num_fewshot, scores.flags["num_fewshot"])
     return k in (None, scores.num_fewshot) or not scores.ordered_set
 
 
 def sorted_by_k(files: Iterable[StoredScores], k: int | None) -> list[StoredScores]:
     """Return the files that were scored at k, and then the others, keeping their order."""
-    return sorted(files, key=lambda file: file.scores.num_fewshot != k)
+    return sorted(files, key=lambda file: not is_for_k(file.scores, k))
+
+
+def is_for_k(scores: ScoreFile, k: int | None) -> bool:
+    """Return whether the file was scored at k or, for `auto`, has chosen that k."""
+    return k is not None and supports_k(scores, k) if scores.strategy else scores.num_fewshot == k
 
 
 @dataclass(frozen=True)
@@ -174,7 +181,7 @@ class ScoreLookup:
             files = [file for file in files if file.scores.task == task.name]
         own = [file for file in files if file.scores.identity.may_be_same_as(self.model)]
         models = {file.scores.identity.key: file.scores.identity for file in own or files}
-        if len(models) > 1 and not all(file.scores.score_name is None for file in files):
+        if len(models) > 1 and task.selector.score:
             raise ScoresError(
                 f"{icl_scores} holds score files of {task.name} for {len(models)} models "
                 f"({', '.join(map(str, models.values()))}), so it does not say which prompt to use "
@@ -184,7 +191,7 @@ class ScoreLookup:
         def preference(file: StoredScores) -> tuple[bool, ...]:
             other = file.scores.prompt_format
             is_chat_alike = bool(other.chat_template) == bool(format.chat_template)
-            return file.scores.num_fewshot == self.explicit_k, other == format, is_chat_alike
+            return is_for_k(file.scores, self.explicit_k), other == format, is_chat_alike
 
         return max(own or files, key=preference, default=None)
 

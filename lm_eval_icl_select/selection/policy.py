@@ -68,6 +68,8 @@ def select_from(
     """Select the examples by the scores in `stored`, which is None if the selector needs none."""
     builder, task, selector = lookup.builder, lookup.builder.task, lookup.builder.task.selector
     scores = stored.scores if stored else None
+    if stored and selector.chooses_strategy:
+        return _select_strategy(lookup, stored, seed)
     is_whole = selector.retrieves and (scores is None or scores.made.whole_pool)
     # Added or edited rows do not outdate a file that only holds the settings of a retrieval.
     rows, duplicates = _listed_pool(lookup, stored) if selector.score or not is_whole else ({}, 0)
@@ -85,7 +87,7 @@ def select_from(
         _log_caveats(lookup, scores, k)
 
     policy: ShotPolicy
-    encoder_name = scores.made.encoder if scores else None
+    encoder_name = scores.made.encoder if scores and not scores.strategy else None
     if selector.retriever:
         block = _fixed_block(lookup, scores, rows, k)
         encoder = _encoder(lookup, scores)
@@ -107,6 +109,23 @@ def select_from(
         policy = FixedShots([row.example for row in usable])
     calibration = calibration_method(lookup.options, scores.made.metric if scores else None)
     return Selection(task, policy, k, _by_id(usable), stored, duplicates, calibration, encoder_name)
+
+
+def _select_strategy(lookup: ScoreLookup, stored: StoredScores, seed: int) -> Selection:
+    """Select as the strategy that `auto` chose does, at the k that it won with."""
+    scores, strategy = stored.scores, stored.scores.strategy
+    assert strategy
+    if not supports_k(scores, lookup.explicit_k):
+        cause = f"{scores.task} chose {strategy}, which says nothing about k={lookup.explicit_k}."
+        lookup.refuse(f"{cause} Leave out --num_fewshot.", based_on=scores)
+    lookup.rows(stored)  # A change of the template or the data outdates the choice itself.
+    if not strategy.num_fewshot:
+        calibration = calibration_method(lookup.options, scores.made.metric)
+        return replace(zero_shot(lookup), source=stored, calibration=calibration)
+    builder = replace(lookup.builder, task=lookup.builder.task.with_selector(strategy.selector))
+    at_k = replace(stored, scores=scores.model_copy(update={"num_fewshot": strategy.num_fewshot}))
+    lookup = replace(lookup, builder=builder, explicit_k=strategy.num_fewshot)
+    return replace(select_from(lookup, at_k, seed), source=stored)
 
 
 def calibration_method(options: Options, scored_by: str | None) -> CalibrationMethod | None:

@@ -10,7 +10,7 @@ from lm_eval_icl_select.core.identity import ModelIdentity
 from lm_eval_icl_select.core.options import Options
 from lm_eval_icl_select.prompting.pooled_task import why_not_poolable
 from lm_eval_icl_select.prompting.task import FewShotTask
-from lm_eval_icl_select.selection.lookup import ScoreLookup
+from lm_eval_icl_select.selection.lookup import ScoreLookup, is_for_k
 from lm_eval_icl_select.storage.pinned import pinned_files
 from lm_eval_icl_select.storage.store import Store
 
@@ -62,5 +62,5 @@ def _for_group(lookup: ScoreLookup, name: str) -> ScoreLookup:
 def _preference(lookup: ScoreLookup) -> tuple[bool, bool, tuple[bool, float]]:
     """A sort key. With no suitable file, a lookup that can say why its file is unsuitable wins."""
     if file := lookup.in_use():
-        return True, file.scores.num_fewshot == lookup.explicit_k, file.scores.precedence
+        return True, is_for_k(file.scores, lookup.explicit_k), file.scores.precedence
     return False, not lookup.options.icl_scores and bool(lookup.model_files()), (False, 0)

@@ -95,6 +95,9 @@ class Selection:
             "scored_pool": source.scores.made.pool if has_pool and source else None,
             "scored_dev": source.scores.made.dev if source else None,
             "scored_tokens": source.scores.made.tokens if source else None,
+            "strategy": source.scores.strategy.selector
+            if source and source.scores.strategy
+            else None,
             "pooled_group": self.task.name if self.task.members else None,
             "retrieval_pool": self.retrieval_pool,
             "encoder": self.encoder,

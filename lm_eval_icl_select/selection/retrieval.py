@@ -94,6 +94,10 @@ class RetrievalIndex:
         key = (task.selector.retriever, version, is_placeholder, frozenset(map(id, rows)))
         return task.splits.cached(key, lambda: cls(task, rows, encoder, is_placeholder))
 
+    def for_task(self, task: FewShotTask) -> RetrievalIndex:
+        """Return the index of the same rows, for the same template with another retriever."""
+        return self.of(task, list(self.rows.values()), self.encoder, self._is_placeholder)
+
     def neighbours(
         self, queries: Sequence[Example], count: int, skips_near_copies: bool = False
     ) -> list[list[Example]]:

@@ -94,7 +94,7 @@ def _flags_to_repeat(
     is_default_k = scores.num_fewshot == task.template.num_fewshot or provenance.reduced_from
     is_default_pool = provenance.pool_flag == task.splits.sizes.pool and not task.selector.retrieves
     return scores.flags | {
-        "num_fewshot": k or (None if is_default_k else scores.num_fewshot),
+        "num_fewshot": k or (None if is_default_k else scores.flags["num_fewshot"]),
         "pool": None if is_default_pool else scores.flags["pool"],
         "dev": provenance.dev_flag if provenance.dev_flag != task.splits.sizes.dev else None,
         "encoder": stored_encoder(store, scores) if provenance.encoder else None,

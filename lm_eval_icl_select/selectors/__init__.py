@@ -18,6 +18,7 @@ ENTRY_POINT_GROUP = "lm_eval_icl_select.selectors"
 # Selector names by module. Not imported: every lm-eval process needs the names, few the code.
 _BUILT_IN = {
     "base": ["random"],
+    "auto": ["auto"],
     "search": ["search"],
     "retrieval": ["bm25", "knn", "dpp", "coverage"],
     "search_knn": ["search_knn"],

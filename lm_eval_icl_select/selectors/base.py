@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from lm_eval_icl_select.retrieval.base import Retriever
     from lm_eval_icl_select.retrieval.encoder import Encoder
     from lm_eval_icl_select.search.posterior import History
+    from lm_eval_icl_select.search.race import Race
     from lm_eval_icl_select.storage.run_log import Measurement
+    from lm_eval_icl_select.storage.score_file import Strategy
 
 # With a tail of a quarter, a query costs under a third of the tokens of k retrieved examples.
 _EXAMPLES_PER_TAIL_EXAMPLE = 4
@@ -43,6 +45,8 @@ Need = Literal[
     "embeddings",
     "pool_embeddings",
     "search",
+    "search_knn",
+    "race",
 ]
 """A kind of run that a selector can ask for. Selectors that need the same run share it.
 
@@ -54,6 +58,7 @@ Need = Literal[
 - "embeddings": the sentence embedding of each dev and pool input.
 - "pool_embeddings": the same for the pool alone, without the template's words, as in retrieval.
 - "search": the choices' log-likelihoods under each prompt that the `search` selector tries.
+- "search_knn" and "race": the other runs of `auto`, which no other selector can ask for.
 """
 
 
@@ -73,6 +78,8 @@ class Recorded:
     """The metric that the run is scored by, or None for accuracy. Read it through `metric`."""
     history: History | None = None
     """For "search", the measurements grouped by prompt, with the posterior that they give."""
+    race: Race | None = None
+    """For "race", each candidate's answers, and the winner."""
 
     @property
     def metric(self) -> Metric:
@@ -131,6 +138,8 @@ class Scoring:
     """For a selector with `picks_set`: the prompt, as distinct pool indices in prompt order."""
     diagnostics: Mapping[str, float | None] = field(default_factory=dict)
     """Named figures about the whole run, such as a goodness of fit. Each is finite or None."""
+    strategies: Sequence[Strategy] = ()
+    """For `auto`: the strategies that it tried, with the chosen one first."""
 
 
 class ShotPolicy(ABC):
@@ -229,6 +238,11 @@ class Selector:
     def is_per_query(self) -> bool:
         """Whether each query gets examples of its own."""
         return bool(self.policy or self.retriever)
+
+    @property
+    def chooses_strategy(self) -> bool:
+        """Whether scoring decides which other selector builds the prompts, as `auto` does."""
+        return "race" in self.needs
 
     @property
     def retrieves(self) -> bool:

@@ -16,9 +16,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from lm_eval_icl_select.analysis.alpha import ALPHA
+from lm_eval_icl_select.analysis.metrics import Metric
 from lm_eval_icl_select.analysis.uncertainty import MeanEstimate
 from lm_eval_icl_select.selectors.base import Estimate, Evidence, Recorded, Scoring, Selector
 from lm_eval_icl_select.storage.run_log import Measurement
@@ -63,10 +66,17 @@ def _gain(
     else:
         random_items = [metric.held_out_items(entry, rows) for entry in baselines]
     items = [metric.held_out_items(held_out_run, rows), *random_items]
+    return gain_diagnostics(metric, items)
+
+
+def gain_diagnostics(
+    metric: Metric, items: Sequence[Sequence[Any]], alpha: float = ALPHA
+) -> dict[str, float]:
+    """Return the first prompt's gain over the others, given their items on the same rows."""
     table = np.array(list(map(metric.row_values, items)))
     selected, random = table[0], table[1:]
     gain = MeanEstimate.of(metric.sign * (selected - random), metric.is_binary(table.flat))
-    low, high = gain.interval(lowest=-1)
+    low, high = gain.interval(-1, alpha)
     return {
         "held_aside_found": float(selected.mean()),
         "held_aside_random": float(np.mean(random)),

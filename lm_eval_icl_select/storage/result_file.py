@@ -66,6 +66,8 @@ class Evaluation(BaseModel, frozen=True, populate_by_name=True):
     """For a retrieval selector, the number of rows that it retrieved from."""
     encoder: str | None = None
     """The name of the selector's encoder, if it has one."""
+    strategy: str | None = None
+    """For `auto`, what it chose, such as `knn, 8-shot`."""
     neighbour_vote: float | None = None
     """For a retrieval selector, the accuracy of the retrieved examples' majority vote."""
     calibrator: dict[str, Any] | None = None

@@ -59,12 +59,13 @@ def replaces(newer: ScoreRecord, older: ScoreRecord) -> bool:
     """Whether `lm_eval` prefers `newer` in every evaluation of their task that `older` suits."""
     ours, theirs = newer.scores, older.scores
     new, old = ours.made, theirs.made
-    settings = {"gen_kwargs", "model_settings", "helpers", "set_aside", "members"}
+    settings = {"gen_kwargs", "model_settings", "helpers", "set_aside", "members", "chose_k"}
     same_config = new.task_config is not None and new.task_config == old.task_config
     return (
         ours.precedence > theirs.precedence
         and ours.is_usable
         and ours.num_fewshot == theirs.num_fewshot
+        and (not new.chose_k or str(ours.strategy) == str(theirs.strategy))
         and ours.identity.same_as(theirs.identity)
         and (not new.runs or (bool(old.runs) and ours.prompt_format == theirs.prompt_format))
         and new.model_dump(include=settings) == old.model_dump(include=settings)

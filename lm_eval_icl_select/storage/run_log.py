@@ -35,7 +35,7 @@ _MAX_MISSING_IN_A_ROW = 10_000
 _SELECT_BODY = "SELECT body FROM measurements WHERE number = ?"
 _FIND_LOST = "SELECT 1 FROM sqlite_master WHERE name = 'lost'"
 RunKind = Literal[
-    "subsets", "zero_shot", "content_free", "perplexity", "embeddings", "search", "prompts"
+    "subsets", "zero_shot", "content_free", "perplexity", "embeddings", "search", "race", "prompts"
 ]
 
 

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, PositiveInt, model_validator
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from lm_eval_icl_select._util.files import parse, replace_file
 from lm_eval_icl_select._util.hashing import digest
@@ -25,6 +33,7 @@ from lm_eval_icl_select.core.shell import format_key_values
 from lm_eval_icl_select.errors import ScoresError
 
 FORMAT: Literal[1] = 1
+ZERO_SHOT = "zero_shot"
 RowKey = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 """A hash of a row's raw input columns, which finds the row again without rendering any."""
 
@@ -51,6 +60,24 @@ class ScoredExample(BaseModel, frozen=True):
     """A hash of the raw input columns, which finds the row again in the data set."""
     place: str | None = None
     """For a task from `init`, the row's location in the file at scoring, such as `row 12`."""
+
+
+class Strategy(BaseModel, frozen=True):
+    """A way of prompting that `auto` tried, and how it did on the held-out rows."""
+
+    selector: Literal["zero_shot", "search", "search_knn", "bm25", "knn"]
+    num_fewshot: NonNegativeInt
+    rows: int
+    """The number of rows that it was measured on. One that fell behind was dropped early."""
+    value: FiniteFloat
+    """Its metric on those rows."""
+    chosen_value: FiniteFloat
+    """The metric of the chosen strategy on the same rows."""
+    query_tokens: FiniteFloat
+    """The mean number of tokens that a row cost."""
+
+    def __str__(self) -> str:
+        return f"{self.selector}, {self.num_fewshot}-shot" if self.num_fewshot else "zero-shot"
 
 
 class Provenance(BaseModel, frozen=True):
@@ -137,6 +164,8 @@ class Provenance(BaseModel, frozen=True):
     """Whether retrieval draws on all of the task's spare rows, and not only on those listed."""
     members: list[str] = []
     """With `--pooled`, the group's tasks, which all use this file. Otherwise empty."""
+    chose_k: bool = False
+    """Whether `auto` was free to choose the number of examples."""
 
     @property
     def is_metered(self) -> bool:
@@ -212,6 +241,8 @@ class ScoreFile(BaseModel, frozen=True):
     """True if `score` wrote the file. False if `compare` did, whose files displace no others."""
     balanced: bool = False
     """Whether the picks are taken evenly from each label, unless `icl_balance` says otherwise."""
+    strategies: list[Strategy] = []
+    """For `auto`, the strategies that it tried, with the chosen one first."""
 
     @model_validator(mode="after")
     def _check_examples(self) -> ScoreFile:
@@ -225,10 +256,15 @@ class ScoreFile(BaseModel, frozen=True):
         return self
 
     @property
+    def strategy(self) -> Strategy | None:
+        """The strategy that `auto` chose, or None for any other selector."""
+        return self.strategies[0] if self.strategies else None
+
+    @property
     def selected(self) -> list[ScoredExample]:
         """The examples that the scores select by default, before any shuffling."""
-        if self.ordered_set:
-            return self.examples[: len(self.ordered_set)]
+        if self.ordered_set or self.strategy:
+            return self.examples[: len(self.ordered_set or ())]
         scored = [example for example in self.examples if example.score is not None]
         k = self.num_fewshot
         return take_balanced(scored, k) if self.balanced else self.examples[:k]
@@ -237,7 +273,8 @@ class ScoreFile(BaseModel, frozen=True):
     def picking_rule(self) -> list[object]:
         """The settings, apart from the scores, that decide the prompts. Empty for a plain top k."""
         if self.made.retrieval_pool:
-            return [self.made.whole_pool, self.made.encoder, self.made.encoder_hash]
+            strategy = [str(self.strategy), self.made.chose_k] if self.strategy else []
+            return [self.made.whole_pool, self.made.encoder, self.made.encoder_hash, *strategy]
         return ["balanced"] if self.balanced else []
 
     @property
@@ -276,7 +313,7 @@ class ScoreFile(BaseModel, frozen=True):
     def summary(self) -> str:
         """One line with k, the sizes and the cost, such as `k=4, pool 100, dev 100`."""
         made = self.made
-        parts = [f"k={self.num_fewshot}"]
+        parts = [str(self.strategy or f"k={self.num_fewshot}")]
         if not self.only_retrieves:
             parts.append(f"pool {made.pool}")
         if made.whole_pool:
@@ -296,7 +333,7 @@ class ScoreFile(BaseModel, frozen=True):
     @property
     def only_retrieves(self) -> bool:
         """Whether the file holds only the settings of a retrieval from all spare rows."""
-        return self.made.whole_pool and self.score_name is None
+        return self.made.whole_pool and self.score_name is None and not self.strategy
 
     @property
     def is_search(self) -> bool:
@@ -314,7 +351,7 @@ class ScoreFile(BaseModel, frozen=True):
         """The flags of `icl-select score` that reproduce these scores. Unneeded ones are empty."""
         made = self.made
         return {
-            "num_fewshot": self.num_fewshot,
+            "num_fewshot": None if made.chose_k else self.num_fewshot,
             "pool": None if made.whole_pool else made.pool_flag,
             "dev": made.dev_flag,
             "encoder": made.encoder,
