@@ -37,8 +37,8 @@ from lm_eval_icl_select.scoring.step_runner import (
 )
 from lm_eval_icl_select.scoring.subsets import SubsetSampler
 from lm_eval_icl_select.search.bandit import BANDIT_VERSION, BanditPolicy
-from lm_eval_icl_select.search.policy import POLICY_VERSION, SearchPolicy
-from lm_eval_icl_select.search.problem import SearchProblem, search_queries
+from lm_eval_icl_select.search.policy import SearchPolicy
+from lm_eval_icl_select.search.problem import POLICY_VERSION, SearchProblem, search_queries
 from lm_eval_icl_select.selection.retrieval import RetrievalIndex, retrieval_encoder
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.selectors.task_names import task_name
@@ -149,7 +149,7 @@ class RunPlanner:
         pool_queries = self.rows.pool if task.splits.pool_can_be_queries else ()
         queries = search_queries(pool_queries, self.rows.dev)
         metric, helpers = task.metric(self.metric, queries), metric_code_hash(task)
-        policy = _if_set(policy=POLICY_VERSION, seed=request.search_seed, metric=metric.identity)
+        policy = _if_set(policy=1, seed=request.search_seed, metric=metric.identity)
         settings, scorer = subsets.header.settings | policy, self._scorer(queries)
         name = task_name(task.template.name, "search")
         if request.index:
@@ -172,11 +172,15 @@ class RunPlanner:
                 scorer = replace(scorer, counts_whole_prompts=True)
             else:
                 header = new_header(settings=header.settings | {"shared_generation": True})
-        problem = SearchProblem(header.pool, metric)
+        # A log must go on under the method that it was started with.
+        is_new = not (is_main_process() and self.log_path(header).exists())
+        problem = SearchProblem(header.pool, metric, version=1)
+        if is_new and metric.has_choices and problem.has_labels:  # Version 2 changes only these.
+            header = new_header(settings=header.settings | {"policy": POLICY_VERSION})
+            problem = replace(problem, version=POLICY_VERSION)
         search_policy = SearchPolicy(problem, block_size, request.search_seed)
         passes, passes_if_capped = request.subsets or _SEARCH_COST_FRACTION * subsets.length, None
-        # A log must go on under the policy that it was started with.
-        if _is_text_api(scorer) and not (is_main_process() and self.log_path(header).exists()):
+        if is_new and _is_text_api(scorer):
             header = new_header(settings=header.settings | {"policy": BANDIT_VERSION})
             search_policy = BanditPolicy(problem, block_size, request.search_seed)
             passes = request.subsets or _API_PASSES

@@ -5,13 +5,15 @@ On a task with choices, the score is smoothed accuracy:
     margin(p, r) = log-likelihood of the correct choice - the highest of the other choices
     score(p)     = mean over rows r of Phi(margin(p, r) / sigma)
 
-Phi is the standard normal CDF, and sigma is the margin's standard deviation across prompts, as the
-Gaussian process estimates it. Smoothed accuracy is less noisy than accuracy, and does not depend on
-the scale of a model's log-likelihoods. The probability of the correct choice would instead reward
-an underconfident prompt.
+Phi is the standard normal CDF. Smoothed accuracy is less noisy than accuracy, and does not depend
+on the scale of a model's log-likelihoods, as the probability of the correct choice would.
+
+With one list of labels, sigma is a quarter of the standard deviation, across rows, of a difference
+between two labels under that prompt. So a prompt gains nothing by being more confident. If choices
+differ by row, and in version 1, sigma is the margin's standard deviation across prompts.
 
 For `acc_calibrated`, the margins are taken after a calibration that is fitted to the prompt's
-answers, measured or predicted, on the other rows.
+answers, measured or predicted, on the other rows, and the fraction is 0.4.
 
 For a metric such as F1, the mean is weighted by each row's effect on that metric. On a task without
 choices, the score is the plain mean of the per-row values.
@@ -30,6 +32,9 @@ from lm_eval_icl_select.analysis.label_regression import leave_one_out
 from lm_eval_icl_select.analysis.metrics import CalibratedAccuracy
 from lm_eval_icl_select.search.kernel import Floats
 from lm_eval_icl_select.search.problem import SearchProblem
+
+_SMOOTHING, _CALIBRATED_SMOOTHING = 0.25, 0.4
+_MIN_VARIANCE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Objective:
         correct = self.problem.queries[query].label or 0
         return np.array([answer[correct] - np.delete(answer, correct).max(initial=answer.min())])
 
-    def scores(self, vectors: Floats, queries: Sequence[int], variance: float) -> Floats:
+    def scores(self, vectors: Floats, queries: Sequence[int], variance: float | Floats) -> Floats:
         """Return the score of each prompt, with shape [prompts].
 
         Args:
@@ -77,6 +82,10 @@ class Objective:
             wrong = vectors.transpose(2, 0, 1).copy()
             wrong[labels, :, np.arange(len(labels))] = -np.inf
             margins = vectors[:, correct] - wrong.max(axis=0)
+            if self.problem.version > 1:
+                fraction = _CALIBRATED_SMOOTHING if self.is_calibrated else _SMOOTHING
+                spread = vectors.var(axis=1).mean(axis=1, keepdims=True)
+                variance = np.maximum(fraction**2 * spread, _MIN_VARIANCE)
             variance *= 2 * width / (width - 1)
         weights = [self._row_weights[query] for query in queries] if self._row_weights else None
         return np.asarray(np.average(ndtr(margins / np.sqrt(variance)), 1, weights))

@@ -43,8 +43,6 @@ from lm_eval_icl_select.search.problem import SearchProblem, Shots
 Proposal = tuple[Shots, list[int]]
 """A prompt, and the rows to measure it on."""
 
-POLICY_VERSION = 1
-"""The policy's version, which is hashed into run ids. Raise it if any decision changes."""
 _INITIAL_PROMPTS, _MAX_DRAWS = 16, 99
 _PROBE_FRACTION, _MIN_PROBE_ROWS = 1 / 8, 8
 _NUM_PARENTS, _NUM_CHILDREN = 3, 4

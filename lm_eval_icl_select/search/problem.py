@@ -22,6 +22,8 @@ T = TypeVar("T")
 Shots = tuple[int, ...]
 """A prompt: the pool indices of its examples, in prompt order."""
 
+POLICY_VERSION = 2
+"""The method's version, which is hashed into run ids. Raise it if any decision changes."""
 _POOL_ROWS_PER_DEV_ROW = 1.5
 
 
@@ -40,6 +42,8 @@ class SearchProblem:
     pool: Sequence[Example]
     metric: Metric
     """The metric, whose `queries` come from `search_queries`."""
+    version: int = POLICY_VERSION
+    """The version of the method. A run log goes on under the one that it was started with."""
 
     @property
     def queries(self) -> Sequence[Example]:

@@ -1,0 +1,1 @@
+"""The benchmark of `search` and `auto` against their rivals, for docs/rivals.md."""
