@@ -21,6 +21,10 @@ class UsageError(IclSelectError):
     """A task name, flag, option or input file is invalid."""
 
 
+class BudgetError(UsageError):
+    """`--budget` does not cover what has to be sent."""
+
+
 class RowError(UsageError):
     """A task's template cannot render one of its rows."""
 

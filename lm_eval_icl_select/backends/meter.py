@@ -14,14 +14,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 from lm_eval_icl_select.core.usage import Usage
-from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.errors import BudgetError
 
 _ACTIVE: ContextVar[tuple[Meter, ...]] = ContextVar("meters", default=())
 _SETTLED = threading.Condition()
-
-
-class BudgetError(UsageError):
-    """`--budget` does not cover what has to be sent."""
 
 
 @dataclass(eq=False)

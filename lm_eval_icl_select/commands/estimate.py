@@ -11,11 +11,10 @@ from lm_eval_icl_select._util.memory import frozen_heap
 from lm_eval_icl_select.backends.defaults import REMOTE_BACKENDS
 from lm_eval_icl_select.backends.info import backend_info
 from lm_eval_icl_select.backends.loading import Model
-from lm_eval_icl_select.backends.meter import BudgetError
 from lm_eval_icl_select.core.shell import ModelSpec
 from lm_eval_icl_select.core.specs import CompareSpec, ScoreSpec, StudySpec
 from lm_eval_icl_select.core.usage import Usage
-from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.errors import BudgetError, IclSelectError
 from lm_eval_icl_select.evaluation.compared_tasks import Failure
 from lm_eval_icl_select.evaluation.comparison import ComparisonPlan, plan_comparison
 from lm_eval_icl_select.evaluation.costs import evaluation_costs

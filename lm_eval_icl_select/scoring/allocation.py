@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from lm_eval_icl_select.backends.meter import BudgetError
 from lm_eval_icl_select.core.usage import Usage
+from lm_eval_icl_select.errors import BudgetError
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.runs import Run

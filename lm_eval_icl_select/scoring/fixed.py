@@ -12,9 +12,8 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import WorkerPool
-from lm_eval_icl_select.backends.meter import BudgetError
 from lm_eval_icl_select.core.usage import Usage
-from lm_eval_icl_select.errors import IclSelectError
+from lm_eval_icl_select.errors import BudgetError, IclSelectError
 from lm_eval_icl_select.scoring.cost import STEPS_SAMPLED, Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
 from lm_eval_icl_select.scoring.step_runner import Step, StepRunner

@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.hashing import digest
 from lm_eval_icl_select._util.workers import WorkerPool
-from lm_eval_icl_select.backends.meter import BudgetError
 from lm_eval_icl_select.core.usage import Usage
+from lm_eval_icl_select.errors import BudgetError
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot

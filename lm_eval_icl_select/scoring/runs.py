@@ -13,8 +13,9 @@ from pathlib import Path
 
 from lm_eval_icl_select._util.workers import WorkerPool
 from lm_eval_icl_select.analysis.metrics import Metric
-from lm_eval_icl_select.backends.meter import BudgetError, Meter, has_room
+from lm_eval_icl_select.backends.meter import Meter, has_room
 from lm_eval_icl_select.core.usage import Usage
+from lm_eval_icl_select.errors import BudgetError
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.cost import Cost
 from lm_eval_icl_select.search.posterior import History

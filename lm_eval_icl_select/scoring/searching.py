@@ -20,9 +20,8 @@ from tqdm import tqdm
 
 from lm_eval_icl_select._util.log import logger
 from lm_eval_icl_select._util.workers import WorkerPool
-from lm_eval_icl_select.backends.meter import BudgetError
 from lm_eval_icl_select.core.usage import Usage
-from lm_eval_icl_select.errors import UsageError
+from lm_eval_icl_select.errors import BudgetError, UsageError
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
