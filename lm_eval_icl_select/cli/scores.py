@@ -63,6 +63,8 @@ def show_scores(stored: StoredScores) -> None:
         rows = [({"Position": str(index)}, example) for index, example in enumerate(selected, 1)]
         if rows:
             show_table(_example_table(rows))
+        if rows and (tail := (scores.strategy or scores).num_fewshot - len(rows)):
+            print(f"Each query then gets {pluralize(tail, 'retrieved example')}.")
         show_notes([describe_gain(scores)])
     else:
         for name, value in scores.diagnostics.items():
