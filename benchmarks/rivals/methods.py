@@ -8,8 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from benchmarks.rivals.data import DATA_SETS, write_task
-from benchmarks.rivals.dspy_rival import select_with_dspy
 from lm_eval_icl_select import CompareSpec, ScoreSpec, compare
 from lm_eval_icl_select.data.rows import Row
 from lm_eval_icl_select.harness.loading import load_tasks
@@ -18,6 +16,8 @@ from lm_eval_icl_select.prompting.calibration import CalibrationSet
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.selection.retrieval import whole_pool
+from rivals.data import DATA_SETS, write_task
+from rivals.dspy_rival import select_with_dspy
 
 K, FEW_ROWS, SEEDS = 8, 112, 3
 

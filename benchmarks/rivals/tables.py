@@ -5,7 +5,7 @@ from __future__ import annotations
 from statistics import fmean, stdev
 from typing import Any
 
-from benchmarks.rivals.methods import METHODS, Cell
+from rivals.methods import METHODS, Cell
 
 Results = dict[Cell, dict[str, dict[str, Any]]]
 _CONTRASTS = [

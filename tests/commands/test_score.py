@@ -52,7 +52,7 @@ def test_planted_influences_are_recovered(toy):
 
 def test_selectors_share_their_runs(toy):
     lm = ScriptedLM()
-    papers = [name for name in SELECTORS if not name.startswith("search")]
+    papers = [name for name in SELECTORS if "search" not in SELECTORS[name].needs]
     assert len(score(lm, toy.spec(selectors=papers))) == 22
     # Subsets, each example alone, and one batch each of zero-shot, content-free and perplexity.
     assert len(lm.calls) == 12 + 12 + 3

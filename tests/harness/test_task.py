@@ -30,6 +30,7 @@ def test_the_results_record_where_the_examples_came_from(toy):
         "scored_num_fewshot": 4,
         "scored_pool": 12,
         "scored_dev": 8,
+        "strategy": None,
         "pooled_group": None,
         "retrieval_pool": None,
         "encoder": None,

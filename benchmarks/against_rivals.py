@@ -1,6 +1,6 @@
-"""Measure the cells that results.jsonl lacks, and print the tables of docs/rivals.md.
+"""Measure the cells that rivals/results.jsonl lacks, and print the tables of docs/rivals.md.
 
-    python -m benchmarks.rivals [--models M ...] [--data_sets D ...] [--methods M ...] [--report]
+    python benchmarks/against_rivals.py [--models M ...] [--data_sets D ...] [--report]
 
 It needs `pip install dspy==3.4.1`. Run it in a folder that holds banking77_train.csv,
 banking77_test.csv, cogs_train.csv and cogs_test.csv. Several processes may run at once, on
@@ -17,13 +17,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rivals.data import DATA_SETS
-from benchmarks.rivals.methods import FEW_ROWS, METHODS, Cell, CellRunner, applies
-from benchmarks.rivals.tables import Results, as_markdown
+from rivals.data import DATA_SETS
+from rivals.methods import FEW_ROWS, METHODS, Cell, CellRunner, applies
+from rivals.tables import Results, as_markdown
+
 from lm_eval_icl_select import ModelSpec
 from lm_eval_icl_select.backends import loading
 
-RESULTS = Path(__file__).with_name("results.jsonl")
+RESULTS = Path(__file__).parent / "rivals" / "results.jsonl"
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M": list(DATA_SETS),
     "HuggingFaceTB/SmolLM2-360M-Instruct": ["trec", "agnews"],
