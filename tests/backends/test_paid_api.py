@@ -190,3 +190,9 @@ def test_a_search_that_an_older_release_logged_keeps_its_prompt_and_resumes(plai
 def test_each_providers_usage_is_read(usage, counts):
     read = billing.reported(Usage(1), {"usage": usage})
     assert (read and (read.input_tokens, read.output_tokens)) == counts
+
+
+def test_auto_keeps_all_its_runs_within_one_cap(plain, server):
+    scores = plain.score(api(server), "mine+auto", budget="300req", **CHAT).scores
+    assert server.requests == scores.made.requests + REFERENCE_REQUESTS <= 300
+    assert len(scores.strategies) == 5

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from lm_eval_icl_select import ExportSpec, estimate, export, load_prompt, report
+from lm_eval_icl_select import ExportSpec, clean, estimate, export, load_prompt, report
 from lm_eval_icl_select.cli.scores import show_scores
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from tests.support.models import BiasedLM, ScriptedLM
@@ -124,3 +124,13 @@ def test_it_works_on_generation_and_after_calibration_within_its_dry_run(task):
     expected = sum(cost.requests for cost in estimate(WritingLM(), task.spec("mine+auto")).costs)
     scores = task.score(WritingLM(), "mine+auto").scores
     assert 0 < scores.made.requests <= expected
+
+
+def test_compare_scores_a_pooled_group_and_gives_lm_evals_figure(group):
+    lm = RuleLM(lambda shots, query: 0.9 if len(shots) >= 8 else 0.3)
+    done = group.compare(lm, "coast+auto", {"pooled": True, "num_fewshot": None}, seeds=1)
+    (row,) = [row for row in done.leaderboard.rows if row.task == "coast+auto"]
+    assert row.strategy == "search, 8-shot"
+    output = group.run(lm, ["coast+auto"])
+    assert row.mean == pytest.approx(output["results"]["coast+auto"]["acc,none"])
+    assert not clean().files
