@@ -81,7 +81,7 @@ class ComparedTasks:
         return [task for tasks in self.templates.values() for task in tasks.values()]
 
     def may_be_scored(self, options: Options) -> list[FewShotTask]:
-        """Return the tasks that files may be stored under, by which a server is recognised."""
+        """Return the tasks and pooled groups that this comparison may store files for."""
         tasks: list[FewShotTask] = []
         for task in self.with_selector:
             with suppress(IclSelectError):  # Planning reports it, as this task's failure.

@@ -76,7 +76,7 @@ def plan_comparison(model: Model, spec: CompareSpec, dry_run: bool = False) -> C
 
 
 def _with_options(spec: CompareSpec) -> tuple[CompareSpec, Options]:
-    """Return the spec and its `icl_` options, each with what the other says in its own way."""
+    """Parse the `icl_` options, and make them agree with the flags that mean the same."""
     scoring, options = spec.scoring, Options.from_metadata(spec.metadata)
     if options.icl_dir:
         raise UsageError("compare takes its folder from --dir. Use that, and not icl_dir.")

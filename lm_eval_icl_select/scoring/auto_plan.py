@@ -21,7 +21,7 @@ from lm_eval_icl_select.selection import advice
 from lm_eval_icl_select.selection.retrieval import RetrievalIndex
 from lm_eval_icl_select.selectors.base import Need
 from lm_eval_icl_select.storage.run_log import RunHeader
-from lm_eval_icl_select.storage.score_file import ZERO_SHOT
+from lm_eval_icl_select.storage.score_file import ZERO_SHOT_STRATEGY
 
 _SIZES = (4, 8, 16)
 # A prompt with a retrieved tail costs about three times the tokens, and its block matters less.
@@ -63,7 +63,7 @@ def plan_auto(
         return Entrant(Candidate(selector, k), scorer, search)
 
     # In order of their usual cost for each query, which settles a tie.
-    entrants = [entrant(ZERO_SHOT, 0, None), entrant("search", middle, None)]
+    entrants = [entrant(ZERO_SHOT_STRATEGY, 0, None), entrant("search", middle, None)]
     if "search_knn" in searches:
         entrants.append(entrant("search_knn", largest, knn))
     entrants.append(entrant("bm25", middle, knn.for_task(task.with_selector("bm25"))))

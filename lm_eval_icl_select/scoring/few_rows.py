@@ -23,9 +23,9 @@ def warn_of_few_rows(jobs: Iterable[ScoringJob]) -> None:
             continue
         worst = min(small, key=lambda job: (not _has_small_pool(job), len(job.planner.rows.dev)))
         subject = name
-        if tasks := len({job.task for job in group}) - 1:
+        if (total := len({job.task for job in group})) > 1:
             count = len({job.task for job in small})
-            subject = f"{name}: {count} of its {tasks + 1} tasks have too few rows to select with. "
+            subject = f"{name}: {count} of its {total} tasks have too few rows to select with. "
             subject += worst.task.template.title
         logger.warning("%s has %s %s", subject, _shortage(worst), _fix(worst))
 

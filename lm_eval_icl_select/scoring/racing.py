@@ -100,16 +100,17 @@ class RaceRun(Run):
 
     def read(self, log: RunLog) -> RunSnapshot:
         race, progress = self._replay(log)
-        is_complete = not race.next_round()[0]
-        return RunSnapshot(race.answers.values, progress, is_complete, race=race)
+        candidates, _ = race.next_round()
+        return RunSnapshot(race.answers.values, progress, complete=not candidates, race=race)
 
     def remaining_cost(self, log: RunLog | None) -> Cost:
         """Return an upper bound on the remaining cost, as if no more candidates were dropped."""
         race, progress = self._replay(log)
         total, sample = len(self.header.queries), range(min(32, len(self.header.queries)))
-        done = race.rows if race.next_round()[0] else total
+        candidates, _ = race.next_round()
+        done = race.rows if candidates else total
         cost = Cost(self.name, "row", total, done, 0, 0.0, 0, is_approximate=True)
-        for candidate in race.next_round()[0]:
+        for candidate in candidates:
             rows = (total if candidate in race.remaining else min(total, BASELINE_ROWS)) - done
             scorer, step = self._scorers[candidate], Step(candidate.block, sample)
             usage = estimate_usage(scorer, [step], rows / len(sample))

@@ -40,7 +40,9 @@ def sorted_by_k(files: Iterable[StoredScores], k: int | None) -> list[StoredScor
 
 def is_for_k(scores: ScoreFile, k: int | None) -> bool:
     """Return whether the file was scored at k or, for `auto`, has chosen that k."""
-    return k is not None and supports_k(scores, k) if scores.strategy else scores.num_fewshot == k
+    if scores.strategy:
+        return k is not None and supports_k(scores, k)
+    return scores.num_fewshot == k
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from lm_eval_icl_select.core.shell import format_key_values
 from lm_eval_icl_select.errors import ScoresError
 
 FORMAT: Literal[1] = 1
-ZERO_SHOT = "zero_shot"
+ZERO_SHOT_STRATEGY = "zero_shot"
 RowKey = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 """A hash of a row's raw input columns, which finds the row again without rendering any."""
 
