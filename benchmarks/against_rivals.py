@@ -27,7 +27,7 @@ from lm_eval_icl_select.backends import loading
 RESULTS = Path(__file__).parent / "rivals" / "results.jsonl"
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M": list(DATA_SETS),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": ["trec", "agnews"],
+    "HuggingFaceTB/SmolLM2-360M-Instruct": ["trec", "sst2"],
     "HuggingFaceTB/SmolLM2-1.7B": ["trec"],
 }
 

@@ -21,8 +21,11 @@ class DataSet(NamedTuple):
     """A Hub id, or the start of the names of two CSV files in the working directory."""
     template: str
     answer: Callable[[Doc], str | None]
+    """The function that gives a row's answer, or None to leave the row out."""
     test_rows: int = 200
-    generates: bool = False
+    max_gen_toks: int | None = None
+    """If the model writes its answers, their greatest length in tokens."""
+    lists_labels: bool = False
 
 
 def _named(*labels: str) -> Callable[[Doc], str | None]:
@@ -49,15 +52,19 @@ DATA_SETS = {
     "banking77": DataSet(
         "banking77",
         "Message: {{text}}\nIntent:",
-        lambda doc: doc["category"].replace("_", " ").lower() + ".",
+        lambda doc: doc["category"].replace("_", " ").lower(),
         test_rows=100,
+        # Writing one intent costs a tenth of the tokens of comparing all 77.
+        max_gen_toks=12,
+        lists_labels=True,
     ),
     "cogs": DataSet(
         "cogs",
         "Sentence: {{sentence}}\nLogical form:",
-        lambda doc: doc["logical_form"],
-        test_rows=40,
-        generates=True,
+        # Sentences of up to four words and a full stop, whose forms are half as long as the mean.
+        lambda doc: doc["logical_form"] if len(doc["sentence"].split()) <= 5 else None,
+        test_rows=100,
+        max_gen_toks=56,
     ),
 }
 
@@ -91,12 +98,14 @@ def write_task(name: str, labelled: int | None, pool: int, folder: Path) -> None
         "doc_to_choice": labels,
         "metric_list": [{"metric": "acc"}],
     }
-    if data_set.generates:
+    if data_set.lists_labels:
+        config["description"] = f"The intents are: {', '.join(labels)}.\n\n"
+    if limit := data_set.max_gen_toks:
         del config["doc_to_choice"]
         steps = [{"function": "remove_whitespace"}, {"function": "take_first"}]
         config |= {
             "output_type": "generate_until",
-            "generation_kwargs": {"until": ["\n"], "max_gen_toks": 128, "do_sample": False},
+            "generation_kwargs": {"until": ["\n"], "max_gen_toks": limit, "do_sample": False},
             "filter_list": [{"name": "stripped", "filter": steps}],
             "metric_list": [{"metric": "exact_match"}],
         }

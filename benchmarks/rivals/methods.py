@@ -57,7 +57,7 @@ METHODS = {
 
 def applies(method: Method, cell: Cell) -> bool:
     """DSPy validates every prompt on all its rows, which a whole training set makes too costly."""
-    if method.is_fitted and DATA_SETS[cell.data_set].generates:
+    if method.is_fitted and DATA_SETS[cell.data_set].max_gen_toks:
         return False
     return method.selector != "dspy" or cell.labelled is not None
 
