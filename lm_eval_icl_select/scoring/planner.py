@@ -175,7 +175,9 @@ class RunPlanner:
         # A log must go on under the method that it was started with.
         is_new = not (is_main_process() and self.log_path(header).exists())
         problem = SearchProblem(header.pool, metric, version=1)
-        if is_new and metric.has_choices and problem.has_labels:  # Version 2 changes only these.
+        if (
+            is_new and metric.has_choices and problem.has_labels
+        ):  # Later versions change only these.
             header = new_header(settings=header.settings | {"policy": POLICY_VERSION})
             problem = replace(problem, version=POLICY_VERSION)
         search_policy = SearchPolicy(problem, block_size, request.search_seed)

@@ -8,6 +8,7 @@ metric, and measures most prompts on only a few rows. Read the modules in this o
 - `kernel`: the prior covariance between two prompts.
 - `gaussian_process`: the surrogate model, which predicts any prompt's answer on any row.
 - `posterior`: the estimate of each prompt given the measurements, and the best prompt so far.
+- `sampling`: which examples new prompts are made from.
 - `policy`: the initial design, the acquisition function, racing and the stopping rule.
 - `bandit`: another policy and posterior, for a paid API that only writes text.
 - `race`: not part of a search. It is how `auto` compares a searched prompt with retrieval.

@@ -28,13 +28,22 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr
 
-from lm_eval_icl_select.analysis.label_regression import leave_one_out
+from lm_eval_icl_select.analysis.label_regression import Labels, leave_one_out
 from lm_eval_icl_select.analysis.metrics import CalibratedAccuracy
 from lm_eval_icl_select.search.kernel import Floats
 from lm_eval_icl_select.search.problem import SearchProblem
 
 _SMOOTHING, _CALIBRATED_SMOOTHING = 0.25, 0.4
 _MIN_VARIANCE = 1e-12
+
+
+def label_margins(vectors: Floats, labels: Labels) -> Floats:
+    """Return the margins, [prompts, rows], of log-likelihoods shaped [prompts, rows, labels]."""
+    correct = labels[:, None] == np.arange(vectors.shape[2])
+    # Labels first, because numpy is slow to reduce over a short last axis.
+    wrong = vectors.transpose(2, 0, 1).copy()
+    wrong[labels, :, np.arange(len(labels))] = -np.inf
+    return np.asarray(vectors[:, correct] - wrong.max(axis=0))
 
 
 @dataclass(frozen=True)
@@ -77,11 +86,7 @@ class Objective:
             labels = np.array([self.problem.queries[query].label for query in queries])
             if self.is_calibrated:
                 vectors = leave_one_out(vectors, labels)
-            correct = labels[:, None] == np.arange(width)
-            # Labels first, because numpy is slow to reduce over a short last axis.
-            wrong = vectors.transpose(2, 0, 1).copy()
-            wrong[labels, :, np.arange(len(labels))] = -np.inf
-            margins = vectors[:, correct] - wrong.max(axis=0)
+            margins = label_margins(vectors, labels)
             if self.problem.version > 1:
                 fraction = _CALIBRATED_SMOOTHING if self.is_calibrated else _SMOOTHING
                 spread = vectors.var(axis=1).mean(axis=1, keepdims=True)

@@ -1,7 +1,8 @@
 """The search policy: which prompts to measure next, and on which rows.
 
 Initial design. The first rounds each measure one random prompt, until 16 have been tried. The first
-6 are label-balanced and also run on the held-out rows, as the baseline for the gain.
+6 are label-balanced and also run on the held-out rows, as the baseline for the gain. From then on,
+new examples come from `search.sampling`, which prefers easy ones if the task has labels.
 
 Each later round has two parts:
 
@@ -39,6 +40,7 @@ from lm_eval_icl_select.core.balance import BalancedSampler
 from lm_eval_icl_select.search.kernel import Floats
 from lm_eval_icl_select.search.posterior import BASELINE_ROUNDS, History, Posterior
 from lm_eval_icl_select.search.problem import SearchProblem, Shots
+from lm_eval_icl_select.search.sampling import EasyExampleSampler, ExampleSampler, UniformSampler
 
 Proposal = tuple[Shots, list[int]]
 """A prompt, and the rows to measure it on."""
@@ -74,18 +76,26 @@ class SearchPolicy:
             # Drawn as the `random` selector draws, because these prompts are the gain's baseline.
             shots = BalancedSampler(self.problem.pool, self.k)(random)
             return [(shots, self._probe_rows(history, shots, random) + self.problem.held_out)]
+        sampler = self._sampler(history)
         if len(history.tried) < _INITIAL_PROMPTS:
             # Unbalanced, so that the Gaussian process sees the effect of the label counts.
             for _ in range(_MAX_DRAWS):
-                shots = tuple(random.sample(range(len(self.problem.pool)), self.k))
+                shots = sampler.prompt(self.k, random)
                 if shots not in history.tried:
                     return [(shots, self._probe_rows(history, shots, random))]
         posterior = history.posterior
         if self._should_stop(history, posterior):
             return []
-        children = self._children(history, posterior, random)
+        children = self._children(history, sampler, random)
         rows = self._probe_rows(history, tuple(chain(*children)), random)
         return [*self._race(history, posterior, random), *((shots, rows) for shots in children)]
+
+    def _sampler(self, history: History) -> ExampleSampler:
+        problem = self.problem
+        if problem.version == 1 or not (problem.metric.has_choices and problem.has_labels):
+            return UniformSampler(len(problem.pool))
+        labels = [problem.label(example) for example in problem.pool]
+        return EasyExampleSampler(labels, history.posterior.pool_margins)
 
     def _should_stop(self, history: History, posterior: Posterior) -> bool:
         """Whether the incumbent has stood for too long, or is already near perfect."""
@@ -108,47 +118,46 @@ class SearchPolicy:
                 return [(shots, rows[:rows_to_half] if rows_to_half > 0 else rows)]
         return []
 
-    def _children(self, history: History, posterior: Posterior, random: Random) -> list[Shots]:
+    def _children(self, history: History, sampler: ExampleSampler, random: Random) -> list[Shots]:
         """Return untried mutations of one of the best prompts, with high acquisition values."""
+        posterior = history.posterior
         parent = random.choice(list(islice(posterior.estimates, _NUM_PARENTS)))
         frozen = int(self.k * _FROZEN_FRACTIONS[history.rounds % len(_FROZEN_FRACTIONS)])
         # A better example often adds label bias, which the next round can remove again.
         acquisition = partial(posterior.predict, discount_bias=history.rounds % 2 == 0)
+        mutate = partial(self._mutate, frozen=frozen, sampler=sampler, random=random)
         children: list[Shots] = []
         for _ in range(_NUM_CHILDREN):
             excluded = history.tried.union(children)
-            children += self._beam_search(parent, frozen, acquisition, excluded, random)
+            children += self._beam_search(parent, mutate, acquisition, excluded, random)
         return children
 
     def _beam_search(
         self,
         start: Shots,
-        frozen: int,
+        mutate: Callable[[Shots], Shots],
         acquisition: Callable[[Sequence[Shots]], Floats],
         excluded: Set[Shots],
         random: Random,
     ) -> list[Shots]:
-        """Return the best prompt found outside `excluded`, as a list of at most one.
-
-        The first `frozen` examples of `start` stay fixed.
-        """
+        """Return the best prompt found outside `excluded`, as a list of at most one."""
         beam = [start]
         scores: dict[Shots, float] = {}
         for _ in range(min(self.k, 4 + self.k // 8)):
-            mutants = (self._mutate(random.choice(beam), frozen, random) for _ in range(_MUTATIONS))
+            mutants = (mutate(random.choice(beam)) for _ in range(_MUTATIONS))
             if new := [shots for shots in dict.fromkeys(mutants) if shots not in excluded]:
                 scores.update(zip(new, acquisition(new).tolist(), strict=True))
                 beam = nlargest(_BEAM_WIDTH, new, key=scores.__getitem__)
         return nlargest(1, scores, key=scores.__getitem__)
 
-    def _mutate(self, shots: Shots, frozen: int, random: Random) -> Shots:
+    def _mutate(self, shots: Shots, frozen: int, sampler: ExampleSampler, random: Random) -> Shots:
         """Put a random example at a random position after the first `frozen` ones.
 
         If that example is in the prompt already, the two swap positions. A frozen one never moves.
         """
         position, mutated = random.randrange(frozen, self.k), list(shots)
         reorders = self.k > 1 and random.random() < _SWAP_PROBABILITY
-        new = random.choice(shots[frozen:] if reorders else range(len(self.problem.pool)))
+        new = random.choice(shots[frozen:]) if reorders else sampler.example(random)
         if new in shots[:frozen]:
             return shots
         if new in shots:

@@ -19,7 +19,7 @@ import numpy as np
 
 from lm_eval_icl_select.search.gaussian_process import GaussianProcess
 from lm_eval_icl_select.search.kernel import Floats, PromptKernel
-from lm_eval_icl_select.search.objective import Objective
+from lm_eval_icl_select.search.objective import Objective, label_margins
 from lm_eval_icl_select.search.problem import SearchProblem, Shots
 from lm_eval_icl_select.storage.run_log import Measurement
 
@@ -167,6 +167,22 @@ class Posterior:
         if exact:
             return max(exact, key=exact.__getitem__)
         return min(ranked, key=lambda shots: ranked[shots].half_measured_in is None)
+
+    @cached_property
+    def pool_margins(self) -> dict[int, float]:
+        """The margin of each pool example that has been asked, by its index in the pool.
+
+        It is that of the mean prompt, with its label bias removed. The task must have labels.
+        """
+        problem = self._objective.problem
+        usual = self._surrogate.predict_known(self._known_kernel).mean(axis=0)
+        labels = np.array([problem.label(problem.queries[query]) for query in self._rows])
+        (margins,) = label_margins((usual - usual.mean(axis=0))[None], labels)
+        return {
+            index: round(float(margin), _SCORE_DECIMALS)
+            for query, margin in zip(self._rows, margins, strict=True)
+            if (index := problem.pool_indices[query]) is not None
+        }
 
     def _scores(self, vectors: Floats) -> Floats:
         scores = self._objective.scores(vectors, list(self._rows), self._surrogate.variance)

@@ -22,7 +22,7 @@ T = TypeVar("T")
 Shots = tuple[int, ...]
 """A prompt: the pool indices of its examples, in prompt order."""
 
-POLICY_VERSION = 2
+POLICY_VERSION = 3
 """The method's version, which is hashed into run ids. Raise it if any decision changes."""
 _POOL_ROWS_PER_DEV_ROW = 1.5
 
@@ -57,7 +57,7 @@ class SearchProblem:
     @cached_property
     def held_out(self) -> list[int]:
         """The held-out rows: every second dev row of each label."""
-        dev = [query for query, index in enumerate(self._pool_indices) if index is None]
+        dev = [query for query, index in enumerate(self.pool_indices) if index is None]
         return sorted(sorted(dev, key=lambda query: self.label(self.queries[query]))[1::2])
 
     @cached_property
@@ -67,14 +67,14 @@ class SearchProblem:
 
     def search_set_for(self, shots: Shots) -> list[int]:
         """Return the search set without the rows that are examples in `shots`."""
-        return [query for query in self.search_set if self._pool_indices[query] not in shots]
+        return [query for query in self.search_set if self.pool_indices[query] not in shots]
 
     def label(self, example: Example) -> int:
         """Return the example's label, or 0 if the task has no shared list of labels."""
         return (example.label or 0) if self.has_labels else 0
 
     @cached_property
-    def _pool_indices(self) -> list[int | None]:
+    def pool_indices(self) -> list[int | None]:
         """Each query's index in the pool, or None for a dev row."""
         indices = {example.id: index for index, example in enumerate(self.pool)}
         return [indices.get(query.id) for query in self.queries]

@@ -41,10 +41,9 @@ def test_it_picks_sharpening_examples_where_accuracy_picks_ones_that_cancel_bias
     toy, selector, subsets
 ):
     sharp = sharp_examples_of_one_label(toy)
+    flags = {"subsets": subsets, "search_seed": 0, **SIZES}
     plain, calibrated = (
-        toy.score(
-            VeryBiasedLM(sharp), f"toy_{selector}", metric=metric, subsets=subsets, **SIZES
-        ).scores
+        toy.score(VeryBiasedLM(sharp), f"toy_{selector}", metric=metric, **flags).scores
         for metric in ("acc", METRIC)
     )
     assert sharp_among_best(plain, sharp) <= 2 < sharp_among_best(calibrated, sharp)
