@@ -1,7 +1,7 @@
 """The race by which `auto` chooses a strategy, on rows that guided none of the candidates.
 
 Each round measures the remaining candidates on the same new rows. From 32 rows on, a candidate is
-dropped once its paired 95% interval shows that it will not be chosen over the leader:
+dropped once its paired 80% interval shows that it will not be chosen over the leader:
 
     upper bound of (candidate - leader) < +tolerance    if it costs more for each query
     upper bound of (candidate - leader) < -tolerance    if it costs less
@@ -28,6 +28,8 @@ _ROUND_ENDS = (16, 32, 64, 96, 128, 192, 256, 384)
 MAX_ROWS = _ROUND_ENDS[-1]
 _MIN_ROWS_TO_DROP, BASELINE_ROWS = 32, 128
 _TOLERANCE = 0.01
+# Dropping a near tie by mistake costs little accuracy, so the interval need not be a 95% one.
+_DROP_ALPHA = 0.2
 
 
 class Candidate(NamedTuple):
@@ -83,7 +85,8 @@ class Race:
             difference = values[candidate] - values[leader]
             lead = MeanEstimate.of(difference[None], self.metric.is_binary(values[leader]))
             is_cheaper = self.query_tokens(candidate) < self.query_tokens(leader)
-            return lead.value + lead.half_width() >= (-tolerance if is_cheaper else tolerance)
+            upper_bound = lead.value + lead.half_width(_DROP_ALPHA)
+            return upper_bound >= (-tolerance if is_cheaper else tolerance)
 
         self.remaining = [other for other in values if other == leader or can_win(other)]
 
