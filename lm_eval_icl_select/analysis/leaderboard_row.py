@@ -152,7 +152,7 @@ def summarise(entry: Entry, model: str, is_binary: bool) -> LeaderboardRow:
         if all(run.shortened_prompts is not None for run in runs)
     ]
     strategies = {run.strategy for run in chain(*by_seed)}
-    is_pooled = "pooled" in result.setting.variant
+    is_pooled = "pooled" in result.setting.variant.split(", ")
     pool = _mean_if_known([[run.retrieval_pool for run in by_seed[0]]], sizes)
     return LeaderboardRow(
         model=model,

@@ -78,18 +78,9 @@ class RaceRun(Run):
             while (planned := race.next_round())[0]:
                 (candidates, rows), started = planned, time.monotonic()
                 is_late = race.rows and started + seconds_per_row * len(rows) > self.budget.deadline
-                missing = [other for other in candidates if _key(other, rows) not in logged]
-                paid = [logged[key] for other in candidates if (key := _key(other, rows)) in logged]
-                used = progress.usage + Usage.total(map(_usage, paid))
-                needed = self._quote(missing, rows).room(used) if self.budget.is_cap else Usage()
-                if is_late or not self._can_afford(used, needed):
+                if is_late:
                     break
-                with suppress(BudgetError):  # A step cost more than its quote.
-                    for candidate in missing:
-                        with self._metering(log, used):
-                            logged[_key(candidate, rows)] = new = self._measure(candidate, rows)
-                        log.write(len(log), new)
-                        used += _usage(new)
+                logged |= self._measure_round(log, logged, candidates, rows, progress.usage)
                 if not self._advance(race, progress, logged):
                     break
                 seconds_per_row = (time.monotonic() - started) / len(rows)
@@ -116,6 +107,30 @@ class RaceRun(Run):
             usage = estimate_usage(scorer, [step], rows / len(sample))
             cost = Cost(self.name, "row", 0, 0, *usage, is_approximate=True) + cost
         return replace(cost, spent=progress.usage)
+
+    def _measure_round(
+        self,
+        log: RunLog,
+        logged: Mapping[str, Measurement],
+        candidates: Sequence[Candidate],
+        rows: range,
+        used: Usage,
+    ) -> dict[str, Measurement]:
+        """Measure, log and return what a round lacks, unless that would exceed the budget."""
+        missing = [other for other in candidates if _key(other, rows) not in logged]
+        paid = [logged[key] for other in candidates if (key := _key(other, rows)) in logged]
+        used += Usage.total(map(_usage, paid))
+        needed = self._quote(missing, rows).room(used) if self.budget.is_cap else Usage()
+        if not self._can_afford(used, needed):
+            return {}
+        measured = {}
+        with suppress(BudgetError):  # A step cost more than its quote.
+            for candidate in missing:
+                with self._metering(log, used):
+                    measured[_key(candidate, rows)] = new = self._measure(candidate, rows)
+                log.write(len(log), new)
+                used += _usage(new)
+        return measured
 
     def _replay(self, log: RunLog | None) -> tuple[Race, Progress]:
         """Rebuild the race from the logged rounds that fit the budget."""

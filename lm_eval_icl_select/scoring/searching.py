@@ -1,7 +1,6 @@
 """The run of a search, which measures round after round as `search.policy` proposes them.
 
-A search has two limits. Its length, which this file calls a cost, is in the tokenizer's tokens, or
-in prompts if there is none. Its budget is in what the backend bills, which is a `Usage`.
+`search_state` explains its two limits: a length, which is a cost, and a budget, which is a usage.
 """
 
 from __future__ import annotations
@@ -25,43 +24,14 @@ from lm_eval_icl_select.errors import BudgetError, UsageError
 from lm_eval_icl_select.scoring.budget import Budget
 from lm_eval_icl_select.scoring.cost import Cost, estimate_usage
 from lm_eval_icl_select.scoring.runs import Progress, Run, RunSnapshot
+from lm_eval_icl_select.scoring.search_repair import repair
+from lm_eval_icl_select.scoring.search_state import SearchState
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.search.policy import SearchPolicy
-from lm_eval_icl_select.search.posterior import History
 from lm_eval_icl_select.search.problem import Shots
 from lm_eval_icl_select.storage.run_log import Measurement, RunLog, read_log
 
 _NOTHING = Usage()
-
-
-@dataclass
-class _SearchState:
-    """The state of a search, which replaying its run log rebuilds."""
-
-    history: History
-    entries: int = 0
-    """The number of leading log entries that this state covers."""
-    spent: int = 0
-    """The cost of the search's own rounds.
-
-    Held-out measurements are not counted, so that an interruption changes no later step.
-    """
-    used: Usage = field(default_factory=Usage)
-    """What counts against the budget so far, apart from the incumbent's held-out measurement."""
-    earlier_checks: Usage = field(default_factory=Usage)
-    """On a metered backend, the usage of the held-out measurements since the last round."""
-    progress: Progress = field(default_factory=Progress)
-    """The totals of the rounds, including a warm start."""
-    is_cut: bool = False
-    """Whether the log goes on past this run's length or budget."""
-    is_over: bool = False
-    """Whether the policy or the run's length is known to allow no further round."""
-
-    @property
-    def held_out_run(self) -> Measurement | None:
-        """The incumbent's measurement on the held-out rows, if it has been made."""
-        history = self.history
-        return history.held_out_runs.get(history.posterior.incumbent) if history.results else None
 
 
 @dataclass(frozen=True)
@@ -79,7 +49,7 @@ class SearchRun(Run):
     """The number of measurements to copy from the start of `subsets_log`."""
     passes_if_capped: float | None = None
     """The length under a budget of tokens or requests, if that is not `passes`."""
-    _collected: dict[Budget, _SearchState] = field(default_factory=dict, repr=False)
+    _collected: dict[Budget, SearchState] = field(default_factory=dict, repr=False)
     """The state that `collect` ended in, by budget, which saves `read` a replay."""
 
     @property
@@ -101,7 +71,7 @@ class SearchRun(Run):
     def collect(self, log: RunLog, workers: WorkerPool) -> Usage:
         """Run the search in this process, since each round depends on the one before."""
         if log.damaged():
-            self._repair(log)
+            repair(log, self.policy, self.scorer, self._copied_subsets())
         if not len(log):
             log.write(0, *self._copied_subsets())
         state = self._replay_log(log)
@@ -122,7 +92,7 @@ class SearchRun(Run):
                 raise
         self._measure_held_out(log, state)
         self._collected[self.budget] = state
-        return state.used + self._final_checks(state)
+        return state.used + state.final_checks
 
     def rounds_after(self, logged: Iterable[Measurement]) -> Iterator[list[Measurement]]:
         """Measure and yield the rounds that follow `logged`. This needs no access to the log."""
@@ -132,7 +102,7 @@ class SearchRun(Run):
         state = self._collected.pop(self.budget, None) or self._replay_log(log)
         if held_out_run := state.held_out_run:
             state.progress.add(held_out_run, Usage())
-        state.progress.usage += self._final_checks(state)
+        state.progress.usage += state.final_checks
 
         def measurements() -> Iterator[Measurement]:
             yield from (entry for entry in log.first(state.entries) if entry.round is not None)
@@ -167,7 +137,7 @@ class SearchRun(Run):
         room = self._held_out_quote.room() + (one_pass * (1 / 3)).room()
         return replace(cost, unusable=room - one_pass * (held_out_passes + 1 / 6))
 
-    def _rounds(self, state: _SearchState, log: RunLog | None) -> Iterator[list[Measurement]]:
+    def _rounds(self, state: SearchState, log: RunLog | None) -> Iterator[list[Measurement]]:
         """Measure and yield rounds until the policy stops or a limit is reached."""
         # On a metered backend, a held-out measurement that no longer fits is left out.
         needed = state.used if self.scorer.is_metered else state.used + self._reserve(state)
@@ -193,27 +163,17 @@ class SearchRun(Run):
                 with self._metering(log, state.used + state.earlier_checks + self._reserve(state)):
                     measured = _in_round(state.history.rounds + 1, self.scorer.measure_all(steps))
             yield measured
-            self._add_round(state, measured)
+            state.add_round(measured)
             round_seconds = time.monotonic() - started
 
-    def _affords_round(self, state: _SearchState, steps: Sequence[Step]) -> bool:
+    def _affords_round(self, state: SearchState, steps: Sequence[Step]) -> bool:
         """Whether the budget has room for these steps and for the held-out measurement."""
         if not self.budget.is_cap:
             return True
         needed = self.scorer.quote(*steps).room(state.used) + self._reserve(state)
         return not state.is_cut and self._can_afford(state.used + state.earlier_checks, needed)
 
-    def _add_round(self, state: _SearchState, measurements: Sequence[Measurement]) -> None:
-        state.used += state.earlier_checks + self._usage_of_round(measurements)
-        state.progress.usage += state.earlier_checks
-        state.earlier_checks = Usage()
-        for measurement in measurements:
-            state.history.add(measurement)
-            state.progress.add(measurement, self.scorer.usage_of(measurement))
-        state.spent += self._cost_of_round(measurements)
-        state.entries += len(measurements)
-
-    def _next_round(self, state: _SearchState) -> tuple[list[Step], int]:
+    def _next_round(self, state: SearchState) -> tuple[list[Step], int]:
         """Return the next round's steps and their cost.
 
         There are no steps if the search is over. The cost is then 0 if the policy stopped it, and
@@ -223,14 +183,14 @@ class SearchRun(Run):
         cost = self._cost(*steps) if steps else 0
         return (steps if self._is_required(state) or self._fits(state, cost) else []), cost
 
-    def _is_required(self, state: _SearchState) -> bool:
+    def _is_required(self, state: SearchState) -> bool:
         return state.history.rounds < self.policy.min_rounds
 
-    def _fits(self, state: _SearchState, cost: int) -> bool:
+    def _fits(self, state: SearchState, cost: int) -> bool:
         """Whether a round of this cost leaves enough of the length for the held-out measurement."""
         return state.spent + cost + self._held_out_cost <= self._passes * self._pass_cost
 
-    def _measure_held_out(self, log: RunLog, state: _SearchState) -> None:
+    def _measure_held_out(self, log: RunLog, state: SearchState) -> None:
         """Measure the incumbent on the held-out rows, unless that is done or over the budget."""
         held_out = self.policy.problem.held_out
         if not (state.history.results and held_out) or state.held_out_run:
@@ -244,29 +204,20 @@ class SearchRun(Run):
         with suppress(BudgetError), self._metering(log, used):
             measurement = self.scorer.measure(step)
             log.write(len(log), measurement)
-            self._add_check(state, measurement)
+            state.add_check(measurement)
 
-    def _add_check(self, state: _SearchState, measurement: Measurement) -> None:
-        """Record a held-out measurement. One that an earlier stop made was paid for too."""
-        state.history.add(measurement)
-        if self.scorer.is_metered and not state.is_cut:
-            state.earlier_checks += self.scorer.usage_of(measurement)
-
-    def _final_checks(self, state: _SearchState) -> Usage:
-        """Return the usage of the held-out measurements that `state.used` lacks."""
-        own = self.scorer.usage_of(state.held_out_run) if state.held_out_run else Usage()
-        return state.earlier_checks if state.earlier_checks.requests else own
-
-    def _reserve(self, state: _SearchState) -> Usage:
+    def _reserve(self, state: SearchState) -> Usage:
         """Return the room in the budget to keep for the held-out measurement."""
         return self._held_out_quote.room(state.used) if self.budget.is_cap else Usage()
 
-    def _replay_log(self, log: RunLog) -> _SearchState:
+    def _replay_log(self, log: RunLog) -> SearchState:
         return self._replay(log.first(len(log)), log.lost_usage())
 
-    def _replay(self, logged: Iterable[Measurement], lost: Usage = _NOTHING) -> _SearchState:
+    def _replay(self, logged: Iterable[Measurement], lost: Usage = _NOTHING) -> SearchState:
         """Rebuild the state from the logged rounds that fit this run's length and budget."""
-        state = _SearchState(self.policy.new_history(), used=lost, progress=Progress(lost))
+        state = SearchState(
+            self.policy.new_history(), self.scorer, used=lost, progress=Progress(lost)
+        )
         paid = 0
         if self.scorer.is_metered and self.budget.is_cap:
             logged = list(logged)
@@ -275,11 +226,11 @@ class SearchRun(Run):
             measurements = list(group)
             if number is None:
                 for measurement in measurements:
-                    self._add_check(state, measurement)
+                    state.add_check(measurement)
                 if not state.is_cut:
                     state.entries += len(measurements)
             elif not state.is_cut and self._keeps(state, measurements, state.entries < paid):
-                self._add_round(state, measurements)
+                state.add_round(measurements)
             else:
                 state.is_cut = True
         return state
@@ -293,40 +244,16 @@ class SearchRun(Run):
                 count = index
         return count
 
-    def _keeps(self, state: _SearchState, logged: Sequence[Measurement], is_paid: bool) -> bool:
+    def _keeps(self, state: SearchState, logged: Sequence[Measurement], is_paid: bool) -> bool:
         """Whether a logged round is within the length and the budget."""
         if self._is_required(state):
             return True
-        if not self._fits(state, self._cost_of_round(logged)):
+        if not self._fits(state, state.cost_of_round(logged)):
             return False
         if is_paid or not self.budget.is_cap:
             return True
-        used = state.used + state.earlier_checks + self._usage_of_round(logged)
+        used = state.used + state.earlier_checks + state.usage_of_round(logged)
         return self.budget.allows(used + self._reserve(state))
-
-    def _repair(self, log: RunLog) -> None:
-        """Replay the policy over the intact measurements, and repeat only the damaged ones."""
-        logger.warning("%s has damaged measurements. Repeating them.", log.path)
-        intact = [measurement for _, measurement in log.intact()]
-        known = {(entry.round, tuple(entry.shots), tuple(entry.queries)): entry for entry in intact}
-        repaired, state = self._copied_subsets(), self._replay(())
-        self._add_round(state, repaired)
-        for number in range(1, max((entry.round or 0 for entry in intact), default=0) + 1):
-            steps = [Step(*proposal) for proposal in self.policy.next_round(state.history)]
-            measured: list[Measurement] = []
-            for step in steps:
-                logged = known.get((number, tuple(step.shots), tuple(step.queries)))
-                measured.append(logged or self._repeated(number, step, [] if measured else steps))
-            self._add_round(state, measured)
-            repaired += measured
-        log.rewrite([*repaired, *(entry for entry in intact if entry.round is None)])
-
-    def _repeated(self, number: int, step: Step, charged: Sequence[Step]) -> Measurement:
-        """Measure a step of a round again. It carries the cost of the `charged` steps."""
-        usage = self.scorer.quote(*charged) if charged else Usage()
-        tokens = self.scorer.tokens(*charged) or usage.tokens if charged else 0
-        changes = {"round": number, "tokens": tokens, "usage": usage}
-        return self.scorer.measure(step).model_copy(update=changes)
 
     def _copied_subsets(self) -> list[Measurement]:
         """Return the warm start as round 0. It is copied, so resuming needs no other log."""
@@ -371,16 +298,6 @@ class SearchRun(Run):
         held_out = self.policy.problem.held_out
         return self.scorer.quote(Step(self._longest_prompt, held_out)) if held_out else Usage()
 
-    def _cost_of_round(self, measurements: Sequence[Measurement]) -> int:
-        """Return the cost of a logged round. A warm start is free."""
-        charged = [entry for entry in measurements if entry.round]
-        if self.scorer.counts_tokens:
-            return sum(entry.tokens for entry in charged)
-        return sum(len(entry.queries) for entry in charged)
-
-    def _usage_of_round(self, measurements: Sequence[Measurement]) -> Usage:
-        return Usage.total(self.scorer.usage_of(entry) for entry in measurements if entry.round)
-
     def _progress_bar_size(self) -> tuple[int, str]:
         """Return the total and the unit of the progress bar, which shows the nearer limit."""
         length = self._passes * self._pass_cost
@@ -388,7 +305,7 @@ class SearchRun(Run):
             return int(min(self.budget.tokens, self.budget.requests)), self.budget.unit[:-1]
         return round(length), "token" if self.scorer.counts_tokens else "prompt"
 
-    def _done(self, state: _SearchState) -> int:
+    def _done(self, state: SearchState) -> int:
         return self.budget.amount(state.used) if self._is_ended_by_budget else state.spent
 
     @cached_property
