@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shelve
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +17,7 @@ from lm_eval_icl_select.prompting.calibration import CalibrationSet
 from lm_eval_icl_select.scoring.loaded_model import LoadedModel
 from lm_eval_icl_select.scoring.step_runner import PromptScorer, Step
 from lm_eval_icl_select.selection.retrieval import whole_pool
-from rivals.data import DATA_SETS, write_task
+from rivals.data import write_task
 from rivals.dspy_rival import select_with_dspy
 
 K, FEW_ROWS, SEEDS = 8, 112, 3
@@ -37,6 +38,11 @@ class Method(NamedTuple):
     metric: str | None = None
     is_fitted: bool = False
     k: int = K
+    subsets: int | None = None
+
+    @property
+    def needs_choices(self) -> bool:
+        return self.is_fitted or self.selector == "cbs_maxig"
 
 
 METHODS = {
@@ -48,18 +54,13 @@ METHODS = {
     "search, half the tokens": Method("search", budget=0.5),
     "search": Method("search", budget=1),
     "search, acc_calibrated": Method("search", budget=1, metric="acc_calibrated", is_fitted=True),
+    "cbs_maxig": Method("cbs_maxig"),
     "bm25": Method("bm25"),
     "knn": Method("knn"),
     "search_knn": Method("search_knn", budget=1),
-    "auto": Method("auto"),
+    # On 100 dev rows, 20 subsets cost about what DSPy spends.
+    "auto": Method("auto", subsets=20),
 }
-
-
-def applies(method: Method, cell: Cell) -> bool:
-    """DSPy validates every prompt on all its rows, which a whole training set makes too costly."""
-    if method.is_fitted and DATA_SETS[cell.data_set].max_gen_toks:
-        return False
-    return method.selector != "dspy" or cell.labelled is not None
 
 
 class CellRunner:
@@ -75,7 +76,7 @@ class CellRunner:
         """Return the method's test accuracy and costs."""
         if method.selector == "dspy":
             return self._measure_dspy(method.is_fitted)
-        flags: dict[str, Any] = {"metric": method.metric}
+        flags: dict[str, Any] = {"metric": method.metric, "subsets": method.subsets}
         if method.budget and dspy_tokens:
             flags |= {"budget": int(method.budget * dspy_tokens), "subsets": 100_000}
         spec = CompareSpec(
@@ -139,7 +140,8 @@ class CellRunner:
     def _dspy_prompt(self, labelled: list[Row]) -> tuple[list[Row], int]:
         path = self._folder / "dspy.json"
         if not path.exists():
-            shots, tokens = select_with_dspy(self._builder, labelled, K)
+            with shelve.open(str(self._folder / "dspy_answers")) as cache:
+                shots, tokens = select_with_dspy(self._builder, labelled, K, cache)
             path.write_text(json.dumps([[row.example.id for row in shots], tokens]))
         ids, tokens = json.loads(path.read_text())
         by_id = {row.example.id: row for row in labelled}

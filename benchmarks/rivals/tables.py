@@ -1,13 +1,17 @@
-"""The benchmark's tables: one for each model and number of labelled rows, and the paired means."""
+"""The benchmark's tables: every cell, the mean differences from the rivals, and `auto`'s regret."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from rivals.data import DATA_SETS
 from rivals.methods import METHODS, Cell
+from rivals.plan import DEVELOPMENT_SETS, STRATEGIES
 
-Results = dict[Cell, dict[str, dict[str, Any]]]
+Result = dict[str, Any]
+Results = dict[Cell, dict[str, Result]]
 _CONTRASTS = [
     ("search", "dspy"),
     ("search, half the tokens", "dspy"),
@@ -18,46 +22,73 @@ _CONTRASTS = [
 
 def as_markdown(results: Results) -> str:
     settings = dict.fromkeys((cell.model, cell.labelled) for cell in results)
-    tables = [_table(results, *setting) for setting in settings]
-    return "\n\n".join([*tables, _contrasts(results)])
+    tables = [_cells(results, *setting) for setting in settings]
+    return "\n\n".join([*tables, _contrasts(results), _auto(results)])
 
 
-def _table(results: Results, model: str, labelled: int | None) -> str:
-    cells = sorted(cell for cell in results if (cell.model, cell.labelled) == (model, labelled))
-    lines = [
-        f"{model}, {labelled or 'all'} labelled rows: accuracy (selection, query tokens)\n",
-        _line("Method", *(f"{cell.data_set}, pool {cell.pool}" for cell in cells)),
-        _line("---", *["--:"] * len(cells)),
+def _cells(results: Results, model: str, labelled: int | None) -> str:
+    cells = [cell for cell in results if (cell.model, cell.labelled) == (model, labelled)]
+    cells.sort(key=lambda cell: (list(DATA_SETS).index(cell.data_set), cell.pool))
+    rows = [
+        [name, *(_entry(results[cell].get(name)) for cell in cells)]
+        for name in METHODS
+        if any(name in results[cell] for cell in cells)
     ]
-    for name in METHODS:
-        if any(name in results[cell] for cell in cells):
-            lines.append(_line(name, *(_entry(results[cell].get(name)) for cell in cells)))
-    return "\n".join(lines)
+    title = f"{model}, {labelled or 'all'} labelled rows: accuracy (selection, query tokens)"
+    headings = ["Method", *(_heading(cell, results[cell]) for cell in cells)]
+    return f"{title}\n\n{_table(headings, rows)}"
 
 
-def _entry(result: dict[str, Any] | None) -> str:
+def _heading(cell: Cell, methods: dict[str, Result]) -> str:
+    return f"{cell.data_set}{_mark(methods.get('random', {}))}, pool {cell.pool}"
+
+
+def _mark(result: Result) -> str:
+    return "†" if result.get("is_collapsed") else ""
+
+
+def _entry(result: Result | None) -> str:
     if result is None:
         return ""
-    mark = "†" if result.get("is_collapsed") else ""
-    costs = f"{result['selection_tokens'] / 1000:.0f}k, {result['query_tokens']:.0f}"
-    chosen = f", {result['strategy']}" if result.get("strategy") else ""
-    return f"{100 * result['accuracy']:.1f}{mark} ({costs}){chosen}"
+    selection = f"{tokens / 1000:.0f}k" if (tokens := result["selection_tokens"]) else "0"
+    costs = f"{selection}, {result['query_tokens']:.0f}"
+    return f"{100 * result['accuracy']:.1f}{_mark(result)} ({costs})"
 
 
 def _contrasts(results: Results) -> str:
-    """Return each mean difference over the cells with few rows, and its standard error."""
-    lines = [_line("Difference", "Cells", "Mean", "Standard error"), _line("---", *["--:"] * 3)]
-    for ours, rival in _CONTRASTS:
+    """Return each mean difference over the cells with few rows, with its standard error."""
+    held_out = [name for name in DATA_SETS if name not in DEVELOPMENT_SETS]
+
+    def mean(ours: str, rival: str, data_sets: Iterable[str]) -> str:
         differences = [
             100 * (methods[ours]["accuracy"] - methods[rival]["accuracy"])
             for cell, methods in results.items()
-            if cell.labelled and methods.keys() >= {ours, rival}
+            if cell.labelled and cell.data_set in data_sets and methods.keys() >= {ours, rival}
         ]
-        if (count := len(differences)) > 1:
-            figures = f"{fmean(differences):+.1f}", f"{stdev(differences) / count**0.5:.1f}"
-            lines.append(_line(f"{ours} minus {rival}", str(count), *figures))
-    return "\n".join(lines)
+        if (count := len(differences)) < 2:
+            return ""
+        return f"{fmean(differences):+.1f} ({stdev(differences) / count**0.5:.1f}), {count} cells"
+
+    groups = DEVELOPMENT_SETS, held_out, DATA_SETS
+    rows = [
+        [f"{ours} minus {rival}", *(mean(ours, rival, group) for group in groups)]
+        for ours, rival in _CONTRASTS
+    ]
+    return _table(["Mean (standard error)", "Development sets", "Held-out sets", "All"], rows)
 
 
-def _line(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
+def _auto(results: Results) -> str:
+    """Return how `auto` compares with the best of the strategies that it chooses among."""
+    rows = []
+    for cell, methods in results.items():
+        if methods.keys() >= {"auto", "random", *STRATEGIES}:
+            accuracy = {name: 100 * result["accuracy"] for name, result in methods.items()}
+            best = max(STRATEGIES, key=accuracy.__getitem__)
+            differences = (f"{accuracy['auto'] - accuracy[name]:+.1f}" for name in (best, "random"))
+            rows.append([_heading(cell, methods), methods["auto"]["strategy"], best, *differences])
+    return _table(["Cell", "auto chose", "Best", "auto minus best", "auto minus random"], rows)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    alignments = ["---", *["--:"] * (len(headings) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, alignments, *rows))
