@@ -1,4 +1,4 @@
-"""The benchmark's tables: every cell, the mean differences from the rivals, and `auto`'s regret."""
+"""The benchmark's tables: the README's, every cell, the mean differences, and `auto`'s regret."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from rivals.data import DATA_SETS
-from rivals.methods import METHODS, Cell
-from rivals.plan import DEVELOPMENT_SETS, STRATEGIES
+from rivals.methods import FEW_ROWS, METHODS, Cell
+from rivals.plan import DEVELOPMENT_SETS, SMALL, STRATEGIES
 
 Result = dict[str, Any]
 Results = dict[Cell, dict[str, Result]]
@@ -18,12 +18,33 @@ _CONTRASTS = [
     ("search, acc_calibrated", "dspy, fitted"),
     ("search, acc_calibrated", "random, fitted"),
 ]
+_HEADLINE = [
+    *("search", "dspy", "search, acc_calibrated", "dspy, fitted", "random, fitted"),
+    *("knn", "random"),
+]
 
 
 def as_markdown(results: Results) -> str:
     settings = dict.fromkeys((cell.model, cell.labelled) for cell in results)
     tables = [_cells(results, *setting) for setting in settings]
-    return "\n\n".join([*tables, _contrasts(results), _auto(results)])
+    return "\n\n".join([_headline(results), *tables, _contrasts(results), _auto(results)])
+
+
+def _headline(results: Results) -> str:
+    """Return the README's table. Its tokens are means over the data sets that every method fits."""
+    cells = {name: results.get(Cell(SMALL, name, 1, FEW_ROWS), {}) for name in DATA_SETS}
+    with_choices = [cells[name] for name, data in DATA_SETS.items() if not data.max_gen_toks]
+
+    def row(name: str) -> list[str]:
+        accuracies = (_accuracy(cell[name]) if name in cell else "" for cell in cells.values())
+        selection, query = (
+            fmean(cell[name][tokens] for cell in with_choices)
+            for tokens in ("selection_tokens", "query_tokens")
+        )
+        return [name, *accuracies, _thousands(selection), f"{query:.0f}"]
+
+    names = [name for name in _HEADLINE if all(name in cell for cell in with_choices)]
+    return _table(["Method", *cells, "Tokens to select", "Tokens per query"], map(row, names))
 
 
 def _cells(results: Results, model: str, labelled: int | None) -> str:
@@ -50,9 +71,16 @@ def _mark(result: Result) -> str:
 def _entry(result: Result | None) -> str:
     if result is None:
         return ""
-    selection = f"{tokens / 1000:.0f}k" if (tokens := result["selection_tokens"]) else "0"
-    costs = f"{selection}, {result['query_tokens']:.0f}"
-    return f"{100 * result['accuracy']:.1f}{_mark(result)} ({costs})"
+    costs = f"{_thousands(result['selection_tokens'])}, {result['query_tokens']:.0f}"
+    return f"{_accuracy(result)} ({costs})"
+
+
+def _accuracy(result: Result) -> str:
+    return f"{100 * result['accuracy']:.1f}{_mark(result)}"
+
+
+def _thousands(tokens: float) -> str:
+    return f"{tokens / 1000:.0f}k" if tokens else "0"
 
 
 def _contrasts(results: Results) -> str:
