@@ -20,7 +20,7 @@ _CONTRASTS = [
 ]
 _HEADLINE = [
     *("search", "dspy", "search, acc_calibrated", "dspy, fitted", "random, fitted"),
-    *("knn", "random"),
+    *("knn", "random", "zero-shot"),
 ]
 
 
