@@ -19,8 +19,14 @@ _CONTRASTS = [
     ("search, acc_calibrated", "random, fitted"),
 ]
 _HEADLINE = [
-    *("search", "dspy", "search, acc_calibrated", "dspy, fitted", "random, fitted"),
-    *("knn", "random", "zero-shot"),
+    "search",
+    "dspy",
+    "search, acc_calibrated",
+    "dspy, fitted",
+    "random, fitted",
+    "knn",
+    "random",
+    "zero-shot",
 ]
 
 
@@ -31,19 +37,19 @@ def as_markdown(results: Results) -> str:
 
 
 def _headline(results: Results) -> str:
-    """Return the README's table. Its tokens are means over the data sets that every method fits."""
+    """Return the README's table. Its tokens are means over the multiple-choice data sets."""
     cells = {name: results.get(Cell(SMALL, name, 1, FEW_ROWS), {}) for name in DATA_SETS}
-    with_choices = [cells[name] for name, data in DATA_SETS.items() if not data.max_gen_toks]
+    multiple_choice = [cells[name] for name, data in DATA_SETS.items() if not data.max_gen_toks]
 
     def row(name: str) -> list[str]:
         accuracies = (_accuracy(cell[name]) if name in cell else "" for cell in cells.values())
         selection, query = (
-            fmean(cell[name][tokens] for cell in with_choices)
+            fmean(cell[name][tokens] for cell in multiple_choice)
             for tokens in ("selection_tokens", "query_tokens")
         )
         return [name, *accuracies, _thousands(selection), f"{query:.0f}"]
 
-    names = [name for name in _HEADLINE if all(name in cell for cell in with_choices)]
+    names = [name for name in _HEADLINE if all(name in cell for cell in multiple_choice)]
     return _table(["Method", *cells, "Tokens to select", "Tokens per query"], map(row, names))
 
 
