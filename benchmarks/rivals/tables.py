@@ -54,8 +54,7 @@ def _headline(results: Results) -> str:
 
 
 def _cells(results: Results, model: str, labelled: int | None) -> str:
-    cells = [cell for cell in results if (cell.model, cell.labelled) == (model, labelled)]
-    cells.sort(key=lambda cell: (list(DATA_SETS).index(cell.data_set), cell.pool))
+    cells = _in_order(cell for cell in results if (cell.model, cell.labelled) == (model, labelled))
     rows = [
         [name, *(_entry(results[cell].get(name)) for cell in cells)]
         for name in METHODS
@@ -101,7 +100,7 @@ def _contrasts(results: Results) -> str:
         ]
         if (count := len(differences)) < 2:
             return ""
-        return f"{fmean(differences):+.1f} ({stdev(differences) / count**0.5:.1f}), {count} cells"
+        return f"{_mean_and_error(differences)}, {count} cells"
 
     groups = DEVELOPMENT_SETS, held_out, DATA_SETS
     rows = [
@@ -113,14 +112,26 @@ def _contrasts(results: Results) -> str:
 
 def _auto(results: Results) -> str:
     """Return how `auto` compares with the best of the strategies that it chooses among."""
-    rows = []
-    for cell, methods in results.items():
-        if methods.keys() >= {"auto", "random", *STRATEGIES}:
+    rows, differences = [], []
+    for cell in _in_order(results):
+        if (methods := results[cell]).keys() >= {"auto", "random", *STRATEGIES}:
             accuracy = {name: 100 * result["accuracy"] for name, result in methods.items()}
             best = max(STRATEGIES, key=accuracy.__getitem__)
-            differences = (f"{accuracy['auto'] - accuracy[name]:+.1f}" for name in (best, "random"))
-            rows.append([_heading(cell, methods), methods["auto"]["strategy"], best, *differences])
+            differences.append([accuracy["auto"] - accuracy[name] for name in (best, "random")])
+            leads = (f"{difference:+.1f}" for difference in differences[-1])
+            rows.append([_heading(cell, methods), methods["auto"]["strategy"], best, *leads])
+    if len(differences) > 1:
+        means = map(_mean_and_error, zip(*differences, strict=True))
+        rows.append(["Mean (standard error)", "", "", *means])
     return _table(["Cell", "auto chose", "Best", "auto minus best", "auto minus random"], rows)
+
+
+def _in_order(cells: Iterable[Cell]) -> list[Cell]:
+    return sorted(cells, key=lambda cell: (list(DATA_SETS).index(cell.data_set), cell.pool))
+
+
+def _mean_and_error(differences: Sequence[float]) -> str:
+    return f"{fmean(differences):+.1f} ({stdev(differences) / len(differences) ** 0.5:.1f})"
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
