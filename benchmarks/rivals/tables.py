@@ -18,27 +18,26 @@ _CONTRASTS = [
     ("search, acc_calibrated", "dspy, fitted"),
     ("search, acc_calibrated", "random, fitted"),
 ]
-_HEADLINE = [
-    "search",
-    "dspy",
-    "search, acc_calibrated",
-    "dspy, fitted",
-    "random, fitted",
-    "knn",
-    "random",
-    "zero-shot",
-]
+# The methods in each of the README's tables, by the number of labelled rows.
+_HEADLINES = {
+    None: ["auto", "knn", "bm25", "search", "random"],
+    FEW_ROWS: [
+        *("search", "dspy", "search, acc_calibrated", "dspy, fitted", "random, fitted"),
+        *("knn", "random", "zero-shot"),
+    ],
+}
 
 
 def as_markdown(results: Results) -> str:
     settings = dict.fromkeys((cell.model, cell.labelled) for cell in results)
     tables = [_cells(results, *setting) for setting in settings]
-    return "\n\n".join([_headline(results), *tables, _contrasts(results), _auto(results)])
+    headlines = [_headline(results, labelled) for labelled in _HEADLINES]
+    return "\n\n".join([*headlines, *tables, _contrasts(results), _auto(results)])
 
 
-def _headline(results: Results) -> str:
-    """Return the README's table. Its tokens are means over the multiple-choice data sets."""
-    cells = {name: results.get(Cell(SMALL, name, 1, FEW_ROWS), {}) for name in DATA_SETS}
+def _headline(results: Results, labelled: int | None) -> str:
+    """Return a table of the README. Its tokens are means over the multiple-choice data sets."""
+    cells = {name: results.get(Cell(SMALL, name, 1, labelled), {}) for name in DATA_SETS}
     multiple_choice = [cells[name] for name, data in DATA_SETS.items() if not data.max_gen_toks]
 
     def row(name: str) -> list[str]:
@@ -49,7 +48,7 @@ def _headline(results: Results) -> str:
         )
         return [name, *accuracies, _thousands(selection), f"{query:.0f}"]
 
-    names = [name for name in _HEADLINE if all(name in cell for cell in multiple_choice)]
+    names = [name for name in _HEADLINES[labelled] if all(name in cell for cell in multiple_choice)]
     return _table(["Method", *cells, "Tokens to select", "Tokens per query"], map(row, names))
 
 

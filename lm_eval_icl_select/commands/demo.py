@@ -15,7 +15,7 @@ _SELECTORS = ("influence", "influence_neg", "best_set", "cbs_maxig")
 
 
 def demo(model: Model = SMALL_MODEL, dir: str | Path | None = None) -> Comparison:
-    """Compare five selectors with random examples on a small bundled classification task.
+    """Compare `auto` and five other selectors with random examples on a small bundled classification task.
 
     Args:
         model: A `ModelSpec` or a loaded lm-eval `LM`. Default: a small model that runs on a CPU.
@@ -29,16 +29,18 @@ def demo(model: Model = SMALL_MODEL, dir: str | Path | None = None) -> Compariso
         StorageError: The run directory cannot be written.
     """
     spec = demo_spec(dir)
-    # `search` runs separately, at its default cost. The others stop at fewer subsets.
-    alone = replace(spec.scoring, selectors="search", subsets=None)
-    search = compare(model, replace(spec, scoring=alone, report=False))
+    # The selectors that search run at their default cost. The others stop at fewer subsets.
+    searching = replace(spec.scoring, selectors=("auto", "search"), subsets=None)
+    first = compare(model, replace(spec, scoring=searching, report=False))
     others = compare(model, spec)
-    scores, failures = search.scores + others.scores, search.failures + others.failures
+    scores, failures = first.scores + others.scores, first.failures + others.failures
     return replace(others, scores=scores, failures=failures)
 
 
 def demo_spec(dir: str | Path | None) -> CompareSpec:
-    """Return the settings that the demo uses for every selector but `search`."""
+    """Return the settings that the demo uses for every selector but `auto` and `search`."""
     # In a folder of its own, so that it stays off the user's leaderboard.
     folder = dir or Store().root / "demo"
-    return CompareSpec(ScoreSpec("icl_demo", _SELECTORS, subsets=72, dir=folder), seeds=3)
+    scoring = ScoreSpec("icl_demo", _SELECTORS, subsets=72, dir=folder)
+    # With k given, `auto` shows as many examples as the others, and shares the log of `search`.
+    return CompareSpec(scoring, num_fewshot=[4], seeds=3)
