@@ -45,8 +45,9 @@ def save_compared(job: ScoringJob, scores: ScoreFile, varies_score_seed: bool) -
     is_default = (scores.made.pool_flag, scores.made.score_seed) == defaults
     if job.retrieval_pool:
         is_default = job.is_whole_pool and not (job.spec.encoder and scores.made.encoder)
-    is_default = is_default and not job.task.members
-    if not (before or job.task.selector.score or (is_default and job.spec.num_fewshot is None)):
+    has_default_k = job.spec.num_fewshot in (None, job.task.template.num_fewshot)
+    is_default = is_default and has_default_k and not job.task.members
+    if not (before or job.task.selector.score or is_default):
         logger.warning(
             f"{scores.task} now has the settings compared here ({scores.summary}). To go back "
             f"to its default, delete {stored.path}"
