@@ -47,9 +47,12 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def label(row: LeaderboardRow) -> str:
     """Return the row's name, with what `auto` chose, or a plain task's own number of examples."""
-    if not row.is_plain:
-        return f"{row.name} ({row.strategy})" if row.strategy else row.name
-    return f"{row.name} (plain{'' if row.own_num_fewshot is None else ', ' + _shots(row)})"
+    if row.is_plain:
+        return f"{row.name} (plain{'' if row.own_num_fewshot is None else ', ' + _shots(row)})"
+    if not row.strategy:
+        return row.name
+    # The table's title already gives its own k.
+    return f"{row.name} ({row.strategy.removesuffix(f', {row.num_fewshot}-shot')})"
 
 
 def baseline_name(rows: Rows) -> str:

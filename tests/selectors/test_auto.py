@@ -56,7 +56,7 @@ def test_retrieval_is_chosen_where_it_helps_and_is_then_used_everywhere(task, ca
     done = task.compare(lm, "mine+auto", dict.fromkeys(ALL_ROWS))
     (row,) = [row for row in done.leaderboard.rows if row.selector == "auto"]
     assert (row.mean, row.strategy) == (chosen.accuracy, "bm25, 4-shot")
-    assert "auto (bm25, 4-shot)" in report().path.read_text()
+    assert "auto (bm25)" in report().path.read_text()
 
     spec = task.spec("mine+auto")
     (path,) = export(ExportSpec(spec, format="prompt"), lm).files
