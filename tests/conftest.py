@@ -72,6 +72,13 @@ def plain(tmp_path, tiny_encoder):
     return Plain(tmp_path, tiny_encoder)
 
 
+@pytest.fixture
+def tiny_default_encoder(tiny_encoder, monkeypatch):
+    """Keep a command that takes no `--encoder` from downloading the default one."""
+    for module in ("scoring.plan", "selection.retrieval"):
+        monkeypatch.setattr(f"lm_eval_icl_select.{module}.DEFAULT_RETRIEVAL_ENCODER", tiny_encoder)
+
+
 @pytest.fixture(scope="session")
 def tiny_encoder(tmp_path_factory):
     return save_tiny_encoder(tmp_path_factory.mktemp("models") / "encoder")

@@ -112,6 +112,7 @@ def model(tmp_path_factory):
     return save_tiny(folder, max_position_embeddings=2048, num_hidden_layers=1)
 
 
+@pytest.mark.usefixtures("tiny_default_encoder")
 @pytest.mark.parametrize("page", PAGES_WITH_COMMANDS, ids=lambda page: page.name)
 def test_the_commands_on_a_page_work_in_order(
     page, hub, model, tiny_encoder, server_url, monkeypatch

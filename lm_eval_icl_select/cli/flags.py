@@ -31,7 +31,7 @@ _COMMANDS = {
     "study": "Run one of the papers' experiments on the stored scores.",
     "export": "Write the selected examples in a form that works without this package.",
     "init": "Create an lm-eval task from your own CSV, Excel, JSON or Parquet file.",
-    "demo": "Compare a few selectors on a small built-in data set, with SmolLM2-135M by default.",
+    "demo": "Compare auto and other selectors on a built-in task, with SmolLM2-135M by default.",
     "list": "Show what is stored, and which score files are in use. Needs no model.",
     "clean": "Show the stored files that are no longer needed, and delete them if you confirm.",
 }

@@ -25,8 +25,8 @@ from lm_eval_icl_select.storage.score_file import StoredScores
 
 _DEMO_NOTE = """
 The demo's messages are model-written and model-labelled. Guessing gives 25% accuracy.
-`search` optimises the prompt as a whole. `influence` takes the examples with the highest scores,
-and `influence_neg` takes those with the lowest."""
+`auto` chooses between `search`, retrieval and no examples. `search` optimises one prompt as a
+whole. `influence` takes the examples with the highest scores, and `influence_neg` the lowest."""
 
 
 def _score(flags: Namespace) -> int:
@@ -98,12 +98,12 @@ def _demo(flags: Namespace) -> int:
         model = replace(model, model_args={**SMALL_MODEL.model_args, **model.model_args})
     model = with_defaults(model)
     comparison = demo(model, flags.dir)
-    searches = [stored for stored in comparison.scores if stored.scores.is_search]
-    for stored in searches:
+    auto_files = [stored for stored in comparison.scores if stored.scores.selector == "auto"]
+    for stored in auto_files:
         show_scores(stored)
     output.show_comparison(comparison)
     print(_DEMO_NOTE)
-    next_steps.show_evaluation_command(model, demo_spec(flags.dir).scoring, searches, {})
+    next_steps.show_evaluation_command(model, demo_spec(flags.dir).scoring, auto_files, {})
     return output.show_failures(comparison.failures)
 
 

@@ -15,7 +15,7 @@ _SELECTORS = ("influence", "influence_neg", "best_set", "cbs_maxig")
 
 
 def demo(model: Model = SMALL_MODEL, dir: str | Path | None = None) -> Comparison:
-    """Compare `auto` and five other selectors with random examples on a small bundled classification task.
+    """Compare `auto` and five other selectors with random examples on a small bundled task.
 
     Args:
         model: A `ModelSpec` or a loaded lm-eval `LM`. Default: a small model that runs on a CPU.

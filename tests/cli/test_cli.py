@@ -115,13 +115,19 @@ def test_a_mistyped_flag_does_not_echo_a_key(command, capsys, flags):
     assert "hunter2" not in capsys.readouterr().err
 
 
-def test_the_demo_compares_best_random_and_worst_examples(tiny_path, capsys, tmp_path):
+@pytest.mark.usefixtures("tiny_default_encoder")
+def test_the_demo_leads_with_auto_and_compares_other_selectors(tiny_path, capsys, tmp_path):
     assert main(["demo", "--model_args", f"pretrained={tiny_path}"]) == 0
-    printed = capsys.readouterr().out
+    printed, logged = capsys.readouterr()
+    assert printed.lstrip().startswith("demo_auto, ")
+    assert "--tasks demo_auto " in printed
+    assert "To go back" not in logged
     rows = json.loads((tmp_path / "icl_runs/demo/leaderboard.json").read_text())["rows"]
-    assert {"search", "influence", "random", "influence_neg"} <= {row["selector"] for row in rows}
+    selectors = {row["selector"] for row in rows}
+    assert {"auto", "search", "influence", "random", "influence_neg"} <= selectors
+    assert {row["num_fewshot"] for row in rows} == {4}
     for row in rows:
-        assert re.search(rf"^ {row['selector']} +{100 * row['mean']:.1f} ", printed, re.M)
+        assert re.search(rf"^ {row['selector']}( \(.*\))? +{100 * row['mean']:.1f} ", printed, re.M)
     assert "model-written and model-labelled" in printed
     assert "vs random (95% CI" in (tmp_path / "icl_runs/demo/report.html").read_text()
 
