@@ -48,7 +48,7 @@ class _Parser(argparse.ArgumentParser):
         text = super().format_help()
         # Describing the selectors imports them, so it is done only when help is printed.
         if self.prog.endswith(" score"):
-            text += _listing("selectors (as in --tasks piqa+search)", _selector_descriptions())
+            text += _listing("selectors (as in --tasks piqa+auto)", _selector_descriptions())
         elif self.prog.endswith(" study"):
             text += _listing("studies", specs.STUDIES)
         return text
@@ -114,7 +114,7 @@ def _add_model(parser: argparse.ArgumentParser, note: str | None = None) -> None
 
 def _add_tasks(parser: argparse.ArgumentParser) -> None:
     command, add = parser.prog.split()[-1], adder(parser.add_argument_group("tasks"))
-    add("--tasks -t NAME", "Tasks, as in piqa+search, or groups or globs", **LIST)
+    add("--tasks -t NAME", "Tasks, as in piqa+auto, or groups or globs", **LIST)
     if command != "export":
         add("--selectors NAME", "Selectors for each task (default: the one in its name)", **LIST)
     default_k = (
