@@ -112,8 +112,11 @@ def describe_gain(scores: ScoreFile) -> str:
         for name in ("held_aside_found", "held_aside_random", "gain", "gain_low", "gain_high")
     )
     calibrated = ", both calibrated" if metric == CALIBRATED_ACCURACY else ""
+    baseline = "random examples"
+    if scores.strategy and scores.strategy.num_fewshot != scores.num_fewshot:
+        baseline = f"random {scores.num_fewshot}-shot prompts"
     text = (
-        f"Expected gain over random examples: {_gain_with_interval(scores, gain, low, high)}. "
+        f"Expected gain over {baseline}: {_gain_with_interval(scores, gain, low, high)}. "
         f"Selected {format_metric(scores, selected)}, random "
         f"{format_metric(scores, random)}{calibrated}, on {rows} held-out rows."
     )

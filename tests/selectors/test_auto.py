@@ -6,6 +6,8 @@ import re
 import pytest
 
 from lm_eval_icl_select import ExportSpec, clean, estimate, export, load_prompt, report
+from lm_eval_icl_select.analysis.score_notes import describe_gain
+from lm_eval_icl_select.cli.costs import show_costs
 from lm_eval_icl_select.cli.scores import show_scores
 from lm_eval_icl_select.errors import ScoresError, UsageError
 from tests.support.models import BiasedLM, ScriptedLM
@@ -78,6 +80,7 @@ def test_with_no_k_it_chooses_one_and_a_tie_goes_to_the_cheaper(task):
     scores = task.score(lm, "mine+auto", num_fewshot=None, **ALL_ROWS).scores
     assert str(scores.strategy) == "search, 8-shot"
     assert {strategy.num_fewshot for strategy in scores.strategies} == {0, 4, 8, 16}
+    assert f"gain over random {scores.num_fewshot}-shot prompts" in describe_gain(scores)
     for k in (None, 8):
         evaluation = task.evaluate(lm, "mine+auto", num_fewshot=k)
         assert evaluation.record["example_ids"] == scores.ordered_set
@@ -124,6 +127,14 @@ def test_it_works_on_generation_and_after_calibration_within_its_dry_run(task):
     expected = sum(cost.requests for cost in estimate(WritingLM(), task.spec("mine+auto")).costs)
     scores = task.score(WritingLM(), "mine+auto").scores
     assert 0 < scores.made.requests <= expected
+
+
+def test_the_wide_table_of_its_dry_run_cuts_nothing_off(task, capsys):
+    spec = task.spec("mine+auto", num_fewshot=None, **ALL_ROWS | {"subsets": 1000})
+    show_costs(estimate(BiasedLM(), spec).costs, None)
+    printed = capsys.readouterr().out
+    assert "strategies" in printed
+    assert "…" not in printed
 
 
 def test_compare_scores_a_pooled_group_and_gives_lm_evals_figure(group):
