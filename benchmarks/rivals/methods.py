@@ -39,6 +39,8 @@ class Method(NamedTuple):
     is_fitted: bool = False
     k: int = K
     subsets: int | None = None
+    is_vote: bool = False
+    """Whether the prediction is the most common retrieved answer, with no language model."""
 
     @property
     def needs_choices(self) -> bool:
@@ -57,6 +59,7 @@ METHODS = {
     "cbs_maxig": Method("cbs_maxig"),
     "bm25": Method("bm25"),
     "knn": Method("knn"),
+    "knn, neighbours' vote": Method("knn", is_vote=True),
     "search_knn": Method("search_knn", budget=1),
     # On 100 dev rows, 20 subsets cost about what DSPy spends.
     "auto": Method("auto", subsets=20),
@@ -96,6 +99,8 @@ class CellRunner:
             and ("calibrate=" in row.variant) == method.is_fitted
             and ("scored by" in row.variant) == bool(method.metric)
         )
+        if method.is_vote:
+            return {"accuracy": row.neighbour_vote, "selection_tokens": 0, "query_tokens": 0}
         return {
             "accuracy": row.mean,
             "selection_tokens": row.scoring_tokens,

@@ -19,6 +19,7 @@ _FIXED_PROMPTS = [
 _CALIBRATED_SEARCH = "search, acc_calibrated"
 STRATEGIES = ["zero-shot", "search", "bm25", "knn", "search_knn"]
 """The methods that `auto` chooses among."""
+_RIVALS_OF_AUTO = ["knn, neighbours' vote", "random, fitted", "cbs_maxig"]
 
 # DSPy measures each prompt on all its rows, so it is left out where the training set is whole.
 _PLAN = [
@@ -29,7 +30,7 @@ _PLAN = [
         FEW_ROWS,
         [*_FIXED_PROMPTS, _CALIBRATED_SEARCH, "cbs_maxig", "bm25", "knn"],
     ),
-    (SMALL, DATA_SETS, 1, None, ["random", *STRATEGIES, "auto"]),
+    (SMALL, DATA_SETS, 1, None, ["random", *STRATEGIES, "auto", *_RIVALS_OF_AUTO]),
     (CHAT, ("trec", "sst2"), 1, FEW_ROWS, _FIXED_PROMPTS),
     (LARGE, ("trec",), 1, FEW_ROWS, _FIXED_PROMPTS),
     (SMALL, ("trec", "sst2"), 2, FEW_ROWS, [*_FIXED_PROMPTS, _CALIBRATED_SEARCH]),

@@ -20,7 +20,7 @@ _CONTRASTS = [
 ]
 # The methods in each of the README's tables, by the number of labelled rows.
 _HEADLINES = {
-    None: ["auto", "knn", "bm25", "search", "random"],
+    None: ["auto", "knn", "knn, neighbours' vote", "bm25", "search", "random, fitted", "random"],
     FEW_ROWS: [
         *("search", "dspy", "search, acc_calibrated", "dspy, fitted", "random, fitted"),
         *("knn", "random", "zero-shot"),
