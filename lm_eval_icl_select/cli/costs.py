@@ -46,9 +46,8 @@ def _show_table(costs: Sequence[Cost], is_metered: bool) -> None:
         time = _duration(sum(times)) if len(times) == len(rows) else "unknown"
         return [f"{count:,}" for count in (usage.requests, *tokens)] + ([time] if is_timed else [])
 
-    table = new_table("Run", "Remaining", "Already done", "Requests", *headers)
-    # A long name wraps, so that no number is cut off.
-    table.columns[0].no_wrap, table.columns[0].overflow = False, "fold"
+    # A run's long name wraps, so that no number is cut off.
+    table = new_table("Run", "Remaining", "Already done", "Requests", *headers, wrapped_columns=1)
     for cost in costs:
         remaining = pluralize(cost.steps - cost.logged, cost.unit)
         if cost.is_approximate and cost.steps > cost.logged:

@@ -12,10 +12,12 @@ from rich.table import Table
 from lm_eval_icl_select.analysis.text import TextTable, printable
 
 
-def new_table(*headers: str) -> Table:
-    """Return an empty table whose cells do not wrap."""
+def new_table(*headers: str, wrapped_columns: int = 0) -> Table:
+    """Return an empty table in which only the first `wrapped_columns` columns wrap."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for header in headers:
+    for header in headers[:wrapped_columns]:
+        table.add_column(header, overflow="fold")
+    for header in headers[wrapped_columns:]:
         table.add_column(header, no_wrap=True)
     return table
 
@@ -32,11 +34,9 @@ def show_text_table(text: TextTable) -> None:
     """Print a titled table. Text columns wrap, and numbers are right-aligned."""
     if text.title:
         print(f"\n{printable(text.title)}")
-    table = new_table(*map(printable, text.headers))
+    table = new_table(*map(printable, text.headers), wrapped_columns=text.text_columns)
     for column in table.columns[text.text_columns :]:
         column.justify = "right"
-    for column in table.columns[: text.text_columns]:
-        column.no_wrap, column.overflow = False, "fold"
     for row in text.rows:
         table.add_row(*map(printable, row))
     # A table that is too wide for the terminal is better than one with its numbers cut off.
