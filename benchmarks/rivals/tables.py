@@ -111,16 +111,17 @@ def _contrasts(results: Results) -> str:
 
 def _auto(results: Results) -> str:
     """Return how `auto` compares with the best of the strategies that it chooses among."""
-    rows, differences = [], []
+    rows, over_best, over_random = [], [], []
     for cell in _in_order(results):
         if (methods := results[cell]).keys() >= {"auto", "random", *STRATEGIES}:
             accuracy = {name: 100 * result["accuracy"] for name, result in methods.items()}
             best = max(STRATEGIES, key=accuracy.__getitem__)
-            differences.append([accuracy["auto"] - accuracy[name] for name in (best, "random")])
-            leads = (f"{difference:+.1f}" for difference in differences[-1])
-            rows.append([_heading(cell, methods), methods["auto"]["strategy"], best, *leads])
-    if len(differences) > 1:
-        means = map(_mean_and_error, zip(*differences, strict=True))
+            over_best.append(accuracy["auto"] - accuracy[best])
+            over_random.append(accuracy["auto"] - accuracy["random"])
+            differences = f"{over_best[-1]:+.1f}", f"{over_random[-1]:+.1f}"
+            rows.append([_heading(cell, methods), methods["auto"]["strategy"], best, *differences])
+    if len(rows) > 1:
+        means = _mean_and_error(over_best), _mean_and_error(over_random)
         rows.append(["Mean (standard error)", "", "", *means])
     return _table(["Cell", "auto chose", "Best", "auto minus best", "auto minus random"], rows)
 

@@ -51,7 +51,7 @@ def label(row: LeaderboardRow) -> str:
         return f"{row.name} (plain{'' if row.own_num_fewshot is None else ', ' + _shots(row)})"
     if not row.strategy:
         return row.name
-    # The table's title already gives its own k.
+    # The strategy's k is shown only where it differs from the k in the table's title.
     return f"{row.name} ({row.strategy.removesuffix(f', {row.num_fewshot}-shot')})"
 
 

@@ -29,11 +29,11 @@ def demo(model: Model = SMALL_MODEL, dir: str | Path | None = None) -> Compariso
         StorageError: The run directory cannot be written.
     """
     spec = demo_spec(dir)
-    # The selectors that search run at their default cost. The others stop at fewer subsets.
-    searching = replace(spec.scoring, selectors=("auto", "search"), subsets=None)
-    first = compare(model, replace(spec, scoring=searching, report=False))
+    # `auto` and `search` run separately, at their default cost. The others stop at fewer subsets.
+    full_length = replace(spec.scoring, selectors=("auto", "search"), subsets=None)
+    searches = compare(model, replace(spec, scoring=full_length, report=False))
     others = compare(model, spec)
-    scores, failures = first.scores + others.scores, first.failures + others.failures
+    scores, failures = searches.scores + others.scores, searches.failures + others.failures
     return replace(others, scores=scores, failures=failures)
 
 
